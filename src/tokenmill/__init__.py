@@ -1,0 +1,32 @@
+"""From a raw text corpus to a trained tokenizer and training-ready tokens."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.errors import TokenmillError, TokenmillWarning
+
+if TYPE_CHECKING:
+    from tokenmill.api import extend, run, select, tokenize, train
+    from tokenmill.loading.loader import data_loader
+
+__all__ = ["TokenmillError", "TokenmillWarning", "data_loader", "extend", "run", "select", "tokenize", "train"]
+
+# Loaded on first use, so that `import tokenmill` and `tokenmill --help` cost nothing.
+_HOMES = {
+    "data_loader": "loading.loader",
+    "extend": "api",
+    "run": "api",
+    "select": "api",
+    "tokenize": "api",
+    "train": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+    return getattr(import_module(f"tokenmill.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The tokenizer that a job starts from: presets, loading and saving."""

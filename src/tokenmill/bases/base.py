@@ -1,0 +1,44 @@
+"""A tokenizer as plain data, which pickles and hashes."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tokenmill.workspace.keys import make_key
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str  # for messages
+    json: str = field(repr=False)  # a tokenizer.json, with padding and truncation cleared
+    # What tokenizer_config.json holds: `eos_token` and its like as strings, `padding_side`, `chat_template`, ...
+    config: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def spec(self) -> dict[str, Any]:
+        """The parsed tokenizer.json. Shared, so copy what you change."""
+        return json.loads(self.json)
+
+    @cached_property
+    def key(self) -> str:
+        return make_key(self.json, self.config)
+
+    @property
+    def byte_level(self) -> bool:
+        """Whether the model sees bytes, each written as one character."""
+        steps = components(self.spec["normalizer"]) + components(self.spec["pre_tokenizer"])
+        return any(step["type"] == "ByteLevel" for step in steps)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Base, (self.name, self.json, self.config)
+
+
+def components(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """The steps of a normalizer, pre-tokenizer, post-processor or decoder, with sequences flattened."""
+    if step is None:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
+    children = next(value for value in step.values() if isinstance(value, list))
+    return [leaf for child in children for leaf in components(child)]

@@ -1,0 +1,1 @@
+"""The commands; the one part that imports the flows."""

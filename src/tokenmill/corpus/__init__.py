@@ -1,0 +1,1 @@
+"""From sources to shards: download, formats and selection."""

@@ -1,0 +1,1 @@
+"""From shards to token ids on disk."""

@@ -1,0 +1,1 @@
+"""What a run measured, and how good its tokenizer is."""

@@ -1,0 +1,1 @@
+"""From the word table to a tokenizer."""

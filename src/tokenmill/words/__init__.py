@@ -1,0 +1,1 @@
+"""From shards to the word table: splitting, counting and merging."""

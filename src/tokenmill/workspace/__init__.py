@@ -1,0 +1,1 @@
+"""The one cache: keys, records, locks, atomic publishing and timings."""

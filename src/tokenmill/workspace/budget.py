@@ -1,0 +1,67 @@
+"""How many workers a run has, and how much memory each may use."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tokenmill.errors import TokenmillError
+from tokenmill.units import MB, format_bytes
+
+LIBRARY_BYTES = 450 * MB  # the interpreter with Arrow, DuckDB, Numba and transformers loaded
+LEAST_WORKER_BYTES = 250 * MB
+_DEFAULT_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: int  # for all the run's processes together
+    working: int  # what is left for data; a stage with one task may use it all
+    workers: int
+    cores: int
+
+    @property
+    def per_worker(self) -> int:
+        return self.working // self.workers
+
+
+def plan_budget(memory: int | None, workers: int | None, reserved: int = 0) -> Budget:
+    """`reserved` is what the executor needs for itself. Workers that do not fit the memory are left out."""
+    total = memory or int(machine_memory() * _DEFAULT_SHARE)
+    working = total - LIBRARY_BYTES - reserved
+    if working < LEAST_WORKER_BYTES:
+        least = -(-(LIBRARY_BYTES + reserved + LEAST_WORKER_BYTES) // MB)
+        raise TokenmillError(f"{format_bytes(total)} of memory is too little. The least is --memory {least}MB.")
+    cores = machine_cores()
+    return Budget(total, working, min(workers or cores, working // LEAST_WORKER_BYTES), cores)
+
+
+def machine_memory() -> int:
+    limits = [psutil.virtual_memory().total]
+    for words in _cgroup_values("memory.max", "memory.limit_in_bytes"):
+        limits += [int(words[0])] if words[0].isdigit() else []
+    return min(limits)
+
+
+def machine_cores() -> int:
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for words in _cgroup_values("cpu.max"):
+        limits += [-(-int(words[0]) // int(words[1]))] if words[0].isdigit() else []
+    return min(limits)
+
+
+def _cgroup_values(
+    *names: str, root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> list[list[str]]:
+    """The named control files of our cgroups and of their ancestors, whose limits bind us too."""
+    values = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controller, group = line.split(":", 2)
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            for name in names:
+                with suppress(OSError):
+                    values.append((root / controller / folder / name).read_text().split())
+    return values

@@ -1,0 +1,101 @@
+"""A run: what every stage function is given. It executes steps and keeps the log."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from typing import Protocol
+
+from tokenmill.workspace.budget import Budget
+from tokenmill.workspace.records import Record
+from tokenmill.workspace.steps import Step, Watch
+from tokenmill.workspace.store import Workspace
+from tokenmill.workspace.timings import RunLog, StageLog, measure
+
+
+class Listener:
+    """Told how a run is going. `advanced` is called from worker threads."""
+
+    def stage_started(self, name: str) -> None: ...
+
+    def planned(self, steps: Sequence[Step]) -> None: ...
+
+    def advanced(self, size: int) -> None: ...
+
+    def step_finished(self, step: Step, record: Record) -> None: ...
+
+    def stage_finished(self, stage: StageLog) -> None: ...
+
+    def warned(self, message: str) -> None: ...
+
+
+class Executor(Protocol):
+    def __call__(
+        self,
+        workspace: Workspace,
+        steps: Sequence[Step],
+        workers: int,
+        watch: Watch,
+        done: Callable[[int, Record], None],
+    ) -> None:
+        """Complete the steps, at most `workers` at once, and call `done` with the position and record of each."""
+
+
+def execute_on_threads(
+    workspace: Workspace, steps: Sequence[Step], workers: int, watch: Watch, done: Callable[[int, Record], None]
+) -> None:
+    with ThreadPoolExecutor(workers, thread_name_prefix="worker") as pool:
+        try:
+            futures = {pool.submit(workspace.complete, step, watch): index for index, step in enumerate(steps)}
+            for future in as_completed(futures):
+                done(futures[future], future.result())
+        except BaseException:
+            watch.stop.set()
+            pool.shutdown(cancel_futures=True)
+            raise
+
+
+class Run:
+    def __init__(
+        self,
+        workspace: Workspace,
+        budget: Budget,
+        executor: Executor = execute_on_threads,
+        listener: Listener | None = None,
+    ) -> None:
+        self.workspace = workspace
+        self.budget = budget
+        self.log = RunLog(budget)
+        self._executor = executor
+        self._listener = listener or Listener()
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[StageLog]:
+        """Time a stage, its planning included. Stages do not nest; entering one again adds to it."""
+        stage = self.log.stages.setdefault(name, StageLog(name, time.time()))
+        self._listener.stage_started(name)
+        with measure(stage):
+            yield stage
+        self._listener.stage_finished(stage)
+
+    def execute(self, steps: Sequence[Step]) -> list[Record]:
+        """Complete the steps in parallel, inside their stage. The records come in the order of the steps."""
+        finished: dict[int, Record] = {}
+
+        def done(index: int, record: Record) -> None:
+            finished[index] = record
+            self._listener.step_finished(steps[index], record)
+
+        self._listener.planned(steps)
+        self._executor(self.workspace, steps, self.budget.workers, Watch(self._listener.advanced), done)
+        records = [finished[index] for index in range(len(steps))]
+        for record in records:
+            self.log.stages[record.stage].records.append(record)
+            for message in record.warnings:
+                self.warn(message)
+        return records
+
+    def warn(self, message: str) -> None:
+        if message not in self.log.warnings:
+            self.log.warnings.append(message)
+            self._listener.warned(message)

@@ -1,0 +1,80 @@
+"""A step is one cacheable piece of a stage. It knows nothing of what executes it."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tokenmill.workspace.records import TaskTiming
+
+T = TypeVar("T")
+
+
+class Cancelled(BaseException):
+    """The run has failed elsewhere or was interrupted, so this task stops too."""
+
+
+@dataclass
+class Watch:
+    """A run's line to its tasks in the same process."""
+
+    on_bytes: Callable[[int], None] = lambda size: None
+    stop: threading.Event = field(default_factory=threading.Event)
+
+
+class Task:
+    """A step while it runs: its folder, and its meters. Files left in `folder` become its result."""
+
+    def __init__(self, folder: Path, watch: Watch | None = None) -> None:
+        self.folder = folder
+        self.warnings: list[str] = []
+        self.timing = TaskTiming(started=time.time(), worker=f"{os.getpid()}/{threading.current_thread().name}")
+        self._watch = watch or Watch()
+
+    def advance(self, rows: int = 0, size: int = 0) -> None:
+        """Count work done. Call it every second or so: it is also where a cancelled task stops."""
+        if self._watch.stop.is_set():
+            raise Cancelled
+        self.timing.rows += rows
+        self.timing.bytes += size
+        self._watch.on_bytes(size)
+
+    def warn(self, message: str) -> None:
+        """Stored with the result, so that a cached rerun repeats it."""
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.timing.read_seconds += time.perf_counter() - start
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.timing.write_seconds += time.perf_counter() - start
+
+    def read(self, items: Iterable[T]) -> Iterator[T]:
+        """Yield `items`, counting the wait for each as reading."""
+        start = time.perf_counter()
+        for item in items:
+            self.timing.read_seconds += time.perf_counter() - start
+            yield item
+            start = time.perf_counter()
+
+
+@dataclass(frozen=True)
+class Step:
+    """`work` fills the task's folder and returns JSON facts. It must pickle: use `partial` on a module's function."""
+
+    stage: str
+    label: str  # for people; never holds a secret
+    key: str
+    work: Callable[[Task], dict[str, Any]] = field(repr=False)
+    size: int = 0  # about what `Task.advance` will add up to, in bytes

@@ -1,0 +1,130 @@
+"""The workspace on disk: `<stage>/<key>/` holds a step's files and its record.json."""
+
+import os
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from tokenmill.errors import TokenmillError
+from tokenmill.workspace.files import explain_os_errors, write_atomically
+from tokenmill.workspace.keys import hash_file, make_key
+from tokenmill.workspace.records import RECORD_FORMAT, Record, StoredFile
+from tokenmill.workspace.steps import Cancelled, Step, Task, Watch
+
+RECORD_NAME = "record.json"
+# A file can change again within one tick of its file system's clock and keep its times.
+_SETTLE_NS = 2 * 10**9
+
+
+def default_workspace() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TOKENMILL_WORKSPACE") or cache / "tokenmill")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    verify: bool = False
+
+    @classmethod
+    def open(cls, root: str | Path | None = None, verify: bool = False) -> "Workspace":
+        path = Path(root or default_workspace()).expanduser().absolute()
+        with explain_os_errors(path, "--workspace"):
+            for name in ("hashes", "locks", "partial"):
+                (path / name).mkdir(parents=True, exist_ok=True)
+        return cls(path, verify)
+
+    def content_hash(self, path: Path) -> str:
+        """The hash of a source file, remembered until the file changes."""
+        try:
+            stat = path.stat()
+            identity = make_key(str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
+            memo = self.root / "hashes" / identity
+            if not self.verify and memo.exists() and len(known := memo.read_text()) == len(identity):
+                return known
+            settled = time.time_ns() - stat.st_ctime_ns > _SETTLE_NS
+            digest = hash_file(path)
+        except OSError as error:
+            raise TokenmillError(f"Cannot read {path}: {error.strerror}. Check the path and its rights.") from None
+        if settled:
+            with explain_os_errors(self.root, "--workspace"):
+                write_atomically(memo, digest.encode())
+        return digest
+
+    def load(self, step: Step) -> Record | None:
+        """The step's stored result, if all its files are whole."""
+        folder = self.root / step.stage / step.key
+        try:
+            record = Record.model_validate_json((folder / RECORD_NAME).read_bytes())
+            if record.format_version != RECORD_FORMAT:
+                return None
+            if not all(self._is_whole(folder / name, file) for name, file in record.files.items()):
+                return None
+            os.utime(folder / RECORD_NAME)  # the time of last use, for pruning
+        except (OSError, ValidationError):
+            return None
+        return record.model_copy(update={"label": step.label, "folder": folder, "cached": True})
+
+    def complete(self, step: Step, watch: Watch | None = None) -> Record:
+        """Load the step's result, or build it. Of two runs that want one key, the second waits for the first."""
+        if record := self.load(step):
+            return record
+        watch = watch or Watch()
+        lock = FileLock(self.root / "locks" / f"{step.stage}-{step.key}")
+        with explain_os_errors(self.root, "--workspace"):
+            while not _acquired(lock):
+                if watch.stop.is_set():
+                    raise Cancelled
+            try:
+                return self.load(step) or self._build(step, watch)
+            finally:
+                lock.release()
+
+    def _is_whole(self, path: Path, file: StoredFile) -> bool:
+        stat = path.stat()
+        if stat.st_size != file.size:
+            return False
+        return (stat.st_mtime_ns == file.mtime_ns and not self.verify) or hash_file(path) == file.hash
+
+    def _build(self, step: Step, watch: Watch) -> Record:
+        partial = self.root / "partial" / f"{step.stage}-{step.key}"
+        folder = self.root / step.stage / step.key
+        shutil.rmtree(partial, ignore_errors=True)  # left by a killed run
+        partial.mkdir(parents=True)
+        try:
+            record = _perform(step, Task(partial, watch))
+            (partial / RECORD_NAME).write_text(record.model_dump_json(exclude={"label", "folder", "cached"}))
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.parent.mkdir(exist_ok=True)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return record.model_copy(update={"label": step.label, "folder": folder})
+
+
+def _acquired(lock: FileLock) -> bool:
+    try:
+        lock.acquire(timeout=0.5)
+    except Timeout:
+        return False
+    return True
+
+
+def _perform(step: Step, task: Task) -> Record:
+    wall_start, cpu_start = time.perf_counter(), time.thread_time()
+    facts = step.work(task)
+    with task.writing():
+        paths = sorted(path for path in task.folder.rglob("*") if path.is_file())
+        files = {path.relative_to(task.folder).as_posix(): _describe(path) for path in paths}
+    task.timing.wall_seconds = time.perf_counter() - wall_start
+    task.timing.cpu_seconds = time.thread_time() - cpu_start
+    return Record(stage=step.stage, key=step.key, files=files, facts=facts, warnings=task.warnings, timing=task.timing)
+
+
+def _describe(path: Path) -> StoredFile:
+    stat = path.stat()
+    return StoredFile(size=stat.st_size, hash=hash_file(path), mtime_ns=stat.st_mtime_ns)

@@ -1,0 +1,69 @@
+"""What a run measures: tasks, stages and the whole. The reports are made from these alone."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from tokenmill.workspace.budget import Budget
+from tokenmill.workspace.records import Record
+
+STAGES = ("download", "select", "count", "merge", "train", "tokenize")
+_SAMPLE_SECONDS = 0.05
+_SAMPLES_PER_CHILD_SEARCH = 20  # listing the children reads all of /proc
+
+
+@dataclass
+class StageLog:
+    name: str
+    started: float  # seconds since the epoch
+    wall_seconds: float = 0
+    cpu_seconds: float = 0
+    peak_memory_bytes: int = 0
+    records: list[Record] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)  # JSON values, shown in the report
+
+
+@dataclass
+class RunLog:
+    budget: Budget
+    started: float = field(default_factory=time.time)
+    stages: dict[str, StageLog] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def measure(stage: StageLog) -> Iterator[None]:
+    """Add the block's wall and CPU time to `stage`, and the peak memory of this process and its children."""
+    done = threading.Event()
+    sampler = threading.Thread(target=_sample_memory, args=(stage, done), daemon=True)
+    wall_start, cpu_start = time.perf_counter(), time.process_time()
+    sampler.start()
+    try:
+        yield
+    finally:
+        done.set()
+        sampler.join()
+        stage.wall_seconds += time.perf_counter() - wall_start
+        stage.cpu_seconds += time.process_time() - cpu_start
+
+
+def _sample_memory(stage: StageLog, done: threading.Event) -> None:
+    own = psutil.Process()
+    processes = [own]
+    samples = 0
+    while True:
+        if samples % _SAMPLES_PER_CHILD_SEARCH == 0:
+            processes = [own, *own.children(recursive=True)]
+        samples += 1
+        resident = 0
+        for process in processes:
+            with suppress(psutil.Error):
+                resident += process.memory_info().rss
+        stage.peak_memory_bytes = max(stage.peak_memory_bytes, resident)
+        if done.wait(_SAMPLE_SECONDS):
+            return
