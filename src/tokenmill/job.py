@@ -120,6 +120,8 @@ class RunSettings(Settings):
     """How many shards to work on at once. Default: one per core, as far as memory allows."""
     memory: Bytes | None = None
     """The most memory that the run may use, like 4GB. Default: fits the machine and its cgroup."""
+    dask: str | None = None
+    """The address of a Dask scheduler to run the steps on. Its workers must share the workspace."""
     verify: bool = False
     """Hash every file again instead of trusting its size and times."""
 

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
-from typing import Protocol
+from contextlib import ExitStack, contextmanager
+from typing import Protocol, Self
 
 from tokenmill.workspace.budget import Budget
+from tokenmill.workspace.leases import lease
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import Step, Watch
 from tokenmill.workspace.store import Workspace
@@ -56,6 +57,8 @@ def execute_on_threads(
 
 
 class Run:
+    """Use it in a `with` block: until that ends, nothing that the run has used is pruned."""
+
     def __init__(
         self,
         workspace: Workspace,
@@ -68,6 +71,14 @@ class Run:
         self.log = RunLog(budget)
         self._executor = executor
         self._listener = listener or Listener()
+        self._held = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._held.enter_context(lease(self.workspace.root))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._held.close()
 
     @contextmanager
     def stage(self, name: str) -> Iterator[StageLog]:
