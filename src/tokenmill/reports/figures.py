@@ -1,4 +1,4 @@
-"""One stage's figures, from its log. A cached task's timing is that of the run that made it, so it counts for nothing."""
+"""One stage's figures. A cached task's timing is that of the run that made it, so it counts for nothing here."""
 
 from typing import Any
 
@@ -52,6 +52,11 @@ def stage_figures(stage: StageLog, run_started: float, run_seconds: float) -> di
 
 def ratio(part: float, whole: float) -> float:
     return part / whole if whole else 0
+
+
+def task_seconds(stage: dict[str, Any]) -> float:
+    """The time of a stage's tasks, added up over the workers."""
+    return stage["read_seconds"] + stage["compute_seconds"] + stage["write_seconds"]
 
 
 def _stragglers(slowest_first: list[Record]) -> list[Record]:

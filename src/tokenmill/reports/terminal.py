@@ -1,0 +1,59 @@
+"""The tables that close a command. Text goes in as `Text`, which rich never reads as markup."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from tokenmill.reports.summary import STAGE_COLUMNS, Report, headline, notes, stage_rows
+from tokenmill.reports.wording import printable
+
+_LOG_WIDTH = 120
+
+
+def print_report(report: Report, console: Console | None = None) -> None:
+    console = console or _stdout()
+    rows = stage_rows(report)
+    styles = {report["slowest_stage"]: "bold yellow", "other": "dim", "total": "bold"}
+    _print_table(console, STAGE_COLUMNS, rows, [styles.get(row[0], "") for row in rows])
+    console.print(Text(printable(headline(report)), "bold"), soft_wrap=True)
+    for subject, text in notes(report):
+        console.print(Text.assemble((f"{subject}: ", "dim"), printable(text)), soft_wrap=True)
+    for advice in report["advice"]:
+        console.print()
+        console.print(Text(f"Advice: {printable(advice['title'])}", "bold yellow"))
+        for text in (advice["finding"], advice["remedy"]):
+            console.print(Padding(Text(printable(text), overflow="fold"), (0, 0, 0, 2), expand=False))
+
+
+def _stdout() -> Console:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _LOG_WIDTH
+    return console
+
+
+def _print_table(
+    console: Console, columns: Sequence[str], rows: Sequence[Sequence[str]], styles: Sequence[str] = ()
+) -> None:
+    """A figure is never cut short: in a narrow terminal the gaps close first, and then the lines wrap."""
+    cells = [[Text(printable(cell)) for cell in row] for row in (columns, *rows)]
+    width = sum(max(cell.cell_len for cell in column) for column in zip(*cells, strict=True))
+    gap = 2 if width + 2 * (len(columns) - 1) <= console.width else 1
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        padding=(0, gap - 1, 0, 0),
+        width=width + gap * (len(columns) - 1),
+    )
+    for index, header in enumerate(cells[0]):
+        table.add_column(header, justify="right" if index else "left", no_wrap=True)
+    for index, row in enumerate(cells[1:]):
+        table.add_row(*row, style=styles[index] if styles else "")
+    console.print()
+    console.print(table, crop=False)
+    console.print()
