@@ -7,13 +7,30 @@ from tokenmill.errors import TokenmillError, TokenmillWarning
 
 if TYPE_CHECKING:
     from tokenmill.api import extend, run, select, tokenize, train
+    from tokenmill.encoding.export import export
+    from tokenmill.loading.lightning import DataModule as DataModule
     from tokenmill.loading.loader import data_loader
+    from tokenmill.loading.trainer import TrainerMixin as TrainerMixin
 
-__all__ = ["TokenmillError", "TokenmillWarning", "data_loader", "extend", "run", "select", "tokenize", "train"]
+# DataModule and TrainerMixin are public too, but `from tokenmill import *` must work without PyTorch.
+__all__ = [
+    "TokenmillError",
+    "TokenmillWarning",
+    "data_loader",
+    "export",
+    "extend",
+    "run",
+    "select",
+    "tokenize",
+    "train",
+]
 
 # Loaded on first use, so that `import tokenmill` and `tokenmill --help` cost nothing.
 _HOMES = {
+    "DataModule": "loading.lightning",
+    "TrainerMixin": "loading.trainer",
     "data_loader": "loading.loader",
+    "export": "encoding.export",
     "extend": "api",
     "run": "api",
     "select": "api",

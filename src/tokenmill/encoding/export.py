@@ -1,0 +1,89 @@
+"""A dataset in the formats of other training programs."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from tokenmill.encoding.export_formats import LLMC_FILE_TOKENS, LlmC, Megatron, Nanotron, Writer
+from tokenmill.errors import TokenmillError
+from tokenmill.loading.documents import Documents, find_dataset, split_names
+from tokenmill.loading.options import whole_number
+from tokenmill.loading.shuffling import indices, permutation
+from tokenmill.workspace.files import explain_os_errors
+from tokenmill.workspace.publish import OWN_FOLDER, check_out, publish
+
+_WRITERS: dict[str, type[Writer]] = {"megatron": Megatron, "nanotron": Nanotron, "llm.c": LlmC}
+_OTHER_NAMES = {"datatrove": "nanotron", "llmc": "llm.c"}
+
+
+def export(
+    dataset_dir: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: str,
+    shuffle: bool = False,
+    seed: int = 0,
+    add_eos: bool = False,
+    file_tokens: int | None = None,
+    tokenizer_name: str | None = None,
+) -> list[Path]:
+    """Write each split of a dataset into the folder `out`, and return the files.
+
+        tokenmill.export("out/dataset", "out/megatron", format="megatron", shuffle=True, add_eos=True)
+
+    Args:
+        format: "megatron", "nanotron" (or "datatrove") or "llm.c".
+        shuffle: Shuffle the documents of the train split, by `seed`.
+        add_eos: End each document with EOS, unless the dataset does already. For llm.c, EOS always comes before it.
+        file_tokens: For llm.c, the tokens in one file. Default: 100 million.
+        tokenizer_name: For nanotron, the tokenizer's name in the training configuration.
+    """
+    kind = _checked_format(format, file_tokens, tokenizer_name)
+    seed, dataset_dir, out = whole_number("seed", seed), find_dataset(dataset_dir), Path(out).expanduser()
+    writers = []
+    for split in split_names(dataset_dir):
+        documents = Documents(dataset_dir, split)
+        if len(documents):  # the readers cannot map an empty file
+            writers.append(_WRITERS[kind](documents, add_eos, file_tokens or LLMC_FILE_TOKENS, tokenizer_name))
+    if not writers:
+        raise TokenmillError(f"{dataset_dir} has no documents to export. Tokenize some text first.")
+    names = [name for writer in writers for name in writer.names()]
+    check_out(out, names)
+    with explain_os_errors(out, "--out"), _drafts(out) as drafts:
+        for writer in writers:
+            count = len(writer.documents)
+            shuffled = shuffle and writer.split == "train"
+            writer.write(drafts, permutation(count, seed, "export") if shuffled else indices(count))
+        publish(out, {f"export {kind}": {name: drafts / name for name in names}})
+    return [out / name for name in names]
+
+
+def _checked_format(format: str, file_tokens: int | None, tokenizer_name: str | None) -> str:
+    kind = _OTHER_NAMES.get(str(format).lower(), str(format).lower())
+    if kind not in _WRITERS:
+        raise TokenmillError(f'There is no format "{format}". Choose megatron, nanotron, datatrove or llm.c.')
+    for name, value, owner in (("file_tokens", file_tokens, "llm.c"), ("tokenizer_name", tokenizer_name, "nanotron")):
+        if value is not None and kind != owner:
+            raise TokenmillError(f"{name} applies to the {owner} format only. Leave it out.")
+    if file_tokens is not None and whole_number("file_tokens", file_tokens, least=1) >= 2**31:
+        raise TokenmillError(f"An llm.c file holds at most {2**31 - 1:,} tokens. Lower file_tokens.")
+    return kind
+
+
+@contextmanager
+def _drafts(out: Path) -> Iterator[Path]:
+    """A folder on the disk of `out`, for files until they are whole. The next export clears what a killed one left."""
+    drafts = out / OWN_FOLDER / "export"
+    drafts.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(drafts.with_suffix(".lock")):
+        with suppress(FileNotFoundError):
+            shutil.rmtree(drafts)
+        drafts.mkdir()
+        try:
+            yield drafts
+        finally:
+            shutil.rmtree(drafts, ignore_errors=True)

@@ -1,0 +1,91 @@
+"""The settings of a loader, checked."""
+
+import copy
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from tokenmill.errors import TokenmillError
+
+OBJECTIVES = ("causal", "masked", "none")
+
+
+def whole_number(name: str, value: object, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or (least is not None and int(value) < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise TokenmillError(f"{name} cannot be {value!r}. Give a whole number{bound}.")
+    return operator.index(value)
+
+
+@dataclass
+class Options:
+    """See `data_loader`."""
+
+    batch_size: int | None = None
+    max_tokens: int | None = None
+    max_length: int | None = None
+    truncate: bool = False
+    pad_to_multiple_of: int = 1
+    pack: bool = False
+    objective: str = "causal"
+    mask_probability: float = 0.15
+    add_eos: bool = False
+    columns: Sequence[str] | None = None
+    shuffle: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "max_tokens", "max_length", "pad_to_multiple_of"):
+            if getattr(self, name) is not None:
+                setattr(self, name, whole_number(name, getattr(self, name), least=1))
+        self.seed = whole_number("seed", self.seed)
+        self._check_objective()
+        self._check_sizes()
+
+    @property
+    def longest_row(self) -> int | None:
+        """The most tokens in a row, such that padding it passes neither `max_length` nor `max_tokens`."""
+        limits = [limit for limit in (self.max_length, self.max_tokens) if limit]
+        return min(limits) // self.pad_to_multiple_of * self.pad_to_multiple_of if limits else None
+
+    def shared_by(self, world_size: int, world_size_now: int) -> "Options":
+        """The options with which `world_size` ranks have the global batch that these give `world_size_now`."""
+        other = copy.copy(self)
+        other.batch_size = self.batch_size and self.batch_size * world_size_now // world_size
+        other.max_tokens = self.max_tokens and self.max_tokens * world_size_now // world_size
+        return other
+
+    def _check_objective(self) -> None:
+        if self.objective not in OBJECTIVES:
+            raise TokenmillError(f'There is no objective {self.objective!r}. Choose "causal", "masked" or "none".')
+        if not isinstance(self.mask_probability, Real) or not 0 < self.mask_probability <= 1:
+            raise TokenmillError(f"mask_probability cannot be {self.mask_probability!r}. Give a share like 0.15.")
+        if self.pack and self.objective == "masked":
+            raise TokenmillError(
+                "pack=True does not go with the masked objective: models like BERT would let the documents in a row "
+                "see each other. Leave pack out; batches grouped by length have little padding."
+            )
+        if self.pack and self.columns:
+            raise TokenmillError("A packed row holds several documents, so it has no columns. Leave out one of them.")
+
+    def _check_sizes(self) -> None:
+        if (self.batch_size is None) == (self.max_tokens is None):
+            raise TokenmillError("Give either batch_size (rows in a batch) or max_tokens (tokens in a batch).")
+        for name in ("pack", "truncate"):
+            if getattr(self, name) and self.max_length is None:
+                raise TokenmillError(f"{name}=True needs max_length, the most tokens in a row.")
+        if self.max_length and self.max_tokens and self.max_length > self.max_tokens:
+            raise TokenmillError(
+                f"A row of max_length={self.max_length} does not fit a batch of max_tokens={self.max_tokens}. "
+                "Lower the first or raise the second."
+            )
+        if self.max_length and self.max_length % self.pad_to_multiple_of:
+            raise TokenmillError(
+                f"Padding to a multiple of {self.pad_to_multiple_of} would pass max_length={self.max_length}. "
+                "Make max_length such a multiple."
+            )
+        if self.longest_row == 0:
+            raise TokenmillError(f"max_tokens={self.max_tokens} is less than pad_to_multiple_of. Raise it.")
+        if self.objective == "causal" and self.longest_row == 1:
+            raise TokenmillError("A row of one token has nothing to predict. Raise max_length or max_tokens.")
