@@ -159,8 +159,8 @@ def _giant_shard(run: _Evidence) -> Iterator[Advice]:
         "giant_shard",
         stage["name"],
         "One shard is much too large",
-        f"The shard {task['label']} holds {format_bytes(task['bytes'])}, {format_share(task['bytes'] / stage['bytes'])} "
-        f"of the text. It took {format_seconds(task['wall_seconds'])} of the {stage['name']} stage's "
+        f"The shard {task['label']} holds {format_bytes(task['bytes'])} of {format_bytes(stage['bytes'])}. "
+        f"It took {format_seconds(task['wall_seconds'])} of the {stage['name']} stage's "
         f"{format_seconds(stage['wall_seconds'])}, while other workers had nothing left to do.",
         remedy,
     )

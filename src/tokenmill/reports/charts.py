@@ -9,8 +9,8 @@ from tokenmill.reports.summary import Report
 from tokenmill.reports.wording import format_seconds
 from tokenmill.units import format_bytes
 
-BLUE, AMBER, RED, GREY = "#4c7fe8", "#e39b1b", "#e0524d", "#7d8797"
-SERIES = (BLUE, AMBER, "#22a699", "#a06be0", RED, "#6aa832", "#d965ab", "#2fa3d1", "#a8793e")
+BLUE, AMBER, TEAL, VIOLET, RED, GREY = "#4c7fe8", "#e39b1b", "#22a699", "#a06be0", "#e0524d", "#7d8797"
+SERIES = (BLUE, AMBER, TEAL, VIOLET, RED, "#6aa832", "#d965ab", "#2fa3d1", "#a8793e")
 
 _WIDTH = 960
 _LEFT, _RIGHT = 76, 24

@@ -9,6 +9,7 @@ from tokenmill.corpus.secrets import without_secrets
 from tokenmill.job import Job
 from tokenmill.reports.advice import advise
 from tokenmill.reports.figures import stage_figures
+from tokenmill.reports.run_page import run_page
 from tokenmill.reports.summary import Report
 from tokenmill.workspace.publish import Outputs
 from tokenmill.workspace.timings import RunLog
@@ -42,7 +43,8 @@ def build_report(log: RunLog, job: Job) -> Report:
 
 
 def report_outputs(log: RunLog, job: Job) -> Outputs:
-    return {"report.json": json.dumps(build_report(log, job)).encode()}
+    report = build_report(log, job)
+    return {"report.json": json.dumps(report).encode(), "report.html": run_page(report).encode()}
 
 
 def _settings(job: Job) -> dict[str, Any]:

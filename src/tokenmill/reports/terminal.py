@@ -8,8 +8,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from tokenmill.reports.comparison import MEASURE_COLUMNS, Quality, groups, measure_cells, provenance, verdict
 from tokenmill.reports.summary import STAGE_COLUMNS, Report, headline, notes, stage_rows
-from tokenmill.reports.wording import printable
+from tokenmill.reports.wording import printable, shorten
 
 _LOG_WIDTH = 120
 
@@ -27,6 +28,19 @@ def print_report(report: Report, console: Console | None = None) -> None:
         console.print(Text(f"Advice: {printable(advice['title'])}", "bold yellow"))
         for text in (advice["finding"], advice["remedy"]):
             console.print(Padding(Text(printable(text), overflow="fold"), (0, 0, 0, 2), expand=False))
+
+
+def print_comparison(quality: Quality, console: Console | None = None) -> None:
+    """A column for each tokenizer, so that a narrow terminal holds every measure."""
+    console = console or _stdout()
+    names = [shorten(tokenizer["name"], 24) for tokenizer in quality["tokenizers"]]
+    sizes = [f"{tokenizer['vocab_size']:,}" for tokenizer in quality["tokenizers"]]
+    for source, extent, group in groups(quality):
+        console.print(Text.assemble((printable(source), "bold"), (f"  {extent}", "dim")), soft_wrap=True)
+        rows = zip(MEASURE_COLUMNS, *map(measure_cells, group), strict=True)
+        _print_table(console, ["", *names], [["Vocabulary", *sizes], *rows])
+    console.print(Text(printable(verdict(quality)), "bold"), soft_wrap=True)
+    console.print(Text(provenance(quality)), soft_wrap=True)
 
 
 def _stdout() -> Console:

@@ -1,0 +1,73 @@
+"""Judged tokenizers in words and table cells, for the terminal and the page alike."""
+
+from typing import Any
+
+from tokenmill.reports.wording import counted, format_share, shorten
+from tokenmill.units import format_bytes
+
+Quality = dict[str, Any]
+
+MEASURES = {
+    "Bytes/token": "UTF-8 bytes of text per token. Higher is better: the same text costs fewer tokens.",
+    "Tokens/word": "Tokens per run of characters between spaces. It means little for a script without spaces.",
+    "Unknown": "The share of tokens that are the unknown token, each of which loses text.",
+    "Byte fallback": "The share of tokens that are raw bytes, not whole characters.",
+    "Round trip": "The share of documents that decode to exactly their text.",
+    "Unused": "The share of the vocabulary that the sample never uses. It falls as the sample grows.",
+    "Length": "Tokens per document: median, 90th and 99th percentile. A long document's is estimated from its start.",
+}
+MEASURE_COLUMNS = (*list(MEASURES)[:-1], "Length p50", "p90", "p99")
+
+
+def verdict(quality: Quality) -> str:
+    ranked = sorted(
+        zip((tokenizer["overall"] for tokenizer in quality["tokenizers"]), tokenizer_names(quality), strict=True),
+        key=lambda entry: entry[0]["tokens"],
+    )
+    (best, name), *others = ranked
+    if not others:
+        return f"{name} makes a token of every {best['bytes_per_token']:.2f} bytes."
+    runner_up, other_name = others[0]
+    if best["tokens"] == runner_up["tokens"]:
+        return f"{name} and {other_name} need the same number of tokens."
+    saving = format_share(1 - best["tokens"] / runner_up["tokens"], 1)
+    loss = f", but {format_share(best['unknown_share'], 1)} of them are unknown" if best["unknown_share"] else ""
+    return f"{name} needs {saving} fewer tokens than {other_name}{loss}."
+
+
+def provenance(quality: Quality) -> str:
+    size = _extent(quality["overall"])
+    if quality["held_out"]:
+        return f"Measured on {size} of held-out text."
+    if quality["held_out"] is None:
+        return f"Measured on {size}. Text that a tokenizer was trained on flatters it."
+    return f"Measured on {size} of training text, which flatters a tokenizer. Use --validation 0.01 to hold text out."
+
+
+def groups(quality: Quality) -> list[tuple[str, str, list[dict[str, Any]]]]:
+    """For each source, after all of them together: its name, the size of its sample, and each tokenizer's measures."""
+    tokenizers = quality["tokenizers"]
+    found = [
+        (source["name"], _extent(source), [tokenizer["sources"][index] for tokenizer in tokenizers])
+        for index, source in enumerate(quality["sources"])
+    ]
+    together = ("All sources", _extent(quality["overall"]), [tokenizer["overall"] for tokenizer in tokenizers])
+    return [together, *found] if len(found) > 1 else found
+
+
+def tokenizer_names(quality: Quality) -> list[str]:
+    return [f"{shorten(tokenizer['name'], 32)} ({tokenizer['vocab_size']:,})" for tokenizer in quality["tokenizers"]]
+
+
+def measure_cells(measures: dict[str, Any]) -> list[str]:
+    shares = ("unknown_share", "byte_fallback_share", "round_trip_share", "unused_share")
+    return [
+        f"{measures['bytes_per_token']:.2f}",
+        f"{measures['tokens_per_word']:.2f}",
+        *(format_share(measures[share], 1) for share in shares),
+        *(f"{length:,}" for length in measures["length_percentiles"].values()),
+    ]
+
+
+def _extent(sample: dict[str, Any]) -> str:
+    return f"{format_bytes(sample['bytes'])} from {counted(sample['documents'], 'document')}"

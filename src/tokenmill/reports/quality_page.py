@@ -1,0 +1,94 @@
+"""Tokenizers side by side: a part of report.html, and the whole page of `tokenmill compare`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tokenmill.reports import charts
+from tokenmill.reports.comparison import (
+    MEASURE_COLUMNS,
+    MEASURES,
+    Quality,
+    groups,
+    measure_cells,
+    provenance,
+    tokenizer_names,
+    verdict,
+)
+from tokenmill.reports.figures import ratio
+from tokenmill.reports.markup import Content, Markup, tag
+from tokenmill.reports.widgets import chart, definitions, gauge, header, hint, legend, page, row, section, table
+from tokenmill.reports.wording import counted, shorten
+
+_LAYOUT_MARKS = str.maketrans({"\n": "↵", "\t": "⇥", "\r": "␍"})
+
+
+def comparison_page(quality: Quality) -> str:
+    names = ", ".join(tokenizer_names(quality))
+    return page("tokenmill comparison", header("comparison", verdict(quality), names), quality_sections(quality))
+
+
+def quality_sections(quality: Quality) -> list[Content]:
+    return [_measures(quality), _compression(quality), _splits(quality)]
+
+
+def _measures(quality: Quality) -> Markup:
+    names, grouped = tokenizer_names(quality), groups(quality)
+    longest = max(measures["bytes_per_token"] for _, _, group in grouped for measures in group)
+    tables = [
+        (
+            tag("h3", source, " ", tag("small", extent, class_="muted")),
+            table(("Tokenizer (size)", *MEASURE_COLUMNS), _measure_rows(names, group, longest)),
+        )
+        for source, extent, group in grouped
+    ]
+    meanings = tag("details", tag("summary", "What the measures mean"), definitions(MEASURES.items()))
+    return section("Tokenizer quality", provenance(quality), tables, meanings)
+
+
+def _measure_rows(names: list[str], group: list[dict[str, Any]], longest: float) -> Iterator[Markup]:
+    values = [measures["bytes_per_token"] for measures in group]
+    for name, measures, value in zip(names, group, values, strict=True):
+        figure, *others = measure_cells(measures)
+        best = value == max(values) > min(values)
+        label = tag("b", figure, class_="best") if best else figure
+        yield row([name, gauge([(ratio(value, longest), charts.TEAL if best else charts.BLUE)], label), *others])
+
+
+def _compression(quality: Quality) -> Markup | None:
+    sizes = [tokenizer["vocab_size"] for tokenizer in quality["tokenizers"]]
+    if len(set(sizes)) < 2:
+        return None
+    order = sorted(range(len(sizes)), key=sizes.__getitem__)
+    lines = [(shorten(name, 60), [group[at]["bytes_per_token"] for at in order]) for name, _, group in groups(quality)]
+    return section(
+        "Compression against size",
+        "Where a line flattens, a larger vocabulary adds embeddings to the model and saves few tokens.",
+        chart(charts.compression(sorted(sizes), lines)),
+        legend(zip((name for name, _ in lines), charts.SERIES, strict=False)),
+    )
+
+
+def _splits(quality: Quality) -> Markup:
+    names = tokenizer_names(quality)
+    blocks: list[Content] = []
+    for index, source in enumerate(quality["sources"]):
+        blocks.append(tag("h3", source["name"]))
+        for name, tokenizer in zip(names, quality["tokenizers"], strict=True):
+            pieces = tokenizer["sources"][index]["split"]
+            label = tag("div", name, tag("small", counted(sum(piece["tokens"] for piece in pieces), "token")))
+            blocks.append(
+                tag("div", label, tag("p", map(_piece, pieces), class_="tokens", dir="auto"), class_="sample")
+            )
+    explanation = "Each colour is a token. A red underline marks text of several tokens, and red an unknown token."
+    return tag("section", tag("h2", "Sample splits"), hint(explanation), blocks)
+
+
+def _piece(piece: dict[str, Any]) -> Content:
+    text = piece["text"].translate(_LAYOUT_MARKS)
+    if not piece["tokens"]:
+        return text
+    if piece["unknown"]:
+        return tag("span", text, class_="unknown", title="unknown")
+    if piece["tokens"] > 1:
+        return tag("span", text, class_="several", title=f"{piece['tokens']} tokens")
+    return tag("span", text)
