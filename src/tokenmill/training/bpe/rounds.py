@@ -1,0 +1,130 @@
+"""What drives the merge loop, and decides the rare cases that it leaves to Python."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tokenmill.training.bpe import loop
+from tokenmill.training.bpe.pairs import Pairs, count_pairs, new_pairs, prune, select_fitting, slot_of, track
+from tokenmill.training.bpe.room import Room, pair_capacity
+from tokenmill.training.bpe.spellings import Spellings, describe
+from tokenmill.training.bpe.text import BARRIER, Text, close_gaps
+from tokenmill.training.bpe.vocabulary import Vocabulary
+
+
+class Rounds:
+    """A round counts the text, tracks its best pairs, and merges for as long as those suffice. One is usually enough.
+
+    A merge that the loop has no room for, or whose token is in the text already, is done by a sweep over the whole
+    text instead. That ends the round.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        spellings: Spellings,
+        text: Text,
+        arena: np.ndarray,
+        room: Room,
+        vocab_size: int,
+        min_frequency: int,
+        on_progress: Callable[[int], None],
+    ) -> None:
+        self.vocabulary, self.spellings, self.text, self.arena = vocabulary, spellings, text, arena
+        self.keep, self.most_pairs = room.first_pairs, room.most_pairs
+        self.vocab_size, self.on_progress = vocab_size, on_progress
+        self.lowest_floor = (max(min_frequency, 1) - 1, 0)
+        self.neighbours = loop.new_neighbours(vocab_size)
+        self.made = np.zeros((vocab_size + 1, 2), np.int64)
+        self.forbidden_keys: list[int] = []
+        self.pairs_remain = True
+        self.reported = self.size
+
+    @property
+    def size(self) -> int:
+        return len(self.vocabulary.tokens)
+
+    def run(self) -> None:
+        while self.pairs_remain and self.size < self.vocab_size:
+            self._round()
+        self._report()
+
+    def _report(self) -> None:
+        self.on_progress(self.size - self.reported)
+        self.reported = self.size
+
+    def _round(self) -> None:
+        positions = self.arena[len(self.text.cells) :]
+        best, floor = count_pairs(self.text, positions, self.keep, self.lowest_floor, self._is_allowed, self._report)
+        share = 2 * len(positions) // 3
+        best, floor = select_fitting(best, floor, share)
+        if best["length"].sum() > share:
+            self._sweep(best[0])
+            return
+        pairs = new_pairs(pair_capacity(self.keep, self.vocab_size), positions)
+        track(pairs, self.text, best, floor, self._report)
+        while self.size < self.vocab_size and self._advance(pairs):
+            self._report()
+
+    def _advance(self, pairs: Pairs) -> bool:
+        """Returns whether the round goes on."""
+        start = self.size
+        why, size = loop.merge_pairs(self.text, pairs, self.spellings, self.neighbours, self.made, start)
+        for count, key in self.made[start + 1 : size + 1].tolist():
+            self.vocabulary.add(*_vocabulary_ids(key), count)
+        if why == loop.PAUSED:
+            return True
+        if why == loop.AT_FLOOR:
+            self.pairs_remain = pairs.state[["floor_count", "floor_key"]].item() != self.lowest_floor
+            self.keep = min(2 * self.keep, self.most_pairs)
+            self.text = close_gaps(self.text)
+            return False
+        best = slot_of(pairs, pairs.queue[0, 1])
+        return self._make_room(pairs, best.copy()) if why == loop.NO_ROOM else self._merge_by_spelling(pairs, best)
+
+    def _make_room(self, pairs: Pairs, best: np.void) -> bool:
+        prune(pairs, self.keep)
+        if pairs.state["used"][0] + loop.ROOM_PER_POSITION * best["length"] <= 7 * len(pairs.positions) // 8:
+            return True
+        self._sweep(best)
+        return False
+
+    def _merge_by_spelling(self, pairs: Pairs, best: np.void) -> bool:
+        merged = self._admit(best)
+        if merged == BARRIER:
+            best["count"] = 0
+        elif merged in self.text.cells:
+            self.text = close_gaps(self.text, *divmod(int(best["key"]), 2**32), merged)
+            return False
+        else:
+            loop.merge_best(self.text, pairs, self.neighbours, merged)
+        return True
+
+    def _sweep(self, best: np.void) -> None:
+        merged = self._admit(best)
+        left, right = (BARRIER, BARRIER) if merged == BARRIER else divmod(int(best["key"]), 2**32)
+        self.text = close_gaps(self.text, left, right, merged)
+
+    def _admit(self, pair: np.void) -> int:
+        """Record the pair's merge and return its token's id in the text; or the barrier, if it is forbidden."""
+        vocabulary, rows = self.vocabulary, self.spellings.tokens
+        left, right = _vocabulary_ids(int(pair["key"]))
+        token = vocabulary.join(left, right)
+        if token in vocabulary.forbidden:
+            self.forbidden_keys.append(int(pair["key"]))
+            return BARRIER
+        parts = [vocabulary.ids[token]] if token in vocabulary.ids else [left, right]
+        length = sum(rows["length"][part + 1] for part in parts)
+        merged = vocabulary.add(left, right, int(pair["count"])) + 1
+        describe(rows[merged:], self.spellings.known, [token], vocabulary.prefix, vocabulary.suffix)
+        rows["length"][merged] = length
+        return merged
+
+    def _is_allowed(self, keys: np.ndarray) -> np.ndarray:
+        lengths = self.spellings.tokens["length"]
+        fits = lengths[keys >> 32] + lengths[keys & 0xFFFFFFFF] <= self.spellings.longest
+        return fits & ~np.isin(keys, self.forbidden_keys)
+
+
+def _vocabulary_ids(key: int) -> tuple[int, int]:
+    return (key >> 32) - 1, (key & 0xFFFFFFFF) - 1
