@@ -57,6 +57,10 @@ class SelectSettings(Settings):
     """Columns to carry into the shards and the dataset, like id,label."""
     where: str | None = None
     """A SQL condition that rows must meet."""
+    format: Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text"] = "auto"
+    """The format of the files. Default: what their names say."""
+    encoding: str | None = None
+    """The encoding of text, CSV and JSON files, like shift-jis. Default: UTF-8, or what a byte-order mark says."""
     document: Literal["line", "paragraph", "file"] = "line"
     """What one document is in a text file."""
     min_length: int | None = Field(None, ge=0)

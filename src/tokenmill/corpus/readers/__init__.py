@@ -1,0 +1,1 @@
+"""One reader per format, over one way of opening files."""
