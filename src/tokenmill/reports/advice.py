@@ -24,6 +24,7 @@ _MOSTLY = 0.6
 _WAITING_CPU_SHARE = 0.2
 _LEAST_IDLE_SHARE = 0.25
 _LARGE_SHARD_BYTES = 32 * MB
+_LARGE_FILE_BYTES = 8 * MB  # compressed
 _OVERSIZE = 2  # times --shard-size
 _MANY_TASKS = 100
 
@@ -122,7 +123,8 @@ def _unsplittable(run: _Evidence) -> Iterator[Advice]:
         file = max(files, key=lambda file: file["seconds"])
         idle = run.idle_share(file["seconds"], task_seconds(stage))
         oversize = file["bytes"] >= _OVERSIZE * run.job.shard_size
-        if idle >= _LEAST_IDLE_SHARE and (oversize or run.costs(idle * file["seconds"], _LEAST_WAIT_SECONDS / 2)):
+        costly = file["bytes"] >= _LARGE_FILE_BYTES and run.costs(idle * file["seconds"], _LEAST_IDLE_SECONDS)
+        if idle >= _LEAST_IDLE_SHARE and (oversize or costly):
             yield Advice(
                 "unsplittable_file",
                 "select",
@@ -209,7 +211,7 @@ def _memory(run: _Evidence) -> Iterator[Advice]:
 
 
 def _idle_cores(run: _Evidence) -> Iterator[Advice]:
-    workers, cores = run.budget.workers, run.budget.cores
+    workers, cores = run.budget.workers, min(run.budget.cores, run.budget.working // LEAST_WORKER_BYTES)
     if run.job.dask or workers != run.job.workers or workers >= cores:
         return
     bound = [
@@ -223,7 +225,7 @@ def _idle_cores(run: _Evidence) -> Iterator[Advice]:
             "idle_cores",
             None,
             "Cores were left idle",
-            f"For {format_seconds(seconds)}, shards queued for {counted(workers, 'worker')} on {cores} cores.",
+            f"For {format_seconds(seconds)}, shards queued for {counted(workers, 'worker')} on {run.budget.cores} cores.",
             f"Use --workers {cores}, unless other programs need those cores.",
         )
 

@@ -22,23 +22,25 @@ class Bars(Display):
         super().__init__(python_warnings)
         self.console = Console(stderr=True)
         self._spinners: list[Spinner] = []
-
-    @contextmanager
-    def shown(self) -> Iterator[None]:
-        # A command ends with a table of the same figures; a function leaves its bars as the record.
-        with Live(
+        self._live = Live(
             console=self.console,
             get_renderable=self._render,
             refresh_per_second=8,
-            transient=not self._python_warnings,
+            # A command ends with a table of the same figures; a function leaves its bars as the record.
+            transient=not python_warnings,
             redirect_stdout=sys.stdout.isatty(),
-        ):
+        )
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        with self._live:
             yield
 
     @contextmanager
     def waiting(self, text: str) -> Iterator[None]:
         spinner = Spinner("dots", Text(printable(text)), style="cyan")
         self._spinners.append(spinner)
+        self._live.refresh()
         try:
             yield
         finally:

@@ -30,6 +30,12 @@ def print_report(report: Report, console: Console | None = None) -> None:
             console.print(Padding(Text(printable(text), overflow="fold"), (0, 0, 0, 2), expand=False))
 
 
+def print_warnings(report: Report) -> None:
+    """For a report read later; a running command shows its warnings as they come."""
+    for message in report["warnings"]:
+        _stdout().print(Text.assemble(("\nWarning: ", "bold yellow"), printable(message)), soft_wrap=True)
+
+
 def print_comparison(quality: Quality, console: Console | None = None) -> None:
     """A column for each tokenizer, so that a narrow terminal holds every measure."""
     console = console or _stdout()

@@ -1,0 +1,27 @@
+"""Print a run's table of stages again, and open its report.html."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("out", metavar="OUT", nargs="?", default="out", help="the run's --out folder (default: out)")
+    parser.add_argument("--no-open", action="store_true", help="print the table only")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from pathlib import Path
+
+    from tokenmill.errors import TokenmillError
+    from tokenmill.reports.opening import read_report, show_page
+    from tokenmill.reports.terminal import print_report, print_warnings
+
+    given = Path(arguments.out).expanduser()
+    folder = given.parent if given.name in ("report.json", "report.html") else given
+    report = read_report(folder)
+    print_report(report)
+    print_warnings(report)
+    page = folder / "report.html"
+    if page.is_file():
+        show_page(page, in_browser=not arguments.no_open)
+    elif not arguments.no_open:
+        raise TokenmillError(f"{page} is missing. Run the job again to write it: finished work is cached.")
