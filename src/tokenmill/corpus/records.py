@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow as pa
+
 
 @dataclass(frozen=True, slots=True)
 class SourceFile:
@@ -14,6 +16,24 @@ class SourceFile:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Row groups of a Parquet file: one that selection wrote, or a source that needed no change."""
+
+    path: Path
+    name: str
+    row_groups: tuple[int, ...] | None = None  # None: all
+    column: str = "text"
+    kept: tuple[str, ...] = ()  # the file's names for the kept columns
+    modified_ns: int | None = None  # of a source, whose texts are yet unchecked and which must not change
+
+
+@dataclass(frozen=True)
+class Mask:
+    path: Path  # one byte per document of the shard's parts: its role
+    roles: tuple[int, ...]  # those that belong to the shard
+
+
+@dataclass(frozen=True)
 class Shard:
     """Some of the selected documents, in order. Read them with `reading.ShardReader`."""
 
@@ -21,6 +41,11 @@ class Shard:
     label: str
     source: int
     text_bytes: int  # about
+    parts: tuple[Part, ...] = ()
+    rows: int = 0  # at most: a source's null and empty texts are found when it is read
+    position: int = 0  # in the corpus; the masked shards of the same parts share it
+    kept: pa.Schema = pa.schema([])
+    mask: Mask | None = None
 
 
 @dataclass(frozen=True)

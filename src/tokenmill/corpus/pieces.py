@@ -1,0 +1,53 @@
+"""A piece is a source file or a range of one. This opens pieces, and finds the reader for what they hold."""
+
+import io
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tokenmill.corpus.fingerprints import read_small
+from tokenmill.corpus.formats import ARCHIVES, COLUMNAR, format_of
+from tokenmill.corpus.readers import columnar, json_files, text
+from tokenmill.corpus.readers.decoding import as_utf8
+from tokenmill.corpus.readers.inputs import Input, Layout, Observer, identify
+from tokenmill.corpus.records import SourceFile
+from tokenmill.job import SelectSettings
+from tokenmill.units import MB
+
+# Each has `layout_of` and `chunks`. Those that can be cut by bytes have `next_row`, and
+# those whose files declare no types have `survey` and `with_types`.
+READERS: dict[str, Any] = {
+    "parquet": columnar,
+    "arrow": columnar,
+    "json": json_files,
+    "text": text,
+}
+SMALL_FILE_BYTES = 1 * MB
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    file: SourceFile
+    start: int = 0
+    end: int | None = None
+    layout: Layout | None = None  # settled once for all the ranges of a file
+
+
+def open_piece(piece: Piece, settings: SelectSettings, observer: Observer, position: int = 0) -> Input:
+    file = piece.file
+    input = Input(file.name, partial(open, file.path, "rb"), settings, observer, path=file.path, piece=position)
+    format = format_of(file.path.name, settings.format)
+    if file.size < SMALL_FILE_BYTES:
+        input.head = read_small(file)
+        input.open = partial(io.BytesIO, input.head)
+    input = identify(input, format)
+    input.start, input.end = piece.start, piece.end
+    return input
+
+
+def decoded(input: Input) -> Input:
+    return input if input.kind in COLUMNAR or input.kind in ARCHIVES else as_utf8(input)
+
+
+def needs_survey(input: Input, layout: Layout) -> bool:
+    return bool(layout.choice.typed) and hasattr(READERS[input.kind], "survey")

@@ -1,0 +1,155 @@
+"""The task that turns a unit's pieces into shards."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from tokenmill.corpus import schemas
+from tokenmill.corpus.documents import documents_of
+from tokenmill.corpus.formats import COLUMNAR
+from tokenmill.corpus.pieces import READERS, Piece, decoded, needs_survey, open_piece
+from tokenmill.corpus.planning import Unit
+from tokenmill.corpus.readers.archives import data_files
+from tokenmill.corpus.readers.columnar import rows_before
+from tokenmill.corpus.readers.inputs import Chunk, Input, Layout, Observer
+from tokenmill.corpus.readers.lines import lines_before, whole
+from tokenmill.corpus.strings import BATCH_BYTES
+from tokenmill.corpus.writing import ShardWriter
+from tokenmill.errors import TokenmillError
+from tokenmill.job import SelectSettings
+from tokenmill.workspace.steps import Task
+
+SKIPPED_NAME = "skipped.jsonl"
+_MOST_NOTED_FILES = 3
+_PROGRESS_BYTES = 1 << 18
+
+
+class Progress(Observer):
+    """Reports no more bytes than the step announced, which for a compressed file is a guess."""
+
+    def __init__(self, task: Task, size: int) -> None:
+        self.task = task
+        self._left = size
+        self._unreported = 0
+
+    def advanced(self, size: int) -> None:
+        self._unreported += size
+        if not size or self._unreported >= _PROGRESS_BYTES:
+            self.report(min(self._unreported, self._left))
+
+    def report(self, size: int | None = None) -> None:
+        size = self._left if size is None else size
+        self.task.advance(size=size)
+        self._left, self._unreported = self._left - size, 0
+
+
+class Ledger(Progress):
+    """What a task met. Files are named by position, since a cached result may serve the same file under a new name."""
+
+    def __init__(self, task: Task, unit: Unit) -> None:
+        super().__init__(task, unit.size)
+        self.dropped: Counter[str] = Counter()
+        self.surrogates = 0
+        self.notes: dict[str, list[tuple[int, str]]] = {}
+        self._pieces = unit.pieces
+
+    def noted(self, input: Input, message: str) -> None:
+        places = self.notes.setdefault(message, [])
+        if len(places) <= _MOST_NOTED_FILES and self._place(input) not in places:
+            places.append(self._place(input))
+
+    def malformed(self, input: Input, line: int, reason: str, content: bytes) -> None:
+        word = "row" if input.kind in COLUMNAR else "line"
+        if input.settings.on_error == "stop":
+            line += rows_before(input) if input.kind == "parquet" else lines_before(input)
+            raise TokenmillError(f"{input.name}, {word} {line}: {reason}. Mend it, or pass --on-error skip.")
+        self.dropped["malformed"] += 1
+        text = content.rstrip(b"\r\n").decode(errors="surrogateescape")
+        with open(self.task.folder / SKIPPED_NAME, "a") as file:
+            print(json.dumps([*self._place(input), word, line, reason, text]), file=file)
+
+    def blank_rows(self, count: int) -> None:
+        self.dropped["empty"] += count
+
+    def replaced(self, input: Input, count: int) -> None:
+        self.surrogates += count
+        if count:
+            self.noted(input, "has halves of surrogate pairs, like \\ud83d alone. Each was replaced by U+FFFD.")
+
+    def _place(self, input: Input) -> tuple[int, str]:
+        """The piece, and the path inside it if it is an archive."""
+        return input.piece, input.name.removeprefix(self._pieces[input.piece].file.name)
+
+
+def sift(unit: Unit, settings: SelectSettings, task: Task) -> dict[str, Any]:
+    ledger = Ledger(task, unit)
+    facts: dict[str, Any] = {"lines": 0, "columns": []}
+    with closing(ShardWriter(task, unit.shard_size)) as writer:
+        for chunks in task.read(_batches(_chunks(unit, settings, ledger, facts))):
+            first = chunks[0]
+            with task.reading():
+                rows = first.parse(chunks)
+            task.advance(rows=len(rows))
+            if len(rows):
+                writer.write(documents_of(rows, first.layout.choice, settings, first.input.name, ledger.dropped))
+    ledger.report()
+    return facts | {
+        "files": writer.files,
+        "dropped": dict(+ledger.dropped),
+        "surrogates": ledger.surrogates,
+        "notes": ledger.notes,
+    }
+
+
+def survey(unit: Unit, settings: SelectSettings, task: Task) -> dict[str, Any]:
+    """The types that one range of a file needs."""
+    (piece,) = unit.pieces
+    progress = Progress(task, unit.size)
+    input = decoded(open_piece(piece, settings, progress))
+    with task.reading():
+        schema = READERS[input.kind].survey(input, piece.layout)
+    progress.report()
+    return {"schema": schemas.to_json(schema)}
+
+
+def _chunks(unit: Unit, settings: SelectSettings, ledger: Ledger, facts: dict[str, Any]) -> Iterator[Chunk]:
+    last_layout = None
+    for position, piece in enumerate(unit.pieces):
+        opened = open_piece(piece, settings, ledger, position)
+        for input in map(decoded, data_files(opened, ledger.task.folder)):
+            if (layout := _layout(piece, input)) is None:
+                continue
+            if layout is not last_layout:
+                last_layout = layout
+                facts["columns"] = sorted({*facts["columns"], *map(schemas.spell, layout.choice.texts)})
+            yield from READERS[input.kind].chunks(input, layout)
+            facts["lines"] = input.lines
+
+
+def _layout(piece: Piece, input: Input) -> Layout | None:
+    if piece.layout:
+        return piece.layout
+    reader = READERS[input.kind]
+    layout: Layout | None = reader.layout_of(input)
+    if layout and needs_survey(input, layout):
+        return reader.with_types(input, layout, reader.survey(whole(input), layout))
+    return layout
+
+
+def _batches(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
+    """Gather small chunks, so that each file does not pay for a query and a row group of its own."""
+    batch: list[Chunk] = []
+    size = 0
+    for chunk in chunks:
+        if batch and not (chunk.parse is batch[0].parse and chunk.layout in (batch[0].layout,)):
+            yield batch
+            batch, size = [], 0
+        batch.append(chunk)
+        size += chunk.size
+        if size >= BATCH_BYTES // 2:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
