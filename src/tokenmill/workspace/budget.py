@@ -64,4 +64,4 @@ def _cgroup_values(
             for name in names:
                 with suppress(OSError):
                     values.append((root / controller / folder / name).read_text().split())
-    return values
+    return [words for words in values if words]

@@ -1,6 +1,8 @@
 """Writing files so that nobody sees half of one, and saying why a write failed."""
 
 import errno
+import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +11,9 @@ from pathlib import Path
 from tokenmill.errors import TokenmillError
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# DuckDB and Arrow put the system's words in their own exceptions, and NumPy says only that a write fell short.
+_FULL_IN_WORDS = re.compile("|".join([*map(os.strerror, _FULL), r"^\d+ requested and \d+ written"]))
+_IO_ERRORS = {"OSError", "IOException", "FatalException"}
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -25,13 +30,27 @@ def explain_os_errors(folder: Path, option: str) -> Iterator[None]:
     """Turn a failure to write in `folder`, which the user chose with `option`, into a message."""
     try:
         yield
-    except OSError as error:
-        if error.errno in _FULL:
+    except Exception as error:
+        if _is_full_disk(error):
             raise TokenmillError(
                 f"The disk that holds {folder} is full. Free some space, or choose another {option}, "
                 "and run again: finished shards are kept."
             ) from error
+        if not isinstance(error, OSError):
+            raise
         path = Path(error.filename) if isinstance(error.filename, str | Path) else None
-        if path and (path.is_relative_to(folder) or folder.is_relative_to(path)):
+        if path and (path.absolute().is_relative_to(folder.absolute()) or path in folder.parents):
             raise TokenmillError(f"Cannot write to {folder}: {error.strerror}. Choose another {option}.") from error
         raise
+
+
+def _is_full_disk(error: BaseException | None) -> bool:
+    """Looks at the causes too: a stage may have taken a failed write for a fault of the file that it was reading."""
+    if isinstance(error, TokenmillError) and str(error).startswith("The disk that holds"):
+        return False  # explained already, and perhaps of another folder
+    while error:
+        is_of_io = any(kind.__name__ in _IO_ERRORS for kind in type(error).__mro__)
+        if is_of_io and (getattr(error, "errno", None) in _FULL or _FULL_IN_WORDS.search(str(error))):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

@@ -22,24 +22,30 @@ Outputs = Mapping[str, Path | bytes]
 def check_out(out: Path, names: Iterable[str] = ()) -> None:
     """Refuse, before any work, a folder that cannot be written or in which one of `names` is someone else's."""
     with explain_os_errors(out, "--out"):
-        nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-        if not nearest.is_dir():
-            raise TokenmillError(f"Cannot write to {out}: {nearest} is a file. Choose another --out.")
-        if not os.access(nearest, os.W_OK | os.X_OK):
-            raise TokenmillError(f"Cannot write to {out}: no permission for {nearest}. Choose another --out.")
+        targets = {name: out / name for name in names}
+        for folder in sorted({out, out / OWN_FOLDER, *(path.parent for path in targets.values())}):
+            _check_writable(out, folder)
         ours = published(out)
-        for name in names:
-            if name not in ours and os.path.lexists(out / name):
+        for name, path in targets.items():
+            if os.path.lexists(path) and (name not in ours or path.is_dir()):
                 raise TokenmillError(
                     f"{out / name} exists, and tokenmill did not write it. Move it away, or choose another --out."
                 )
+
+
+def _check_writable(out: Path, folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise TokenmillError(f"Cannot write to {out}: {nearest} is not a folder. Choose another --out.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise TokenmillError(f"Cannot write to {out}: no permission for {nearest}. Choose another --out.")
 
 
 def published(out: Path) -> dict[str, str]:
     """The files that tokenmill wrote in `out`, each with the part (tokenizer, dataset, ...) that it belongs to."""
     try:
         files = json.loads((out / OWN_FOLDER / "manifest.json").read_bytes())["files"]
-    except (FileNotFoundError, ValueError, KeyError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return {}
     return {name: part for name, part in files.items() if not name.startswith("/") and ".." not in name.split("/")}
 
@@ -49,18 +55,17 @@ def publish(out: Path, parts: Mapping[str, Outputs]) -> None:
     owners = {name: part for part, outputs in parts.items() for name in outputs}
     staging = out / OWN_FOLDER / "staging"
     with explain_os_errors(out, "--out"):
-        check_out(out, owners)
+        check_out(out)
         staging.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(out / OWN_FOLDER / "lock"):
+            check_out(out, owners)
             earlier = published(out)
             shutil.rmtree(staging, ignore_errors=True)
             try:
                 for name, part in owners.items():
                     _stage(parts[part][name], staging / name)
                 _write_manifest(out, earlier | owners)
-                for name in owners:
-                    (out / name).parent.mkdir(parents=True, exist_ok=True)
-                    (staging / name).replace(out / name)
+                _move_in(staging, out, owners)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
             stale = {name for name, part in earlier.items() if part in parts and name not in owners}
@@ -78,6 +83,19 @@ def _stage(content: Path | bytes, target: Path) -> None:
         os.link(content, target)
     except OSError:
         shutil.copyfile(content, target)
+
+
+def _move_in(staging: Path, out: Path, names: Iterable[str]) -> None:
+    """New names go first, so that the few renames that replace something come together. Ctrl-C waits for them."""
+    pending = sorted(names, key=lambda name: os.path.lexists(out / name))
+    for folder in {(out / name).parent for name in pending}:
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        for name in pending:
+            (staging / name).replace(out / name)
+    except KeyboardInterrupt:
+        _move_in(staging, out, [name for name in pending if (staging / name).exists()])
+        raise
 
 
 def _remove(out: Path, name: str) -> None:

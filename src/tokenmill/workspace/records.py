@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 RECORD_FORMAT = 1
+USE = {"label", "folder", "cached", "remote"}
 
 
 class StoredFile(BaseModel):
@@ -29,7 +30,7 @@ class TaskTiming(BaseModel):
 
 
 class Record(BaseModel):
-    """A finished step. `label`, `folder` and `cached` describe this run's use of it; the rest is stored."""
+    """A finished step. The fields in `USE` describe this run's use of it; the rest is stored."""
 
     format_version: int = RECORD_FORMAT
     stage: str
@@ -41,6 +42,7 @@ class Record(BaseModel):
     label: str = ""
     folder: Path = Path()
     cached: bool = False
+    remote: bool = False  # made by another process, whose CPU time ours does not include
 
     def path(self, name: str) -> Path:
         return self.folder / name

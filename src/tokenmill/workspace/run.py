@@ -101,7 +101,10 @@ class Run:
         self._executor(self.workspace, steps, self.budget.workers, Watch(self._listener.advanced), done)
         records = [finished[index] for index in range(len(steps))]
         for record in records:
-            self.log.stages[record.stage].records.append(record)
+            stage = self.log.stages[record.stage]
+            stage.records.append(record)
+            if record.remote and not record.cached:
+                stage.cpu_seconds += record.timing.cpu_seconds
             for message in record.warnings:
                 self.warn(message)
         return records

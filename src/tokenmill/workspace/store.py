@@ -3,6 +3,8 @@
 import os
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,12 +14,13 @@ from pydantic import ValidationError
 from tokenmill.errors import TokenmillError
 from tokenmill.workspace.files import explain_os_errors, write_atomically
 from tokenmill.workspace.keys import hash_file, make_key
-from tokenmill.workspace.records import RECORD_FORMAT, Record, StoredFile
+from tokenmill.workspace.records import RECORD_FORMAT, USE, Record, StoredFile
 from tokenmill.workspace.steps import Cancelled, Step, Task, Watch
 
 RECORD_NAME = "record.json"
 # A file can change again within one tick of its file system's clock and keep its times.
 _SETTLE_NS = 2 * 10**9
+_LOCK_SECONDS = 0.5  # between looks at whether the run was stopped
 
 
 def default_workspace() -> Path:
@@ -44,7 +47,7 @@ class Workspace:
             stat = path.stat()
             identity = make_key(str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
             memo = self.root / "hashes" / identity
-            if not self.verify and memo.exists() and len(known := memo.read_text()) == len(identity):
+            if not self.verify and len(known := _remembered(memo)) == len(identity):
                 return known
             settled = time.time_ns() - stat.st_ctime_ns > _SETTLE_NS
             digest = hash_file(path)
@@ -62,9 +65,9 @@ class Workspace:
             record = Record.model_validate_json((folder / RECORD_NAME).read_bytes())
             if record.format_version != RECORD_FORMAT:
                 return None
+            os.utime(folder / RECORD_NAME)  # the time of last use: from here on, pruning spares the step
             if not all(self._is_whole(folder / name, file) for name, file in record.files.items()):
                 return None
-            os.utime(folder / RECORD_NAME)  # the time of last use, for pruning
         except (OSError, ValidationError):
             return None
         return record.model_copy(update={"label": step.label, "folder": folder, "cached": True})
@@ -74,15 +77,27 @@ class Workspace:
         if record := self.load(step):
             return record
         watch = watch or Watch()
-        lock = FileLock(self.root / "locks" / f"{step.stage}-{step.key}")
         with explain_os_errors(self.root, "--workspace"):
-            while not _acquired(lock):
-                if watch.stop.is_set():
-                    raise Cancelled
-            try:
-                return self.load(step) or self._build(step, watch)
-            finally:
-                lock.release()
+            while not watch.stop.is_set():
+                with self.locked(f"{step.stage}-{step.key}", _LOCK_SECONDS) as acquired:
+                    if acquired:
+                        return self.load(step) or self._build(step, watch)
+        raise Cancelled
+
+    @contextmanager
+    def locked(self, name: str, seconds: float = 0) -> Iterator[bool]:
+        """Hold the lock `name`, if it can be had within `seconds`. Yields whether it could."""
+        path = self.root / "locks" / name
+        lock = FileLock(path)
+        if not _acquired(lock, seconds):
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            with suppress(OSError):
+                path.unlink()  # whoever waits on the unlinked file notices, and locks a new one
+            lock.release()
 
     def _is_whole(self, path: Path, file: StoredFile) -> bool:
         stat = path.stat()
@@ -97,7 +112,7 @@ class Workspace:
         partial.mkdir(parents=True)
         try:
             record = _perform(step, Task(partial, watch))
-            (partial / RECORD_NAME).write_text(record.model_dump_json(exclude={"label", "folder", "cached"}))
+            (partial / RECORD_NAME).write_text(record.model_dump_json(exclude=USE))
             shutil.rmtree(folder, ignore_errors=True)
             folder.parent.mkdir(exist_ok=True)
             partial.rename(folder)
@@ -106,9 +121,16 @@ class Workspace:
         return record.model_copy(update={"label": step.label, "folder": folder})
 
 
-def _acquired(lock: FileLock) -> bool:
+def _remembered(memo: Path) -> str:
     try:
-        lock.acquire(timeout=0.5)
+        return memo.read_text()
+    except (OSError, ValueError):
+        return ""
+
+
+def _acquired(lock: FileLock, seconds: float) -> bool:
+    try:
+        lock.acquire(timeout=seconds)
     except Timeout:
         return False
     return True

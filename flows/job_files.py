@@ -1,0 +1,83 @@
+"""Reading a job file. Its relative paths start at its own folder, wherever the job runs."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokenmill.bases.presets import PRESETS
+from tokenmill.corpus.formats import known_format
+from tokenmill.corpus.secrets import is_url, without_secrets
+from tokenmill.errors import TokenmillError
+from tokenmill.job import Job, make_job
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def read_job(path: str | Path) -> dict[str, Any]:
+    """The settings that the file gives, checked, with absolute paths."""
+    job = make_job(_read_yaml(Path(path)), origin=str(path))
+    return _anchored(job, Path(path).absolute().parent).model_dump(mode="json", exclude_unset=True)
+
+
+def _anchored(job: Job, folder: Path) -> Job:
+    sources = [_absolute(source, folder) if is_local(source, folder) else source for source in job.sources]
+    changes: dict[str, Any] = {"sources": sources}
+    for name in job.model_fields_set & {"out", "workspace"}:
+        changes[name] = getattr(job, name) and _absolute(getattr(job, name), folder)
+    for name in job.model_fields_set & {"like", "tokenizer"}:
+        changes[name] = getattr(job, name) and _base(getattr(job, name), folder)
+    return job.model_copy(update=changes)
+
+
+def deployable_job(path: str | Path) -> dict[str, Any]:
+    """The settings for runs that start in another folder. With no `out`, the results go beside the file."""
+    settings = read_job(path)
+    if not settings["sources"]:
+        raise TokenmillError(f"{path} has no sources. List them under `sources:`.")
+    for source in settings["sources"]:
+        if without_secrets(source) != source:
+            raise TokenmillError(
+                f"{path}: Prefect would store the password or query of {without_secrets(source)}. "
+                "Put it in an environment variable, and write ${NAME} in its place in the URL."
+            )
+    return {"out": _absolute("out", Path(path).absolute().parent)} | settings
+
+
+def job_step(path: str) -> dict[str, Any]:
+    """A build step for prefect.yaml, whose output `job` is the flows' parameter."""
+    return {"job": deployable_job(path)}
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise TokenmillError(f"Cannot read the job file {path}: {error.strerror}. Check the path.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or "it is not text"
+        raise TokenmillError(f"{place} is not YAML: {problem}. Put values with * : or # in quotes.") from None
+    if not isinstance(settings, dict):
+        raise TokenmillError(f"{path} holds no settings. Write one on each line, like `vocab_size: 32k`.")
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _absolute(name: str, folder: Path) -> str:
+    return os.path.abspath(folder / os.path.expanduser(name))
+
+
+def is_local(source: str, folder: Path = Path()) -> bool:
+    """Whether `source` is a path or glob. `owner/name` is a Hub id, unless `owner` is a folder or `name` a file's."""
+    if is_url(source) or source.startswith("${"):
+        return False
+    may_be_id = "/" in source and _HUB_ID.fullmatch(source) and not known_format(source)
+    return not may_be_id or os.path.isdir(folder / source.partition("/")[0])
+
+
+def _base(name: str, folder: Path) -> str:
+    is_path = os.path.lexists(folder / name) or not _HUB_ID.fullmatch(name) or name.endswith(".json")
+    return _absolute(name, folder) if is_path and name not in PRESETS else name

@@ -1,0 +1,92 @@
+"""What every flow does before and after its stages, and its line to the command that called it."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from prefect import Flow, runtime
+from prefect.artifacts import create_markdown_artifact
+
+from tokenmill.corpus.secrets import without_secrets
+from tokenmill.errors import TokenmillError
+from tokenmill.flows.listeners import Listeners, prefect_listener
+from tokenmill.flows.plan import Plan, make_plan
+from tokenmill.job import Job
+from tokenmill.reports.markdown import artifacts
+from tokenmill.reports.report import report_outputs
+from tokenmill.reports.wording import printable
+from tokenmill.tasks.executors import ThreadExecutor
+from tokenmill.workspace.publish import Outputs, publish
+from tokenmill.workspace.run import Executor, Listener, Run
+
+
+@dataclass
+class Caller:
+    """What a command and its flow share. None of it is a parameter, since Prefect stores those."""
+
+    plan: Plan | None = None
+    listener: Listener = field(default_factory=Listener)
+    flow_run_id: str | None = None
+    tasks: int = 0
+    report: dict[str, Any] | None = None
+
+    def count_task(self) -> None:
+        self.tasks += 1
+
+    def call(self, flow: Flow[[Job], None], job: Job) -> None:
+        token = _caller.set(self)
+        try:
+            flow(job)
+        finally:
+            _caller.reset(token)
+
+
+_caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
+
+
+def pipeline_flow(function: Callable[[Job], None]) -> Flow[[Job], None]:
+    return Flow(function, name=f"tokenmill-{function.__name__}", flow_run_name=_run_name, persist_result=False)
+
+
+@contextmanager
+def started(flow: str, job: Job) -> Iterator[tuple[Run, Plan]]:
+    caller = _caller.get() or Caller()
+    caller.flow_run_id = runtime.flow_run.id
+    try:
+        with ExitStack() as stack:
+            plan = caller.plan or make_plan(flow, job)
+            local = ThreadExecutor(caller.count_task)
+            executor: Executor = local
+            budget = plan.budget
+            if job.dask:
+                from tokenmill.tasks.cluster import connect
+
+                executor = cluster = stack.enter_context(connect(job, plan.workspace, local))
+                budget = cluster.budget
+            listener = Listeners(caller.listener, stack.enter_context(prefect_listener()))
+            yield stack.enter_context(Run(plan.workspace, budget, executor, listener)), plan
+    except TokenmillError as error:
+        raise error from None  # Prefect logs the causes, which may quote a signed URL
+
+
+def finish(run: Run, job: Job, parts: dict[str, Outputs]) -> None:
+    """Publish all outputs together, and show the very same report in Prefect."""
+    outputs = report_outputs(run.log, job)
+    publish(Path(job.out), parts | {"report": outputs})
+    stored = outputs["report.json"]
+    report = json.loads(stored if isinstance(stored, bytes) else stored.read_bytes())
+    if caller := _caller.get():
+        caller.report = report
+    for key, markdown in artifacts(report).items():
+        create_markdown_artifact(markdown, key=key)
+
+
+def _run_name() -> str:
+    job = Job.model_validate(runtime.flow_run.parameters["job"])
+    names = [PurePosixPath(without_secrets(source).partition("?")[0]).name or source for source in job.sources]
+    subject = " and ".join([*names[:1], f"{len(names) - 1} more"] if len(names) > 2 else names)
+    return printable(f"{runtime.flow_run.flow_name.removeprefix('tokenmill-')} {subject}")

@@ -1,0 +1,5 @@
+import sys
+
+from tokenmill.cli.main import main
+
+sys.exit(main())

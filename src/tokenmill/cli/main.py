@@ -1,0 +1,96 @@
+"""The `tokenmill` command. Only the chosen command's module is imported, so that --help answers at once."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from tokenmill.errors import TokenmillError
+
+INTERRUPTED = 130
+
+# Each command's module, which has `add_arguments(parser)` and `main(arguments)`, and its line in the help.
+COMMANDS = {
+    "run": ("stages", "train a tokenizer on a corpus and tokenize it; with no SOURCE, run the demo"),
+    "select": ("stages", "turn sources into Parquet shards of documents"),
+    "train": ("stages", "train a new tokenizer"),
+    "extend": ("stages", "add tokens to a tokenizer, keeping its ids"),
+    "tokenize": ("stages", "tokenize a corpus with an existing tokenizer"),
+    "export": ("export", "write a tokenized dataset for Megatron, nanotron or llm.c"),
+    "compare": ("compare", "set tokenizers side by side on your text"),
+    "report": ("report", "show the report of a run"),
+    "ui": ("ui", "open the history of runs in Prefect's web interface"),
+    "serve": ("serve", "run a job file on a schedule"),
+    "cache": ("cache", "list or prune the workspace"),
+}
+_EXAMPLES = """\
+examples:
+  tokenmill run
+  tokenmill run corpus/ --like llama3 --vocab-size 32k --out out
+  tokenmill tokenize 'new/*.jsonl' --tokenizer out/tokenizer --out out
+
+`tokenmill COMMAND --help` lists a command's options."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str):  # type: ignore[no-untyped-def]
+        """One line, without the screenful of usage."""
+        self.exit(2, f"{self.prog}: {message.rstrip('.')}. See `{self.prog} --help`.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except TokenmillError as error:
+        from tokenmill.reports.wording import printable
+
+        print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as in `tokenmill cache | head -1`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted. Finished shards are kept: run the same command to go on.", file=sys.stderr, flush=True)
+        os._exit(INTERRUPTED)  # a normal exit would wait for threads inside compiled loops
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] not in COMMANDS:
+        return _answer_without_command(argv)
+    module_name, summary = COMMANDS[argv[0]]
+    module = import_module(f"tokenmill.cli.{module_name}")
+    parser = Parser(prog=f"tokenmill {argv[0]}", description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False)
+    parser.set_defaults(command=argv[0])
+    module.add_arguments(parser)
+    arguments, unknown = parser.parse_known_intermixed_args(argv[1:])
+    if unknown:
+        parser.error(_not_known("option", unknown[0].partition("=")[0], list(parser._option_string_actions)))
+    return module.main(arguments) or 0
+
+
+def _answer_without_command(argv: list[str]) -> int:
+    listing = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+    parser = Parser(
+        prog="tokenmill",
+        usage="tokenmill COMMAND [options]",
+        description=f"From a raw text corpus to a trained tokenizer and training-ready tokens.\n\ncommands:\n{listing}",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    arguments, unknown = parser.parse_known_args(argv[:1])
+    if unknown:
+        parser.error(_not_known("command", unknown[0], list(COMMANDS)))
+    if arguments.version:
+        print("tokenmill", import_module("importlib.metadata").version("tokenmill"))
+    else:
+        parser.print_help()
+    return 0
+
+
+def _not_known(kind: str, word: str, known: list[str]) -> str:
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(word, known, n=1, cutoff=0.7)
+    return f"there is no {kind} {word}" + (f"; the nearest is {nearest[0]}" if nearest else "")

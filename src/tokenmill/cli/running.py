@@ -1,0 +1,133 @@
+"""Running a flow from the terminal. The checks, imports and kernels all load while a temporary server starts."""
+
+import gc
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from tokenmill.cli.server import SERVER_BYTES, check_answers, own_server, running_ui, use_server, users_api
+from tokenmill.errors import TokenmillError
+from tokenmill.job import Job
+from tokenmill.tasks.telemetry import default_environment
+
+if TYPE_CHECKING:
+    from tokenmill.flows.plan import Plan
+    from tokenmill.flows.session import Caller
+
+_CLIENT_DEFAULTS = {
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # the terminal is ours; the logs still go to the server
+    "PREFECT_LOGGING_TO_API_BATCH_INTERVAL": "0.5",
+}
+_RECORDING_SECONDS = 30
+_RECORDING_SECONDS_AFTER_FAILURE = 1.5
+
+
+def run_flow(name: str, job: Job) -> None:
+    default_environment(_CLIENT_DEFAULTS)
+    with ExitStack() as stack:
+        api = users_api()
+        ui = None if api else running_ui()
+        server = None if api or ui else stack.enter_context(own_server(temporary=True))
+        if url := server.url if server else ui:
+            use_server(url)
+        from tokenmill.reports.progress import terminal_listener
+
+        with ExitStack() as showing:
+            listener = showing.enter_context(terminal_listener())
+            with _no_collections():
+                from tokenmill.flows.plan import make_plan
+
+                plan = make_plan(name, job, SERVER_BYTES if server else 0)
+                with listener.waiting("Loading Prefect"):
+                    from tokenmill.flows import pipeline
+                    from tokenmill.flows.session import Caller
+            if api:
+                check_answers(api)
+            if plan.base and not job.dask:
+                with listener.waiting("Loading the kernels (the first run compiles them)"):
+                    _warm_up(plan)
+            if server:
+                task = "Creating Prefect's database (only once)" if server.is_new else "Starting a Prefect server"
+                with listener.waiting(f"{task}; a running `tokenmill ui` saves this wait"):
+                    server.wait_until_ready()
+            caller = Caller(plan, listener)
+            stack.enter_context(_recorded(caller, wait=server is not None))
+            with _explain_lost_server():
+                caller.call(getattr(pipeline, name), job)
+        _print_outcome(caller, job, ui)
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Imports make many objects that stay. Looking through them for garbage costs a fifth of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _warm_up(plan: "Plan") -> None:
+    from tokenmill.encoding import stage as encoding
+    from tokenmill.training import stage as training
+    from tokenmill.words import stage as words
+
+    if plan.learns:
+        words.warm_up(plan.tokenizer)
+        training.warm_up(plan.tokenizer)
+    if plan.tokenizes:
+        encoding.warm_up(plan.tokenizer)
+
+
+@contextmanager
+def _explain_lost_server() -> Iterator[None]:
+    from httpx import TransportError
+
+    try:
+        yield
+    except TransportError:
+        raise TokenmillError(
+            "The Prefect server stopped answering. Finished shards are kept: run the same command to go on."
+        ) from None
+
+
+@contextmanager
+def _recorded(caller: "Caller", wait: bool) -> Iterator[None]:
+    """Send what Prefect still holds. A server records task runs in its own time, so a temporary one is waited for."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    try:
+        yield
+    finally:
+        deadline = time.monotonic() + (_RECORDING_SECONDS if caller.report else _RECORDING_SECONDS_AFTER_FAILURE)
+        with suppress(Exception):  # the outcome of the run stands, whatever became of the server
+            EventsWorker.drain_all(timeout=deadline - time.monotonic())
+            APILogWorker.drain_all(timeout=max(deadline - time.monotonic(), 0.5))
+            while wait and _finished_tasks(caller) < caller.tasks and time.monotonic() < deadline:
+                time.sleep(0.1)
+
+
+def _finished_tasks(caller: "Caller") -> int:
+    from prefect import get_client
+
+    finished = {
+        "flow_runs": {"id": {"any_": [caller.flow_run_id]}},
+        "task_runs": {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]}}},
+    }
+    with get_client(sync_client=True) as client:
+        return client.request("POST", "/task_runs/count", json=finished).json()
+
+
+def _print_outcome(caller: "Caller", job: Job, ui: str | None) -> None:
+    from tokenmill.reports.terminal import print_report
+    from tokenmill.reports.wording import printable
+
+    assert caller.report
+    print_report(caller.report)
+    print(f"\nResults: {printable(job.out)}")
+    print(f"In Prefect: {ui}/runs/flow-run/{caller.flow_run_id}" if ui else "", end="\n" if ui else "")
+    sys.stdout.flush()

@@ -1,0 +1,41 @@
+"""The commands that run a flow: run, select, train, extend and tokenize."""
+
+import argparse
+import os
+from importlib.resources import files
+
+from tokenmill.cli.options import add_job_options, given_settings, used_settings
+from tokenmill.job import Job, make_job
+
+_DEMO = {"vocab_size": 8192, "validation": 0.05}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    command = parser.get_default("command")
+    parser.usage = f"{parser.prog} {'[SOURCE...]' if command == 'run' else 'SOURCE...'} [options]"
+    parser.add_argument("--config", metavar="JOB.yaml", help="A job file with any of these settings. Options win.")
+    add_job_options(parser, command)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    job = job_of(arguments)
+    from tokenmill.cli.running import run_flow
+
+    run_flow(arguments.command, job)
+
+
+def job_of(arguments: argparse.Namespace) -> Job:
+    from tokenmill.corpus.secrets import hide_secrets
+
+    settings = given_settings(arguments)
+    if arguments.config:
+        from tokenmill.flows.job_files import read_job
+
+        settings = used_settings(read_job(arguments.config), arguments.command) | settings
+    elif arguments.command == "run" and "sources" not in settings:
+        settings = _DEMO | {"sources": [str(files("tokenmill.data") / "sample.jsonl")]} | settings
+    job = make_job(settings)
+    changes: dict[str, object] = {"sources": [hide_secrets(source) for source in job.sources]}
+    if job.out.startswith("~"):  # a shell leaves it alone in --out=~/results
+        changes["out"] = os.path.expanduser(job.out)
+    return job.model_copy(update=changes)

@@ -1,0 +1,69 @@
+"""`tokenmill ui`: a Prefect server with the history of local runs, which later runs find and use."""
+
+import argparse
+import signal
+import sys
+import webbrowser
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from tokenmill.errors import TokenmillError
+
+if TYPE_CHECKING:
+    from tokenmill.cli.server import OwnServer
+
+DEFAULT_PORT = 4200
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_port(parser)
+    parser.add_argument("--no-browser", action="store_true", help="Print the address, and open nothing.")
+
+
+def add_port(parser: argparse.ArgumentParser) -> None:
+    def port(text: str) -> int:
+        if not 0 <= int(text) <= 65535:
+            raise ValueError
+        return int(text)
+
+    parser.add_argument(
+        "--port",
+        type=port,
+        default=DEFAULT_PORT,
+        help=f"The server's port on 127.0.0.1. If it is taken, or 0, a free one is used. Default: {DEFAULT_PORT}.",
+    )
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from tokenmill.cli.server import history_folder, running_ui, users_api
+
+    if users_api():
+        print("Warning: PREFECT_API_URL is set, so new runs go to that server and not to this one.", file=sys.stderr)
+    if url := running_ui():
+        print(f"The Prefect UI is already running at {url}")
+        _open(url, arguments)
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), ui_server(arguments.port) as server:
+        print("Runs use this server until you stop it with Ctrl-C.", flush=True)
+        _open(server.url, arguments)
+        server.process.wait()
+        raise TokenmillError(f"The Prefect server has stopped; {history_folder() / 'server.log'} may say why.")
+
+
+@contextmanager
+def ui_server(port: int) -> Iterator["OwnServer"]:
+    from tokenmill.cli.server import announced, own_server
+
+    print("Starting a Prefect server", file=sys.stderr, flush=True)
+    with own_server(temporary=False, port=port) as server:
+        server.wait_until_ready()
+        with announced(server):
+            print(f"The Prefect UI is at {server.url}", flush=True)
+            yield server
+
+
+def _open(url: str, arguments: argparse.Namespace) -> None:
+    if sys.stdout.isatty() and not arguments.no_browser:
+        webbrowser.open(f"{url}/runs")

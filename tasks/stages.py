@@ -1,0 +1,76 @@
+"""The task of each stage. All do the same: have the workspace complete one step, and say how it went."""
+
+from functools import cache
+from typing import Any
+
+from prefect import Task, get_run_logger
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
+from prefect.states import Cancelled as CancelledState
+from prefect.states import Completed, Failed
+
+from tokenmill.errors import TokenmillError
+from tokenmill.reports.wording import printable
+from tokenmill.workspace.records import Record
+from tokenmill.workspace.steps import Cancelled, Step, Watch
+from tokenmill.workspace.store import Workspace
+
+_LONGEST_NAME = 120
+_DESCRIPTIONS = {
+    "download": "Fetch a remote file.",
+    "select": "Turn rows of the sources into a shard of documents.",
+    "count": "Split a shard into words and count them.",
+    "merge": "Add up the counts into one word table.",
+    "train": "Learn a vocabulary from the word table.",
+    "tokenize": "Turn a shard into token ids.",
+}
+
+
+class Order:
+    """A task's one parameter. It is a plain class, since Prefect walks through and copies any that it knows."""
+
+    def __init__(self, workspace: Workspace, step: Step, watch: Watch | None = None) -> None:
+        self.workspace, self.step, self.watch = workspace, step, watch
+
+    @property
+    def name(self) -> str:
+        stage, label = self.step.stage, printable(self.step.label)
+        if len(label) > _LONGEST_NAME:
+            label = f"…{label[-_LONGEST_NAME:]}"
+        return label if label.startswith(f"{stage} ") else f"{stage} {label}"
+
+
+def complete_step(order: Order) -> State:
+    try:
+        record = order.workspace.complete(order.step, order.watch)
+    except Cancelled:
+        return CancelledState(message="The run was stopped.")
+    except TokenmillError as error:  # raised, it would be logged with its causes, which may quote a signed URL
+        return Failed(message=str(error), data=TokenmillError(str(error)))
+    logger = get_run_logger()
+    logger.info("%s", _summary(record))
+    for warning in record.warnings:
+        logger.warning("%s", warning)
+    return Completed(name="Cached" if record.cached else "Completed", data=record)
+
+
+@cache
+def task_of(stage: str) -> Task[Any, State]:
+    return Task(
+        complete_step,
+        name=stage,
+        description=_DESCRIPTIONS.get(stage),
+        task_run_name="{order.name}",
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )
+
+
+def _summary(record: Record) -> str:
+    timing = record.timing
+    if record.cached:
+        return f"Found in the workspace, which saves {timing.wall_seconds:.2f} s."
+    return (
+        f"{timing.rows:,} rows and {timing.bytes:,} bytes in {timing.wall_seconds:.2f} s, "
+        f"of which {timing.read_seconds:.2f} s reading and {timing.write_seconds:.2f} s writing."
+    )
