@@ -225,7 +225,8 @@ def _idle_cores(run: _Evidence) -> Iterator[Advice]:
             "idle_cores",
             None,
             "Cores were left idle",
-            f"For {format_seconds(seconds)}, shards queued for {counted(workers, 'worker')} on {run.budget.cores} cores.",
+            f"For {format_seconds(seconds)}, shards queued for {counted(workers, 'worker')}, "
+            f"on a machine with {run.budget.cores} cores.",
             f"Use --workers {cores}, unless other programs need those cores.",
         )
 

@@ -12,6 +12,7 @@ _MOST_STRAGGLERS = 5
 _LONGEST_LABEL = 200
 _STRAGGLER_FACTOR = 3
 _STRAGGLER_LEAST_SECONDS = 1
+_UNEVEN_STAGES = ("merge", "train")  # their tasks are of different kinds
 _ACTIVITY_STEPS = 100
 
 
@@ -26,6 +27,7 @@ def stage_figures(stage: StageLog, run_started: float, run_seconds: float) -> di
     # The stage's own meter misses tasks in other processes; the tasks' meters miss thread pools.
     cpu = max(stage.cpu_seconds, sum(timing.cpu_seconds for timing in timings))
     listed = sorted(slowest_first[:MOST_LISTED_TASKS], key=lambda record: record.timing.started)
+    stragglers = [] if stage.name in _UNEVEN_STAGES else _stragglers(slowest_first)
     return {
         "name": stage.name,
         "start_seconds": round(stage.started - run_started, 4),
@@ -43,7 +45,7 @@ def stage_figures(stage: StageLog, run_started: float, run_seconds: float) -> di
         "compute_seconds": round(max(busy - read - write, 0), 4),
         "write_seconds": round(write, 4),
         "spilled_bytes": sum(timing.spilled_bytes for timing in timings),
-        "stragglers": [_task(record, run_started, in_bytes) for record in _stragglers(slowest_first)],
+        "stragglers": [_task(record, run_started, in_bytes) for record in stragglers],
         "task_list": [_task(record, run_started, in_bytes) for record in listed],
         "activity": _activity(timings, run_started) if len(timings) > len(listed) else None,
         "facts": stage.facts,

@@ -1,0 +1,100 @@
+"""Set tokenizers side by side on a sample of each source, in the terminal and as one page."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from tokenmill.cli.options import add_job_options, given_settings, used_settings
+from tokenmill.errors import TokenmillError
+from tokenmill.job import Job, make_job
+from tokenmill.units import KB, parse_bytes
+
+if TYPE_CHECKING:
+    from tokenmill.bases.base import Base
+
+_LEAST_SAMPLE_BYTES = 10 * KB
+_SAMPLE_COPIES = 8  # the memory that a sample takes, in multiples of its size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = f"{parser.prog} SOURCE... --tokenizer A --tokenizer B [options]"
+    add = parser.add_argument
+    add(
+        "--tokenizer",
+        dest="tokenizers",
+        action="append",
+        default=[],
+        metavar="BASE",
+        help="A Hub model id, a folder or a tokenizer.json. Repeat it for each. A run's --out means all its sizes.",
+    )
+    add("--sample-size", default="4MB", metavar="SIZE", help="The text to judge on, in all. Default: 4MB.")
+    add("--config", metavar="JOB.yaml", help="A job file, for its sources and its validation split. Options win.")
+    add("--no-open", action="store_true", help="Do not open the page in a browser.")
+    add_job_options(parser, "select")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    job, size = _job(arguments), _sample_size(arguments.sample_size)
+    if not arguments.tokenizers:
+        raise TokenmillError("Name the tokenizers to compare, like --tokenizer out/tokenizer --tokenizer gpt2.")
+
+    import json
+    from pathlib import Path
+
+    from tokenmill.corpus.download import download
+    from tokenmill.corpus.selection import select_documents
+    from tokenmill.reports.opening import show_page
+    from tokenmill.reports.progress import terminal_listener
+    from tokenmill.reports.quality import judge
+    from tokenmill.reports.quality_page import comparison_page
+    from tokenmill.reports.terminal import print_comparison
+    from tokenmill.workspace.budget import plan_budget
+    from tokenmill.workspace.publish import check_out, publish
+    from tokenmill.workspace.run import Run
+    from tokenmill.workspace.store import Workspace
+
+    out, budget = Path(job.out).expanduser(), plan_budget(job.memory, job.workers)
+    check_out(out, ("compare.json", "compare.html"))
+    if size * _SAMPLE_COPIES > budget.working:
+        raise TokenmillError(f"A sample of {arguments.sample_size} does not fit in memory. Lower --sample-size.")
+    workspace = Workspace.open(job.workspace, job.verify)
+    with terminal_listener() as listener, Run(workspace, budget, listener=listener) as run:
+        with listener.waiting("Loading the tokenizers"):
+            tokenizers = [base for name in arguments.tokenizers for base in _load(name)]
+        corpus = select_documents(run, job, download(run, job, job.sources))
+        shards = corpus.splits.get("validation", []) if job.validation else corpus.splits["train"]
+        with listener.waiting("Encoding the sample"):
+            quality = judge(run, job, shards, tokenizers, size, held_out=None)
+    if not quality:
+        remedy = "Raise --validation, or leave it out." if job.validation else "Check the sources and --column."
+        raise TokenmillError(f"There is no document to compare the tokenizers on. {remedy}")
+    outputs = {"compare.json": json.dumps(quality).encode(), "compare.html": comparison_page(quality).encode()}
+    publish(out, {"comparison": outputs})
+    print_comparison(quality)
+    show_page(out / "compare.html", in_browser=not arguments.no_open)
+
+
+def _job(arguments: argparse.Namespace) -> Job:
+    settings = given_settings(arguments)
+    if arguments.config:
+        from tokenmill.flows.job_files import read_job
+
+        settings = used_settings(read_job(arguments.config), "select") | settings
+    if not settings.get("sources"):
+        raise TokenmillError("There is no text to compare on. Give a file, a folder, a glob, a URL or a Hub data set.")
+    return make_job(settings)
+
+
+def _sample_size(text: str) -> int:
+    try:
+        size = parse_bytes(text)
+    except ValueError as error:
+        raise TokenmillError(f"--sample-size: {error}") from None
+    if size < _LEAST_SAMPLE_BYTES:
+        raise TokenmillError(f"A sample of {text} is too small to judge on. Use --sample-size 10kB or more.")
+    return size
+
+
+def _load(name: str) -> list["Base"]:
+    from tokenmill.bases.loading import load_trained
+
+    return [load_trained(name)]
