@@ -1,0 +1,84 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tokenmill.errors import TokenmillError
+from tokenmill.workspace.publish import check_out, publish, published
+
+
+def contents(out):
+    files = (path for path in out.rglob("*") if path.is_file() and ".tokenmill" not in path.parts)
+    return {path.relative_to(out).as_posix(): path.read_bytes() for path in files}
+
+
+def test_a_part_replaces_itself_and_nothing_else(tmp_path):
+    publish(tmp_path, {"dataset": {"dataset/old/a": b"a", "dataset/state": b"1"}, "tokenizer": {"tokenizer/t": b"t"}})
+    (tmp_path / "dataset" / "notes.txt").write_bytes(b"mine")
+    publish(tmp_path, {"dataset": {"dataset/b": b"b", "dataset/state": b"2"}})
+    expected = {"dataset/b": b"b", "dataset/state": b"2", "dataset/notes.txt": b"mine", "tokenizer/t": b"t"}
+    assert contents(tmp_path) == expected
+    assert not (tmp_path / "dataset" / "old").exists()
+
+
+def test_a_file_is_linked_and_survives_its_origin(tmp_path):
+    origin, out = tmp_path / "origin", tmp_path / "out"
+    origin.write_bytes(b"ids")
+    for _ in range(2):
+        publish(out, {"dataset": {"a": origin}})
+    assert (out / "a").samefile(origin)
+    origin.unlink()
+    assert contents(out) == {"a": b"ids"}
+
+
+@pytest.mark.parametrize("theirs", ["tokenizer/tokenizer.json", "tokenizer"])
+def test_a_users_file_in_the_way_is_refused_before_anything_is_written(tmp_path, theirs):
+    (tmp_path / theirs).parent.mkdir(exist_ok=True)
+    (tmp_path / theirs).write_bytes(b"mine")
+    with pytest.raises(TokenmillError, match="another --out"):
+        publish(tmp_path, {"report": {"report.json": b"{}"}, "tokenizer": {"tokenizer/tokenizer.json": b"{}"}})
+    assert contents(tmp_path) == {theirs: b"mine"}
+
+
+def test_a_folder_under_a_file_or_a_broken_link_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to(tmp_path / "nowhere")
+    for out in (tmp_path / "file", tmp_path / "file" / "out", tmp_path / "link"):
+        with pytest.raises(TokenmillError, match="is not a folder"):
+            check_out(out)
+
+
+def test_a_folder_without_permission_is_refused(tmp_path, monkeypatch):
+    tmp_path.chmod(0o555)
+    if os.geteuid() == 0:  # root may write anywhere, so answer as the system would for the owner
+        monkeypatch.setattr(os, "access", lambda path, mode: bool(os.stat(path).st_mode & 0o200))
+    with pytest.raises(TokenmillError, match="no permission"):
+        check_out(tmp_path / "out")
+
+
+def test_a_manifest_cannot_claim_files_outside_its_folder(tmp_path):
+    (tmp_path / "out" / ".tokenmill").mkdir(parents=True)
+    (tmp_path / "out" / ".tokenmill" / "manifest.json").write_text('{"files": {"../mine": "report", "a": "report"}}')
+    assert published(tmp_path / "out") == {"a": "report"}
+
+
+def test_a_failure_while_staging_leaves_the_earlier_output(tmp_path):
+    publish(tmp_path, {"dataset": {"a": b"1", "b": b"1"}})
+    with pytest.raises((TokenmillError, OSError)):
+        publish(tmp_path, {"dataset": {"a": b"2", "b": tmp_path / "missing"}})
+    assert contents(tmp_path) == {"a": b"1", "b": b"1"}
+
+
+def test_ctrl_c_between_two_renames_does_not_mix_old_and_new(tmp_path, monkeypatch):
+    publish(tmp_path, {"dataset": {"a": b"1", "b": b"1"}})
+    replace = Path.replace
+
+    def interrupted(path, target):
+        replace(path, target)
+        if target.name == "a":
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        publish(tmp_path, {"dataset": {"a": b"2", "b": b"2"}})
+    assert contents(tmp_path) == {"a": b"2", "b": b"2"}

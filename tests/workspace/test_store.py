@@ -1,0 +1,132 @@
+import errno
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.workspace.steps import doing, write, writing
+from tokenmill.errors import TokenmillError
+from tokenmill.workspace import store
+from tokenmill.workspace.keys import hash_file
+from tokenmill.workspace.steps import Cancelled, Watch
+from tokenmill.workspace.store import Workspace
+
+
+@pytest.fixture
+def space(workspace):
+    return Workspace.open(workspace)
+
+
+def test_a_step_is_built_once_and_leaves_only_its_result(space):
+    first, second = space.complete(writing()), space.complete(writing())
+    assert (first.cached, second.cached) == (False, True)
+    assert second.path("data").read_bytes() == b"hello"
+    assert (second.facts, second.timing.rows, second.timing.bytes) == ({"size": 5}, 1, 5)
+    assert not [*(space.root / "partial").iterdir(), *(space.root / "locks").iterdir()]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: (folder / "data").unlink(),
+        lambda folder: (folder / "data").write_bytes(b"hel"),
+        lambda folder: ((folder / "data").write_bytes(b"jello"), os.utime(folder / "data", (1, 1))),
+        lambda folder: (folder / "record.json").write_text('{"stage": "cou'),
+        lambda folder: (folder / "record.json").write_bytes(b"\xff\x00"),
+    ],
+    ids=["deleted", "cut short", "edited", "record cut short", "record garbled"],
+)
+def test_a_damaged_result_is_rebuilt(space, damage):
+    damage(space.complete(writing()).folder)
+    record = space.complete(writing())
+    assert not record.cached and record.path("data").read_bytes() == b"hello"
+
+
+def test_a_touched_or_copied_result_stays_cached(space):
+    os.utime(space.complete(writing()).path("data"), (1, 1))
+    assert space.complete(writing()).cached
+
+
+def test_verify_finds_an_edit_that_kept_the_size_and_time(space):
+    record = space.complete(writing())
+    record.path("data").write_bytes(b"jello")
+    os.utime(record.path("data"), ns=(0, record.files["data"].mtime_ns))
+    assert space.load(writing())
+    assert not Workspace(space.root, verify=True).load(writing())
+
+
+def test_a_source_edited_behind_its_old_time_gets_a_new_hash(space, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_SETTLE_NS", -1)
+    source = tmp_path / "a.txt"
+    source.write_text("one")
+    before, stat = space.content_hash(source), source.stat()
+    assert len(list((space.root / "hashes").iterdir())) == 1
+    while source.stat().st_ctime_ns == stat.st_ctime_ns:
+        source.write_text("two")
+        os.utime(source, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert space.content_hash(source) == hash_file(source) != before
+
+
+def test_the_hash_of_a_file_that_was_just_written_is_not_remembered(space, tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    space.content_hash(tmp_path / "a.txt")
+    assert not list((space.root / "hashes").iterdir())
+
+
+def test_of_many_that_want_one_step_one_builds_it(space):
+    builds = []
+
+    def work(task):
+        builds.append(1)
+        time.sleep(0.05)
+        return write(b"x", task)
+
+    with ThreadPoolExecutor(6) as pool:
+        records = list(pool.map(space.complete, [doing(work)] * 6))
+    assert len(builds) == 1 and sorted(record.cached for record in records) == [False] + [True] * 5
+
+
+def test_a_stopped_run_does_not_wait_for_a_lock(space):
+    step, watch = writing(), Watch()
+    with space.locked(f"{step.stage}-{step.key}"), pytest.raises(Cancelled):
+        threading.Timer(0.05, watch.stop.set).start()
+        space.complete(step, watch)
+
+
+def test_a_failure_stops_the_other_steps_and_keeps_the_finished_ones(run):
+    def fail(task):
+        raise TokenmillError("wrong column")
+
+    def endless(task):
+        while True:
+            task.advance()
+            time.sleep(0.01)
+
+    with pytest.raises(TokenmillError, match="wrong column"), run.stage("count"):
+        run.execute([doing(endless, "endless"), writing(), doing(fail)])
+    assert run.workspace.load(writing())
+    assert not list((run.workspace.root / "partial").iterdir())
+
+
+def test_a_cached_step_repeats_its_warnings(run):
+    step = doing(lambda task: task.warn("careful") or {})
+    run.workspace.complete(step)
+    with run.stage("count") as stage:
+        run.execute([step])
+    assert run.log.warnings == ["careful"] and stage.records[0].cached and stage.peak_memory_bytes > 0
+
+
+def test_a_workspace_that_is_a_file_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(TokenmillError, match="Cannot write to .*file.*--workspace"):
+        Workspace.open(tmp_path / "file")
+
+
+def test_a_fault_that_only_quotes_a_full_disk_is_not_taken_for_one(space):
+    def work(task):
+        raise TokenmillError(f"Line 3 is malformed: {os.strerror(errno.ENOSPC)}")
+
+    with pytest.raises(TokenmillError, match="^Line 3"):
+        space.complete(doing(work))
