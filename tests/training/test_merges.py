@@ -158,7 +158,7 @@ def test_the_longest_token_is_inclusive_and_leaves_out_the_prefix():
 
 
 def test_one_long_word_of_one_letter():
-    learned = learn({"a" * 2**20: 3}, tokens=["a"], vocab_size=10**9)
+    learned = learn({"a" * 2**20: 3}, tokens=["a"], vocab_size=1000)
     assert [len(token) for token in learned.tokens] == [2**power for power in range(21)]
     assert learned.counts == [3 * (2**power - 1) for power in range(20, 0, -1)]
 

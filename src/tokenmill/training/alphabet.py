@@ -35,7 +35,7 @@ def count_characters(table: WordTable, byte_level: bool) -> CharacterCounts:
 
 def table_length(table: WordTable, byte_level: bool) -> int:
     """The number of characters in the distinct words."""
-    return len(table.data) if byte_level else _table_length(table)
+    return int(table.offsets[-1] - table.offsets[0]) if byte_level else _table_length(table)
 
 
 def character_of(code: int, byte_level: bool) -> str:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.training.bpe.pairs import EMPTY, Pairs, find_slot, home_slot, pair_key
+from tokenmill.training.bpe.pairs import Pairs
 from tokenmill.training.bpe.prefetch import prefetch
 from tokenmill.training.bpe.queue import beats, pop, push
 from tokenmill.training.bpe.spellings import Spellings, is_too_long, spell
 from tokenmill.training.bpe.text import BARRIER, Text, next_token, previous_token, run_at
+from tokenmill.training.slots import EMPTY, find_slot, home_slot, pair_key
 
 # Why `merge_pairs` returned. After the last two, the best pair is at the head of the queue.
 PAUSED, AT_FLOOR, NO_ROOM, MAYBE_TAKEN = range(4)

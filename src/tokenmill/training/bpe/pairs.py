@@ -14,13 +14,12 @@ from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.training.bpe.prefetch import prefetch
 from tokenmill.training.bpe.queue import push
 from tokenmill.training.bpe.text import BARRIER, Text, run_at
+from tokenmill.training.slots import EMPTY, SPREAD, find_slot, home_slot, new_slots, pair_key
 
-EMPTY = 0
 PAIR = np.dtype([("key", np.int64), ("count", np.int64), ("start", np.int64), ("length", np.int64)])
 _STATE = np.dtype([(name, np.int64) for name in ("tracked", "queued", "used", "floor_count", "floor_key")])
 _CELLS_PER_CALL = 8_000_000
 _FIRST_COUNTING_SLOTS = 1 << 16
-_SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _AHEAD = 16
 
 Rank = tuple[int, int]  # count, key
@@ -31,10 +30,6 @@ class Pairs(NamedTuple):
     queue: np.ndarray  # each pair under a count that it once had
     positions: np.ndarray  # int32: each pair's positions, ascending; some are out of date. Entry 0 is a waste bin.
     state: np.ndarray  # one _STATE; `used` counts the entries of `positions`
-
-
-def new_slots(entries: int, dtype: np.dtype) -> np.ndarray:
-    return np.zeros(2 << max(entries - 1, 1).bit_length(), dtype)
 
 
 def new_pairs(capacity: int, positions: np.ndarray) -> Pairs:
@@ -130,25 +125,6 @@ def _restart(pairs: Pairs, best: np.ndarray, used: int, floor: Rank) -> None:
     pairs.state[0] = (len(best), len(best), used, *floor)
 
 
-@inlined
-def pair_key(left: int, right: int) -> int:
-    return np.int64(left) << 32 | right
-
-
-@inlined
-def home_slot(slots: np.ndarray, key: int) -> int:
-    return np.int64(np.uint64(key) * _SPREAD >> np.uint64(36)) & (len(slots) - 1)
-
-
-@inlined
-def find_slot(slots: np.ndarray, key: int) -> int:
-    """The slot that holds `key`, or the empty one that would."""
-    slot = home_slot(slots, key)
-    while slots[np.uint64(slot)].key != key and slots[np.uint64(slot)].key != EMPTY:
-        slot = (slot + 1) & (len(slots) - 1)
-    return np.uint64(slot)
-
-
 @borrowing
 def _slot_of(slots: np.ndarray, key: int) -> int:
     return find_slot(slots, key)
@@ -226,8 +202,8 @@ def _count_pairs(text: Text, start: int, stop: int, slots: np.ndarray, found: in
 @inlined
 def _part_of(key: int, parts: int) -> int:
     """Part `n` of `parts` is made of parts `2n` and `2n + 1` of twice as many."""
-    mixed = np.uint64(key) * _SPREAD
-    return np.int64((mixed ^ mixed >> np.uint64(29)) * _SPREAD >> np.uint64(33)) * parts >> 31
+    mixed = np.uint64(key) * SPREAD
+    return np.int64((mixed ^ mixed >> np.uint64(29)) * SPREAD >> np.uint64(33)) * parts >> 31
 
 
 @borrowing

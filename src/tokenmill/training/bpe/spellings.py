@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.training.bpe.pairs import EMPTY, find_slot, new_slots
+from tokenmill.training.slots import EMPTY, find_slot, new_slots
 
 _BASE = 0x2545F4914F6CDD1D
 # `tail` is the hash without the prefix, and `scale` shifts a hash by the tail's characters.
