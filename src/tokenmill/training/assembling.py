@@ -1,0 +1,30 @@
+"""Putting a new model into the base's pipeline."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from typing import Any
+
+from tokenmill.bases.base import Base, components, dump_spec
+
+
+def number_tokens(tokens: Iterable[str]) -> dict[str, int]:
+    return {token: token_id for token_id, token in enumerate(tokens)}
+
+
+def assemble(base: Base, model: dict[str, Any]) -> str:
+    """The base's tokenizer.json with `model`, whose vocabulary holds every token that the pipeline names."""
+    vocabulary = model["vocab"]
+    ids = vocabulary if isinstance(vocabulary, dict) else number_tokens(piece for piece, _ in vocabulary)
+    added = [token | {"id": ids[token["content"]]} for token in base.spec["added_tokens"]]
+    post_processor = _renumbered(base.spec["post_processor"], ids)
+    return dump_spec(base.spec | {"added_tokens": added, "post_processor": post_processor, "model": model})
+
+
+def _renumbered(post_processor: dict[str, Any] | None, ids: Mapping[str, int]) -> dict[str, Any] | None:
+    post_processor = deepcopy(post_processor)
+    for step in components(post_processor):
+        for role in step.keys() & {"cls", "sep"}:
+            step[role][1] = ids[step[role][0]]
+        for marker in step.get("special_tokens", {}).values():
+            marker["ids"] = [ids[token] for token in marker["tokens"]]
+    return post_processor
