@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenmill.corpus.fingerprints import read_small
 from tokenmill.corpus.formats import ARCHIVES, COLUMNAR, format_of
-from tokenmill.corpus.readers import columnar, json_files, text
+from tokenmill.corpus.readers import columnar, csv_files, json_files, text
 from tokenmill.corpus.readers.decoding import as_utf8
 from tokenmill.corpus.readers.inputs import Input, Layout, Observer, identify
 from tokenmill.corpus.records import SourceFile
@@ -20,6 +20,8 @@ READERS: dict[str, Any] = {
     "parquet": columnar,
     "arrow": columnar,
     "json": json_files,
+    "csv": csv_files,
+    "tsv": csv_files,
     "text": text,
 }
 SMALL_FILE_BYTES = 1 * MB
