@@ -5,7 +5,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +29,10 @@ def is_glob(source: str) -> bool:
     return any(character in source for character in "*?[")
 
 
+def is_hidden(relative_path: str) -> bool:
+    return any(part.startswith(".") or part == "__MACOSX" for part in relative_path.split("/"))
+
+
 def local_files(run: Run, job: Job, source: str) -> list[LocalFile]:
     """A path that exists is taken literally, even if it could be a glob."""
     path = source if os.path.lexists(source) else os.path.expanduser(source)
@@ -36,30 +40,39 @@ def local_files(run: Run, job: Job, source: str) -> list[LocalFile]:
         if os.path.isfile(path):
             return [LocalFile(path, os.path.getsize(path))]
         if os.path.isdir(path):
-            found = list(_named_folder(run, job, path))
+            found = list(_walk(run, job, path, set(), ()))
         elif os.path.exists(path):
             raise TokenmillError(f"{source} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        elif not (found := list(_matches(run, job, path))) and not _glob(path):
-            raise TokenmillError(missing_path(source))
+        else:
+            start, matches = _glob(path)
+            if not matches:
+                raise TokenmillError(missing_path(source))
+            found = list(_matched_files(run, job, start, matches))
     except OSError as error:
         raise TokenmillError(
             f"Cannot read {error.filename}: {error.strerror}. Check the path and its rights."
         ) from None
-    readable = set(readable_names(run, source, [file.path for file in found]))
+    readable = set(readable_names(run, job, source, [file.path for file in found]))
     return [file for file in found if file.path in readable]
 
 
-def readable_names(run: Run, source: str, names: list[str]) -> list[str]:
+def readable_names(run: Run, job: Job, source: str, names: list[str]) -> list[str]:
     """Those of the files found in `source` that hold documents. The others are named in a warning."""
+    if names and re.search(r"[*?][^/]*\.\w+$", source):  # *.md says which files are meant
+        return names
     kept: list[str] = []
     others: list[str] = []
     for name in names:
         is_description = _DESCRIPTIONS.fullmatch(name.rpartition("/")[2])
-        (kept if known_format(name) and not is_description else others).append(name)
+        (kept if (job.format != "auto" or known_format(name)) and not is_description else others).append(name)
     shown = ", ".join(others[:_NAMES_SHOWN]) + (", ..." if len(others) > _NAMES_SHOWN else "")
     if not kept:
-        held = f"no file whose name says a known format, only {shown}" if others else "no files to read"
-        raise TokenmillError(f"{source} has {held}. Give Parquet, Arrow, JSON, CSV, TSV or .txt files.")
+        if not others:
+            raise TokenmillError(f"{source} has no files to read. Hidden files and tokenmill's outputs do not count.")
+        raise TokenmillError(
+            f"{source} has no file whose name says a known format, only {shown}. "
+            "Say what they are with --format, or choose some with a glob like '**/*.md'."
+        )
     if others:
         count = "1 file that is" if len(others) == 1 else f"{len(others):,} files that are"
         run.warn(f"Passed over {count} not data of a known format in {source}: {shown}")
@@ -82,32 +95,39 @@ def missing_path(source: str) -> str:
     return f"There is no file or folder {source}. {remedy}"
 
 
-def _named_folder(run: Run, job: Job, folder: str) -> Iterator[LocalFile]:
-    """In the folder that the user named, the output of `select` is the corpus."""
-    shards = sorted(name for name, part in published(Path(folder)).items() if part == "shards" and "/" not in name)
-    wanted = {name for name in shards if name.endswith(".parquet")}
-    return _walk(run, job, folder, _own_files(folder) - {os.path.abspath(Path(folder, name)) for name in wanted}, ())
+def _own_files(folder: str | Path, is_named: bool) -> set[str]:
+    """Our outputs in `folder`. Those of `select` are a corpus, if the user named their very folder."""
+    files = published(Path(folder))
+    wanted = {name for name, part in files.items() if part == "shards" and re.fullmatch(r"[^/]*\.parquet", name)}
+    if not is_named or (wanted and _has_other_data(folder, files)):
+        wanted = set()
+    return {os.path.abspath(Path(folder, name)) for name in files.keys() - wanted}
 
 
-def _own_files(folder: str) -> set[str]:
-    return {os.path.abspath(Path(folder, name)) for name in published(Path(folder))}
+def _has_other_data(folder: str | Path, ours: Container[str]) -> bool:
+    """Then the shards may lie beside their own source, whose text would count twice."""
+    others = (name for name in os.listdir(folder) if name not in ours and not is_hidden(name))
+    return any(known_format(name) and not _DESCRIPTIONS.fullmatch(name) for name in others)
+
+
+def _is_workspace(folder: str | Path) -> bool:
+    return all(os.path.isdir(os.path.join(folder, name)) for name in ("hashes", "locks", "partial"))
 
 
 def _walk(run: Run, job: Job, folder: str, own: set[str], ancestors: tuple[str, ...]) -> Iterator[LocalFile]:
     real = os.path.realpath(folder)
-    if real in ancestors or real == os.path.realpath(run.workspace.root):  # links can form a loop
+    if real in ancestors or _is_workspace(folder):  # links can form a loop
         return
     with os.scandir(folder) as listing:
         entries = {entry.name: entry for entry in listing}
-    if own and os.path.abspath(Path(folder, "dataset_dict.json")) in own:
-        return
+    if OWN_FOLDER in entries:
+        own = own | _own_files(folder, is_named=not ancestors)
     if "dataset_dict.json" in entries or {"state.json", "dataset_info.json"} <= entries.keys():
-        yield from _saved_dataset(run, job, folder)
+        if own.isdisjoint(os.path.abspath(entry.path) for entry in entries.values()):
+            yield from _saved_dataset(run, job, folder)
         return
-    if ancestors and OWN_FOLDER in entries:
-        own = own | _own_files(folder)
     for name, entry in sorted(entries.items()):
-        if name.startswith(".") or name == "__MACOSX" or (own and os.path.abspath(entry.path) in own):
+        if is_hidden(name) or (own and os.path.abspath(entry.path) in own):
             continue
         if entry.is_dir():
             yield from _walk(run, job, entry.path, own, (*ancestors, real))
@@ -137,33 +157,29 @@ def chosen_split(run: Run, job: Job, name: str, splits: list[str]) -> str:
     return job.hub_split
 
 
-def _glob(pattern: str) -> list[str]:
-    """The part of the pattern that exists is literal, so that `set[1]/*.txt` works."""
-    parts = Path(pattern).parts
-    literal = next(end for end in range(len(parts), -1, -1) if end == 0 or os.path.isdir(Path(*parts[:end])))
-    if not is_glob(pattern) or literal == len(parts):
-        return []
-    escaped = [glob.escape(part) for part in parts[:literal]]
-    return sorted(glob.glob(os.path.join(*escaped, *parts[literal:]), recursive=True), key=lambda p: p.split(os.sep))
+def _glob(pattern: str) -> tuple[Path, list[str]]:
+    """The folder that the pattern starts in, and the matches. That folder is literal, so `set[1]/*.txt` works."""
+    start = next((folder for folder in Path(pattern).parents if os.path.isdir(folder)), Path())
+    if not is_glob(pattern):
+        return start, []
+    escaped = os.path.join(*map(glob.escape, start.parts), Path(pattern).relative_to(start))
+    matches = {match.rstrip(os.sep) for match in glob.glob(escaped, recursive=True)}
+    return start, sorted(matches, key=lambda match: match.split(os.sep))
 
 
-def _matches(run: Run, job: Job, pattern: str) -> Iterator[LocalFile]:
-    """Our own outputs count only if the pattern spells out their folder, as `out/*.parquet` does."""
-    workspace = os.path.join(run.workspace.root, "")
-    own: set[str] = set()
-    visited: set[str] = set()
-    seen: set[str] = set()
-    for match in _glob(pattern):
-        if (parent := os.path.dirname(match)) not in visited:
-            visited.add(parent)
-            for folder in Path(match).parents:
-                spelled = Path(pattern).is_relative_to(folder)
-                own |= {name for name in _own_files(str(folder)) if not (spelled and name.endswith(".parquet"))}
-        if os.path.abspath(match) in own or os.path.abspath(match).startswith(workspace):
+def _matched_files(run: Run, job: Job, start: Path, matches: list[str]) -> Iterator[LocalFile]:
+    own = _own_files(start, is_named=True)
+    skipped: dict[str, bool] = {}  # by folder
+    walked: tuple[str, ...] = ()
+    for match in matches:
+        if (parent := os.path.dirname(match)) not in skipped:
+            between = [folder for folder in Path(match).parents if start in folder.parents]
+            skipped[parent] = any(map(_is_workspace, between))
+            own.update(*(_own_files(folder, is_named=False) for folder in between))
+        if skipped[parent] or match.startswith(walked) or (own and os.path.abspath(match) in own):
             continue
         if os.path.isdir(match):
-            files = list(_walk(run, job, match, own, ("",)))
+            walked = (match + os.sep,)  # ** matches a folder, and then its files too
+            yield from _walk(run, job, match, own, () if Path(match) == start else ("",))
         else:
-            files = [LocalFile(match, os.path.getsize(match))]
-        yield from (file for file in files if file.path not in seen)  # ** matches a folder and also its files
-        seen.update(file.path for file in files)
+            yield LocalFile(match, os.path.getsize(match))

@@ -9,7 +9,10 @@ from urllib.parse import quote, unquote
 from tokenmill.errors import TokenmillError
 
 _URL = re.compile(
-    r"(?P<scheme>[a-z][a-z0-9+.-]*://)(?:(?P<user>[^/?]*)@)?(?P<place>[^?]*)(?:\?(?P<query>.*))?", re.I | re.S
+    r"(?P<scheme>[a-z][a-z0-9+.-]*://)"
+    r"(?:(?P<user>[^/?]*|[^/?:\[]*:(?!\d+/|\$\{\w+\}/)[^@]*)@)?"  # the second form is a password with a bare / or ?
+    r"(?P<place>[^?]*)(?:\?(?P<query>.*))?",
+    re.I | re.S,
 )
 _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]*://[^\s\"<>]+", re.I)
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
@@ -18,6 +21,8 @@ _VARIABLE = "TOKENMILL_HIDDEN_"
 # Any other query parameter may be a signature, whatever its name.
 _HARMLESS = {"dl", "download", "export", "format", "inline", "raw", "ref", "version", "versionid"}
 _CLIENT_LOGGERS = ("httpx", "httpx2", "huggingface_hub.utils._http")
+_SHORTEST_SECRET = 6  # masking anything shorter would garble messages
+_expanded: set[str] = set()  # a reference may stand anywhere in a URL, also in its path
 
 
 def is_url(source: str) -> bool:
@@ -66,6 +71,7 @@ def expand_references(source: str) -> str:
             raise TokenmillError(
                 f"{without_secrets(source)} needs the environment variable {reference[1]}. Set it where the job runs."
             )
+        _expanded.add(text)
         is_password = (
             url and reference.end() <= url.end("user") and ":" in source[url.start("user") : reference.start()]
         )
@@ -77,10 +83,11 @@ def expand_references(source: str) -> str:
 def scrub(message: str, url: str = "") -> str:
     """Someone else's `message`, with no secret of `url` or of any URL in it."""
     message = _URL_IN_TEXT.sub(lambda found: without_secrets(found[0]), message)
+    pieces = list(_expanded)
     if (parts := _URL.fullmatch(url)) and without_secrets(url) != url:
-        pieces = [(parts["user"] or "").rpartition(":")[2], *re.split("&[^=&]*=|^[^=&]*=", parts["query"] or "")]
-        for secret in (form for piece in pieces for form in (piece, unquote(piece)) if len(form) >= 6):
-            message = message.replace(secret, "***")
+        pieces += [(parts["user"] or "").rpartition(":")[2], *re.split("&[^=&]*=|^[^=&]*=", parts["query"] or "")]
+    for secret in (form for piece in pieces for form in (piece, unquote(piece)) if len(form) >= _SHORTEST_SECRET):
+        message = message.replace(secret, "***")
     return message
 
 

@@ -24,7 +24,7 @@ def listed_sources(source: Any) -> list[Any]:
         raise TokenmillError("The list of sources is empty. Give a file, a folder, a URL, a data set or some texts.")
     items = source[:_ITEMS_JUDGED]
     if all(item is None or isinstance(item, str) for item in items):
-        if _are_texts([item.strip() for item in items if item and not item.isspace()]):
+        if None in items or _are_texts([item.strip() for item in items if item and not item.isspace()]):
             return [source]
     elif all(isinstance(item, list | tuple) or type(item) is dict or _is_array(item) for item in items):
         return [source]
