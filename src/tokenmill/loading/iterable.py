@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,8 @@ class Loader(IterableDataset):
         self._position = Position()
         self._resuming = False  # the next pass starts at the position, not at the start of its epoch
         self._epoch_was_set = False
+        self._lightning_lead = 0  # how far its epoch numbers are ahead of ours
+        self._loaded_end: int | None = None  # the epoch at whose end the loaded state was saved
         documents = self._open()
         self._fingerprint = documents.fingerprint
         self._check_rows(documents)
@@ -49,9 +52,9 @@ class Loader(IterableDataset):
         return self._position.epoch + self._position.finished
 
     @property
-    def sampler(self) -> "Loader":
-        """Lightning and many training loops call `loader.sampler.set_epoch`."""
-        return self
+    def sampler(self) -> SimpleNamespace:
+        """Lightning calls `loader.sampler.set_epoch`."""
+        return SimpleNamespace(set_epoch=self._follow_lightning)
 
     @property
     def place(self) -> Place:
@@ -94,7 +97,7 @@ class Loader(IterableDataset):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. It is the same on all ranks."""
-        return stored_state(self._position, self._settings())
+        return stored_state(self._position, self._settings()) | {"lightning_lead": self._lightning_lead}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`. The number of ranks may differ, if the global batch does not."""
@@ -104,6 +107,8 @@ class Loader(IterableDataset):
         if changed and (position.legs or not self._epochs.same_steps(leg, world_size)):
             position = replace(position, step=0, legs=(*position.legs, leg))
         self._position, self._resuming = replace(position, world_size=world_size), True
+        self._lightning_lead = state.get("lightning_lead", 0)
+        self._loaded_end = position.epoch if position.finished else None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy for another process maps the files again."""
@@ -114,6 +119,20 @@ class Loader(IterableDataset):
         vars(self).update(state)
         if self._open().fingerprint != self._fingerprint:
             raise TokenmillError(f"{self._dataset_dir} has changed since this loader was made. Make a new one.")
+
+    def _follow_lightning(self, epoch: int) -> None:
+        """A run under max_steps that resumes from a checkpoint of an epoch's end takes its next epoch number early.
+
+        If max_steps had cut that epoch short, Lightning finishes it under the next number. If not, it spends the next
+        number on one batch or none. Either way the loader goes on where it is, and stays one number behind.
+        """
+        position = self._position
+        cut_short = self._resuming and (position.legs or 0 < position.step < len(self))
+        false_start = self._loaded_end == position.epoch - 1 and position.step <= 1
+        if (cut_short or false_start) and not position.finished and epoch - self._lightning_lead == position.epoch + 1:
+            self._lightning_lead += 1
+            self._resuming, self._loaded_end = True, None
+        self.set_epoch(max(epoch - self._lightning_lead, 0))
 
     def _open(self) -> Documents:
         documents = Documents(self._dataset_dir, self._split)
@@ -151,6 +170,11 @@ class Loader(IterableDataset):
                 f"{self._dataset_dir / self._split} gives {self.counts.rows:,} rows, too few for one step of "
                 f"{self._epochs.step_size(self.place.world_size)}. Use smaller batches or fewer ranks."
             )
+
+
+def unshared(loader: Loader) -> Loader:
+    """A loader like this one that gives each process all the rows."""
+    return Loader(loader._dataset_dir, loader._split, loader._options, Place(0, 1))
 
 
 def _warn(message: str) -> None:

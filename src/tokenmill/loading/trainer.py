@@ -10,7 +10,7 @@ require("torch", "tokenmill.TrainerMixin")
 import torch  # noqa: E402
 from transformers.trainer_callback import ExportableState, TrainerCallback  # noqa: E402
 
-from tokenmill.loading.iterable import Loader  # noqa: E402
+from tokenmill.loading.iterable import Loader, unshared  # noqa: E402
 from tokenmill.loading.state import check_settings  # noqa: E402
 
 
@@ -61,11 +61,8 @@ class TrainerMixin:
             # The loop puts it back when it ends.
             self.gather_function = self._gather_rows
             steps = self.accelerator.gather(torch.tensor([len(dataloader)], device=self.accelerator.device))
-            if steps.min() != steps.max():
-                raise TokenmillError(
-                    f"The {dataloader.counts.rows:,} rows to evaluate cannot give every rank a batch in every step. "
-                    "Give the evaluation's loader larger batches, or hold out more documents."
-                )
+            if steps.min() != steps.max():  # the ranks would wait for each other in the last step
+                dataloader, self.gather_function = unshared(dataloader), lambda tensors: tensors
         return self._stock.evaluation_loop(dataloader, *arguments, **options)
 
     def _gather_rows(self, tensors: Any) -> Any:
