@@ -25,8 +25,8 @@ def run(job: Job) -> None:
         tokenizers, parts = [plan.tokenizer], {}
         if plan.learns:
             tokenizers, parts["tokenizer"] = _learn(active, job, plan.tokenizer, corpus, bool(job.new_tokens))
+            assess(active, job, corpus, tokenizers)
         parts["dataset"] = dataset_outputs(tokenize_corpus(active, job, tokenizers[-1], corpus))
-        assess(active, job, corpus, tokenizers)
         finish(active, job, parts)
 
 

@@ -29,7 +29,7 @@ _METAVARS = {
     "DIR": ("out", "workspace"),
     "SIZE": ("memory", "shard_size", "max_table_size"),
     "SHARE": ("validation", "sample"),
-    "NAME": ("column", "hub_config", "hub_split", "hub_revision"),
+    "NAME": ("encoding", "column", "hub_config", "hub_split", "hub_revision"),
     "NAMES": ("keep",),
     "SQL": ("where",),
     "TOKEN": ("special_tokens",),

@@ -21,6 +21,7 @@ class TaskTiming(BaseModel):
     started: float = 0  # seconds since the epoch
     wall_seconds: float = 0
     cpu_seconds: float = 0  # of the task's own thread
+    queued_seconds: float = 0  # in which that thread was ready, but had no core
     read_seconds: float = 0
     write_seconds: float = 0
     rows: int = 0

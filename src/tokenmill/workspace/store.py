@@ -137,14 +137,23 @@ def _acquired(lock: FileLock, seconds: float) -> bool:
 
 
 def _perform(step: Step, task: Task) -> Record:
-    wall_start, cpu_start = time.perf_counter(), time.thread_time()
+    wall_start, cpu_start, queued_start = time.perf_counter(), time.thread_time(), _queued_seconds()
     facts = step.work(task)
     with task.writing():
         paths = sorted(path for path in task.folder.rglob("*") if path.is_file())
         files = {path.relative_to(task.folder).as_posix(): _describe(path) for path in paths}
     task.timing.wall_seconds = time.perf_counter() - wall_start
     task.timing.cpu_seconds = time.thread_time() - cpu_start
+    task.timing.queued_seconds = _queued_seconds() - queued_start
     return Record(stage=step.stage, key=step.key, files=files, facts=facts, warnings=task.warnings, timing=task.timing)
+
+
+def _queued_seconds() -> float:
+    """How long this thread has waited for a core. Only Linux tells."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
+        return 0
 
 
 def _describe(path: Path) -> StoredFile:
