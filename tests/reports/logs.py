@@ -15,11 +15,12 @@ HOSTILE = (
 )
 
 
-def task(seconds=1.0, size=100 * MB, *, label="shard", cached=False, cpu=None, read=0.1, write=0.1, spilled=0):
-    """`cpu`, `read` and `write` are shares of the task's time."""
+def task(seconds=1.0, size=100 * MB, *, label="shard", cached=False, cpu=1, queued=0, read=0.1, write=0.1, spilled=0):
+    """`cpu`, `queued`, `read` and `write` are shares of the task's time."""
     timing = TaskTiming(
         wall_seconds=seconds,
-        cpu_seconds=seconds * (1 if cpu is None else cpu),
+        cpu_seconds=seconds * cpu,
+        queued_seconds=seconds * queued,
         read_seconds=seconds * read,
         write_seconds=seconds * write,
         rows=size // 1000,

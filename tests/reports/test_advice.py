@@ -28,6 +28,8 @@ def unsplittable(*files):
         pytest.param({"count": [task(9), *(task(0.4) for _ in range(7))]}, id="one task compiles for all"),
         pytest.param({"count": [task(3, cpu=0.1, read=0.4) for _ in range(8)]}, id="a busy machine"),
         pytest.param({"select": [task(5, read=0.9, write=0.05) for _ in range(8)]}, id="reading is decoding"),
+        pytest.param({"select": [task(9, cpu=0.1, queued=0.9, read=0.9)]}, id="decoding on a busy machine"),
+        pytest.param({"select": [task(20, cpu=0.19, read=0.9) for _ in range(8)]}, id="threads that share one core"),
         pytest.param({"download": [task(8, 2 * GB, cpu=0.1, read=0.9)]}, id="a fast download"),
         pytest.param({"download": [task(1, MB, cpu=0, read=0.9)]}, id="a short download"),
         pytest.param(
@@ -46,6 +48,12 @@ def test_slow_download():
     advice = only(healthy(download=files))
     assert (advice["kind"], advice["stage"]) == ("slow_source", "download")
     assert all(part in advice["finding"] for part in ("90%", "20.0 MB", "999.5 kB/s", "b.jsonl"))
+
+
+@pytest.mark.parametrize(("seconds", "size", "expected"), [(9, MB, ["slow_source"]), (1, MB, []), (9, 2 * GB, [])])
+def test_slow_iterable(seconds, size, expected):
+    facts = {"download": {"iterables": [{"name": "source 1 (generator)", "bytes": size, "seconds": seconds}]}}
+    assert kinds(healthy(), facts=facts) == expected
 
 
 def test_slow_network_folder_and_slow_workspace():

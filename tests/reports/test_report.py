@@ -65,6 +65,11 @@ def test_stragglers():
     assert "Stragglers: in count: late (9.00 s)" in printed(report)
 
 
+def test_a_busy_machine_is_noted():
+    assert "75% of their time waiting for a core" in printed(report_of({"count": [task(4, cpu=0.25, queued=0.75)]}))
+    assert "Machine" not in printed(report_of({"count": [task(40, cpu=0.9, queued=0.1)]}))
+
+
 def test_ten_thousand_tasks_make_a_small_report():
     tasks = [task(1, label=f"part-{number}") for number in range(9999)] + [task(5, label="the slowest")]
     files = [{"name": f"{number}.gz", "bytes": 1, "seconds": 1} for number in range(10_000)]

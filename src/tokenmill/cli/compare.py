@@ -1,6 +1,9 @@
 """Set tokenizers side by side on a sample of each source, in the terminal and as one page."""
 
 import argparse
+import json
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.cli.options import add_job_options, given_settings, used_settings
@@ -26,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="BASE",
         help="A Hub model id, a folder or a tokenizer.json. Repeat it for each. A run's --out means all its sizes.",
     )
-    add("--sample-size", default="4MB", metavar="SIZE", help="The text to judge on, in all. Default: 4MB.")
+    add("--sample-size", default="2MB", metavar="SIZE", help="The text to judge on, in all. Default: 2MB.")
     add("--config", metavar="JOB.yaml", help="A job file, for its sources and its validation split. Options win.")
     add("--no-open", action="store_true", help="Do not open the page in a browser.")
     add_job_options(parser, "select")
@@ -36,9 +39,6 @@ def main(arguments: argparse.Namespace) -> None:
     job, size = _job(arguments), _sample_size(arguments.sample_size)
     if not arguments.tokenizers:
         raise TokenmillError("Name the tokenizers to compare, like --tokenizer out/tokenizer --tokenizer gpt2.")
-
-    import json
-    from pathlib import Path
 
     from tokenmill.corpus.download import download
     from tokenmill.corpus.selection import select_documents
@@ -67,6 +67,7 @@ def main(arguments: argparse.Namespace) -> None:
     if not quality:
         remedy = "Raise --validation, or leave it out." if job.validation else "Check the sources and --column."
         raise TokenmillError(f"There is no document to compare the tokenizers on. {remedy}")
+    quality["split"] = "validation" if job.validation else None
     outputs = {"compare.json": json.dumps(quality).encode(), "compare.html": comparison_page(quality).encode()}
     publish(out, {"comparison": outputs})
     print_comparison(quality)
@@ -95,6 +96,11 @@ def _sample_size(text: str) -> int:
 
 
 def _load(name: str) -> list["Base"]:
+    """The --out folder of a run with several sizes stands for each of them."""
     from tokenmill.bases.loading import load_trained
+    from tokenmill.workspace.publish import published
 
-    return [load_trained(name)]
+    out = Path(name).expanduser()
+    found = (re.fullmatch(r"tokenizer-(\d+)/tokenizer\.json", file) for file in published(out))
+    sizes = sorted(int(match[1]) for match in found if match)
+    return [load_trained(out / f"tokenizer-{size}") for size in sizes] or [load_trained(name)]

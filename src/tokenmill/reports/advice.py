@@ -41,6 +41,7 @@ class Advice:
 @dataclass(frozen=True)
 class _Evidence:
     stages: dict[str, dict[str, Any]]  # only those that did work in this run
+    iterables: list[dict[str, Any]]  # Python sources, which are read on every run and by no task
     seconds: float
     job: Job
     budget: Budget
@@ -58,9 +59,20 @@ class _Evidence:
 
 def advise(stages: list[dict[str, Any]], job: Job, budget: Budget) -> list[dict[str, Any]]:
     worked = {stage["name"]: stage for stage in stages if stage["tasks"] > stage["cached"]}
-    evidence = _Evidence(worked, sum(stage["wall_seconds"] for stage in stages), job, budget)
-    rules = (_slow_source, _slow_disk, _unsplittable, _giant_shard, _tier_3, _memory, _idle_cores, _tiny_shards)
-    return [asdict(advice) for rule in rules for advice in rule(evidence)] if worked else []
+    iterables = [source for stage in stages for source in stage["facts"].get("iterables", ())]
+    evidence = _Evidence(worked, iterables, sum(stage["wall_seconds"] for stage in stages), job, budget)
+    rules = (
+        _slow_source,
+        _slow_iterable,
+        _slow_disk,
+        _unsplittable,
+        _giant_shard,
+        _tier_3,
+        _memory,
+        _idle_cores,
+        _tiny_shards,
+    )
+    return [asdict(advice) for rule in rules for advice in rule(evidence)]
 
 
 def _slow_source(run: _Evidence) -> Iterator[Advice]:
@@ -81,6 +93,21 @@ def _slow_source(run: _Evidence) -> Iterator[Advice]:
         return
 
 
+def _slow_iterable(run: _Evidence) -> Iterator[Advice]:
+    for source in run.iterables:
+        rate = ratio(source["bytes"], source["seconds"])
+        if run.costs(source["seconds"], _LEAST_WAIT_SECONDS) and rate < _SLOW_BYTES_PER_SECOND:
+            yield Advice(
+                "slow_source",
+                "download",
+                "The source is slow",
+                f"The run waited {format_seconds(source['seconds'])} for {source['name']} to yield "
+                f"{format_bytes(source['bytes'])} ({format_rate(rate)}).",
+                "Pass the files that it reads, or store its documents once with tokenmill.select and pass that folder. "
+                "An iterable is read by one thread, and again on every run.",
+            )
+
+
 def _slow_disk(run: _Evidence) -> Iterator[Advice]:
     waits = [(stage, "write_seconds", "writing") for stage in run.stages.values()]
     waits += [(stage, "read_seconds", "reading") for stage in run.among("count", "merge", "tokenize")]
@@ -98,13 +125,17 @@ def _slow_disk(run: _Evidence) -> Iterator[Advice]:
 
 
 def _waited(run: _Evidence, stage: dict[str, Any], figure: str) -> bool:
-    """Reading and writing include decoding and encoding, so they are a wait only if the CPU was idle meanwhile."""
+    """Reading and writing include decoding and encoding, so they are a wait only if no core was wanted meanwhile.
+
+    Tasks that queue for a core, or take turns at the interpreter's lock, use little CPU each and yet are not waiting.
+    """
     busy = task_seconds(stage)
     share = ratio(stage[figure], busy)
     return (
         share >= _MOSTLY
         and run.costs(share * min(stage["wall_seconds"], busy), _LEAST_WAIT_SECONDS)
         and stage["cpu_seconds"] <= _WAITING_CPU_SHARE * busy
+        and stage["cpu_seconds"] + stage["queued_seconds"] <= _MOSTLY * stage["wall_seconds"]
         and stage["bytes_per_second"] < _SLOW_BYTES_PER_SECOND
     )
 
@@ -148,9 +179,8 @@ def _giant_shard(run: _Evidence) -> Iterator[Advice]:
     _, stage, task = max(found, key=lambda entry: entry[0])
     if task["bytes"] >= _OVERSIZE * run.job.shard_size:
         remedy = (
-            f"It is over the --shard-size of {format_bytes(run.job.shard_size)}, which happens when a document or a "
-            "Parquet row group is that large. Cut such documents up, drop them with --max-length, "
-            "or write smaller row groups."
+            "Cut its longest document up, or drop it with --max-length: a shard outgrows the --shard-size of "
+            f"{format_bytes(run.job.shard_size)} only for a document that large."
         )
     elif task["bytes"] >= _LARGE_SHARD_BYTES and run.costs(sum(entry[0] for entry in found), _LEAST_IDLE_SECONDS):
         size = max(1, min(stage["bytes"] // (4 * run.budget.workers), 128 * MB) // MB)
@@ -200,7 +230,7 @@ def _memory(run: _Evidence) -> Iterator[Advice]:
             signs.append(f"the {stage['name']} stage had to empty its word cache {counted(resets, 'time')}")
         if stage["spilled_bytes"] or resets:
             enough = max(enough, 2 * budget.total)
-    if signs:
+    if signs and run.stages:
         yield Advice(
             "tight_memory",
             None,

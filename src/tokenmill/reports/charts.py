@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.reports.markup import Content, Markup, tag
 from tokenmill.reports.summary import Report
@@ -101,15 +101,23 @@ def _activity_area(activity: dict[str, Any], scale: float, height: float, colour
     return tag("path", tag("title", f"Tasks running at once: up to {most:g}"), d=path, fill=colour)
 
 
-def compression(sizes: Sequence[int], lines: Sequence[tuple[str, Sequence[float]]]) -> Markup:
-    """Bytes per token against vocabulary size, on a logarithmic axis. `sizes` ascend, and are not all equal."""
-    height, top, margin = 290, 26, 40
+class Point(NamedTuple):
+    name: str
+    pipeline: str
+    size: int
+    value: float
+
+
+def compression(series: Sequence[Sequence[Point]]) -> Markup:
+    """Bytes per token against vocabulary size, on a logarithmic axis. It needs two sizes at least."""
+    height, top, margin = 320, 30, 40
     bottom = height - _AXIS_HEIGHT - 20
-    values = [value for _, line in lines for value in line]
-    step = _round_step(max(max(values) - min(values), 0.2) / 4)
+    sizes = sorted({point.size for point in series[0]})
+    values = [point.value for points in series for point in points]
+    step = _round_step(max(max(values) - min(values), 0.2) / 6)
     low, high = math.floor(min(values) / step), math.floor(max(values) / step) + 1
     span = (_WIDTH - _LEFT - _RIGHT - 2 * margin) / math.log(sizes[-1] / sizes[0])
-    xs = [_LEFT + margin + span * math.log(size / sizes[0]) for size in sizes]
+    xs = {size: _LEFT + margin + span * math.log(size / sizes[0]) for size in sizes}
 
     def y(value: float) -> float:
         return bottom - (value / step - low) / (high - low) * (bottom - top)
@@ -121,18 +129,21 @@ def compression(sizes: Sequence[int], lines: Sequence[tuple[str, Sequence[float]
     for tick in (index * step for index in range(low, high + 1)):
         marks += [_rule(_LEFT, y(tick), _WIDTH - _RIGHT, y(tick)), _label(f"{tick:g}", _LEFT - 12, y(tick) + 4, "end")]
     labelled = -math.inf
-    for size, x in zip(sizes, xs, strict=True):
+    for size, x in xs.items():
         if x - labelled >= 56:  # room for a label
             marks.append(_label(f"{size:,}", x, bottom + 20))
             labelled = x
-    for (name, line), colour in zip(lines, SERIES, strict=False):
-        points = " ".join(f"{x:.1f},{y(value):.1f}" for x, value in zip(xs, line, strict=True))
-        marks.append(tag("polyline", points=points, fill="none", stroke=colour, stroke_width=2))
-        marks += [
-            tag("circle", tag("title", f"{name}: {value:.2f} at {size:,}"), cx=x, cy=y(value), r=4.5, fill=colour)
-            for size, x, value in zip(sizes, xs, line, strict=True)
-        ]
+    for points, colour in zip(series, SERIES, strict=False):
+        marks += _curves(sorted((xs[point.size], y(point.value), point) for point in points), colour)
     return _svg("Bytes per token against vocabulary size", height, marks)
+
+
+def _curves(placed: list[tuple[float, float, Point]], colour: str) -> Iterator[Markup]:
+    for pipeline in dict.fromkeys(point.pipeline for _, _, point in placed):
+        path = " ".join(f"{x:.1f},{y:.1f}" for x, y, point in placed if point.pipeline == pipeline)
+        yield tag("polyline", points=path, fill="none", stroke=colour, stroke_width=2)
+    for x, y, point in placed:
+        yield tag("circle", tag("title", f"{point.name}: {point.value:.2f}"), cx=x, cy=y, r=4.5, fill=colour)
 
 
 def _svg(description: str, height: float, *content: Content) -> Markup:

@@ -16,31 +16,40 @@ MEASURES = {
     "Unused": "The share of the vocabulary that the sample never uses. It falls as the sample grows.",
     "Length": "Tokens per document: median, 90th and 99th percentile. A long document's is estimated from its start.",
 }
-MEASURE_COLUMNS = (*list(MEASURES)[:-1], "Length p50", "p90", "p99")
+MEASURE_COLUMNS = (*list(MEASURES)[:-1], "Length p50", "Length p90", "Length p99")
+_LOSSY_UNKNOWN_SHARE = 0.01
+
+
+def is_lossy(measures: dict[str, Any]) -> bool:
+    """One unknown token can stand for a whole sentence, so such a tokenizer's few tokens are no merit."""
+    return measures["unknown_share"] >= _LOSSY_UNKNOWN_SHARE
 
 
 def verdict(quality: Quality) -> str:
-    ranked = sorted(
-        zip((tokenizer["overall"] for tokenizer in quality["tokenizers"]), tokenizer_names(quality), strict=True),
-        key=lambda entry: entry[0]["tokens"],
-    )
+    named = zip((tokenizer["overall"] for tokenizer in quality["tokenizers"]), tokenizer_names(quality), strict=True)
+    ranked = sorted((entry for entry in named if not is_lossy(entry[0])), key=lambda entry: entry[0]["tokens"])
+    several = len(quality["tokenizers"]) > 1
+    if not ranked:
+        return f"{'Each' if several else 'The'} tokenizer loses text to unknown tokens."
     (best, name), *others = ranked
+    if not others and several:
+        return f"Only {name} has under {_LOSSY_UNKNOWN_SHARE:.0%} unknown tokens."
     if not others:
-        return f"{name} makes a token of every {best['bytes_per_token']:.2f} bytes."
+        return f"{name} gets {best['bytes_per_token']:.2f} bytes per token."
     runner_up, other_name = others[0]
     if best["tokens"] == runner_up["tokens"]:
         return f"{name} and {other_name} need the same number of tokens."
-    saving = format_share(1 - best["tokens"] / runner_up["tokens"], 1)
-    loss = f", but {format_share(best['unknown_share'], 1)} of them are unknown" if best["unknown_share"] else ""
-    return f"{name} needs {saving} fewer tokens than {other_name}{loss}."
+    return f"{name} needs {format_share(1 - best['tokens'] / runner_up['tokens'], 1)} fewer tokens than {other_name}."
 
 
 def provenance(quality: Quality) -> str:
     size = _extent(quality["overall"])
     if quality["held_out"]:
         return f"Measured on {size} of held-out text."
+    if quality.get("split") == "validation":
+        return f"Measured on {size} of the validation split, held out by any run with the same --validation and --seed."
     if quality["held_out"] is None:
-        return f"Measured on {size}. Text that a tokenizer was trained on flatters it."
+        return f"Measured on {size}. If a tokenizer was trained on these sources, repeat that run's --validation here."
     return f"Measured on {size} of training text, which flatters a tokenizer. Use --validation 0.01 to hold text out."
 
 

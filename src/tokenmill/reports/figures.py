@@ -44,6 +44,7 @@ def stage_figures(stage: StageLog, run_started: float, run_seconds: float) -> di
         "read_seconds": round(read, 4),
         "compute_seconds": round(max(busy - read - write, 0), 4),
         "write_seconds": round(write, 4),
+        "queued_seconds": round(sum(timing.queued_seconds for timing in timings), 4),
         "spilled_bytes": sum(timing.spilled_bytes for timing in timings),
         "stragglers": [_task(record, run_started, in_bytes) for record in stragglers],
         "task_list": [_task(record, run_started, in_bytes) for record in listed],

@@ -13,6 +13,7 @@ from tokenmill.bases.base import Base
 from tokenmill.bases.byte_level import unspell_bytes
 from tokenmill.errors import TokenmillError
 from tokenmill.reports.figures import ratio
+from tokenmill.workspace.keys import make_key
 
 PERCENTILES = (50, 90, 99)
 _SPLIT_CHARACTERS = 280
@@ -58,9 +59,11 @@ class Judge:
         except Exception as error:  # `tokenizers` raises nothing narrower
             raise TokenmillError(f"{self._base.name} cannot encode this text: {error}. Leave it out.") from error
         overall = sum(tallies, _Tally())
+        spec = self._base.spec
         raw_bytes = set(filter(self._is_raw_bytes, overall.ids))
         return {
             "vocab_size": self._vocab_size,
+            "pipeline": make_key(spec["normalizer"], spec["pre_tokenizer"], spec["model"].get("type")),
             "overall": self._measures(overall, raw_bytes),
             "sources": [
                 self._measures(tally, raw_bytes) | {"split": self._split(_passage(sample))}

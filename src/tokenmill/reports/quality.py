@@ -14,8 +14,9 @@ from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
 from tokenmill.reports.comparison import Quality
 from tokenmill.reports.measures import Judge
+from tokenmill.reports.report import source_names
 from tokenmill.reports.sampling import sample_documents, spread_shards
-from tokenmill.reports.wording import counted, shorten
+from tokenmill.reports.wording import shorten
 from tokenmill.units import KB
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.run import Run
@@ -64,11 +65,12 @@ def judge(
     facts = run.workspace.complete(Step("train", "quality", key, partial(_measure, chosen, tokenizers, size))).facts
     if not facts["sources"]:
         return None
+    names = source_names(run.log, job)
     return {
         "format_version": QUALITY_FORMAT,
         "held_out": held_out,
         "overall": {name: sum(source[name] for source in facts["sources"]) for name in ("documents", "bytes")},
-        "sources": [{"name": _source_name(job, source["position"])} | source for source in facts["sources"]],
+        "sources": [{"name": _source_name(names, source["position"])} | source for source in facts["sources"]],
         "tokenizers": [
             {"name": tokenizer.name} | measures
             for tokenizer, measures in zip(tokenizers, facts["tokenizers"], strict=True)
@@ -94,7 +96,5 @@ def _measure(shards: dict[int, list[Shard]], tokenizers: Sequence[Base], size: i
     }
 
 
-def _source_name(job: Job, position: int) -> str:
-    if position == _ALL:
-        return f"All {counted(len(job.sources), 'source')}" if job.sources else "All sources"
-    return shorten(without_secrets(job.sources[position]), 100) if job.sources else f"source {position + 1}"
+def _source_name(names: list[str], position: int) -> str:
+    return f"All {len(names):,} sources" if position == _ALL else shorten(without_secrets(names[position]), 100)

@@ -9,6 +9,7 @@ from tokenmill.reports.comparison import (
     MEASURES,
     Quality,
     groups,
+    is_lossy,
     measure_cells,
     provenance,
     tokenizer_names,
@@ -42,29 +43,39 @@ def _measures(quality: Quality) -> Markup:
         for source, extent, group in grouped
     ]
     meanings = tag("details", tag("summary", "What the measures mean"), definitions(MEASURES.items()))
-    return section("Tokenizer quality", provenance(quality), tables, meanings)
+    return section("Tokenizer quality", provenance(quality), tag("div", tables, class_="measures"), meanings)
 
 
 def _measure_rows(names: list[str], group: list[dict[str, Any]], longest: float) -> Iterator[Markup]:
-    values = [measures["bytes_per_token"] for measures in group]
-    for name, measures, value in zip(names, group, values, strict=True):
-        figure, *others = measure_cells(measures)
-        best = value == max(values) > min(values)
-        label = tag("b", figure, class_="best") if best else figure
-        yield row([name, gauge([(ratio(value, longest), charts.TEAL if best else charts.BLUE)], label), *others])
+    fair = [measures["bytes_per_token"] for measures in group if not is_lossy(measures)]
+    for name, measures in zip(names, group, strict=True):
+        cells: dict[str, Content] = dict(zip(MEASURE_COLUMNS, measure_cells(measures), strict=True))
+        value, label, colour = measures["bytes_per_token"], cells["Bytes/token"], charts.BLUE
+        if is_lossy(measures):
+            cells["Unknown"], colour = tag("span", cells["Unknown"], class_="lossy"), charts.GREY
+        elif value == max(fair) > min(fair):
+            label, colour = tag("b", label, class_="best"), charts.TEAL
+        cells["Bytes/token"] = gauge([(ratio(value, longest), colour)], label)
+        yield row([name, *cells.values()])
 
 
 def _compression(quality: Quality) -> Markup | None:
-    sizes = [tokenizer["vocab_size"] for tokenizer in quality["tokenizers"]]
-    if len(set(sizes)) < 2:
+    tokenizers = quality["tokenizers"]
+    if len({tokenizer["vocab_size"] for tokenizer in tokenizers}) < 2:
         return None
-    order = sorted(range(len(sizes)), key=sizes.__getitem__)
-    lines = [(shorten(name, 60), [group[at]["bytes_per_token"] for at in order]) for name, _, group in groups(quality)]
+    names = tokenizer_names(quality)
+    series = [
+        [
+            charts.Point(name, tokenizer["pipeline"], tokenizer["vocab_size"], measures["bytes_per_token"])
+            for name, tokenizer, measures in zip(names, tokenizers, group, strict=True)
+        ]
+        for _, _, group in groups(quality)
+    ]
     return section(
         "Compression against size",
-        "Where a line flattens, a larger vocabulary adds embeddings to the model and saves few tokens.",
-        chart(charts.compression(sorted(sizes), lines)),
-        legend(zip((name for name, _ in lines), charts.SERIES, strict=False)),
+        "A line joins tokenizers that split text alike. Where it flattens, a larger vocabulary saves few tokens.",
+        chart(charts.compression(series)),
+        legend(zip((shorten(name, 60) for name, _, _ in groups(quality)), charts.SERIES, strict=False)),
     )
 
 

@@ -24,6 +24,7 @@ def build_report(log: RunLog, job: Job) -> Report:
     advice = advise(stages, job, log.budget)
     for stage in stages:
         stage["facts"] = {name: _bounded(fact) for name, fact in stage["facts"].items()}
+    sources = source_names(log, job)
     more_warnings = len(log.warnings) - _MOST_ITEMS
     return {
         "format_version": REPORT_FORMAT,
@@ -34,8 +35,8 @@ def build_report(log: RunLog, job: Job) -> Report:
         "slowest_stage": max(stages, key=lambda stage: stage["wall_seconds"])["name"] if stages else None,
         "advice": advice,
         "warnings": log.warnings[:_MOST_ITEMS] + ([f"And {more_warnings:,} more."] if more_warnings > 0 else []),
-        "sources": [without_secrets(source) for source in job.sources[:_MOST_ITEMS]],
-        "source_count": len(job.sources),
+        "sources": [without_secrets(source) for source in sources[:_MOST_ITEMS]],
+        "source_count": len(sources),
         "settings": _settings(job),
         "budget": {"memory_bytes": log.budget.total, "workers": log.budget.workers, "cores": log.budget.cores},
         "stages": stages,
@@ -45,6 +46,12 @@ def build_report(log: RunLog, job: Job) -> Report:
 def report_outputs(log: RunLog, job: Job) -> Outputs:
     report = build_report(log, job)
     return {"report.json": json.dumps(report).encode(), "report.html": run_page(report).encode()}
+
+
+def source_names(log: RunLog, job: Job) -> list[str]:
+    """The Python functions take their sources beside the job, so only the download stage knows them."""
+    download = log.stages.get("download")
+    return download.facts.get("sources", job.sources) if download else job.sources
 
 
 def _settings(job: Job) -> dict[str, Any]:

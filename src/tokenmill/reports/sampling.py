@@ -13,7 +13,7 @@ from tokenmill.corpus.records import Shard
 from tokenmill.reports.measures import Excerpt, cut_at_space
 
 _BYTES_PER_SHARD = 64_000  # a larger sample comes from more shards
-_LEAST_SHARDS, _MOST_SHARDS = 2, 64
+_LEAST_SHARDS, _MOST_SHARDS = 4, 64
 _LEAST_DOCUMENTS = 100
 _LEAST_EXCERPT_BYTES = 1000
 _REACH = 32  # bytes read for each byte taken

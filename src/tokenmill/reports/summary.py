@@ -14,6 +14,8 @@ TASK_PARTS = ("read_seconds", "compute_seconds", "write_seconds")
 NO_ADVICE = "The measurements show nothing to change."
 _TIERS = {1: "compiled scanner", 2: "safe cuts", 3: "tokenizers on every document"}
 _LEAST_OTHER_SHARE = 0.02
+_LEAST_QUEUED_SHARE = 0.25
+_LEAST_QUEUED_SECONDS = 1
 
 
 def stage_named(report: Report, name: str) -> dict[str, Any] | None:
@@ -81,7 +83,8 @@ def _stage_cells(stage: dict[str, Any]) -> dict[str, str]:
 
 def notes(report: Report) -> list[tuple[str, str]]:
     """What the run did, as (subject, sentence)."""
-    return [note for find in (_rows, _tiers, _words, _quality, _tokens, _stragglers) for note in find(report)]
+    finders = (_rows, _tiers, _words, _quality, _tokens, _stragglers, _crowding)
+    return [note for find in finders for note in find(report)]
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
@@ -140,3 +143,10 @@ def _stragglers(report: Report) -> Iterator[tuple[str, str]]:
         if stage["stragglers"]:
             tasks = (f"{task['label']} ({format_seconds(task['wall_seconds'])})" for task in stage["stragglers"])
             yield "Stragglers", f"in {stage['name']}: {', '.join(tasks)}"
+
+
+def _crowding(report: Report) -> Iterator[tuple[str, str]]:
+    queued = sum(stage["queued_seconds"] for stage in report["stages"])
+    share = min(ratio(queued, sum(map(task_seconds, report["stages"]))), 1)
+    if queued >= _LEAST_QUEUED_SECONDS and share >= _LEAST_QUEUED_SHARE:
+        yield "Machine", f"busy, so tasks spent {format_share(share)} of their time waiting for a core"

@@ -1,10 +1,10 @@
 """The tables that close a command. Text goes in as `Text`, which rich never reads as markup."""
 
+import textwrap
 from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -27,7 +27,14 @@ def print_report(report: Report, console: Console | None = None) -> None:
         console.print()
         console.print(Text(f"Advice: {printable(advice['title'])}", "bold yellow"))
         for text in (advice["finding"], advice["remedy"]):
-            console.print(Padding(Text(printable(text), overflow="fold"), (0, 0, 0, 2), expand=False))
+            console.print(Text(_indented(printable(text), console.width)), soft_wrap=True)
+
+
+def _indented(text: str, width: int) -> str:
+    """Options and paths stay whole, so that they can be copied."""
+    return textwrap.fill(
+        text, width, initial_indent="  ", subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
 
 
 def print_warnings(report: Report) -> None:
