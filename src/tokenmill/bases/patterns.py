@@ -12,6 +12,10 @@ def _llama3_with(letter: str, number: str) -> str:
 
 
 LLAMA3 = _llama3_with(r"\p{L}", r"\p{N}{1,3}")
+# The same words as Llama 3's, in the spelling of GPT-4's cl100k_base.
+CL100K = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
 QWEN = _llama3_with(r"\p{L}", r"\p{N}")
 # Llama 3's, with marks counted as letters: a vowel sign stays in its word.
 MULTILINGUAL = _llama3_with(r"\p{L}\p{M}", r"\p{N}{1,3}")
