@@ -1,4 +1,4 @@
-"""Exports, read back by their published layouts."""
+"""Exports, read back by their published layouts, and by megatron-core and datatrove if those are installed."""
 
 import argparse
 import errno
@@ -7,10 +7,11 @@ import struct
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models
 
 import tokenmill
 from tests.loading.samples import BOS, EOS, numbered, write_dataset
-from tokenmill import TokenmillError
+from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.cli import export as command
 from tokenmill.encoding import export_formats
 from tokenmill.loading.documents import Documents
@@ -117,8 +118,68 @@ def test_a_new_export_replaces_all_files_of_the_last(tmp_path):
     dataset = write_dataset(tmp_path, documents, [])
     for size in (25, 200):
         files = tokenmill.export(dataset, out, format="llm.c", file_tokens=size)
-        assert {file.stat().st_size for file in files[:-1]} == {1024 + 2 * size} and set(files) == set(visible(out))
+        assert max(file.stat().st_size for file in files) <= 1024 + 2 * size and set(files) == set(visible(out))
         assert read_llmc(out, "train")[1] == documents
+
+
+def test_llmc_gets_no_small_last_file(tmp_path):
+    files = tokenmill.export(write_dataset(tmp_path, [[7] * 200]), tmp_path / "export", format="llm.c", file_tokens=100)
+    assert [np.fromfile(file, "<i4", 3)[2] for file in files] == [67, 67, 67]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "saved", "expected"),
+    [
+        ("tokenizer-9", {"out/tokenizer": 9}, "out/tokenizer"),
+        ("mine", {"mine": 9, "out/tokenizer": 9}, "mine"),
+        ("mine/tokenizer.json", {"mine": 9}, "mine"),
+        ("org/model", {"out/tokenizer": 8}, None),
+    ],
+)
+@pytest.mark.filterwarnings("error::tokenmill.TokenmillWarning")
+def test_nanotron_is_given_a_tokenizer_that_it_can_load(tmp_path, monkeypatch, recorded, saved, expected):
+    monkeypatch.chdir(tmp_path)
+    for folder, size in saved.items():
+        (tmp_path / folder).mkdir(parents=True)
+        Tokenizer(models.WordLevel({str(n): n for n in range(size)}, "0")).save(f"{folder}/tokenizer.json")
+    dataset = write_dataset(tmp_path / "out", [[7, 8]], tokenizer=recorded, vocab_size=9)
+    metadata = tokenmill.export(dataset, "export", format="nanotron")[-1]
+    assert metadata.read_text().split("|")[0] == (str((tmp_path / expected).resolve()) if expected else recorded)
+
+
+@pytest.mark.parametrize("recorded", ["the tokenizer", "/moved/away", "gone/tokenizer.json"])
+def test_a_tokenizer_that_nanotron_may_not_find_gets_a_warning(tmp_path, recorded):
+    with pytest.warns(TokenmillWarning, match="--tokenizer-name"):
+        tokenmill.export(write_dataset(tmp_path, [[7, 8]], tokenizer=recorded), tmp_path / "export", format="nanotron")
+
+
+@pytest.mark.parametrize("vocab_size", [2048, 70_000])
+def test_megatrons_own_reader_and_writer_agree(tmp_path, vocab_size):
+    megatron = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    documents = [*numbered(30), [vocab_size - 1]]
+    dataset = write_dataset(tmp_path, documents, dtype="int32", vocab_size=vocab_size)
+    files = tokenmill.export(dataset, tmp_path / "export", format="megatron")
+    reader = megatron.IndexedDataset(str(tmp_path / "export/train"))  # its arrays are valid only while it lives
+    assert [reader[number].tolist() for number in range(len(reader))] == documents
+    builder = megatron.IndexedDatasetBuilder(str(tmp_path / "own.bin"), megatron.DType.optimal_dtype(vocab_size))
+    for ids in documents:
+        builder.add_document(ids, [len(ids)])
+    builder.finalize(str(tmp_path / "own.idx"))
+    assert all(file.read_bytes() == (tmp_path / f"own{file.suffix}").read_bytes() for file in files)
+
+
+@pytest.mark.parametrize(("vocab_size", "token_size"), [(2048, 2), (70_000, 4)])
+def test_datatroves_own_reader_finds_the_tokens_and_the_documents(tmp_path, vocab_size, token_size):
+    datatrove = pytest.importorskip("datatrove.utils.dataset")
+    documents = [*numbered(30), [vocab_size - 1]]
+    dataset = write_dataset(tmp_path, documents, dtype="int32", vocab_size=vocab_size)
+    tokenmill.export(dataset, tmp_path / "export", format="nanotron")
+    tokens = [token for ids in documents for token in ids]
+    samples = datatrove.DatatroveFolderDataset(
+        str(tmp_path / "export/train"), len(tokens) - 1, token_size=token_size, return_positions=True
+    )
+    assert len(samples) == 1 and samples[0]["input_ids"].tolist() == tokens
+    assert samples[0]["positions"].tolist() == [position for ids in documents for position in range(len(ids))]
 
 
 def test_offsets_past_two_to_the_31_are_right(tmp_path):
@@ -128,10 +189,10 @@ def test_offsets_past_two_to_the_31_are_right(tmp_path):
     indexes = []
     for writer in (export_formats.Megatron, export_formats.Nanotron):
         indexes.append(io.BytesIO())
-        writer(documents, True, 1, None).write_index(indexes[-1], np.arange(20, dtype=np.uint32))
+        writer(documents, True, 1, "").write_index(indexes[-1], np.arange(20, dtype=np.uint32))
     assert megatron_index(indexes[0].getvalue()) == ("<i4", [size + 1] * 20, [4 * n * (size + 1) for n in range(20)])
     assert np.frombuffer(indexes[1].getvalue(), "<u8").tolist() == [n * (size + 1) for n in range(1, 21)]
-    assert len(export_formats.LlmC(documents, False, 2**31 - 1, None).names()) == 11
+    assert len(export_formats.LlmC(documents, False, 2**31 - 1, "").names()) == 11
 
 
 def test_a_file_of_the_users_is_never_replaced(tmp_path):

@@ -27,7 +27,12 @@ def numbers(batch):
 
 def write_dataset(out, train, validation=None, *, columns=None, dtype="uint16", **info):
     """OUT/dataset, in uneven files and chunks, with empty ones among them. `columns` go with the train split."""
-    info = {"tokenizer": "tiny", "vocab_size": VOCAB_SIZE, "eos_id": EOS, "special_ids": list(range(FIRST_ID))} | info
+    info = {
+        "tokenizer": "org/tiny",
+        "vocab_size": VOCAB_SIZE,
+        "eos_id": EOS,
+        "special_ids": list(range(FIRST_ID)),
+    } | info
     (out / "shards").mkdir(parents=True, exist_ok=True)
     splits = {"train": _write_shards(out / "shards/train", train, columns or {}, dtype)}
     if validation is not None:

@@ -14,6 +14,7 @@ from tests.loading.samples import numbered, numbers, write_dataset
 from tokenmill import TokenmillError, TokenmillWarning, data_loader
 from tokenmill.loading.options import Options
 from tokenmill.loading.plan import Plan
+from tokenmill.loading.steps import longest_first
 
 ROWS = 203
 SIZES = [{"batch_size": 8}, {"max_tokens": 240}]
@@ -79,6 +80,13 @@ def test_grouping_leaves_little_padding_and_no_trend(size, count):
     assert abs(np.corrcoef(widths, np.arange(len(steps)))[0, 1]) < 0.3
     assert np.array_equal(np.concatenate(list(plan.steps(0, len(steps) - 70))), np.concatenate(steps[-70:]))
     assert len(set(map(frozenset, steps)) & set(map(frozenset, plan.steps(1)))) < len(steps) / 2
+
+
+def test_sorting_by_blocks_equals_one_stable_sort(monkeypatch):
+    monkeypatch.setattr("tokenmill.loading.steps._BLOCK", 16)
+    lengths = np.random.RandomState(0).randint(1, 30, 203).astype(np.uint8)
+    rows, _ = longest_first(lengths, Options(max_tokens=64), 1)
+    assert rows.tolist() == sorted(range(203), key=lambda row: -int(lengths[row]))
 
 
 def test_the_order_is_the_one_that_saved_states_refer_to():
@@ -236,6 +244,21 @@ def test_workers_give_each_batch_once_and_reshuffle(dataset, persistent):
     for number in range(2):
         loader.set_epoch(number)
         assert epoch(wrapped) == epoch(reference)
+
+
+@pytest.mark.parametrize("taken", [1, 4, 6, 7])
+def test_batches_that_workers_prefetched_are_not_skipped_on_resume(dataset, taken):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def wrapped():
+        loader = data_loader(dataset, batch_size=32)
+        loader.set_epoch(1)
+        return stateful.StatefulDataLoader(loader, batch_size=None, num_workers=2)
+
+    first, resumed = wrapped(), wrapped()
+    before = epoch(islice(first, taken))
+    resumed.load_state_dict(first.state_dict())
+    assert before + epoch(resumed) == epoch(wrapped())
 
 
 @pytest.mark.filterwarnings("error::tokenmill.TokenmillWarning")

@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shuffle", action="store_true", help="shuffle the documents of the train split")
     add("--seed", type=int, metavar="N", help="the seed of the shuffle, which it implies (default: 0)")
     add("--add-eos", action="store_true", help="end each document with EOS, unless the dataset does already")
-    add("--file-tokens", type=int, metavar="N", help="for llm.c: the tokens in one file (default: 100 million)")
-    add("--tokenizer-name", metavar="NAME", help="for nanotron: the tokenizer's name in the training configuration")
+    add("--file-tokens", type=int, metavar="N", help="for llm.c: the most tokens in one file (default: 100 million)")
+    add("--tokenizer-name", metavar="NAME", help="for nanotron: the Hub id or folder to load the tokenizer from")
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,9 @@
 """A dataset in the formats of other training programs."""
 
 import os
+import re
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +11,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from tokenmill.encoding.export_formats import LLMC_FILE_TOKENS, LlmC, Megatron, Nanotron, Writer
-from tokenmill.errors import TokenmillError
+from tokenmill.encoding.store import read_info
+from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.loading.documents import Documents, find_dataset, split_names
 from tokenmill.loading.options import whole_number
 from tokenmill.loading.shuffling import indices, permutation
@@ -39,16 +42,18 @@ def export(
         format: "megatron", "nanotron" (or "datatrove") or "llm.c".
         shuffle: Shuffle the documents of the train split, by `seed`.
         add_eos: End each document with EOS, unless the dataset does already. For llm.c, EOS always comes before it.
-        file_tokens: For llm.c, the tokens in one file. Default: 100 million.
-        tokenizer_name: For nanotron, the tokenizer's name in the training configuration.
+        file_tokens: For llm.c, the most tokens in one file. Default: 100 million.
+        tokenizer_name: For nanotron, the Hub id or folder from which it is to load the tokenizer.
     """
     kind = _checked_format(format, file_tokens, tokenizer_name)
     seed, dataset_dir, out = whole_number("seed", seed), find_dataset(dataset_dir), Path(out).expanduser()
+    if kind == "nanotron" and not tokenizer_name:
+        tokenizer_name = _loadable_tokenizer(dataset_dir)
     writers = []
     for split in split_names(dataset_dir):
         documents = Documents(dataset_dir, split)
         if len(documents):  # the readers cannot map an empty file
-            writers.append(_WRITERS[kind](documents, add_eos, file_tokens or LLMC_FILE_TOKENS, tokenizer_name))
+            writers.append(_WRITERS[kind](documents, add_eos, file_tokens or LLMC_FILE_TOKENS, tokenizer_name or ""))
     if not writers:
         raise TokenmillError(f"{dataset_dir} has no documents to export. Tokenize some text first.")
     names = [name for writer in writers for name in writer.names()]
@@ -72,6 +77,32 @@ def _checked_format(format: str, file_tokens: int | None, tokenizer_name: str | 
     if file_tokens is not None and whole_number("file_tokens", file_tokens, least=1) >= 2**31:
         raise TokenmillError(f"An llm.c file holds at most {2**31 - 1:,} tokens. Lower file_tokens.")
     return kind
+
+
+def _loadable_tokenizer(dataset_dir: Path) -> str:
+    """nanotron hands this name to `AutoTokenizer`, and sizes the model by what that loads."""
+    info = read_info(dataset_dir)
+    named = Path(os.path.expanduser(info.tokenizer))
+    for folder in (named.parent if named.suffix == ".json" else named, dataset_dir.parent / "tokenizer"):
+        if _vocab_size(folder / "tokenizer.json") == info.vocab_size:
+            return str(folder.resolve())
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.json)", info.tokenizer):  # not like a Hub id
+        warnings.warn(
+            f'nanotron will load the tokenizer "{info.tokenizer}", and there is no such folder. '
+            "Unless that is its Hub id, export again with --tokenizer-name.",
+            TokenmillWarning,
+            stacklevel=3,
+        )
+    return info.tokenizer
+
+
+def _vocab_size(path: Path) -> int | None:
+    from tokenizers import Tokenizer
+
+    try:
+        return max(Tokenizer.from_file(str(path)).get_vocab().values()) + 1
+    except Exception:  # tokenizers raises nothing narrower
+        return None
 
 
 @contextmanager

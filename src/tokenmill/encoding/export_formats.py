@@ -20,9 +20,9 @@ _BLOCK_TOKENS = 1 << 20
 class Writer(ABC):
     """Writes one split. A document goes out as `before`, its ids without the last `trimmed`, and `after`."""
 
-    def __init__(self, documents: Documents, add_eos: bool, file_tokens: int, tokenizer_name: str | None) -> None:
+    def __init__(self, documents: Documents, add_eos: bool, file_tokens: int, tokenizer_name: str) -> None:
         self.documents, self.info, self.split = documents, documents.info, documents.folder.name
-        self.file_tokens, self.tokenizer_name = file_tokens, tokenizer_name or self.info.tokenizer
+        self.file_tokens, self.tokenizer_name = file_tokens, tokenizer_name
         self.before, self.trimmed, self.after = self.markers(add_eos)
         self._added = len(self.before) - self.trimmed + len(self.after)
         self.tokens = int(documents.lengths.sum(dtype=np.int64)) + self._added * len(documents)
@@ -54,17 +54,18 @@ class Writer(ABC):
             total = int(ends[-1])
 
     def token_blocks(self, order: np.ndarray) -> Iterator[np.ndarray]:
-        before, after = np.array(self.before, self.dtype), np.array(self.after, self.dtype)
+        stored = self.documents.dtype
+        before, after = np.array(self.before, stored).data, np.array(self.after, stored).data
         for start in range(0, len(order), _BLOCK_DOCUMENTS):
             documents = order[start : start + _BLOCK_DOCUMENTS]
             lengths = self.documents.lengths[documents].astype(np.int64) - self.trimmed
-            slices = self.documents.slices(documents, 0, lengths)
+            slices = self.documents.slices(documents, np.zeros_like(lengths), lengths)
             cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // _BLOCK_TOKENS)) + 1
             for first, stop in pairwise([0, *cuts, len(slices)]):
                 parts = slices[first:stop]
                 if self.before or self.after:
                     parts = [part for ids in parts for part in (before, ids, after) if len(part)]
-                yield np.concatenate(parts, dtype=self.dtype, casting="unsafe")
+                yield np.frombuffer(b"".join(parts), stored).astype(self.dtype, copy=False)
 
     def write_tokens(self, path: Path, order: np.ndarray) -> None:
         with open(path, "wb") as file:
@@ -119,7 +120,10 @@ class Nanotron(Writer):
 
 
 class LlmC(Writer):
-    """Files of `file_tokens` each. A document may go on in the next file."""
+    """Files of at most `file_tokens`. A document may go on in the next file.
+
+    The files have one size, since llm.c stops at a file too small for one step, as a remainder might be.
+    """
 
     def markers(self, add_eos: bool) -> tuple[list[int], int, list[int]]:
         """One EOS before each document: moved from its end, and not added where BOS is that token."""
@@ -130,9 +134,10 @@ class LlmC(Writer):
         return [f"{self.split}_{number:06}.bin" for number in range(-(-self.tokens // self.file_tokens))]
 
     def write(self, folder: Path, order: np.ndarray) -> None:
-        blocks, block = self.token_blocks(order), np.empty(0, self.dtype)
-        for number, name in enumerate(self.names()):
-            missing = min(self.file_tokens, self.tokens - number * self.file_tokens)
+        blocks, block, names = self.token_blocks(order), np.empty(0, self.dtype), self.names()
+        each, over = divmod(self.tokens, len(names))
+        for number, name in enumerate(names):
+            missing = each + (number < over)
             header = np.zeros(256, "<i4")
             header[:3] = (20240520, 1, missing) if self.dtype.itemsize == 2 else (20240801, 7, missing)
             with open(folder / name, "wb") as file:

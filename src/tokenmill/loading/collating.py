@@ -30,29 +30,33 @@ class Collator:
         lengths = pieces.sizes + (len(prefix) + len(suffix))
         multiple = self._options.pad_to_multiple_of
         width = -(-int(lengths.max()) // multiple) * multiple
-        margins = width - lengths if self._pad_left else np.zeros_like(lengths)
-        ids = np.full((len(lengths), width), self._pad_id, np.int64)
-        bodies = np.arange(0, ids.size, width) + margins + len(prefix)
-        self._copy(pieces, ids.reshape(-1), bodies)
+        margins = width - lengths if self._pad_left else 0
+        shape = (len(lengths), width)
+        bodies = np.arange(0, shape[0] * width, width) + (margins + len(prefix))
+        ids = self._gathered(pieces, bodies, shape[0] * width).reshape(shape)
         for offset, marker in enumerate(prefix, -len(prefix)):
             ids.put(bodies + offset, marker)
         for offset, marker in enumerate(suffix):
             ids.put(bodies + pieces.sizes + offset, marker)
-        real = _spans(margins, lengths, width)  # by length, not by id: the pad token may be a real EOS too
-        batch: Batch = {"input_ids": ids, "attention_mask": real.astype(np.int64)}
+        # By length, not by id: the pad token may be a real EOS too. Rows are alike, so few columns have padding.
+        shortest = int(lengths.min())
+        is_padding = np.arange(shortest, width) >= lengths[:, None]
+        mask = np.ones(shape, np.int64)
+        (mask[:, ::-1] if self._pad_left else mask)[:, shortest:][is_padding] = 0
+        batch: Batch = {"input_ids": ids, "attention_mask": mask}
         if self._masker:
-            in_body = _spans(margins + len(prefix), pieces.sizes, width)
+            in_body = _spans(bodies % width, pieces.sizes, width)
             batch["labels"] = self._masker.mask(ids, in_body, random_stream(*key, "mask"))
         elif self._options.objective == "causal":
-            batch["labels"] = np.where(real, ids, IGNORED)
+            batch["labels"] = labels = ids.copy()
+            labels[:, shortest:][is_padding] = IGNORED
         return self._with_columns(batch, pieces.documents)
 
     def packed(self, pieces: Pieces, width: int) -> Batch:
         """The pieces end to end. transformers keeps them apart only with no attention mask and no cache."""
         tokens = int(pieces.sizes.sum())
-        ids = np.full(-(-tokens // width) * width, self._pad_id, np.int64)
         starts = np.cumsum(pieces.sizes) - pieces.sizes
-        self._copy(pieces, ids, starts)
+        ids = self._gathered(pieces, starts, -(-tokens // width) * width)
         # What is left of the last row counts as one more document.
         origins = np.repeat(np.append(starts, tokens), np.append(pieces.sizes, len(ids) - tokens))
         arrays = {"input_ids": ids, "position_ids": np.arange(len(ids)) - origins}
@@ -61,15 +65,19 @@ class Collator:
             labels[starts] = labels[tokens:] = IGNORED
         return {**{name: array.reshape(-1, width) for name, array in arrays.items()}, "use_cache": False}
 
-    def _copy(self, pieces: Pieces, target: np.ndarray, positions: np.ndarray) -> None:
+    def _gathered(self, pieces: Pieces, positions: np.ndarray, size: int) -> np.ndarray:
+        """`size` ids: the pieces at `positions`, and padding between them."""
+        target = np.full(size, self._pad_id, self._documents.dtype)
         stops = pieces.starts + pieces.sizes
         if self._options.add_eos:
             stored = self._documents.lengths[pieces.documents]
             target[(positions + pieces.sizes - 1)[stops > stored]] = self._info.eos_id
             stops = np.minimum(stops, stored)
         slices = self._documents.slices(pieces.documents, pieces.starts, stops)
+        view = target.data
         for position, ids in zip(positions.tolist(), slices, strict=True):
-            target[position : position + len(ids)] = ids
+            view[position : position + len(ids)] = ids
+        return target.astype(np.int64, copy=False)
 
     def _with_columns(self, batch: Batch, documents: np.ndarray) -> Batch:
         for name, dtype in self._columns.items():

@@ -55,8 +55,10 @@ class Documents:
         self.fingerprint = make_key([file.name for file in files])[:16]  # the names are content hashes
         self._chunks = [chunk for file in files for chunk in _mapped_chunks(file) if chunk.num_rows]
         columns = [chunk.column("input_ids") for chunk in self._chunks]
-        self._ids = [column.values.to_numpy() for column in columns]
-        self._offsets = [column.offsets.to_numpy() for column in columns]
+        # A memoryview is sliced and indexed several times faster than an array.
+        self._ids = [column.values.to_numpy().data for column in columns]
+        self._offsets = [column.offsets.to_numpy().data for column in columns]
+        self.dtype = np.dtype(self._ids[0].format if columns else np.int64)
         self._firsts = np.cumsum([0, *map(len, columns)])
         self.lengths = np.empty(self._firsts[-1], np.uint32)
         for first, offsets in zip(self._firsts, self._offsets, strict=False):
@@ -73,12 +75,13 @@ class Documents:
     def has_nulls(self, column: str) -> bool:
         return any(chunk.column(column).null_count for chunk in self._chunks)
 
-    def slices(self, documents: np.ndarray, starts: np.ndarray | int, stops: np.ndarray) -> list[np.ndarray]:
+    def slices(self, documents: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[memoryview]:
         """Views of the ids from `starts` to `stops` of each of `documents`."""
-        chunks, rows = self._locate(documents)
-        origins = np.array([self._offsets[chunk][row] for chunk, row in zip(chunks, rows, strict=True)], np.int64)
-        spans = zip(chunks, (origins + starts).tolist(), (origins + stops).tolist(), strict=True)
-        return [self._ids[chunk][start:stop] for chunk, start, stop in spans]
+        ids, offsets = self._ids, self._offsets
+        spans = zip(*self._locate(documents), starts.tolist(), stops.tolist(), strict=True)
+        return [
+            ids[chunk][(origin := offsets[chunk][row]) + start : origin + stop] for chunk, row, start, stop in spans
+        ]
 
     def values(self, column: str, documents: np.ndarray) -> list[Any]:
         return [self._chunks[chunk][column][row].as_py() for chunk, row in zip(*self._locate(documents), strict=True)]

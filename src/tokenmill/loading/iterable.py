@@ -80,8 +80,10 @@ class Loader(IterableDataset):
             _warn("Inside a DataLoader's workers, every epoch has the same order unless you call loader.set_epoch.")
         steps = len(self._epochs.bounds(place.world_size, start.epoch, start.legs)) - 1
         batches = self._epochs.batches(place, start.epoch, start.step + offset, stride, start.legs)
-        for step, batch in enumerate(batches, start.step + 1):
-            self._position = Position(start.epoch, step, step == steps, place.world_size, start.legs)
+        for taken, batch in enumerate(batches, 1):
+            # A worker counts whole rounds of all workers. It must not resume in the next epoch while others have more.
+            step = start.step + taken * stride
+            self._position = Position(start.epoch, step, step == steps and stride == 1, place.world_size, start.legs)
             yield {name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in batch.items()}
         if self._position.epoch == start.epoch:
             self._position = replace(self._position, finished=True)

@@ -33,19 +33,33 @@ def bounds_in_order(lengths: np.ndarray, options: Options, world_size: int) -> n
 
 def longest_first(lengths: np.ndarray, options: Options, world_size: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows sorted by falling length, and the bounds that fill each step up to `max_tokens` on each rank."""
-    longest, row_bits = int(lengths.max(initial=0)), len(lengths).bit_length()
-    keys = np.arange(len(lengths))  # length and row in one number sort in place, in half the memory of an argsort
-    for start in range(0, len(keys), _BLOCK):
-        keys[start : start + _BLOCK] |= (longest - lengths[start : start + _BLOCK].astype(np.int64)) << row_bits
-    keys.sort()
+    blocks = [lengths[start : start + _BLOCK] for start in range(0, len(lengths), _BLOCK)]
+    longest = int(lengths.max(initial=0))
+    counts = np.zeros(longest + 1, np.int64)  # by how much shorter than the longest a row is
+    for block in blocks:
+        counts += np.bincount(longest - block, minlength=len(counts))
+    ends = np.cumsum(counts)
     starts, position = [], 0
-    while position < len(keys):
-        shortfall = int(keys[position]) >> row_bits
-        step_rows = int(_capacity(np.int64(longest - shortfall), options)) * world_size
-        starts.append(np.arange(position, keys.searchsorted((shortfall + 1) << row_bits), step_rows))
+    while position < len(lengths):
+        shortfall = ends.searchsorted(position, "right")
+        step_rows = int(_capacity(longest - shortfall, options)) * world_size
+        starts.append(np.arange(position, ends[shortfall], step_rows))
         position = int(starts[-1][-1]) + step_rows
-    keys &= (1 << row_bits) - 1
-    return keys.astype(index_type(len(keys))), np.concatenate([*starts, [len(keys)]])
+    return _counting_sort(blocks, longest, ends - counts), np.concatenate([*starts, [len(lengths)]])
+
+
+def _counting_sort(blocks: list[np.ndarray], longest: int, next_places: np.ndarray) -> np.ndarray:
+    """Needs no memory but its result: a third of what an argsort of all rows takes."""
+    total = sum(map(len, blocks))
+    rows = np.empty(total, index_type(total))
+    for number, block in enumerate(blocks):
+        shortfalls = longest - block
+        order = shortfalls.argsort(kind="stable")
+        counts = np.bincount(shortfalls, minlength=len(next_places))
+        places = np.repeat(next_places - (np.cumsum(counts) - counts), counts) + np.arange(len(block))
+        rows[places] = order + number * _BLOCK
+        next_places += counts
+    return rows
 
 
 def _capacity(widths: np.ndarray | np.integer, options: Options) -> np.ndarray:
