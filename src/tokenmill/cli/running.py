@@ -5,27 +5,34 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tokenmill.cli.server import SERVER_BYTES, check_answers, own_server, running_ui, use_server, users_api
+from tokenmill.cli.warming import warm_up
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
 from tokenmill.tasks.telemetry import default_environment
 
 if TYPE_CHECKING:
-    from tokenmill.flows.plan import Plan
     from tokenmill.flows.session import Caller
 
 _CLIENT_DEFAULTS = {
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # the terminal is ours; the logs still go to the server
     "PREFECT_LOGGING_TO_API_BATCH_INTERVAL": "0.5",
 }
-_RECORDING_SECONDS = 30
-_RECORDING_SECONDS_AFTER_FAILURE = 1.5
+# How long to wait for a server that records nothing new.
+_PATIENCE_SECONDS = 30
+_PATIENCE_SECONDS_AFTER_FAILURE = 2
+
+
+def configure_prefect() -> None:
+    """Prefect reads these settings when it is imported."""
+    default_environment(_CLIENT_DEFAULTS)
 
 
 def run_flow(name: str, job: Job) -> None:
-    default_environment(_CLIENT_DEFAULTS)
+    configure_prefect()
     with ExitStack() as stack:
         api = users_api()
         ui = None if api else running_ui()
@@ -41,16 +48,18 @@ def run_flow(name: str, job: Job) -> None:
 
                 plan = make_plan(name, job, SERVER_BYTES if server else 0)
                 with listener.waiting("Loading Prefect"):
+                    import prefect.flow_engine
+                    import prefect.task_engine  # noqa: F401
+
                     from tokenmill.flows import pipeline
                     from tokenmill.flows.session import Caller
             if api:
                 check_answers(api)
-            if plan.base and not job.dask:
-                with listener.waiting("Loading the kernels (the first run compiles them)"):
-                    _warm_up(plan)
+            warm_up(plan, listener)
             if server:
                 task = "Creating Prefect's database (only once)" if server.is_new else "Starting a Prefect server"
                 with listener.waiting(f"{task}; a running `tokenmill ui` saves this wait"):
+                    _import_ahead()
                     server.wait_until_ready()
             caller = Caller(plan, listener)
             stack.enter_context(_recorded(caller, wait=server is not None))
@@ -70,16 +79,11 @@ def _no_collections() -> Iterator[None]:
         gc.enable()
 
 
-def _warm_up(plan: "Plan") -> None:
-    from tokenmill.encoding import stage as encoding
-    from tokenmill.training import stage as training
-    from tokenmill.words import stage as words
-
-    if plan.learns:
-        words.warm_up(plan.tokenizer)
-        training.warm_up(plan.tokenizer)
-    if plan.tokenizes:
-        encoding.warm_up(plan.tokenizer)
+def _import_ahead() -> None:
+    """What most first tasks would import. The server takes longer than we do, so here it costs no time."""
+    with _no_collections():
+        for name in ("duckdb", "pyarrow.compute", "pandas"):
+            import_module(name)
 
 
 @contextmanager
@@ -103,23 +107,27 @@ def _recorded(caller: "Caller", wait: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        deadline = time.monotonic() + (_RECORDING_SECONDS if caller.report else _RECORDING_SECONDS_AFTER_FAILURE)
+        patience = _PATIENCE_SECONDS if caller.report else _PATIENCE_SECONDS_AFTER_FAILURE
         with suppress(Exception):  # the outcome of the run stands, whatever became of the server
-            EventsWorker.drain_all(timeout=deadline - time.monotonic())
-            APILogWorker.drain_all(timeout=max(deadline - time.monotonic(), 0.5))
-            while wait and _finished_tasks(caller) < caller.tasks and time.monotonic() < deadline:
-                time.sleep(0.1)
+            EventsWorker.drain_all(timeout=patience)
+            APILogWorker.drain_all(timeout=patience)
+            if wait:
+                _wait_for_tasks(caller, patience)
 
 
-def _finished_tasks(caller: "Caller") -> int:
+def _wait_for_tasks(caller: "Caller", patience: float) -> None:
     from prefect import get_client
 
     finished = {
         "flow_runs": {"id": {"any_": [caller.flow_run_id]}},
         "task_runs": {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]}}},
     }
+    recorded, last_news = 0, time.monotonic()
     with get_client(sync_client=True) as client:
-        return client.request("POST", "/task_runs/count", json=finished).json()
+        while recorded < caller.tasks and time.monotonic() - last_news < patience:
+            time.sleep(0.05)
+            if (count := client.request("POST", "/task_runs/count", json=finished).json()) > recorded:
+                recorded, last_news = count, time.monotonic()
 
 
 def _print_outcome(caller: "Caller", job: Job, ui: str | None) -> None:
@@ -129,5 +137,6 @@ def _print_outcome(caller: "Caller", job: Job, ui: str | None) -> None:
     assert caller.report
     print_report(caller.report)
     print(f"\nResults: {printable(job.out)}")
-    print(f"In Prefect: {ui}/runs/flow-run/{caller.flow_run_id}" if ui else "", end="\n" if ui else "")
+    if ui:
+        print(f"In Prefect: {ui}/v2/runs/flow-run/{caller.flow_run_id}")
     sys.stdout.flush()

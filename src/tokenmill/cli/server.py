@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -27,11 +28,17 @@ _SERVER_DEFAULTS = {
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "200",
     "PREFECT_SERVER_UI_API_URL": "/api",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "PY_KEY_VALUE_DISABLE_BEARTYPE": "true",  # a dependency of Prefect would add type checks to itself at each start
 }
+# A temporary server records runs, logs and artifacts. All else would only delay the run.
 _TEMPORARY_DEFAULTS = {
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
 }
+# Settings that would tie our server to the database or the queues of the user's own.
+_FOREIGN = re.compile(r"PREFECT_(PROFILE|\w*(DATABASE|DOCKET|MESSAGING|_CAUSAL_ORDERING|_LEASE_STORAGE))")
 
 
 def prefect_home() -> Path:
@@ -59,8 +66,7 @@ def own_server(temporary: bool, port: int = 0) -> Iterator[OwnServer]:
     folder = history_folder()
     settings = _SERVER_DEFAULTS | (_TEMPORARY_DEFAULTS if temporary else {})
     settings["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
-    inherited = {name: value for name, value in os.environ.items() if "DATABASE_CONNECTION_URL" not in name}
-    inherited.pop("PREFECT_PROFILE", None)
+    inherited = {name: value for name, value in os.environ.items() if not _FOREIGN.match(name)}
     is_new = not (folder / "prefect-version").exists()
     with explain_os_errors(folder, "PREFECT_HOME"):
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 _SHUTDOWN_SECONDS = 5
+_USED_BY_RUNS = ("/flows", "/flow_runs", "/task_runs", "/logs", "/artifacts", "/events")
 
 
 class Lifeline:
@@ -59,10 +60,12 @@ def _tell(line: str) -> None:
 
 async def _serve(listener: socket.socket, lifeline: Lifeline, temporary: bool) -> None:
     import uvicorn
-    from prefect.server.api.server import create_app
+    from prefect.server.api import server as api
 
     await _prepare_database(Path(os.environ["PREFECT_HOME"]), lifeline)
-    app = create_app(ephemeral=temporary, final=False)
+    # A request builds every router that comes before its own.
+    api.API_ROUTERS = tuple(sorted(api.API_ROUTERS, key=lambda router: router.prefix not in _USED_BY_RUNS))  # type: ignore[assignment]
+    app = api.create_app(ephemeral=temporary, final=False)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=1))
     lifeline.server = server
     serving = asyncio.create_task(server.serve([listener]))

@@ -92,13 +92,17 @@ class Run:
     def execute(self, steps: Sequence[Step]) -> list[Record]:
         """Complete the steps in parallel, inside their stage. The records come in the order of the steps."""
         finished: dict[int, Record] = {}
+        # The largest go first, so that the workers end at about the same time.
+        order = sorted(range(len(steps)), key=lambda index: -steps[index].size)
 
-        def done(index: int, record: Record) -> None:
+        def done(turn: int, record: Record) -> None:
+            index = order[turn]
             finished[index] = record
             self._listener.step_finished(steps[index], record)
 
         self._listener.planned(steps)
-        self._executor(self.workspace, steps, self.budget.workers, Watch(self._listener.advanced), done)
+        queue = [steps[index] for index in order]
+        self._executor(self.workspace, queue, self.budget.workers, Watch(self._listener.advanced), done)
         records = [finished[index] for index in range(len(steps))]
         for record in records:
             stage = self.log.stages[record.stage]
