@@ -12,7 +12,7 @@ from tokenmill.corpus.reading import ShardReader
 from tokenmill.corpus.selection import select_documents
 from tokenmill.job import make_job
 from tokenmill.reports import quality
-from tokenmill.reports.comparison import provenance, verdict
+from tokenmill.reports.comparison import provenance, short_names, verdict
 from tokenmill.reports.measures import Excerpt, Judge
 from tokenmill.reports.report import report_outputs
 from tokenmill.reports.sampling import sample_documents, spread_shards
@@ -121,6 +121,11 @@ def test_each_source_and_size_reaches_the_page(run, tmp_path):
     assert "(257) needs 25.0% fewer tokens than" in verdict(result)
     page = report_outputs(run.log, job)["report.html"].decode()
     assert "Compression against size" in page and page.count("<circle") == 6
+
+
+def test_short_names_still_tell_tokenizers_apart():
+    names = ["openai-community/gpt2", "a/model", "b/model", "out/tokenizer"]
+    assert short_names({"tokenizers": [{"name": name} for name in names]}) == ["gpt2", *names[1:]]
 
 
 def test_many_sources_are_judged_as_one(run, tmp_path):

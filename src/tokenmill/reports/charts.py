@@ -111,7 +111,7 @@ class Point(NamedTuple):
 def compression(series: Sequence[Sequence[Point]]) -> Markup:
     """Bytes per token against vocabulary size, on a logarithmic axis. It needs two sizes at least."""
     height, top, margin = 320, 30, 40
-    bottom = height - _AXIS_HEIGHT - 20
+    bottom = height - _AXIS_HEIGHT - 30
     sizes = sorted({point.size for point in series[0]})
     values = [point.value for points in series for point in points]
     step = _round_step(max(max(values) - min(values), 0.2) / 6)
@@ -123,18 +123,23 @@ def compression(series: Sequence[Sequence[Point]]) -> Markup:
         return bottom - (value / step - low) / (high - low) * (bottom - top)
 
     marks: list[Content] = [
-        _label("bytes per token", _LEFT - 40, 12, "start"),
+        _label("bytes per token", _LEFT, 12, "start"),
         _label("vocabulary size", (_WIDTH + _LEFT) / 2, height - 4),
     ]
     for tick in (index * step for index in range(low, high + 1)):
         marks += [_rule(_LEFT, y(tick), _WIDTH - _RIGHT, y(tick)), _label(f"{tick:g}", _LEFT - 12, y(tick) + 4, "end")]
     labelled = -math.inf
     for size, x in xs.items():
-        if x - labelled >= 56:  # room for a label
-            marks.append(_label(f"{size:,}", x, bottom + 20))
+        if x - labelled >= 104:  # room for a label, on a phone too
+            marks.append(_label(f"{size:,}", x, bottom + 24))
             labelled = x
     for points, colour in zip(series, SERIES, strict=False):
         marks += _curves(sorted((xs[point.size], y(point.value), point) for point in points), colour)
+    if len({point.pipeline for point in series[0]}) > 1:  # sizes alone would not tell whose a point is
+        for point in series[0]:
+            x = xs[point.size]
+            anchor, shift = ("start", 10) if x < _WIDTH * 0.75 else ("end", -10)
+            marks.append(tag("g", _label(point.name, x + shift, y(point.value) - 7, anchor), class_="point-name"))
     return _svg("Bytes per token against vocabulary size", height, marks)
 
 

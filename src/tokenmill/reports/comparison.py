@@ -1,5 +1,6 @@
 """Judged tokenizers in words and table cells, for the terminal and the page alike."""
 
+from pathlib import PurePath
 from typing import Any
 
 from tokenmill.reports.wording import counted, format_share, shorten
@@ -18,6 +19,7 @@ MEASURES = {
 }
 MEASURE_COLUMNS = (*list(MEASURES)[:-1], "Length p50", "Length p90", "Length p99")
 _LOSSY_UNKNOWN_SHARE = 0.01
+_TELLING_NOTHING = ("", "tokenizer", "tokenizer.json")
 
 
 def is_lossy(measures: dict[str, Any]) -> bool:
@@ -66,6 +68,16 @@ def groups(quality: Quality) -> list[tuple[str, str, list[dict[str, Any]]]]:
 
 def tokenizer_names(quality: Quality) -> list[str]:
     return [f"{shorten(tokenizer['name'], 32)} ({tokenizer['vocab_size']:,})" for tokenizer in quality["tokenizers"]]
+
+
+def short_names(quality: Quality) -> list[str]:
+    """The last part of each path or Hub id, where that tells the tokenizers apart."""
+    names = [tokenizer["name"] for tokenizer in quality["tokenizers"]]
+    tails = [PurePath(name).name for name in names]
+    return [
+        shorten(tail if tails.count(tail) == 1 and tail not in _TELLING_NOTHING else name, 24)
+        for name, tail in zip(names, tails, strict=True)
+    ]
 
 
 def measure_cells(measures: dict[str, Any]) -> list[str]:

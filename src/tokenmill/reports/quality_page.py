@@ -12,6 +12,7 @@ from tokenmill.reports.comparison import (
     is_lossy,
     measure_cells,
     provenance,
+    short_names,
     tokenizer_names,
     verdict,
 )
@@ -63,7 +64,7 @@ def _compression(quality: Quality) -> Markup | None:
     tokenizers = quality["tokenizers"]
     if len({tokenizer["vocab_size"] for tokenizer in tokenizers}) < 2:
         return None
-    names = tokenizer_names(quality)
+    names = short_names(quality)
     series = [
         [
             charts.Point(name, tokenizer["pipeline"], tokenizer["vocab_size"], measures["bytes_per_token"])

@@ -8,9 +8,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tokenmill.reports.comparison import MEASURE_COLUMNS, Quality, groups, measure_cells, provenance, verdict
+from tokenmill.reports.comparison import (
+    MEASURE_COLUMNS,
+    Quality,
+    groups,
+    measure_cells,
+    provenance,
+    short_names,
+    verdict,
+)
 from tokenmill.reports.summary import STAGE_COLUMNS, Report, headline, notes, stage_rows
-from tokenmill.reports.wording import printable, shorten
+from tokenmill.reports.wording import printable
 
 _LOG_WIDTH = 120
 
@@ -46,7 +54,7 @@ def print_warnings(report: Report) -> None:
 def print_comparison(quality: Quality, console: Console | None = None) -> None:
     """A column for each tokenizer, so that a narrow terminal holds every measure."""
     console = console or _stdout()
-    names = [shorten(tokenizer["name"], 24) for tokenizer in quality["tokenizers"]]
+    names = short_names(quality)
     sizes = [f"{tokenizer['vocab_size']:,}" for tokenizer in quality["tokenizers"]]
     for source, extent, group in groups(quality):
         console.print(Text.assemble((printable(source), "bold"), (f"  {extent}", "dim")), soft_wrap=True)

@@ -57,7 +57,7 @@ def legend(entries: Iterable[tuple[str, str]]) -> Markup:
 
 
 def chart(svg: Markup) -> Markup:
-    return tag("div", svg, class_="chart scroll")
+    return tag("div", svg, class_="chart")
 
 
 def definitions(entries: Iterable[tuple[str, str]]) -> Markup:
