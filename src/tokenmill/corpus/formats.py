@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tokenmill.errors import TokenmillError
 
@@ -48,10 +49,15 @@ class Format:
 
 def format_of(name: str, forced: str = "auto") -> Format:
     """`forced` overrules the name, except for compression and archives."""
-    suffixes = name.rpartition("/")[2].lower().split(".")[1:]
-    if suffixes and suffixes[-1] in _COMPRESSED_TARS:
+    return _format_of(name.rpartition("/")[2].partition(".")[2], forced)
+
+
+@lru_cache(maxsize=256)
+def _format_of(ending: str, forced: str) -> Format:
+    suffixes = ending.lower().split(".")
+    if suffixes[-1] in _COMPRESSED_TARS:
         return Format("tar", _COMPRESSED_TARS[suffixes[-1]])
-    compression = _COMPRESSIONS[suffixes.pop()] if suffixes and suffixes[-1] in _COMPRESSIONS else None
+    compression = _COMPRESSIONS[suffixes.pop()] if suffixes[-1] in _COMPRESSIONS else None
     kind = _KINDS.get(suffixes[-1]) if suffixes else None
     return Format(kind if forced == "auto" or kind in ARCHIVES else forced, compression)
 

@@ -40,8 +40,8 @@ def open_piece(piece: Piece, settings: SelectSettings, observer: Observer, posit
     input = Input(file.name, partial(open, file.path, "rb"), settings, observer, path=file.path, piece=position)
     format = format_of(file.path.name, settings.format)
     if file.size < SMALL_FILE_BYTES:
-        input.head = read_small(file)
-        input.open = partial(io.BytesIO, input.head)
+        input.content = read_small(file)
+        input.open = partial(io.BytesIO, input.content)
     input = identify(input, format)
     input.start, input.end = piece.start, piece.end
     return input

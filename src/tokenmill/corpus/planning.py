@@ -9,24 +9,24 @@ import pyarrow as pa
 import xxhash
 
 from tokenmill.corpus.columns import choose_typed
-from tokenmill.corpus.fingerprints import hash_files
+from tokenmill.corpus.fingerprints import Hasher
 from tokenmill.corpus.formats import format_of
-from tokenmill.corpus.pieces import READERS, Piece, decoded, open_piece
+from tokenmill.corpus.pieces import READERS, SMALL_FILE_BYTES, Piece, decoded, open_piece
 from tokenmill.corpus.readers import parquet
 from tokenmill.corpus.readers.archives import zip_members
 from tokenmill.corpus.readers.inputs import Input, Observer, explain_damage
 from tokenmill.corpus.records import Part, Shard, SourceFile
 from tokenmill.corpus.schemas import plain
+from tokenmill.corpus.strings import BATCH_BYTES
 from tokenmill.corpus.writing import MOST_SHARD_ROWS
 from tokenmill.job import SelectSettings
 from tokenmill.units import KB, MB
 from tokenmill.workspace.keys import make_key
-from tokenmill.workspace.store import Workspace
 
 SELECT_VERSION = 1
 _LEAST_SHARD_BYTES = 8 * MB
 _SHARDS_PER_FILE = 8
-_FEW_FILES = 32  # up to so many files of a source, each has shards of its own
+_FEW_FILES = 32  # the first files of a source, which have shards of their own however small they are
 _FILE_COST_BYTES = 16 * KB  # opening a file takes as long as reading this much
 _COMPRESSION_RATIO = 4
 # The settings that decide which documents a piece gives.
@@ -49,13 +49,10 @@ def file_groups(files: Sequence[SourceFile], shard_size: int) -> Iterator[list[S
     """Large files alone, small ones together. A hash of the name ends a group, so a new file changes only its own."""
     for _, members in groupby(files, lambda file: file.source):
         source = list(members)
-        if len(source) <= _FEW_FILES:
-            yield from ([file] for file in source)
-            continue
-        folder = os.path.commonprefix([file.name for file in source]).rfind("/") + 1
+        yield from ([file] for file in source[:_FEW_FILES])
         group: list[SourceFile] = []
         filled = 0
-        for file in source:
+        for file in source[_FEW_FILES:]:
             cost = file.size + _FILE_COST_BYTES
             is_large = file.size > shard_size // 32
             if group and (is_large or filled + cost > shard_size):
@@ -63,26 +60,30 @@ def file_groups(files: Sequence[SourceFile], shard_size: int) -> Iterator[list[S
                 group, filled = [], 0
             group.append(file)
             filled += cost
-            if is_large or xxhash.xxh3_64_intdigest(os.fsencode(file.name[folder:])) / 2**64 < 4 * cost / shard_size:
+            if is_large or _draw(file.name) < 4 * cost / shard_size:
                 yield group
                 group, filled = [], 0
         if group:
             yield group
 
 
-def plan_group(workspace: Workspace, settings: SelectSettings, files: list[SourceFile]) -> Sequence[Shard | Unit]:
+def plan_group(
+    hasher: Hasher, settings: SelectSettings, is_only_file: bool, files: list[SourceFile]
+) -> Sequence[Shard | Unit]:
     """Shards that point at the files, if those need no change; otherwise units."""
     formats = [format_of(file.path.name, settings.format) for file in files]
     key = make_key(
         SELECT_VERSION,
         settings.model_dump(include=_DECIDING),
         [(format.kind, format.compression) for format in formats],
-        hash_files(workspace, files),
+        _content_hash(hasher, settings, files),
     )
     label = files[0].name if len(files) == 1 else f"{files[0].name} and {len(files) - 1:,} more"
     is_parquet = all(format.kind == "parquet" and not format.compression for format in formats)
     if is_parquet and (shards := _pointing_shards(settings, files, key, label)) is not None:
-        return shards
+        if not (is_only_file and _is_lopsided(shards)):
+            return shards
+        return _file_units(settings, files[0], key, sum(shard.text_bytes for shard in shards))
     size = sum(
         file.size * (_COMPRESSION_RATIO if format.compression else 1)
         for file, format in zip(files, formats, strict=True)
@@ -93,9 +94,35 @@ def plan_group(workspace: Workspace, settings: SelectSettings, files: list[Sourc
     return _file_units(settings, files[0], key, size)
 
 
+def _draw(name: str) -> float:
+    """A number in [0, 1) from the file's name and its folder's, so that it does not matter where a corpus lies."""
+    return xxhash.xxh3_64_intdigest(os.fsencode("/".join(name.split("/")[-2:]))) / 2**64
+
+
+def _content_hash(hasher: Hasher, settings: SelectSettings, files: list[SourceFile]) -> str:
+    file = files[0]
+    if len(files) > 1 or file.hash or file.size < SMALL_FILE_BYTES:
+        return hasher.small_files(files)
+    spans = [(0, file.size)]
+    input = open_piece(Piece(file), settings, Observer())
+    if input.kind == "parquet" and input.path:
+        with explain_damage(file.name), parquet.open_parquet(file.path) as opened:
+            choice = choose_typed(opened.schema_arrow, settings, file.name)
+            spans = parquet.stored_spans(opened, parquet.leaf_columns(opened, choice.paths), file.size)
+    return hasher.large_file(file, spans)
+
+
+def _is_lopsided(shards: Sequence[Shard]) -> bool:
+    """Whether one row group holds most of the text, so that all workers but one would wait for it."""
+    sizes = [shard.text_bytes for shard in shards]
+    return max(sizes, default=0) > max(4 * _LEAST_SHARD_BYTES, sum(sizes) * 2 // 3)
+
+
 def _target(size: int, shard_size: int) -> int:
     """The size of equal shards for a file with so much text."""
     count = max(1, min(_SHARDS_PER_FILE, size // _LEAST_SHARD_BYTES), -(-size // shard_size))
+    if count > _SHARDS_PER_FILE:
+        count += -count % 4  # so that the last round leaves no worker idle on 2 or 4 cores
     return max(1, -(-size // count))
 
 
@@ -179,7 +206,8 @@ def _file_units(settings: SelectSettings, file: SourceFile, key: str, size: int)
     ranges = _ranges(input, file) if input.path else []
     if len(ranges) < 2:
         size = ranges[0][1] if ranges else size
-        shard_size = min(settings.shard_size, max(_LEAST_SHARD_BYTES, size // _SHARDS_PER_FILE))
+        # A shard ends before the batch that would overfill it.
+        shard_size = min(settings.shard_size, max(_LEAST_SHARD_BYTES, size // _SHARDS_PER_FILE) + BATCH_BYTES)
         return [Unit(make_key(key, shard_size), file.name, (Piece(file),), size, shard_size, unsplittable=True)]
     return [
         Unit(

@@ -14,6 +14,7 @@ from tokenmill.corpus import schemas
 from tokenmill.corpus.accounting import open_account, settle_rows
 from tokenmill.corpus.conditions import named_columns
 from tokenmill.corpus.findings import report_findings
+from tokenmill.corpus.fingerprints import Hasher
 from tokenmill.corpus.masks import apply_masks
 from tokenmill.corpus.pieces import READERS, decoded, needs_survey, open_piece
 from tokenmill.corpus.planning import SELECT_VERSION, Unit, file_groups, plan_group
@@ -85,8 +86,14 @@ def _checked(job: SelectSettings) -> SelectSettings:
 
 
 def _plans(run: Run, settings: SelectSettings, files: Sequence[SourceFile]) -> list[Plan]:
-    with ThreadPoolExecutor(run.budget.workers, thread_name_prefix="planner") as pool:
-        return list(pool.map(partial(plan_group, run.workspace, settings), file_groups(files, settings.shard_size)))
+    planners = ThreadPoolExecutor(run.budget.workers, thread_name_prefix="planner")
+    hashers = ThreadPoolExecutor(run.budget.workers, thread_name_prefix="hasher")
+    try:
+        plan = partial(plan_group, Hasher(run.workspace, hashers), settings, len(files) == 1)
+        return list(planners.map(plan, file_groups(files, settings.shard_size)))
+    finally:
+        hashers.shutdown(cancel_futures=True)
+        planners.shutdown(cancel_futures=True)
 
 
 def _with_types(run: Run, settings: SelectSettings, plans: list[Plan]) -> list[Plan]:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from tokenmill.units import MB
 
 BATCH_BYTES = 3 * MB
+_SHORT_BYTES = 1 << 15  # below this, a call to NumPy or Arrow costs more than it saves
 
 
 def offsets_of(texts: pa.Array) -> np.ndarray:
@@ -28,6 +29,8 @@ def spans(data: bytes | memoryview, starts: np.ndarray, ends: np.ndarray) -> pa.
 
 
 def is_utf8(data: bytes | memoryview | pa.Buffer) -> bool:
+    if isinstance(data, bytes) and len(data) < _SHORT_BYTES:
+        return data.isascii() or len(data.decode(errors="ignore").encode()) == len(data)
     if not len(data) or np.frombuffer(data, np.uint8).max() < 0x80:
         return True
     return _is_valid(cut_at(data, np.array([0, len(data)])))
@@ -63,6 +66,12 @@ def slices(rows: pa.RecordBatch, most_bytes: int) -> Iterator[pa.RecordBatch]:
         end = max(start + 1, int(np.searchsorted(offsets, offsets.dtype.type(limit), side="right")) - 1)
         yield rows.slice(start, end - start)
         start = end
+
+
+def only(rows: pa.RecordBatch, chosen: np.ndarray) -> pa.RecordBatch:
+    """The chosen rows. Given a NumPy array, Arrow would first import pandas."""
+    bits = pa.py_buffer(np.packbits(chosen, bitorder="little"))
+    return rows.filter(pa.Array.from_buffers(pa.bool_(), len(chosen), [None, bits]))
 
 
 def text_bytes(texts: pa.Array) -> int:

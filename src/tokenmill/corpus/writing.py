@@ -45,7 +45,8 @@ class ShardWriter:
         name = f"{len(self.files):05}.parquet"
         self.files.append({"name": name, "rows": 0, "bytes": 0, "kept": schemas.to_json(schema.remove(0))})
         self._schema = schema
+        # LZ4 is written as fast as Snappy, and read twice as fast.
         self._writer = pq.ParquetWriter(
-            self._task.folder / name, schema, compression="snappy", use_dictionary=False, write_statistics=False
+            self._task.folder / name, schema, compression="lz4", use_dictionary=False, write_statistics=False
         )
         return self._writer

@@ -117,7 +117,7 @@ def _copied(input: Input, stream: Any, scratch: Path) -> Iterator[Input]:
 
     content = read()
     if len(content) < _IN_MEMORY_BYTES:
-        yield replace(input, open=partial(io.BytesIO, content))
+        yield replace(input, open=partial(io.BytesIO, content), content=content if len(content) < MB else None)
         return
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "member")

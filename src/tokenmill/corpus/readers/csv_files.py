@@ -12,7 +12,7 @@ import pyarrow.csv
 
 from tokenmill.corpus.columns import Choice, choose, fold
 from tokenmill.corpus.readers.csv_dialect import Dialect, Row, settle
-from tokenmill.corpus.readers.csv_quotes import NO_DELIMITER, Quotes, Syntax
+from tokenmill.corpus.readers.csv_quotes import NO_DELIMITER, Quotes, Syntax, last_regular_row_end
 from tokenmill.corpus.readers.decoding import NOT_UTF8, mend_encoding
 from tokenmill.corpus.readers.inputs import Chunk, Input, Layout, explain_damage, join_tables
 from tokenmill.corpus.readers.lines import blocks, count_lines, last_line_end, line_ends, next_line, whole
@@ -113,10 +113,13 @@ class _Rows:
         end = last_line_end(data)
         self.sound = True
         if self._syntax.quoted and b'"' in data:
-            quotes = Quotes(data, self._syntax)
-            ends = quotes.row_ends()
-            end = int(ends[ends <= end].max(initial=0))
-            self.sound = not np.any(quotes.strays < end)
+            if (regular := last_regular_row_end(data, self._syntax.delimiter)) is not None:
+                end = regular
+            else:
+                quotes = Quotes(data, self._syntax)
+                ends = quotes.row_ends()
+                end = int(ends[ends <= end].max(initial=0))
+                self.sound = not np.any(quotes.strays < end)
         self.sound &= end > 0
         return end
 
@@ -158,7 +161,10 @@ def _parse(block: bytes, layout: Layout) -> pa.Table | None:
                 skip_rows=int(shielded),
             ),
             pyarrow.csv.ParseOptions(
-                syntax.delimiter, syntax.quoted and '"', newlines_in_values=True, ignore_empty_lines=len(names) > 1
+                delimiter=syntax.delimiter,
+                quote_char=syntax.quoted and '"',
+                newlines_in_values=True,
+                ignore_empty_lines=len(names) > 1,
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False, column_types=dict.fromkeys(positions, pa.string()), include_columns=positions
@@ -173,7 +179,7 @@ def _well_formed(input: Input, block: bytes, dialect: Dialect, lines_before: int
     quotes = Quotes(block, dialect.syntax)
     offsets = np.unique(np.concatenate(([0], quotes.row_ends(), [len(block)])))
     widths = np.diff(np.searchsorted(quotes.delimiters(), offsets)) + 1
-    problems = {row: _width_problem(widths[row], dialect) for row in np.flatnonzero(widths != len(dialect.names))}
+    problems = {row: _width_problem(int(widths[row]), dialect) for row in np.flatnonzero(widths != len(dialect.names))}
     problems |= dict.fromkeys(np.searchsorted(offsets, quotes.strays, "right") - 1, _STRAY)
     problems |= {len(widths) - 1: _UNCLOSED} if quotes.left_open else {}
     problems |= dict.fromkeys(invalid_rows(cut_at(block, offsets)), NOT_UTF8)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.corpus.readers.lines import CR, LF, line_ends
+from tokenmill.corpus.readers.lines import CR, LF, last_line_end, line_ends
 
 QUOTE, SPACE = b'" '
 NO_DELIMITER = "\x1f"  # for files of one column, in which a comma is text
@@ -20,6 +20,23 @@ class Syntax:
     delimiter: str
     quoted: bool = True
     padded: bool = False  # a space follows each delimiter
+
+
+def last_regular_row_end(data: bytes, delimiter: str) -> int | None:
+    """A short cut for CSV as programs write it, where quotes open and close fields by turns. None for any other."""
+    codes = np.frombuffer(data, np.uint8, last_line_end(data))
+    quotes = np.flatnonzero(codes == QUOTE)
+    may_touch = np.zeros(256, bool)
+    may_touch[[QUOTE, LF, CR, ord(delimiter)]] = True
+    # Before a quote at the very start, this looks at the last byte, which ends a line.
+    if not (may_touch[codes[quotes[::2] - 1]].all() and may_touch[codes[quotes[1::2] + 1]].all()):
+        return None
+    end = len(codes)
+    while (before := int(quotes.searchsorted(end))) % 2:
+        opening = int(quotes[before - 1])
+        end = data.rfind(b"\n", 0, opening) + 1
+        end = max(end, data.rfind(b"\r", end, opening) + 1)
+    return end
 
 
 class Quotes:

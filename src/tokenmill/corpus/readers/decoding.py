@@ -55,10 +55,10 @@ def check_encoding(encoding: str) -> None:
 
 def as_utf8(input: Input) -> Input:
     """Decode the input as its byte-order mark or the settings say."""
-    marked = next((encoding for mark, encoding in _MARKS if input.head.startswith(mark)), None)
+    marked = None if input.head.isascii() else next((name for mark, name in _MARKS if input.head.startswith(mark)), None)
     encoding = marked or input.settings.encoding
     if encoding is None:
-        if input.head.count(0) > max(2, len(input.head) // 4):
+        if 0 in input.head and input.head.count(0) > max(2, len(input.head) // 4):
             raise TokenmillError(
                 f"{input.name} is not text: it is full of NUL bytes. "
                 "If it is UTF-16 without a byte-order mark, pass --encoding utf-16-le."
@@ -72,7 +72,7 @@ def as_utf8(input: Input) -> Input:
         with input.open() as file:
             yield _Transcoder(file, encoding, input.name)
 
-    decoded = replace(input, open=transcoded, path=None, encoding="utf-8")
+    decoded = replace(input, open=transcoded, path=None, content=None, encoding="utf-8")
     decoded.head = read_head(decoded)
     return decoded
 

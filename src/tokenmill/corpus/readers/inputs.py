@@ -58,6 +58,7 @@ class Input:
     observer: Observer = field(default_factory=Observer)
     kind: str = ""
     head: bytes = b""
+    content: bytes | None = None  # all that `open` gives, for a small file
     path: Path | None = None  # if `open` gives this file's bytes as they are
     start: int = 0  # in bytes; for Parquet in row groups, and for zip in members
     end: int | None = None
@@ -107,10 +108,10 @@ def join_tables(chunks: Sequence[Chunk]) -> pa.Table:
 
 def identify(input: Input, format: Format) -> Input:
     """Look through the compression, and check that the content is what the name says."""
-    head = input.head or read_head(input)
+    head = input.content or read_head(input)
     if format.compression:
         check_compression(input.name, head, format.compression)
-        input = replace(input, open=_decompressing(input.open, format.compression), path=None)
+        input = replace(input, open=_decompressing(input.open, format.compression), path=None, content=None)
         head = read_head(input)
     input.kind, input.head = settle_kind(input.name, head[:HEAD_BYTES], format.kind), head[:HEAD_BYTES]
     return input

@@ -1,4 +1,4 @@
-"""Parsing JSON rows with DuckDB. Only the rows that it refuses are looked at one by one."""
+"""Parsing JSON rows: by Arrow if they are plain, or else by DuckDB. Only rows that both refuse are seen one by one."""
 
 import json
 import re
@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.json
 
 from tokenmill.corpus.readers.decoding import NOT_UTF8
 from tokenmill.corpus.readers.inputs import Chunk, Layout
 from tokenmill.corpus.readers.json_types import to_structure
 from tokenmill.corpus.readers.json_values import Values
 from tokenmill.corpus.sql import QueryError, literal, query
-from tokenmill.corpus.strings import all_utf8, invalid_rows
+from tokenmill.corpus.strings import all_utf8, invalid_rows, offsets_of
 from tokenmill.errors import TokenmillError
 
 # Escapes are matched from the left, so that an escaped backslash or a whole pair is passed over.
@@ -26,6 +27,8 @@ def parse(chunks: Sequence[Chunk]) -> pa.Table:
     layout = chunks[0].layout
     texts = chunks[0].content.texts if len(chunks) == 1 else pa.concat_arrays([chunk.content.texts for chunk in chunks])
     if all_utf8(texts) and pc.all(pc.starts_with(texts, "{")).as_py():
+        if (rows := _plain_columns(texts, layout)) is not None:
+            return rows
         try:
             rows = _columns(texts, layout)
             if not _nested_texts(texts, rows, layout):
@@ -51,6 +54,23 @@ def sound_rows(found: Values) -> tuple[pa.Array, Problems, int]:
         surrogates += 0 if problem else lone
         mended.append(None if problem else text)
     return pc.replace_with_mask(texts, refused, pa.array(mended, pa.string())), problems, surrogates
+
+
+def _plain_columns(texts: pa.Array, layout: Layout) -> pa.Table | None:
+    """None unless the columns are flat and every value has its column's type."""
+    if any(pa.types.is_nested(kind) or pa.types.is_null(kind) for kind in layout.schema.types):
+        return None
+    offsets = offsets_of(texts)
+    content = texts.buffers()[2][int(offsets[0]) : int(offsets[-1])]
+    try:
+        rows = pyarrow.json.read_json(
+            pa.BufferReader(content),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=layout.schema, unexpected_field_behavior="ignore"),
+        )
+    except pa.ArrowException:
+        return None
+    return rows if len(rows) == len(texts) else None
 
 
 def _columns(texts: pa.Array, layout: Layout) -> pa.Table:

@@ -25,20 +25,26 @@ def last_line_end(data: bytes) -> int:
 
 def line_ends(data: bytes) -> np.ndarray:
     """The offset after each line, with its line end if it has one."""
-    codes = np.frombuffer(data, np.uint8)
-    is_end = codes == LF
-    if b"\r" in data:
-        lone_return = codes == CR
-        lone_return[:-1] &= ~is_end[1:]
-        is_end |= lone_return
+    is_end = _ends_line(data)
     is_end[-1:] = True
     return np.flatnonzero(is_end) + 1
 
 
 def count_lines(data: bytes) -> int:
     """The number of line ends."""
-    feeds = data.count(b"\n") if len(data) < _WINDOW_BYTES else np.count_nonzero(np.frombuffer(data, np.uint8) == LF)
-    return int(feeds) + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+    if len(data) < _WINDOW_BYTES:
+        return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+    return int(np.count_nonzero(_ends_line(data)))
+
+
+def _ends_line(data: bytes) -> np.ndarray:
+    codes = np.frombuffer(data, np.uint8)
+    is_end = codes == LF
+    if b"\r" in data:
+        lone_return = codes == CR
+        np.greater(lone_return[:-1], is_end[1:], out=lone_return[:-1])
+        is_end |= lone_return
+    return is_end
 
 
 def blocks(

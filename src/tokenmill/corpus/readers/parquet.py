@@ -10,6 +10,7 @@ from tokenmill.corpus.schemas import FieldPath, leaves
 from tokenmill.corpus.strings import BATCH_BYTES
 
 _BUFFER_BYTES = 1 << 16  # without a buffer, Arrow reads a whole column chunk into memory
+_TRAILER_BYTES = 8
 _FIRST_ROWS = 128
 _MOST_ROWS = 1 << 17
 _GROWTH = 8
@@ -37,6 +38,16 @@ def leaf_columns(file: pq.ParquetFile, paths: Sequence[FieldPath]) -> list[int]:
 def group_sizes(file: pq.ParquetFile, columns: Sequence[int]) -> list[int]:
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     return [sum(group.column(column).total_uncompressed_size for column in columns) for group in groups]
+
+
+def stored_spans(file: pq.ParquetFile, columns: Sequence[int], file_size: int) -> list[tuple[int, int]]:
+    """The bytes that reading the columns depends on: their chunks, and the footer."""
+    spans = []
+    for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        for chunk in map(group.column, columns):
+            start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+            spans.append((start, start + chunk.total_compressed_size))
+    return [*spans, (max(0, file_size - file.metadata.serialized_size - _TRAILER_BYTES), file_size)]
 
 
 def batches(file: pq.ParquetFile, row_groups: Sequence[int], columns: Sequence[int]) -> Iterator[pa.RecordBatch]:

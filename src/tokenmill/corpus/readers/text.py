@@ -1,5 +1,6 @@
 """Plain text: a document per line, paragraph or file."""
 
+import codecs
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,12 +31,16 @@ def layout_of(input: Input) -> Layout:
 
 
 def chunks(input: Input, layout: Layout) -> Iterator[Chunk]:
+    if input.content and input.end is None and not input.content.startswith(codecs.BOM_UTF8) and is_utf8(input.content):
+        input.observer.advanced(len(input.content))
+        yield chunk_of(input, layout, input.content)
+        return
     document = input.settings.document
     boundary = {"line": last_line_end, "paragraph": _last_paragraph_end, "file": lambda data: 0}[document]
     is_empty = True
     for block in blocks(input, boundary, "Split it, or choose another --document."):
         is_empty = False
-        if not (block.isascii() or is_utf8(block)):
+        if not is_utf8(block):
             block = _valid_part(input, mend_encoding(input, block))
         if block:
             yield chunk_of(input, layout, block)
