@@ -118,7 +118,7 @@ class Loader(IterableDataset):
         return state | {"_inherited_place": launched_place()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if self._open().fingerprint != self._fingerprint:
             raise TokenmillError(f"{self._dataset_dir} has changed since this loader was made. Make a new one.")
 
