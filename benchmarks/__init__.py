@@ -1,0 +1,1 @@
+"""tokenmill beside its peers. docs/benchmarks.md describes the method."""

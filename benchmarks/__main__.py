@@ -1,0 +1,110 @@
+"""Measure suites, prepare their inputs, or write the report: see docs/benchmarks.md."""
+
+import argparse
+import json
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from fnmatch import fnmatch
+from pathlib import Path
+
+from benchmarks import results
+from benchmarks.contests import Plan, order_for, run_contest
+from benchmarks.inputs import Corpora, Unavailable
+from benchmarks.processes import measure_loader
+from benchmarks.suites import SUITES, Contest, Entry
+
+_ROOT = Path(__file__).parents[1]
+_ALONE = ("loader", "report")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if options.suites == ["report"]:
+        from benchmarks.report import write_report
+
+        write_report(options.results, options.docs)
+        return 0
+    if options.suites == ["loader"]:
+        results.check_machine(options.results)
+        with tempfile.TemporaryDirectory() as scratch:
+            figures = measure_loader(Path(scratch), dict(options.set))
+        print(json.dumps(figures, indent=1))
+        results.save(options.results, [], loader=figures)
+        return 0
+    if not options.corpora.is_dir():
+        raise SystemExit(f"There is no folder {options.corpora}. Fill one with benchmarks/make_corpus.py.")
+    corpora = Corpora(options.corpora.absolute())
+    if not (chosen := list(_chosen(options))):
+        raise SystemExit("Nothing matches --tools and --tasks.")
+    if options.prepare:
+        for _, contest, entries in chosen:
+            for entry in entries:
+                order_for(corpora, contest, entry)
+        return 0
+    results.check_machine(options.results)
+    slow_runs = options.runs if options.slow_runs is None else options.slow_runs
+    succeeded = []
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=corpora.folder) as scratch:
+        plan = Plan(
+            suite=chosen[0][0],
+            corpora=corpora,
+            results=options.results,
+            scratch=Path(scratch),
+            runs=options.runs,
+            slow_runs=slow_runs,
+            timeout=options.timeout,
+            settings=dict(options.set),
+            adds_runs=options.add,
+        )
+        for suite, contest, entries in chosen:
+            succeeded.append(run_contest(replace(plan, suite=suite), contest, entries))
+    return 0 if all(succeeded) else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    names = f"{', '.join(SUITES)}; or one of {', '.join(_ALONE)}"
+    add("suites", nargs="+", choices=[*SUITES, *_ALONE], metavar="SUITE", help=names)
+    add("--corpora", type=Path, default=_ROOT / "data/corpora", metavar="DIR", help="default: data/corpora")
+    add("--corpus", nargs="+", metavar="NAME", help="default: the suite's own")
+    add("--tasks", nargs="+", default=["*"], metavar="NAME", help="as in the tables; * works")
+    add("--tools", nargs="+", default=["*"], metavar="NAME", help="as in the tables; * works")
+    add("--runs", type=int, default=3, metavar="N", help="default: 3")
+    add("--slow-runs", type=int, metavar="N", help="runs of slow peers and cold starts; 0 leaves them out")
+    add("--timeout", type=float, default=3600, metavar="SECONDS", help="stop a peer then, and record that")
+    add("--set", nargs="+", type=_setting, default=[], metavar="OPTION=VALUE", help="further options for tokenmill")
+    add("--add", action="store_true", help="add to the stored runs, in place of replacing them")
+    add("--prepare", action="store_true", help="only make the inputs")
+    add("--results", type=Path, default=_ROOT / "benchmarks/results.json", metavar="FILE")
+    add("--docs", type=Path, default=_ROOT / "docs", metavar="DIR", help="where the report goes")
+    return parser
+
+
+def _setting(text: str) -> tuple[str, str]:
+    option, _, value = text.partition("=")
+    if not value:
+        raise argparse.ArgumentTypeError(f"write {text} as OPTION=VALUE")
+    return option.replace("-", "_"), value
+
+
+def _chosen(options: argparse.Namespace) -> Iterator[tuple[str, Contest, list[Entry]]]:
+    for suite in options.suites:
+        if suite in _ALONE:
+            raise SystemExit(f"Run {suite} on its own.")
+        contests, corpora = SUITES[suite]
+        for contest in (contest for corpus in options.corpus or corpora for contest in contests(corpus)):
+            entries = [entry for entry in contest.entries if any(fnmatch(entry.tool, name) for name in options.tools)]
+            if entries and any(fnmatch(contest.task, name) for name in options.tasks):
+                yield suite, contest, entries
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it stops its processes and clears up
+    try:
+        sys.exit(main())
+    except Unavailable as reason:
+        sys.exit(f"Cannot prepare the inputs: {reason}.")

@@ -1,0 +1,77 @@
+"""One measurement, in a process of its own: `python -m benchmarks.clock FOLDER`, with FOLDER/order.json."""
+
+import json
+import os
+import resource
+import shutil
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from benchmarks import tools
+
+_WARM_UP_VOCAB_SIZE = 1024
+_WARM_UP_SHARD_SIZE = "50kB"  # several shards, so that the kernels which join them are loaded too
+
+
+def main(folder: Path) -> None:
+    order = json.loads((folder / "order.json").read_bytes())
+    if order["cores"]:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: order["cores"]])
+    tool, options = getattr(tools, order["function"]), order["options"]
+    if order["warm_up"]:
+        (warm_up := folder / "warm-up/out").mkdir(parents=True)
+        tool(Path(order["warm_up"]), warm_up, **_smaller(order["function"], options))
+        shutil.rmtree(warm_up.parent)
+    (out := folder / "timed/out").mkdir(parents=True)
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the warm-up's peak memory
+    (folder / "started").touch()
+    wall, cpu = time.perf_counter(), _cpu_seconds()
+    tool(Path(order["source"]), out, **options)
+    figures = {"wall_seconds": time.perf_counter() - wall, "cpu_seconds": _cpu_seconds() - cpu}
+    result = {name: round(value, 4) for name, value in figures.items()} | {"peak_memory_bytes": _peak_bytes()}
+    (folder / "stopped").touch()
+    (folder / "result.json").write_text(json.dumps(result | _reported(out) | _checked(out, order)))
+
+
+def _smaller(function: str, options: dict[str, Any]) -> dict[str, Any]:
+    smaller = {"vocab_size": _WARM_UP_VOCAB_SIZE} if "vocab_size" in options else {}
+    return options | smaller | ({"shard_size": _WARM_UP_SHARD_SIZE} if function == "function" else {})
+
+
+def _cpu_seconds() -> float:
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+
+def _peak_bytes() -> int:
+    """Exact, but for this process alone. The harness samples the whole tree, and keeps the larger figure."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+
+
+def _reported(out: Path) -> dict[str, Any]:
+    if not (out / "report.json").exists():
+        return {}
+    stages = {stage["name"]: stage for stage in json.loads((out / "report.json").read_bytes())["stages"]}
+    if any(stage["cached"] for stage in stages.values()):
+        raise ValueError("Some tasks were cached, so the workspace was not empty.")
+    facts = {"table_reduced": stages["merge"]["facts"]["reduced_share"] > 0} if "merge" in stages else {}
+    return facts | {"stage_seconds": {name: stage["wall_seconds"] for name, stage in stages.items()}}
+
+
+def _checked(out: Path, order: dict[str, Any]) -> dict[str, Any]:
+    if not order["check"]:
+        return {}
+    from benchmarks import checks  # after the clock, so that no tool pays for its imports
+
+    if order["check"] == "compression":
+        return checks.compression(out, Path(order["held_out"]))
+    return checks.fingerprint(out, order["check"])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,161 @@
+"""Starting a measurement, watching the memory of all its processes, and stopping it if it goes too far."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tokenmill.workspace.budget import machine_memory
+
+_ROOT = Path(__file__).parents[1]
+_SAMPLE_SECONDS = 0.05
+_SAMPLES_PER_CHILD_SEARCH = 10
+_MOST_MEMORY_SHARE = 0.9
+_UNTIMED_SECONDS = 900  # for a warm-up that compiles, a check, or the start of a server
+_LOG_LINES_SHOWN = 15
+
+
+class Failed(Exception):
+    """Its message is recorded in place of figures, so it holds no path."""
+
+
+class TimedOut(Failed):
+    """The tool takes at least the timeout, which bounds its ratio."""
+
+
+@dataclass(frozen=True)
+class Server:
+    """It is paused between its turns, so that its polling slows no other tool."""
+
+    url: str
+    group: int
+
+    @contextmanager
+    def serving(self) -> Iterator[dict[str, str]]:
+        os.killpg(self.group, signal.SIGCONT)
+        try:
+            yield {"PREFECT_API_URL": self.url}
+        finally:
+            os.killpg(self.group, signal.SIGSTOP)
+
+
+def environment(scratch: Path) -> dict[str, str]:
+    """No server or settings of the user's, and no telemetry."""
+    unwanted = ("PREFECT_", "TOKENMILL_", "PYTHONDONTWRITEBYTECODE", "TOKENIZERS_PARALLELISM", "NUMBA_BOUNDSCHECK")
+    return {name: value for name, value in os.environ.items() if not name.startswith(unwanted)} | {
+        "DO_NOT_TRACK": "1",
+        "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+        "HF_HUB_OFFLINE": "1",
+        "PREFECT_HOME": str(scratch / "prefect"),
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    }
+
+
+def measure(order: dict[str, Any], scratch: Path, timeout: float, variables: dict[str, str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(dir=scratch) as name:
+        folder = Path(name)
+        (folder / "order.json").write_text(json.dumps(order))
+        os.sync()  # what the last tool wrote must not be flushed during this one's turn
+        command = [sys.executable, "-m", "benchmarks.clock", name]
+        with _started(command, environment(scratch) | variables, folder / "log") as process:
+            peak = _watch(process, folder, timeout)
+        if process.returncode:
+            print(*(folder / "log").read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:], sep="\n")
+            raise Failed(f"failed with exit status {process.returncode}")
+        result = json.loads((folder / "result.json").read_bytes())
+        return result | {"peak_memory_bytes": max(peak, result["peak_memory_bytes"])}
+
+
+def measure_loader(scratch: Path, settings: dict[str, str]) -> dict[str, Any]:
+    flags = [f"--{option.replace('_', '-')}={value}" for option, value in settings.items()]
+    command = [sys.executable, "-m", "benchmarks.loader", *flags]
+    return json.loads(subprocess.check_output(command, cwd=_ROOT, env=environment(scratch)))
+
+
+@contextmanager
+def prefect_server(scratch: Path) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}/api"
+    command = [sys.executable, *f"-m prefect server start --host 127.0.0.1 --port {port} --no-ui".split()]
+    with _started(command, environment(scratch / "server"), scratch / "server.log") as process:
+        deadline = time.monotonic() + _UNTIMED_SECONDS
+        while not _answers(f"{url}/health"):
+            if process.poll() is not None or time.monotonic() > deadline:
+                print((scratch / "server.log").read_text())
+                raise Failed("the Prefect server did not start")
+            time.sleep(0.2)
+        os.killpg(process.pid, signal.SIGSTOP)
+        yield Server(url, process.pid)
+
+
+def _answers(url: str) -> bool:
+    with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5):
+        return True
+    return False
+
+
+@contextmanager
+def _started(command: list[str], variables: dict[str, str], log: Path) -> Iterator[subprocess.Popen]:
+    with open(log, "wb") as output:
+        process = subprocess.Popen(
+            command, cwd=_ROOT, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
+        )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            for child in _tree(process.pid):  # some have groups of their own
+                with suppress(psutil.Error):
+                    child.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _tree(pid: int) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return [root := psutil.Process(pid), *root.children(recursive=True)]
+    return []
+
+
+def _watch(process: subprocess.Popen, folder: Path, timeout: float) -> int:
+    """The peak resident memory of the process tree while the clock ran."""
+    most_memory, launched = machine_memory() * _MOST_MEMORY_SHARE, time.monotonic()
+    peak = samples = 0
+    started = None
+    while process.poll() is None and not (folder / "stopped").exists():
+        if samples % _SAMPLES_PER_CHILD_SEARCH == 0:
+            tree = _tree(process.pid)
+        samples += 1
+        started = started or ((folder / "started").exists() and time.monotonic())
+        resident = sum(map(_resident_bytes, tree))
+        if started and not (folder / "stopped").exists():
+            peak = max(peak, resident)
+        if resident > most_memory:
+            raise Failed(f"out of memory at {resident / 1e9:.0f} GB")
+        if started and time.monotonic() - started > timeout:
+            raise TimedOut(f"stopped after {timeout:g} s")
+        if not started and time.monotonic() - launched > _UNTIMED_SECONDS:
+            raise Failed("hung while warming up")
+        time.sleep(_SAMPLE_SECONDS)
+    process.wait(_UNTIMED_SECONDS)
+    return peak
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    with suppress(psutil.Error):
+        return process.memory_info().rss
+    return 0

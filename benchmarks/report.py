@@ -1,0 +1,198 @@
+"""The tables of docs/benchmarks.md, from results.json. Each lies between `<!-- NAME -->` and `<!-- /NAME -->`."""
+
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import results
+from benchmarks.results import Row, least_seconds, median
+from benchmarks.suites import SUITES
+from tokenmill.units import MB, format_bytes
+from tokenmill.workspace.timings import STAGES
+
+_PROJECTED_CORES = (16, 64)
+_NOT_MEASURED = "Not measured."
+
+
+def write_report(path: Path, docs: Path) -> None:
+    from benchmarks.chart import draw_chart
+
+    measured = results.load(path)
+    if "machine" not in measured:
+        raise SystemExit(f"{path} holds no results. Run a suite first.")
+    page = docs / "benchmarks.md"
+    page.write_text(with_tables(page.read_text("utf-8"), measured), "utf-8")
+    draw_chart(measured, docs / "images/benchmark.svg")
+
+
+def with_tables(page: str, measured: dict[str, Any]) -> str:
+    sections = {"machine": _machine(measured), "loader": _loader(measured.get("loader"))}
+    for name, text in (sections | {suite: _suite(suite, measured["rows"]) for suite in SUITES}).items():
+        if not (found := re.search(f"<!-- {name} -->(.*?)<!-- /{name} -->", page, re.S)):
+            raise SystemExit(f"benchmarks.md lacks the markers <!-- {name} --> and <!-- /{name} -->.")
+        page = f"{page[: found.start(1)]}\n{text}\n{page[found.end(1) :]}"
+    return page
+
+
+def serial_share(one_core: float, two_cores: float) -> float:
+    """By Amdahl's law, two cores take `share + (1 - share) / 2` of the time of one."""
+    return min(max(2 * two_cores / one_core - 1, 0), 1)
+
+
+def _machine(measured: dict[str, Any]) -> str:
+    machine = measured["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in measured["versions"].items())
+    return (
+        f"Measured on {machine['cores']} cores ({machine['processor']}, {machine['system']}) with "
+        f"{machine['memory_gb']} GB of memory, using {versions}."
+    )
+
+
+def _suite(suite: str, all_rows: list[Row]) -> str:
+    rows = {(row["corpus"], row["task"], row["tool"]): row for row in all_rows if row["suite"] == suite}
+    if not rows:
+        return _NOT_MEASURED
+    contests_on, usual = SUITES[suite]
+    corpora = dict.fromkeys([*usual, *(corpus for corpus, _, _ in rows)])
+    contests = [
+        [rows.get((contest.corpus, contest.task, entry.tool)) for entry in contest.entries]
+        for corpus in corpora
+        for contest in contests_on(corpus)
+    ]
+    if suite == "quality":
+        return _compression(contests)
+    parts = [_comparison(contests)]
+    if suite == "workers":
+        parts += [_stages(*contest[:3]) for contest in contests if all(map(median, contest[:3]))]
+    if ratio := _ratio(rows.get(("wide", "train", "tokenmill")), rows.get(("prose", "train", "tokenmill"))):
+        parts.append(f"`wide` takes {ratio} the time of `prose`.")
+    if suite == "scale":
+        parts += _growth(*(rows.get((corpus, "run", "functions")) for corpus in ("grown-1.2", "grown-12")))
+        parts += _stage_times(rows.values())
+    return "\n\n".join(parts)
+
+
+def _growth(small: Row | None, large: Row | None) -> list[str]:
+    if not (small and large and (ratio := _ratio(large, small))):
+        return []
+    small_stages, large_stages = (
+        statistics.median(sum(run["stage_seconds"].values()) for run in row["runs"]) for row in (small, large)
+    )
+    return [
+        f"Ten times the text takes {ratio} the time; counting the stages alone, without the fixed cost of a start, "
+        f"{_number(large_stages / small_stages)}x."
+    ]
+
+
+def _stage_times(rows: Iterable[Row]) -> list[str]:
+    ours = [row for row in rows if median(row) and "stage_seconds" in row["runs"][0]]
+    stages = [stage for stage in STAGES if stage != "download"]
+    lines = [
+        [f"`{row['corpus']}`", row["tool"]]
+        + [_number(_stage_seconds(row, stage)) if stage in row["runs"][0]["stage_seconds"] else "" for stage in stages]
+        for row in ours
+    ]
+    header = ["text", "tool", *(f"{stage}, s" for stage in stages)]
+    return [_table(header, lines, numeric=range(2, len(header)))] if lines else []
+
+
+def _stage_seconds(row: Row, stage: str | None) -> float:
+    return statistics.median(run["stage_seconds"][stage] if stage else run["wall_seconds"] for run in row["runs"])
+
+
+def _compression(contests: list[list[Row | None]]) -> str:
+    lines = []
+    for ours, peer in contests:
+        if ours and peer:
+            first, second = (median(row, "bytes_per_token") for row in (ours, peer))
+            cells = [f"{value:.3f}" if value else row["failure"] for row, value in ((ours, first), (peer, second))]
+            gain = f"{first / second - 1:+.2%}" if first and second else ""
+            lines.append([f"`{ours['corpus']}`", f"`{ours['task']}`", peer["tool"], *cells, gain])
+    header = ["text", "preset", "reference", "tokenmill, bytes per token", "reference, bytes per token", "difference"]
+    return _table(header, lines, numeric=range(3, 6))
+
+
+def _loader(figures: dict[str, Any] | None) -> str:
+    if not figures:
+        return _NOT_MEASURED
+    rates = figures["throughput"]
+    ours, stock = (_number(rates[name] / 1e6) for name in ("tokens_per_second", "stock_tokens_per_second"))
+    same = "equal" if rates["same_batches"] else "differs"
+    passes = _table(
+        ["rows", "loader, million tokens/s", "stock route, million tokens/s", "ratio", "padding", "result"],
+        [[f"{rates['rows']:,}", ours, stock, f"{_number(rates['ratio'])}x", f"{rates['padding']:.1%}", same]],
+        numeric=range(5),
+    )
+    starts = [
+        [f"`{name}`", f"{start['documents']:,}", _number(start["seconds"]), _number(start["import_seconds"])]
+        + [format_bytes(start["peak_mb"] * MB)]
+        for name, start in figures["first_batch"].items()
+    ]
+    header = ["batches by", "rows", "seconds to the first batch", "of these, importing PyTorch", "peak memory"]
+    return f"{passes}\n\n{_table(header, starts, numeric=range(1, 5))}"
+
+
+def _comparison(contests: list[list[Row | None]]) -> str:
+    has_tasks = len({row["task"] for contest in contests for row in contest if row}) > 1
+    lines = []
+    for contest in contests:
+        for position, row in enumerate(filter(None, contest)):
+            size = f", {format_bytes(row['text_bytes'])}" if row["text_bytes"] else ""
+            label = f"`{row['corpus']}`{size}" + f": {row['task']}" * has_tasks
+            lines.append(["" if position else label, row["tool"], *_figures(row, contest[0])])
+    header = ["text", "tool", "seconds", "range", "runs", "time ratio", "MB/s", "cores used", "peak memory", "result"]
+    return _table(header, lines, numeric=range(2, 9))
+
+
+def _figures(row: Row, reference: Row | None) -> list[str]:
+    if (seconds := median(row)) is None:
+        least = least_seconds(row)
+        bound = [f"over {least:g}", "", "1", _ratio(row, reference)] if least else [""] * 4
+        return [*bound, "", "", "", row["failure"]]
+    walls = [run["wall_seconds"] for run in row["runs"]]
+    notes = [] if row["verdict"] in (None, "reference") else [row["verdict"]]
+    if any(run.get("table_reduced") for run in row["runs"]):
+        notes.append("word table reduced")
+    elif row["suite"] in ("memory", "scale") and "table_reduced" in row["runs"][0]:
+        notes.append("word table whole")
+    if row["tool"] == "bare read" and (ratio := _ratio(reference, row)) and reference is not row:
+        notes.append(f"the first tool takes {ratio} this")
+    return [
+        _number(seconds),
+        f"{_number(min(walls))}–{_number(max(walls))}" if len(walls) > 1 else "",
+        str(len(walls)),
+        _ratio(row, reference),
+        _number(row["text_bytes"] / MB / seconds),
+        f"{statistics.median(run['cpu_seconds'] / run['wall_seconds'] for run in row['runs']):.1f}",
+        format_bytes(max(run["peak_memory_bytes"] for run in row["runs"])),
+        "; ".join(notes + [f"`{name}={value}`" for name, value in row["settings"].items()]),
+    ]
+
+
+def _stages(two_workers: Row, one_worker: Row, one_core: Row) -> str:
+    lines = []
+    for stage in [*(name for name in two_workers["runs"][0]["stage_seconds"] if name != "download"), None]:
+        two, one, alone = (_stage_seconds(row, stage) for row in (two_workers, one_worker, one_core))
+        share = serial_share(alone, two)
+        projected = [f"{1 / (share + (1 - share) / cores):.1f}x" for cores in _PROJECTED_CORES]
+        times = map(_number, (alone, one, two))
+        lines.append([stage or "whole run", *times, f"{one / two:.2f}x", f"{share:.0%}", *projected])
+    header = [f"stage, on `{two_workers['corpus']}`", "1 core, s", "1 worker, s", "2 workers, s", "2 workers against 1"]
+    header += ["serial share", *(f"{cores} cores (estimate)" for cores in _PROJECTED_CORES)]
+    return _table(header, lines, numeric=range(1, len(header)))
+
+
+def _ratio(above: Row | None, below: Row | None) -> str:
+    top, bottom = least_seconds(above), median(below)
+    return f"{'' if median(above) else 'over '}{_number(top / bottom)}x" if top and bottom else ""
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]], numeric: range) -> str:
+    rule = ["---:" if column in numeric else "---" for column in range(len(header))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))

@@ -1,0 +1,159 @@
+"""What is compared with what. In each contest the first entry is the one that the others are held against."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.tools import VOCAB_SIZE
+
+PRESETS = ("gpt2", "llama3", "o200k", "multilingual", "gemma", "bert", "t5")
+_REAL_CORPORA = ("prose", "multilingual", "code")
+_SIZE = {"vocab_size": VOCAB_SIZE}
+_GPT2 = {"like": "gpt2"} | _SIZE
+
+
+@dataclass(frozen=True)
+class Entry:
+    tool: str  # its name in the tables
+    function: str  # in tools.py
+    options: dict[str, Any] = field(default_factory=dict)
+    form: str = "parquet"  # in inputs.py
+    is_slow: bool = False
+    is_checked: bool = True  # whether it should give the first entry's result
+    needs_server: bool = False
+    cores: int | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.function == "function" or self.is_whole_process
+
+    @property
+    def is_whole_process(self) -> bool:
+        return self.function in ("script", "command")
+
+
+@dataclass(frozen=True)
+class Contest:
+    corpus: str
+    task: str
+    check: str  # in checks.py: vocabulary, ids, texts or compression
+    entries: list[Entry]
+    tokenizes: bool = False
+    preset: str | None = None  # whose trained tokenizer is used. Default: the Hub's GPT-2
+    disk_share: float = 0.2  # the disk that a run needs, as a share of the text
+
+    @property
+    def is_timed(self) -> bool:
+        return self.check != "compression"
+
+
+_BARE_READ = Entry("bare read", "bare_read", is_checked=False)
+_DATASETS_MAP = Entry("datasets.map", "datasets_map", form="arrow", is_slow=True)
+
+
+def _ours(name: str, **options: Any) -> Entry:
+    return Entry("tokenmill", "function", {"name": name} | options)
+
+
+def _command(tool: str, needs_server: bool = False, **options: Any) -> Entry:
+    return Entry(tool, "command", {"name": "run"} | options, needs_server=needs_server)
+
+
+def _sentencepiece(model: str) -> Entry:
+    return Entry("sentencepiece", "sentencepiece", {"model": model} | _SIZE, "txt", is_slow=True)
+
+
+def _stock_trainer(like: str) -> Entry:
+    return Entry("train_new_from_iterator", "train_new_from_iterator", {"like": like} | _SIZE, is_slow=True)
+
+
+def _train(corpus: str) -> Iterator[Contest]:
+    others = [
+        Entry("tokenmill, llama3", "function", {"name": "train", "like": "llama3"} | _SIZE, is_checked=False),
+        Entry("gigabpe", "gigabpe", _SIZE, "txt"),
+        Entry("gigatoken", "gigatoken_train", _SIZE, "parts", is_slow=True),
+        Entry("rustbpe", "rustbpe", _SIZE, is_slow=True),
+        _stock_trainer("gpt2"),
+    ]
+    entries = [_ours("train", **_GPT2), *(() if corpus.endswith("wide") else others), _BARE_READ]
+    yield Contest(corpus, "train", "vocabulary", entries)
+
+
+def _tokenize(corpus: str) -> Iterator[Contest]:
+    peers = [Entry("gigatoken", "gigatoken", form="parts"), Entry("gigatoken, from Parquet", "gigatoken")]
+    entries = [_ours("tokenize"), *peers, _DATASETS_MAP, _BARE_READ]
+    yield Contest(corpus, "tokenize", "ids", entries, tokenizes=True, disk_share=2)
+
+
+def _presets(corpus: str) -> Iterator[Contest]:
+    for preset in PRESETS:
+        unigram = [_sentencepiece("unigram")] if preset == "t5" else []
+        trainers = [_ours("train", like=preset, **_SIZE), _stock_trainer(preset), *unigram]
+        yield Contest(corpus, f"train {preset}", "vocabulary", trainers)
+        encoders = [_ours("tokenize"), _DATASETS_MAP]
+        yield Contest(corpus, f"tokenize {preset}", "ids", encoders, tokenizes=True, preset=preset, disk_share=2)
+    yield Contest(corpus, "the limit", "texts", [_BARE_READ])
+
+
+def _quality(corpus: str) -> Iterator[Contest]:
+    for preset, peer in (
+        ("bert", _stock_trainer("bert")),
+        ("t5", _stock_trainer("t5")),
+        ("gemma", _sentencepiece("bpe")),
+    ):
+        yield Contest(corpus, preset, "compression", [_ours("train", like=preset, **_SIZE), peer])
+
+
+def _memory(corpus: str) -> Iterator[Contest]:
+    entry = Entry("tokenmill train", "command", {"name": "train", "like": "gemma", "memory": "2GB"} | _SIZE)
+    yield Contest(corpus, "gemma in 2 GB", "vocabulary", [entry, _BARE_READ], disk_share=5)
+
+
+def _select(corpus: str) -> Iterator[Contest]:
+    for task, form in {"JSONL": "jsonl", "CSV": "csv", "flat CSV": "flat.csv", "small files": "files"}.items():
+        options = {"name": "select"} | ({"document": "file"} if form == "files" else {})
+        entries = [Entry("DuckDB COPY", "duckdb_copy", form=form), Entry("tokenmill", "function", options, form)]
+        yield Contest(corpus, task, "texts", entries, disk_share=2)
+
+
+def _workers(corpus: str) -> Iterator[Contest]:
+    entries = [
+        Entry(tool, "function", {"name": "run", "workers": workers} | _GPT2, cores=cores)
+        for tool, workers, cores in (("2 workers", 2, 2), ("1 worker", 1, 2), ("1 core", 1, 1))
+    ]
+    yield Contest(corpus, "run", "ids", [*entries, _BARE_READ], disk_share=2)
+
+
+def _scale(corpus: str) -> Iterator[Contest]:
+    options = {"memory": "4GB"} | _GPT2
+    if corpus.endswith("grown-50"):
+        yield Contest(corpus, "train", "vocabulary", [_ours("train", **options), _BARE_READ])
+        return
+    flow = [_command("command, running server", needs_server=True, **options)] if corpus.endswith("grown-12") else []
+    entries = [Entry("functions", "script", {"name": "run"} | options), *flow, _BARE_READ]
+    yield Contest(corpus, "run", "ids", entries, disk_share=1.2)
+
+
+def _start(corpus: str) -> Iterator[Contest]:
+    entries = [
+        Entry("functions", "script", {"name": "run"} | _GPT2),
+        _command("command, running server", needs_server=True, **_GPT2),
+        _command("command, temporary server", **_GPT2),
+        Entry("functions, cold", "script", {"name": "run", "cold": True} | _GPT2, is_slow=True),
+        Entry("command, cold", "command", {"name": "run", "cold": True} | _GPT2, is_slow=True),
+    ]
+    yield Contest(corpus, "run", "ids", entries)
+
+
+# Each suite's contests on a corpus, and its default corpora.
+SUITES: dict[str, tuple[Callable[[str], Iterator[Contest]], tuple[str, ...]]] = {
+    "train": (_train, ("prose", "wide", "multilingual", "code")),
+    "tokenize": (_tokenize, _REAL_CORPORA),
+    "presets": (_presets, ("prose",)),
+    "quality": (_quality, ("sample-prose", "sample-multilingual")),
+    "memory": (_memory, ("code", "protein")),
+    "select": (_select, ("code",)),
+    "workers": (_workers, ("code",)),
+    "scale": (_scale, ("grown-1.2", "grown-12", "grown-50")),
+    "start": (_start, ("tiny-prose",)),
+}
