@@ -1,0 +1,116 @@
+"""Tokenizing one shard into an Arrow stream, and checking a sample of it against `tokenizers`."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.bases.base import Base
+from tokenmill.corpus.reading import ShardReader
+from tokenmill.corpus.records import Shard
+from tokenmill.encoding.encoder import Encoded, FastEncoder, SlowEncoder, Tables, splitting_for_ids
+from tokenmill.encoding.layout import Layout
+from tokenmill.encoding.store import ids_type
+from tokenmill.kernels.strings import Strings, arrow_numbers, offsets_of_lengths, strings_of_texts
+from tokenmill.words.documents import for_each_batch
+from tokenmill.workspace.steps import Task
+
+TOKENS_NAME = "tokens.arrow"
+_CHECKED_SHARE = 0.001
+_LEAST_CHECKED_BYTES = 256
+
+Encode = Callable[[Strings, int], Encoded]
+
+
+class ShardEncoder:
+    """What all the shards of one tokenizer share, in one process."""
+
+    def __init__(self, base: Base, layout: Layout) -> None:
+        self.layout, self.splitting = layout, splitting_for_ids(base, layout)
+        self.slow = SlowEncoder(base, layout)
+        self._tables = Tables(base, layout, self.splitting) if self.splitting.family else None
+        self._idle: SimpleQueue[FastEncoder] = SimpleQueue()
+
+    def fast(self) -> FastEncoder | None:
+        with suppress(Empty):
+            return self._idle.get_nowait()
+        return FastEncoder(self._tables) if self._tables else None
+
+    def __call__(self, shard: Shard, memory: int, task: Task) -> dict[str, Any]:
+        facts = self.splitting.facts | {"redone": False, "cache_resets": 0}
+        if fast := self.fast():
+            fast.cache_resets = 0
+            written, sample = self._write(shard, fast, memory, task)
+            if not sample.size or _same(fast(sample, memory), self.slow(sample, memory)):
+                facts["cache_resets"] = fast.cache_resets
+                self._idle.put(fast)
+                return facts | written
+            task.warn(
+                f"{shard.label}: the compiled encoder and `tokenizers` differ on a sample, so `tokenizers` did the "
+                "shard again. Its ids are right, but this is a fault in tokenmill: please report it."
+            )
+            task.advance(-task.timing.rows, -task.timing.bytes)
+            facts["redone"] = True
+        return facts | self._write(shard, self.slow, memory, task)[0]
+
+    def _write(self, shard: Shard, encode: Encode, memory: int, task: Task) -> tuple[dict[str, Any], Strings]:
+        reader, sample = ShardReader(shard, keep=True), []
+        totals = dict.fromkeys(("documents", "tokens", "special_tokens_in_text"), 0)
+        schema = pa.schema([pa.field("input_ids", ids_type(self.layout.dtype)), *shard.kept])
+
+        def write(documents: Strings, batch: pa.RecordBatch) -> None:
+            ids, offsets, special_tokens = encode(documents, memory)
+            if self.layout.added_eos is not None:
+                ids, offsets = _ending_with(self.layout.added_eos, ids, offsets)
+            rows = pa.LargeListArray.from_arrays(arrow_numbers(offsets), arrow_numbers(ids))
+            with task.writing():
+                stream.write_batch(pa.record_batch([rows, *batch.columns[1:]], schema=schema))
+            sample.append(_sample_of(documents))
+            totals["documents"] += documents.size
+            totals["tokens"] += len(ids)
+            totals["special_tokens_in_text"] += special_tokens
+
+        with pa.OSFile(str(task.folder / TOKENS_NAME), "wb") as file, pa.ipc.new_stream(file, schema) as stream:
+            for_each_batch(reader, task, write)
+        return totals | {"tally": reader.tally}, strings_of_texts(sample)
+
+
+def _sample_of(documents: Strings) -> str:
+    """From the start of the middle document on. Where it passes that one's end, the two run together."""
+    start = int(documents.offsets[documents.size // 2])
+    size = max(_LEAST_CHECKED_BYTES, int(len(documents.data) * _CHECKED_SHARE))
+    return documents.data[start : start + size].tobytes().decode(errors="ignore")
+
+
+def _same(first: Encoded, second: Encoded) -> bool:
+    return np.array_equal(first.ids, second.ids) and np.array_equal(first.offsets, second.offsets)
+
+
+def _ending_with(eos: int, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A document whose text ends with the token does not get a second one."""
+    ends, lengths = offsets[1:], np.diff(offsets)
+    lacking = lengths == 0
+    lacking[~lacking] = ids[ends[~lacking] - 1] != eos
+    return np.insert(ids, ends[lacking], eos), offsets_of_lengths(lengths + lacking)
+
+
+_shared: dict[tuple[str, Layout], ShardEncoder] = {}
+_sharing = threading.Lock()
+
+
+def shared_encoder(base: Base, layout: Layout) -> ShardEncoder:
+    """The process keeps one. A task that still has an earlier one goes on with it."""
+    with _sharing:
+        if (base.key, layout) not in _shared:
+            _shared.clear()
+            _shared[base.key, layout] = ShardEncoder(base, layout)
+        return _shared[base.key, layout]
+
+
+def release_encoder() -> None:
+    with _sharing:
+        _shared.clear()

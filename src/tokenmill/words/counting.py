@@ -1,0 +1,75 @@
+"""Counting the words of a shard, in bounded memory."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tokenmill.bases.base import Base
+from tokenmill.kernels.strings import Strings, gather, strings
+from tokenmill.words import families
+from tokenmill.words.added import AddedTokens
+from tokenmill.words.chunks import ChunkTable
+from tokenmill.words.reference import WordFinder, groups
+from tokenmill.words.scanners import scan
+from tokenmill.words.splitter import Segmenter, cutter_and_scanner
+from tokenmill.words.tiers import choose_splitting
+
+_SCANNED_AT_ONCE = 1 << 16
+
+
+class Counter:
+    """What all the shards of one base share. Threads may use it at once."""
+
+    def __init__(self, base: Base) -> None:
+        self.splitting = choose_splitting(base)
+        family = self.splitting.family
+        if family:
+            self._segmenter = Segmenter(AddedTokens(base.spec["added_tokens"]), self.splitting.opening)
+        else:
+            self._find_words = WordFinder(self.splitting.pipeline)
+        # On tier 3, the cutter is for segments that `tokenizers` leaves whole.
+        self._cutter, self._scanner = cutter_and_scanner(family or families.sentencepiece(marks_spaces=False))
+
+    def chunks(self, documents: Strings, memory: int) -> Iterator[Strings]:
+        if self.splitting.family:
+            yield from self._cut(self._segmenter(documents).texts)
+            return
+        for _, texts in groups(documents, np.arange(documents.size), memory):
+            words, _ = self._find_words(texts)
+            yield from self._cut(words) if self.splitting.whole_segments else [words]
+
+    def _cut(self, segments: Strings) -> Iterator[Strings]:
+        return (block.chunks for block in self._cutter.blocks(segments))
+
+    def words(self, table: ChunkTable) -> Iterator[tuple[bool, Strings, np.ndarray]]:
+        """Strings with their counts, and whether they are words. Else they are chunks for `tokenizers` to split."""
+        chunks, all_counts = table.chunks(), table.counts()
+        if not self.splitting.family:
+            yield True, chunks, all_counts
+            return
+        for first in range(0, chunks.size, _SCANNED_AT_ONCE):
+            some = strings(chunks.data, chunks.offsets[first : first + _SCANNED_AT_ONCE + 1])
+            counts, found = all_counts[first : first + some.size], scan(self._scanner, some)
+            yield True, found.words, np.repeat(counts, np.diff(found.firsts))
+            if len(left := np.flatnonzero(found.unscanned)):
+                yield False, gather(some.data, some.offsets[left], some.offsets[left + 1]), counts[left]
+
+
+class Tally:
+    """The counts of one shard. When they outgrow their share of `memory`, they go to `write`, and start again."""
+
+    def __init__(self, counter: Counter, memory: int, write: Callable[[ChunkTable], None]) -> None:
+        self._counter, self._memory, self._write = counter, memory, write
+        self._table = ChunkTable()
+        self.spilled_bytes = 0
+
+    def add(self, documents: Strings) -> None:
+        for chunks in self._counter.chunks(documents, self._memory):
+            if self._table.outgrows(self._memory):
+                self.spilled_bytes += len(self._table.chunks().data)
+                self.flush()
+            self._table.add(chunks)
+
+    def flush(self) -> None:
+        self._write(self._table)
+        self._table = ChunkTable()
