@@ -69,4 +69,5 @@ def test_the_page_follows_the_theme_and_fits_a_phone(browser, pages):
             backgrounds.append(page.evaluate("getComputedStyle(document.body).backgroundColor"))
         assert backgrounds == ["rgb(245, 246, 248)", "rgb(15, 19, 26)"]
         assert page.evaluate("document.documentElement.scrollWidth") == 390
-        assert page.get_by_role("img", name="When each stage and task ran").bounding_box()["height"] > 100
+        timeline = page.get_by_role("img", name="When each stage and task ran").bounding_box()
+        assert timeline["width"] > 250 and timeline["x"] + timeline["width"] < 390
