@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from tokenmill.corpus.reading import ShardReader, settle_rows
 from tokenmill.corpus.records import Corpus, SourceFile
@@ -64,4 +65,9 @@ def jsonl(rows):
 def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def parquet(path, columns, **options):
+    pq.write_table(pa.table(columns), path, **options)
     return path

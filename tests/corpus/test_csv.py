@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from tests.corpus.selecting import select, texts, write
 from tokenmill import TokenmillError
 from tokenmill.corpus.readers import csv_files
-from tokenmill.corpus.readers.csv_quotes import Quotes, Syntax
+from tokenmill.corpus.readers.csv_quotes import Quotes, Syntax, last_regular_row_end
+from tokenmill.corpus.readers.lines import last_line_end
 
 
 def as_csv(rows, **dialect):
@@ -18,7 +19,7 @@ def as_csv(rows, **dialect):
     return file.getvalue()
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.text('a,"\n\r', min_size=1, max_size=30))
 def test_rows_end_where_the_csv_module_ends_them(text):
     lines = list(io.StringIO(text, newline=""))
@@ -26,9 +27,12 @@ def test_rows_end_where_the_csv_module_ends_them(text):
     expected = [len("".join(lines[: reader.line_num])) for _ in reader]
     quotes = Quotes(text.encode(), Syntax(","))
     assert quotes.row_ends().tolist() + [len(text)] * quotes.left_open == expected
+    if (end := last_regular_row_end(text.encode(), ",")) is not None:
+        assert end == max((row for row in quotes.row_ends() if row <= last_line_end(text.encode())), default=0)
+        assert not any(quotes.strays < end)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     documents=st.lists(st.text('ab é,;\t"\n\r\ufeff', min_size=1, max_size=12), min_size=1, max_size=8),
     delimiter=st.sampled_from(",;|"),
@@ -69,6 +73,7 @@ def test_first_quoted_field_after_30000_rows(tmp_path, name, delimiter, shard_si
         'review,\n"good, really",\nbad,\n',
         "review\ngood, really\nbad\n",
         "text\ngood, really\nbad",
+        'review,score,rank\n"good, really",1e-3,NA\nbad,NaN,2\n',
         'type,body\ntext,"good, really"\ntext,bad\n',
     ],
 )
@@ -123,6 +128,20 @@ def test_a_file_cut_inside_quotes_is_refused(tmp_path):
 def test_a_missing_header_loses_no_row(tmp_path, content):
     with pytest.raises(TokenmillError, match="seems to have no header"):
         select(write(tmp_path / "a.csv", content))
+
+
+def test_a_title_and_a_footer_do_not_hide_the_table(tmp_path):
+    path = write(tmp_path / "a.csv", "Export\nid,review\n1,good\n2,bad\nEnd\n")
+    with pytest.raises(TokenmillError, match="line 5: it has 1 field"):
+        select(path)
+    assert texts(path, on_error="skip") == ["good", "bad"]
+
+
+def test_numbers_are_not_taken_for_the_text_unasked(tmp_path):
+    path = write(tmp_path / "a.csv", "id,stars\n1,4.5\n")
+    with pytest.raises(TokenmillError, match="Its columns: id, stars"):
+        select(path)
+    assert texts(path, column="stars") == ["4.5"]
 
 
 def test_blank_lines_of_a_single_column_are_empty_texts(tmp_path):

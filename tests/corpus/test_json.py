@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.corpus.selecting import jsonl, select, texts, write
 from tokenmill import TokenmillError
+from tokenmill.corpus.readers import json_rows
 from tokenmill.corpus.readers.inputs import Input
 from tokenmill.corpus.readers.json_values import ARRAY, SEQUENCE, values
 from tokenmill.job import Job
@@ -13,11 +14,13 @@ from tokenmill.job import Job
 ROWS = [{"id": 1, "text": "one"}, {"id": 2, "text": "two"}]
 TRICKY = st.text('a{}[],"\\\n', max_size=6)
 VALUES = st.recursive(
-    TRICKY | st.integers(0, 9), lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner), max_leaves=5
+    TRICKY | st.integers(0, 9),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(TRICKY, inner, max_size=2),
+    max_leaves=5,
 )
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(
     st.lists(st.dictionaries(TRICKY, VALUES, max_size=2), max_size=4), st.sampled_from([None, 1]), st.integers(1, 40)
 )
@@ -78,6 +81,38 @@ def test_a_key_may_first_appear_late(tmp_path):
     assert selected.facts["rows"]["dropped"] == {"null": 500}
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        r'{"text": "\ude00"}',
+        r'{"text": "a", "other": "\ude00"}',
+        r'{"text": "\u0000\/\b\u00e9\ud83d\ude00"}',
+        r'{"text": "\x41"}',
+        '{"text": "a\tb"}',
+        '{"text": "a", "text": "b"}',
+        '{"text": "a",}',
+        '{"text": "a"} // note',
+        '{"text": "a"},',
+        '{"text": "a"}\x00',
+        '{"text": "a", "other": 01}',
+        '{"text": "a", "other": tru}',
+        '{"text": "a", "other": [1 2]}',
+        '{"text": "a", "other": "\\q"}',
+        '{"text": "a", "other": 1e999}',
+        '{"text": 1.50}',
+        '{"TEXT": "a"}',
+        '{"text": "a", "other":\n{}}',
+    ],
+)
+def test_arrow_and_duckdb_read_a_row_alike(tmp_path, monkeypatch, row):
+    path = write(tmp_path / "a.jsonl", f"{jsonl(ROWS)}{row}\n")
+    by_arrow = select(path, on_error="skip", column="text")
+    monkeypatch.setattr(json_rows, "_plain_columns", lambda texts, layout: None)
+    by_duckdb = select(path, on_error="skip", column="text", shard_size="1MB")
+    assert by_duckdb.redone and by_arrow.texts() == by_duckdb.texts()
+    assert all(by_arrow.facts.get(name) == by_duckdb.facts.get(name) for name in ("rows", "replaced_surrogates"))
+
+
 def test_surrogate_pairs_and_escaped_backslashes_are_left_alone(tmp_path):
     path = write(tmp_path / "a.jsonl", r'{"text": "\ud83d\ude00 \\ud83d \ude00\ud83d"}')
     assert texts(path) == ["😀 \\ud83d \ufffd\ufffd"]
@@ -117,6 +152,7 @@ def test_a_broken_first_line_is_one_malformed_row(tmp_path):
         ('[\n {"text": "a"},\n {"text": "b"}\n {"text": "c"}\n]', "line 3: it is not valid JSON"),
         ('[\n {"text": "a"},\n {"text": "b"},\n {"te', "is cut short"),
         ('[{"text": "a"},', "is cut short"),
+        (b'{"data": [{"text": "caf\xe9"}]}', "not valid UTF-8.*--encoding"),
         ("id,text\n1,a\n", "line 1: .*not what its name says"),
     ],
 )

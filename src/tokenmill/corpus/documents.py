@@ -12,7 +12,7 @@ from tokenmill.corpus.conditions import condition_error
 from tokenmill.corpus.readers.inputs import MAX_DOCUMENT_BYTES, too_large
 from tokenmill.corpus.schemas import FieldPath, plain
 from tokenmill.corpus.sql import QueryError, literal, query
-from tokenmill.corpus.strings import offsets_of
+from tokenmill.corpus.strings import as_mask, offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.job import SelectSettings
 
@@ -27,7 +27,9 @@ def documents_of(
     texts = columns["text"]
     sizes = np.diff(offsets_of(texts))
     reasons = {"where": ~columns["met"].to_numpy(zero_copy_only=False)} if settings.where else {}
-    reasons |= {"null": texts.is_null().to_numpy(zero_copy_only=False), "empty": sizes == 0}
+    if texts.null_count:
+        reasons["null"] = texts.is_null().to_numpy(zero_copy_only=False)
+    reasons["empty"] = sizes == 0
     if settings.min_length or settings.max_length:
         lengths = pc.utf8_length(texts).fill_null(0).to_numpy()
         reasons["too_short"] = lengths < (settings.min_length or 0)
@@ -39,7 +41,7 @@ def documents_of(
     if np.any(stays & (sizes > MAX_DOCUMENT_BYTES)):
         raise too_large(f"A text in {name}", "Split it, or set --max-length.")
     batch = pa.record_batch({"text": texts} | {title: _kept(rows, path) for title, path in choice.kept})
-    return batch if stays.all() else batch.filter(stays)
+    return batch if stays.all() else batch.filter(as_mask(stays))
 
 
 def _text_and_condition(rows: pa.Table, choice: Choice, where: str | None, name: str) -> dict[str, pa.Array]:

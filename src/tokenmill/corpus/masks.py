@@ -7,6 +7,7 @@ added at the end leaves the earlier shards and all that was made from them cache
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ import xxhash
 from tokenmill.corpus.accounting import drop_rows, settle_rows
 from tokenmill.corpus.reading import ShardReader
 from tokenmill.corpus.records import Corpus, Mask, Shard
-from tokenmill.corpus.sql import query
 from tokenmill.corpus.strings import offsets_of, text_bytes
 from tokenmill.errors import TokenmillError
 from tokenmill.job import SelectSettings
@@ -29,10 +29,6 @@ MASK_VERSION = 1
 DUPLICATE, UNSAMPLED, SAMPLED, VALIDATION = range(4)
 _VIEWS = {"train": (UNSAMPLED, SAMPLED), "validation": (VALIDATION,), "sample": (SAMPLED,)}
 _SORT_BYTES_PER_DOCUMENT = 128
-_HASH_SQL = (
-    "SELECT (digest >> 64)::UBIGINT, (digest & 18446744073709551615::UHUGEINT)::UBIGINT "
-    "FROM (SELECT md5_number(text) AS digest FROM batch)"
-)
 
 
 def apply_masks(run: Run, settings: SelectSettings, shards: list[Shard]) -> Corpus:
@@ -84,7 +80,7 @@ def _hash_documents(shard: Shard, deduplicate: bool, task: Task) -> dict[str, An
     count = 0
     for batch in task.read(reader):
         rows = slice(count, count + len(batch))
-        high[rows], low[rows] = (half.to_numpy() for half in query(_HASH_SQL, pa.table(batch)).columns)
+        high[rows], low[rows] = _hashes(batch.column(0)).T
         sizes[rows] = np.diff(offsets_of(batch.column(0)))
         count = rows.stop
         task.advance(size=text_bytes(batch.column(0)))
@@ -96,6 +92,13 @@ def _hash_documents(shard: Shard, deduplicate: bool, task: Task) -> dict[str, An
         for name, array in arrays.items():
             np.save(task.folder / name, array)
     return {"tally": reader.tally}
+
+
+def _hashes(texts: pa.Array) -> np.ndarray:
+    """128 bits for each text, in two halves."""
+    data = memoryview(texts.buffers()[2])
+    digests = [xxhash.xxh3_128_digest(data[start:end]) for start, end in pairwise(offsets_of(texts).tolist())]
+    return np.frombuffer(b"".join(digests), ">u8").reshape(-1, 2)
 
 
 def _first_copies(high: np.ndarray, low: np.ndarray) -> np.ndarray:

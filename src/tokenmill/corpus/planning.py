@@ -204,10 +204,10 @@ def _pointers(settings: SelectSettings, source: SourceFile) -> list[Shard] | Non
 def _file_units(settings: SelectSettings, file: SourceFile, key: str, size: int) -> list[Unit]:
     input = decoded(open_piece(Piece(file), settings, Observer()))
     ranges = _ranges(input, file) if input.path else []
+    size = sum(size for _, size in ranges) or size
+    # For what cannot be cut before it is read. A shard ends before the batch that would overfill it.
+    shard_size = min(settings.shard_size, max(_LEAST_SHARD_BYTES, size // _SHARDS_PER_FILE) + BATCH_BYTES)
     if len(ranges) < 2:
-        size = ranges[0][1] if ranges else size
-        # A shard ends before the batch that would overfill it.
-        shard_size = min(settings.shard_size, max(_LEAST_SHARD_BYTES, size // _SHARDS_PER_FILE) + BATCH_BYTES)
         return [Unit(make_key(key, shard_size), file.name, (Piece(file),), size, shard_size, unsplittable=True)]
     return [
         Unit(
@@ -215,7 +215,7 @@ def _file_units(settings: SelectSettings, file: SourceFile, key: str, size: int)
             _numbered(file.name, position, len(ranges)),
             (piece,),
             size,
-            settings.shard_size,
+            shard_size if size > 2 * shard_size else settings.shard_size,
         )
         for position, (piece, size) in enumerate(ranges)
     ]

@@ -9,7 +9,7 @@ from tokenmill.corpus.accounting import settle_rows
 from tokenmill.corpus.readers import parquet
 from tokenmill.corpus.readers.inputs import MAX_DOCUMENT_BYTES, explain_damage, too_large
 from tokenmill.corpus.records import Part, Shard
-from tokenmill.corpus.strings import all_utf8, invalid_rows, offsets_of, only, slices
+from tokenmill.corpus.strings import all_utf8, as_mask, invalid_rows, offsets_of, slices
 from tokenmill.errors import TokenmillError
 from tokenmill.units import MB
 
@@ -38,7 +38,7 @@ class ShardReader:
             for batch in self._read(part):
                 start, position = position, position + len(batch)
                 if chosen is not None and not chosen[start:position].all():
-                    batch = only(batch, chosen[start:position])
+                    batch = batch.filter(as_mask(chosen[start:position]))
                 if len(batch):
                     yield from slices(batch, _MOST_BATCH_BYTES)
 
@@ -71,7 +71,7 @@ class ShardReader:
             return batch
         self.tally["null"] += texts.null_count
         self.tally["empty"] += int(np.count_nonzero(sizes == 0)) - texts.null_count
-        return only(batch, sizes > 0)
+        return batch.filter(as_mask(sizes > 0))
 
 
 def check_unchanged(part: Part) -> None:

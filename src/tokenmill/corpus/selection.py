@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from tokenmill.corpus import schemas
 from tokenmill.corpus.accounting import open_account, settle_rows
@@ -148,7 +149,9 @@ def _numbered(shards: list[Shard]) -> list[Shard]:
 
 def _is_written(shard: Shard) -> bool:
     """Whether one of our files holds exactly this shard."""
-    return shard.mask is None and shard.parts[0].modified_ns is None and not shard.kept.names
+    if shard.mask or shard.parts[0].modified_ns is not None:
+        return False
+    return not shard.kept.names or pq.read_schema(shard.parts[0].path).remove(0) == shard.kept
 
 
 def _copy_step(shard: Shard) -> Step:

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from functools import cache
 from typing import Any
 
 from tokenmill.corpus import schemas
@@ -24,6 +25,7 @@ from tokenmill.workspace.steps import Task
 SKIPPED_NAME = "skipped.jsonl"
 _MOST_NOTED_FILES = 3
 _PROGRESS_BYTES = 1 << 18
+_LARGE_ALLOCATION_BYTES = 1 << 24
 
 
 class Progress(Observer):
@@ -84,6 +86,7 @@ class Ledger(Progress):
 
 
 def sift(unit: Unit, settings: SelectSettings, task: Task) -> dict[str, Any]:
+    _reuse_freed_memory()
     ledger = Ledger(task, unit)
     facts: dict[str, Any] = {"lines": 0, "columns": []}
     with closing(ShardWriter(task, unit.shard_size)) as writer:
@@ -112,6 +115,12 @@ def survey(unit: Unit, settings: SelectSettings, task: Task) -> dict[str, Any]:
         schema = READERS[input.kind].survey(input, piece.layout)
     progress.report()
     return {"schema": schemas.to_json(schema)}
+
+
+@cache
+def _reuse_freed_memory() -> None:
+    """Once glibc has freed a large allocation, it keeps smaller ones for reuse: blocks stop faulting in new pages."""
+    bytes(_LARGE_ALLOCATION_BYTES)
 
 
 def _chunks(unit: Unit, settings: SelectSettings, ledger: Ledger, facts: dict[str, Any]) -> Iterator[Chunk]:

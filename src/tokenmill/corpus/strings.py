@@ -25,7 +25,9 @@ def cut_at(data: bytes | memoryview | pa.Buffer, offsets: np.ndarray) -> pa.Arra
 def spans(data: bytes | memoryview, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
     if not len(starts):
         return pa.array([], pa.string())
-    return cut_at(data, np.column_stack((starts, ends)).ravel()).take(np.arange(0, 2 * len(starts), 2))
+    return cut_at(data, np.column_stack((starts, ends)).ravel()).filter(
+        as_mask(np.tile([True, False], len(starts))[:-1])
+    )
 
 
 def is_utf8(data: bytes | memoryview | pa.Buffer) -> bool:
@@ -68,10 +70,9 @@ def slices(rows: pa.RecordBatch, most_bytes: int) -> Iterator[pa.RecordBatch]:
         start = end
 
 
-def only(rows: pa.RecordBatch, chosen: np.ndarray) -> pa.RecordBatch:
-    """The chosen rows. Given a NumPy array, Arrow would first import pandas."""
-    bits = pa.py_buffer(np.packbits(chosen, bitorder="little"))
-    return rows.filter(pa.Array.from_buffers(pa.bool_(), len(chosen), [None, bits]))
+def as_mask(chosen: np.ndarray) -> pa.Array:
+    """Arrow's own conversion would first import pandas, and stall every worker meanwhile."""
+    return pa.Array.from_buffers(pa.bool_(), len(chosen), [None, pa.py_buffer(np.packbits(chosen, bitorder="little"))])
 
 
 def text_bytes(texts: pa.Array) -> int:

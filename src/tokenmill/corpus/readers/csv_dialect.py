@@ -106,6 +106,7 @@ def _likely_header(tables: dict[str, list[Row]]) -> tuple[str, int] | None:
         width, count = Counter(len(row) for _, row in reversed(filled)).most_common(1)[0]
         top = next((position for position, row in filled if not _is_title(row, width)), None)
         below = sum(1 for position, _ in filled if top is not None and position >= top)
+        below -= count > 2 and len(filled[-1][1]) != width  # a footer, which reading will report
         if top is not None and len(rows[top]) == width and count >= 0.9 * below and below >= len(filled) / 2:
             regular.append((-count, order, delimiter, top))
     return min(regular or irregular)[2:]

@@ -28,7 +28,7 @@ _TYPES = {
     pa.float64(): _WHOLE_NUMBER + r"(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?",
     pa.bool_(): "true|True|TRUE|false|False|FALSE",
 }
-_NOT_WORDS = re.compile(r"[-+\d\s.,:/%]*|true|false", re.IGNORECASE)
+_NOT_WORDS = re.compile(r"[-+\d\s.,:/%]*(e[-+]?\d+)?|true|false|#?n/?a|nan|null|-?inf(inity)?", re.IGNORECASE)
 _STRAY = 'a quoted field goes on after its closing quote (write a quote inside one as "")'
 _UNCLOSED = "a quote opens a field and never closes"
 _ADVICE = "Check it for a quote that never closes."
@@ -40,7 +40,7 @@ def layout_of(input: Input) -> Layout | None:
     dialect, sample = settled
     # For finding the text, all that counts is which columns hold words.
     kinds = [pa.string() if _has_words(sample, column) else pa.null() for column in range(len(dialect.names))]
-    if pa.string() not in kinds:
+    if len(kinds) == 1 or not sample:
         kinds = [pa.string()] * len(kinds)
     choice = choose(pa.schema(zip(dialect.names, kinds, strict=True)), input.settings, input.name)
     _check_header(input, dialect, choice)

@@ -55,7 +55,9 @@ def check_encoding(encoding: str) -> None:
 
 def as_utf8(input: Input) -> Input:
     """Decode the input as its byte-order mark or the settings say."""
-    marked = None if input.head.isascii() else next((name for mark, name in _MARKS if input.head.startswith(mark)), None)
+    marked = (
+        None if input.head.isascii() else next((name for mark, name in _MARKS if input.head.startswith(mark)), None)
+    )
     encoding = marked or input.settings.encoding
     if encoding is None:
         if 0 in input.head and input.head.count(0) > max(2, len(input.head) // 4):

@@ -108,7 +108,7 @@ def _surveyed_type(structure: str | None) -> pa.DataType:
 def _values(input: Input, dialect: Dialect, *size: int) -> Iterator[Values]:
     for found in values(input, dialect.shape, *size):
         if dialect.wrapper and len(found.texts):
-            found = unwrapped(found, dialect.wrapper)
+            found = unwrapped(found, dialect.wrapper, input.name)
         if dialect.bare:
             found = Values(pc.binary_join_element_wise('{"text":', found.texts, "}", ""), found.lines)
         yield found

@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.corpus.readers.decoding import NOT_UTF8
 from tokenmill.corpus.readers.inputs import Input, read_head
 from tokenmill.corpus.readers.lines import blocks, line_ends
-from tokenmill.corpus.strings import BATCH_BYTES, cut_at, offsets_of, spans
+from tokenmill.corpus.strings import BATCH_BYTES, cut_at, is_utf8, offsets_of, spans
 from tokenmill.errors import TokenmillError
 
 LINES, ARRAY, SEQUENCE = "lines", "array", "sequence"
@@ -50,9 +51,12 @@ def values(input: Input, shape: str, size: int = BATCH_BYTES) -> Iterator[Values
         yield from _scanned(input, _Scanner(shape == ARRAY), size)
 
 
-def unwrapped(found: Values, key: str) -> Values:
+def unwrapped(found: Values, key: str, name: str) -> Values:
     """The rows in the list under `key` of the one object of a file."""
-    rows = json.loads(found.texts[0].as_py(), strict=False)[key]
+    content = found.texts[0].as_buffer().to_pybytes()
+    if not is_utf8(content):
+        raise TokenmillError(f"{name}: {NOT_UTF8}.")
+    rows = json.loads(content, strict=False)[key]
     return Values(pa.array(map(json.dumps, rows), pa.string()), np.repeat(found.lines, len(rows)))
 
 
@@ -83,13 +87,12 @@ class _Scanner:
 
 def _quotes(codes: np.ndarray) -> np.ndarray:
     """The positions of the quotes that no backslash escapes."""
-    quotes = np.flatnonzero(codes == _QUOTE)
-    slashes = np.flatnonzero(codes == _BACKSLASH)
-    if not len(slashes):
-        return quotes
+    is_quote = codes == _QUOTE
+    slashes = np.flatnonzero(codes[:-1] == _BACKSLASH)
     lasts = np.flatnonzero(np.diff(slashes, append=-1) != 1)
-    odd_runs = np.diff(lasts, prepend=-1) % 2 == 1
-    return np.setdiff1d(quotes, slashes[lasts[odd_runs]] + 1, assume_unique=True)
+    odd_runs = np.diff(lasts, prepend=-1) & 1 == 1
+    is_quote[slashes[lasts[odd_runs]] + 1] = False
+    return np.flatnonzero(is_quote)
 
 
 def _scanned(input: Input, scanner: _Scanner, size: int) -> Iterator[Values]:

@@ -1,7 +1,6 @@
 """Plain text: a document per line, paragraph or file."""
 
 import codecs
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -14,12 +13,11 @@ from tokenmill.corpus.columns import Choice, choose
 from tokenmill.corpus.readers.decoding import NOT_UTF8, mend_encoding
 from tokenmill.corpus.readers.inputs import Chunk, Input, Layout
 from tokenmill.corpus.readers.lines import blocks, count_lines, last_line_end, line_ends, next_line, whole
-from tokenmill.corpus.strings import cut_at, invalid_rows, is_utf8, spans
+from tokenmill.corpus.strings import cut_at, invalid_rows, is_utf8, offsets_of, spans
 
 _SCHEMA = pa.schema({"text": pa.string()})
 _LAYOUT = Layout(_SCHEMA, Choice((("text",),)))
-_BLANK_LINE = re.compile(rb"(?:\n|\r(?!\n))[ \t]*(?:\n|\r\n|\r(?=[^\n]))")
-_LAST_BLANK_LINE = re.compile(rb"(?s:.*)" + _BLANK_LINE.pattern)
+_TAIL_BYTES = 1 << 16
 
 
 def layout_of(input: Input) -> Layout:
@@ -59,8 +57,10 @@ def next_row(input: Input, layout: Layout, previous: int, offset: int) -> int | 
     start = next_line(input, offset)
     if input.settings.document == "line":
         return start
-    for block in blocks(replace(whole(input), start=start), _last_paragraph_end, size=1 << 16):
-        return start + (match.end() if (match := _BLANK_LINE.search(block)) else len(block))
+    for block in blocks(replace(whole(input), start=start), size=_TAIL_BYTES):
+        if len(ends := _blank_line_ends(block)):
+            return start + int(ends[0])
+        start += len(block)
     return start
 
 
@@ -70,8 +70,21 @@ def _layout(choice: Choice) -> Layout:
 
 
 def _last_paragraph_end(data: bytes) -> int:
-    match = _LAST_BLANK_LINE.match(data)
-    return match.end() if match else 0
+    end = last_line_end(data)
+    for start in (data.rfind(b"\n", 0, max(0, end - _TAIL_BYTES)) + 1, 0):
+        if len(ends := _blank_line_ends(data[start:end])):
+            return start + int(ends[-1])
+    return 0
+
+
+def _blank_line_ends(data: bytes) -> np.ndarray:
+    offsets = np.concatenate(([0], line_ends(data)))
+    return offsets[1:][~_filled(data, offsets)]
+
+
+def _filled(data: bytes, offsets: np.ndarray) -> np.ndarray:
+    """Whether each line holds more than spaces and tabs."""
+    return np.diff(offsets_of(pc.ascii_trim(cut_at(data, offsets), " \t\r\n"))) > 0
 
 
 def _with_feeds(data: bytes) -> bytes:
@@ -85,7 +98,7 @@ def _bounds(data: bytes, document: str) -> tuple[np.ndarray, np.ndarray]:
     offsets = np.concatenate(([0], line_ends(data)))
     if document == "line":
         return offsets[:-1], offsets[1:] - 1
-    filled = pc.binary_length(pc.ascii_trim(cut_at(data, offsets), " \t\n")).to_numpy() > 0
+    filled = _filled(data, offsets)
     changes = offsets[np.flatnonzero(np.diff(filled, prepend=False, append=False))]
     return changes[::2], changes[1::2] - 1
 
