@@ -23,7 +23,8 @@ class CharacterCounts(NamedTuple):
 
 
 def count_characters(table: WordTable, byte_level: bool) -> CharacterCounts:
-    total, first, final = np.zeros((3, 256 if byte_level else _LAST_CODE + 1), np.int64)
+    code_count = 256 if byte_level else 0x10000 if table.data.max(initial=0) < 0xF0 else _LAST_CODE + 1
+    total, first, final = np.zeros((3, code_count), np.int64)
     _count_characters(table, byte_level, total, first, final)
     seen = sorted((character_of(code, byte_level), code) for code in np.flatnonzero(total).tolist())
     characters, codes = [character for character, _ in seen], [code for _, code in seen]

@@ -37,9 +37,9 @@ _SCORE_DECIMALS = 6  # a longer number can change in its last digit each time th
 class Limits:
     """The job's bounds on what is learned. All are part of the training key."""
 
-    min_frequency: int
-    max_token_length: int | None
-    limit_alphabet: int | None
+    min_frequency: int = 0
+    max_token_length: int | None = None
+    limit_alphabet: int | None = None
 
 
 @dataclass(frozen=True)

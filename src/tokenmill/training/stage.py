@@ -1,7 +1,9 @@
 """The train stage: from the word table to whole tokenizers."""
 
+import gc
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
@@ -17,6 +19,8 @@ from tokenmill.training.extension import extend_model
 from tokenmill.training.families import Limits, Means, train_models
 from tokenmill.training.marks import share_of_cut_marks
 from tokenmill.training.preparing import prepare_base
+from tokenmill.training.starting import least_size
+from tokenmill.units import GB
 from tokenmill.words.table import TABLE_NAME, WordTable, read_table
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.publish import Outputs
@@ -24,7 +28,7 @@ from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.steps import Step, Task
 
-__all__ = ["extend_tokenizer", "prepare_base", "tokenizer_outputs", "train_tokenizers"]
+__all__ = ["extend_tokenizer", "prepare_base", "tokenizer_outputs", "train_tokenizers", "warm_up"]
 
 TRAINING_VERSION = 1  # raise it when anything in this package changes a result
 NEW_TOKENS_FORMAT = 1
@@ -75,6 +79,24 @@ def extend_tokenizer(run: Run, job: Job, base: Base, table: Record) -> tuple[Bas
     return extended, {**tokenizer_outputs([extended]), f"tokenizer/{NEW_TOKENS_NAME}": new_tokens}
 
 
+def warm_up(base: Base) -> None:
+    """Load or compile the kernels of the base's family, by training on two words."""
+    table = WordTable.from_counts({b"abc": 3, b"abd": 2})
+    list(train_models(base, table, [least_size(base) + 20], Limits(), Means(GB, 1), lambda made: None))
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Training makes no cycles, but enough tuples to set off a full collection: 0.15 s with transformers loaded."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _limits(job: Job) -> Limits:
     return Limits(job.min_frequency, job.max_token_length, job.limit_alphabet)
 
@@ -94,19 +116,21 @@ def _read(name: str, path: Path, base: Base) -> Base:
 
 def _train(base: Base, table_path: Path, sizes: list[int], limits: Limits, means: Means, task: Task) -> dict[str, Any]:
     table = _read_words(table_path, task, "The multilingual preset keeps them together: try --like multilingual.")
-    models = train_models(base, table, sizes, limits, means, partial(task.advance, 0))
     reached = []
-    for size, model in zip(sizes, models, strict=True):
-        reached.append(len(model["vocab"]))
-        if reached[-1] < size:
-            task.warn(f"The vocabulary has {reached[-1]:,} tokens, not {size:,}. {_shortfall_advice(limits)}")
-        _write(task, f"{size}.json", assemble(base, model))
+    with _without_garbage_collection():
+        models = train_models(base, table, sizes, limits, means, partial(task.advance, 0))
+        for size, model in zip(sizes, models, strict=True):
+            reached.append(len(model["vocab"]))
+            if reached[-1] < size:
+                task.warn(f"The vocabulary has {reached[-1]:,} tokens, not {size:,}. {_shortfall_advice(limits)}")
+            _write(task, f"{size}.json", assemble(base, model))
     return {"vocab_sizes": reached}
 
 
 def _extend(base: Base, table_path: Path, count: int, limits: Limits, means: Means, task: Task) -> dict[str, Any]:
     table = _read_words(table_path, task, "An extension has to keep the pattern; a new tokenizer can have another.")
-    model, old_size, new_tokens = extend_model(base, table, count, limits, means, partial(task.advance, 0))
+    with _without_garbage_collection():
+        model, old_size, new_tokens = extend_model(base, table, count, limits, means, partial(task.advance, 0))
     if len(new_tokens) < count:
         task.warn(f"The vocabulary gained {len(new_tokens):,} tokens, not {count:,}. {_shortfall_advice(limits)}")
     _write(task, _EXTENDED_NAME, assemble(base, model))

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.kernels.intrinsics import prefetch
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.training.bpe.pairs import Pairs
-from tokenmill.training.bpe.prefetch import prefetch
 from tokenmill.training.bpe.queue import beats, pop, push
 from tokenmill.training.bpe.spellings import Spellings, is_too_long, spell
-from tokenmill.training.bpe.text import BARRIER, Text, next_token, previous_token, run_at
+from tokenmill.training.bpe.text import BARRIER, BLOCK_BITS, Text, next_token, previous_token, run_at
 from tokenmill.training.slots import EMPTY, find_slot, home_slot, pair_key
 
 # Why `merge_pairs` returned. After the last two, the best pair is at the head of the queue.
@@ -43,7 +43,7 @@ def merge_pairs(
 ) -> tuple[int, int]:
     """Add tokens to the `size` there are, until `made` is full or Python is needed. Returns why, and the new size.
 
-    `made[id]` gets the count and the key of the token's pair.
+    `made[id]` gets the token's pair, by the ids of the vocabulary, and its count.
     """
     budget = _POSITIONS_PER_CALL
     while budget > 0 and size + 1 < len(made):
@@ -59,7 +59,7 @@ def merge_pairs(
         if not spell(spellings, left, right, size + 1):
             return MAYBE_TAKEN, size
         size += 1
-        made[size, 0], made[size, 1] = pair.count, pair.key
+        made[size, 0], made[size, 1], made[size, 2] = left - 1, right - 1, pair.count
         budget -= pair.length + _POSITIONS_PER_MERGE
         merge_best(text, pairs, neighbours, size)
     return PAUSED, size
@@ -71,7 +71,9 @@ def merge_best(text: Text, pairs: Pairs, neighbours: Neighbours, merged: int) ->
     state = pairs.state[0]
     pair = pairs.slots[find_slot(pairs.slots, pairs.queue[0, 1])]
     left, right = pair.key >> 32, pair.key & 0xFFFFFFFF
+    prefetch(pairs.positions, pair.start)
     state.queued = pop(pairs.queue, state.queued)
+    prefetch(pairs.slots, home_slot(pairs.slots, pairs.queue[0, 1]))
     positions = pairs.positions[pair.start : pair.start + pair.length]
     notes = pairs.positions[state.used + 2 * pair.length :]
     noted, seen = _replace(text, positions, left, right, merged, neighbours, notes)
@@ -123,6 +125,7 @@ def _replace(
     noted = seen = run_end = weight = np.int64(0)
     for index in range(min(_AHEAD, len(positions))):
         prefetch(cells, positions[index])
+        prefetch(text.block_runs, positions[index] >> BLOCK_BITS)
     for index in range(len(positions)):
         prefetch(cells, positions[np.uint64(min(index + _AHEAD, len(positions) - 1))])
         position = np.int64(positions[index])
@@ -156,13 +159,24 @@ def _changed_keys(neighbour: int, left: int, right: int, merged: int) -> tuple[i
     return pair_key(right if token == merged else token, left), pair_key(token, merged)
 
 
+@inlined
+def _prefetch_slots(
+    pairs: Pairs, neighbours: Neighbours, start: int, stop: int, left: int, right: int, merged: int
+) -> None:
+    for index in range(start, stop):
+        broken_key, key = _changed_keys(neighbours.seen[index], left, right, merged)
+        may_be_tracked = neighbours.tallies[neighbours.seen[index]].weight >= pairs.state[0].floor_count
+        prefetch(pairs.slots, home_slot(pairs.slots, broken_key))
+        prefetch(pairs.slots, home_slot(pairs.slots, key * may_be_tracked))
+
+
 @borrowing
 def _update_pairs(pairs: Pairs, neighbours: Neighbours, seen: int, left: int, right: int, merged: int) -> None:
     """Move each tally from the broken pair to the new one, and point its cursor to where the positions go."""
     state, slots = pairs.state[0], pairs.slots
     for index in range(seen):
-        prefetch(slots, home_slot(slots, _changed_keys(neighbours.seen[index], left, right, merged)[0]))
-    for index in range(seen):
+        if index % _AHEAD == 0:
+            _prefetch_slots(pairs, neighbours, index, min(index + _AHEAD, seen), left, right, merged)
         neighbour = neighbours.seen[index]
         tally = neighbours.tallies[neighbour]
         tally.cursor = 0

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.kernels.intrinsics import prefetch
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.training.bpe.prefetch import prefetch
 from tokenmill.training.bpe.queue import push
 from tokenmill.training.bpe.text import BARRIER, Text, run_at
 from tokenmill.training.slots import EMPTY, SPREAD, find_slot, home_slot, new_slots, pair_key
@@ -99,7 +99,7 @@ def track(pairs: Pairs, text: Text, best: np.ndarray, floor: Rank, pause: Callab
     used = 1 + best["length"].sum()
     best["length"] = 0
     # Looking up every cell is faster in a table no larger than it has to be.
-    slots = pairs.slots[: 4 << len(best).bit_length()]
+    slots = pairs.slots[: max(4 << len(best).bit_length(), _FIRST_COUNTING_SLOTS)]
     _index(pairs._replace(slots=slots), best)
     for start in range(1, len(text.cells) - 1, _CELLS_PER_CALL):
         _find_positions(text.cells, start, min(start + _CELLS_PER_CALL, len(text.cells) - 1), slots, pairs.positions)
@@ -212,4 +212,5 @@ def _find_positions(cells: np.ndarray, start: int, stop: int, slots: np.ndarray,
         _prefetch_pair(cells, position + _AHEAD, slots)
         pair = slots[find_slot(slots, pair_key(cells[np.uint64(position)], cells[np.uint64(position + 1)]))]
         positions[np.uint64(pair.start + pair.length)] = position
+        prefetch(positions, pair.start + pair.length + _AHEAD)
         pair.length += pair.key != EMPTY

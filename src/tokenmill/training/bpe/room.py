@@ -12,6 +12,7 @@ from tokenmill.words.table import WordTable
 _BYTES_PER_TOKEN = 700  # its string, its merge, its hashes and its tallies
 _BYTES_PER_GIVEN_MERGE = 300
 _BYTES_PER_PAIR = 150  # two slots, a queue entry, and copies while pruning
+_COUNTING_BYTES = 8 << 20  # copies of a batch of pairs while the best are chosen
 _MOST_PAIRS = 1 << 21
 _BLOCK = 1 << 20
 
@@ -35,7 +36,7 @@ def plan_room(
     keep = min(max(3 * new_tokens // 2, cells // 512), _MOST_PAIRS)
     pair_bytes = pair_capacity(keep, vocab_size) * _BYTES_PER_PAIR
     needed = 4 * (cells + least_positions) + cells // 4 + pair_bytes + vocab_size * _BYTES_PER_TOKEN
-    needed += sum(array.nbytes for array in runs) + runs.weights.nbytes
+    needed += sum(array.nbytes for array in runs) + runs.weights.nbytes + _COUNTING_BYTES
     if given_merges:
         needed += given_merges * _BYTES_PER_GIVEN_MERGE + 32 * int(np.diff(table.offsets).max())
     spare = spare_memory(table, needed, memory)

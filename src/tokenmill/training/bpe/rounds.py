@@ -35,7 +35,7 @@ class Rounds:
         self.vocab_size, self.on_progress = vocab_size, on_progress
         self.lowest_floor = (max(min_frequency, 1) - 1, 0)
         self.neighbours = loop.new_neighbours(vocab_size)
-        self.made = np.zeros((vocab_size + 1, 2), np.int64)
+        self.made = np.zeros((vocab_size + 1, 3), np.int64)
         self.forbidden_keys: list[int] = []
         self.pairs_remain = True
         self.reported = self.size
@@ -70,8 +70,7 @@ class Rounds:
         """Returns whether the round goes on."""
         start = self.size
         why, size = loop.merge_pairs(self.text, pairs, self.spellings, self.neighbours, self.made, start)
-        for count, key in self.made[start + 1 : size + 1].tolist():
-            self.vocabulary.add(*_vocabulary_ids(key), count)
+        self.vocabulary.add_new(*self.made[start + 1 : size + 1].T.tolist())
         if why == loop.PAUSED:
             return True
         if why == loop.AT_FLOOR:
@@ -94,7 +93,7 @@ class Rounds:
         if merged == BARRIER:
             best["count"] = 0
         elif merged in self.text.cells:
-            self.text = close_gaps(self.text, *divmod(int(best["key"]), 2**32), merged)
+            self.text = close_gaps(self.text, *_tokens_of(best), merged)
             return False
         else:
             loop.merge_best(self.text, pairs, self.neighbours, merged)
@@ -102,13 +101,13 @@ class Rounds:
 
     def _sweep(self, best: np.void) -> None:
         merged = self._admit(best)
-        left, right = (BARRIER, BARRIER) if merged == BARRIER else divmod(int(best["key"]), 2**32)
+        left, right = (BARRIER, BARRIER) if merged == BARRIER else _tokens_of(best)
         self.text = close_gaps(self.text, left, right, merged)
 
     def _admit(self, pair: np.void) -> int:
         """Record the pair's merge and return its token's id in the text; or the barrier, if it is forbidden."""
         vocabulary, rows = self.vocabulary, self.spellings.tokens
-        left, right = _vocabulary_ids(int(pair["key"]))
+        left, right = (token_id - 1 for token_id in _tokens_of(pair))
         token = vocabulary.join(left, right)
         if token in vocabulary.forbidden:
             self.forbidden_keys.append(int(pair["key"]))
@@ -126,5 +125,5 @@ class Rounds:
         return fits & ~np.isin(keys, self.forbidden_keys)
 
 
-def _vocabulary_ids(key: int) -> tuple[int, int]:
-    return (key >> 32) - 1, (key & 0xFFFFFFFF) - 1
+def _tokens_of(pair: np.void) -> tuple[int, int]:
+    return divmod(int(pair["key"]), 2**32)

@@ -18,20 +18,31 @@ class Vocabulary:
         self.learned = Learned(list(tokens), [], [], [])
         self.tokens = self.learned.tokens
         self.ids = {token: token_id for token_id, token in enumerate(tokens)}
-        self.merged = {(left, right) for left, right in merges}
+        self.given = {(left, right) for left, right in merges}
         self.prefix, self.suffix, self.forbidden = prefix, suffix, forbidden
 
     def join(self, left: int, right: int) -> str:
         return self.tokens[left] + self.tokens[right].removeprefix(self.prefix)
 
+    def add_new(self, lefts: list[int], rights: list[int], counts: list[int]) -> None:
+        """Record merges that each make a new token."""
+        tokens, start = self.tokens, len(self.tokens)
+        merges = list(zip(lefts, rights, strict=True))
+        for left, right in merges:
+            tokens.append(self.join(left, right))
+        self.ids.update(zip(tokens[start:], range(start, len(tokens)), strict=True))
+        self.learned.merges.extend(merges)
+        self.learned.counts.extend(counts)
+        self.learned.sizes.extend(range(start + 1, len(tokens) + 1))
+
     def add(self, left: int, right: int, count: int) -> int:
-        """Record a merge, and return its token's id."""
+        """Record any merge, and return its token's id."""
         token = self.join(left, right)
         token_id = self.ids.setdefault(token, len(self.tokens))
         if token_id == len(self.tokens):
             self.tokens.append(token)
-        if (left, right) not in self.merged:  # a reused id can bring a pair back
-            self.merged.add((left, right))
+        # A reused id can bring back a pair that was merged before.
+        if (left, right) not in self.given and (left, right) not in self.learned.merges:
             self.learned.merges.append((left, right))
             self.learned.counts.append(count)
             self.learned.sizes.append(len(self.tokens))
