@@ -12,8 +12,11 @@ from email.utils import formatdate
 import pyarrow.parquet as pq
 import pytest
 
+import tokenmill
 from tests.corpus.places import contents, everything_said, fetch, parquet_bytes, wide_table
 from tests.corpus.web import local_only, refusing_url, web  # noqa: F401
+from tokenmill.cli import running
+from tokenmill.cli.main import main
 from tokenmill.corpus.secrets import hide_secrets
 from tokenmill.errors import TokenmillError
 from tokenmill.workspace.run import Listener, Run, execute_on_threads
@@ -209,3 +212,17 @@ def test_secrets_reach_the_server_and_nothing_else(run, web, caplog, monkeypatch
     assert web.requests[-1].headers["Authorization"] == "Basic " + base64.b64encode(b"me:hunter@two").decode()
     assert "HTTP Request" in said[-1]
     assert not [line for line in said if "hunter" in line or "sesame" in line]
+
+
+def test_a_command_hands_prefect_no_secret_and_its_job_writes_none(web, workspace, tmp_path, monkeypatch):
+    url = web.add("/a.parquet", parquet_bytes(wide_table())).replace("//", "//me:hunter22@") + "?sig=sesame42"
+    jobs = []
+    monkeypatch.setattr(running, "run_flow", lambda name, job: jobs.append(job))
+    assert main(["select", url]) == 0
+    tokenmill.select(jobs[0].sources, tmp_path, where="id < 5")
+    [shard] = tmp_path.glob("*.parquet")
+    assert pq.read_table(shard)["text"].to_pylist() == wide_table()["text"].to_pylist()[:5]
+    assert web.requests[-1].query == "sig=sesame42"
+    stored = {path: path.read_bytes() for path in [*tmp_path.rglob("*"), *workspace.rglob("*")] if path.is_file()}
+    stored["parameters"] = jobs[0].model_dump_json().encode()
+    assert not [place for place, content in stored.items() if b"hunter22" in content or b"sesame" in content]

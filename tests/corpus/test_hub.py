@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import HfFileSystem, constants
 
+import tokenmill
 from tests.corpus.places import contents, everything_said, fetch, parquet_bytes, wide_table
 from tests.corpus.web import Hub, local_only, refusing_url, serving, web  # noqa: F401
 from tokenmill.errors import TokenmillError
@@ -100,6 +101,17 @@ def test_a_private_wide_data_set(run, hub, web, caplog):
     assert not any("Authorization" in request.headers for request in web.requests)
     said = everything_said(run, caplog, files)
     assert "opensesame" not in said and Hub.SIGNATURE not in said
+
+
+def test_a_function_takes_the_token_and_reports_the_commit(hub, tmp_path):
+    hub.tokens["lab/news"] = "hf_opensesame"
+    tokenmill.select("lab/news", "out", hub_config="en", hub_split="train", hub_token="hf_opensesame")
+    texts = [
+        text for path in sorted(tmp_path.glob("out/*.parquet")) for text in pq.read_table(path)["text"].to_pylist()
+    ]
+    assert texts == ["one", "two"]
+    reports = [(tmp_path / "out" / name).read_text("utf-8") for name in ("report.json", "report.html")]
+    assert hub.first_commit in reports[0] and "opensesame" not in "".join(reports)
 
 
 def test_a_gated_data_set_with_the_token_from_the_environment(run, hub, monkeypatch):

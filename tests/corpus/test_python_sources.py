@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import tokenmill
 from tests.corpus.places import fetch
 from tokenmill.corpus import spool
 from tokenmill.corpus.sources import listed_sources
@@ -140,3 +141,11 @@ def test_an_error_in_the_generator_stays_the_users_own(run):
 def test_mistakes_are_explained(run, source, message):
     with pytest.raises(TokenmillError, match=message):
         fetch(run, source)
+
+
+def test_objects_and_files_are_selected_in_their_order(tmp_path):
+    (tmp_path / "middle.txt").write_text("from a file\n")
+    batches = (TEXTS[start : start + 100] for start in range(0, len(TEXTS), 100))
+    tokenmill.select([batches, tmp_path / "middle.txt", dataset().select([1, 0])], tmp_path / "out")
+    texts = pa.concat_tables(map(pq.read_table, sorted(tmp_path.glob("out/*.parquet"))))["text"]
+    assert texts.to_pylist() == [*TEXTS, "from a file", TEXTS[1], TEXTS[0]]
