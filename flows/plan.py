@@ -12,6 +12,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.flows.job_files import is_local
 from tokenmill.job import Job
 from tokenmill.units import MB
+from tokenmill.words.weights import check_weights
 from tokenmill.workspace.budget import Budget, plan_budget
 from tokenmill.workspace.publish import check_out
 from tokenmill.workspace.run import Run
@@ -60,6 +61,7 @@ def _check_settings(flow: str, job: Job) -> None:
         raise TokenmillError("Say how many tokens to add, like --new-tokens 8000.")
     if not job.tokenizer and (flow in ("extend", "tokenize") or (flow == "run" and job.new_tokens)):
         raise TokenmillError("Say which tokenizer, with --tokenizer: a Hub model id, a folder or a tokenizer.json.")
+    check_weights(job.weights, len(job.sources))
     if job.dask and not find_spec("prefect_dask"):
         raise TokenmillError("--dask needs prefect-dask. Install it with `pip install prefect-dask`.")
 

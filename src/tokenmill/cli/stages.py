@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from importlib.resources import files
+from pathlib import Path
 
 from tokenmill.cli.options import add_job_options, given_settings, used_settings
 from tokenmill.job import Job, make_job
@@ -33,9 +33,16 @@ def job_of(arguments: argparse.Namespace) -> Job:
 
         settings = used_settings(read_job(arguments.config), arguments.command) | settings
     elif arguments.command == "run" and "sources" not in settings:
-        settings = _DEMO | {"sources": [str(files("tokenmill.data") / "sample.jsonl")]} | settings
+        settings = _DEMO | {"sources": [str(_sample())]} | settings
     job = make_job(settings)
     changes: dict[str, object] = {"sources": [hide_secrets(source) for source in job.sources]}
     if job.out.startswith("~"):  # a shell leaves it alone in --out=~/results
         changes["out"] = os.path.expanduser(job.out)
     return job.model_copy(update=changes)
+
+
+def _sample() -> Path:
+    """Inside the package when it is installed, and beside src/ in a checkout."""
+    package = Path(__file__).parents[1]
+    installed = package / "data" / "sample.jsonl"
+    return installed if installed.exists() else package.parents[1] / "data" / "sample.jsonl"

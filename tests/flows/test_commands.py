@@ -1,0 +1,178 @@
+"""The stage commands from end to end, against a real server."""
+
+import csv
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from datasets import load_from_disk
+from transformers import AutoTokenizer
+
+import tokenmill
+from tests.corpus.web import web  # noqa: F401
+from tests.flows.support import SAMPLE, VICTIMS, results, states, task_count, work_done, write_corpus
+
+SMALL = ("--vocab-size", 400)
+TEXTS = [" ".join(json.loads(line)["text"].split())[:300].strip() for line in SAMPLE.read_bytes().splitlines()[::12]]
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write_corpus(tmp_path / "corpus", range(2), documents=8)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_the_demo(command, server, out):
+    done = command("run")
+    run = server.run_of(done)
+    assert (run["name"], run["state_name"]) == ("run sample.jsonl", "Completed")
+    assert len(AutoTokenizer.from_pretrained(out / "tokenizer")) == 8192
+    assert sum(load_from_disk(out / "dataset").num_rows.values()) == len(SAMPLE.read_bytes().splitlines())
+
+    report = json.loads((out / "report.json").read_bytes())
+    names = [stage["name"] for stage in report["stages"]]
+    assert names == ["download", "select", "count", "merge", "train", "tokenize"]
+    assert all(stage["cpu_seconds"] > 0 and stage["peak_memory_bytes"] > 0 for stage in report["stages"])
+    assert f"The slowest stage was {report['slowest_stage']}" in done.stdout
+    assert "Loading the kernels" in done.stderr
+
+    artifacts = {artifact["key"]: artifact["data"] for artifact in server.of_run("artifacts", run)}
+    assert artifacts.keys() == {"progress", "tokenmill-stages", "tokenmill-timeline", "tokenmill-advice"}
+    assert artifacts["progress"] == 100
+    rows = [line.replace("*", "").replace("|", " ").split() for line in artifacts["tokenmill-stages"].splitlines()]
+    shown = [line.split() for line in done.stdout.splitlines() if line.partition(" ")[0] in names]
+    assert len(shown) == len(names) and all(row in rows for row in shown)
+    logged = {log["task_run_id"] for log in server.of_run("logs", run) if " rows and " in log["message"]}
+    assert logged == {task["id"] for task in server.finished_tasks(run, task_count(out))}
+
+
+def test_each_command_reads_every_kind_of_source_as_its_function_does(command, web, tmp_path):  # noqa: F811
+    parts = [TEXTS[start::5] for start in range(5)]
+    (tmp_path / "folder").mkdir()
+    pq.write_table(pa.table({"text": parts[0]}), tmp_path / "folder" / "a.parquet")
+    (tmp_path / "b.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in parts[1]))
+    with open(tmp_path / "c.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([text] for text in ["text", *parts[2]])
+    (tmp_path / "d.txt").write_text("\n".join(parts[3]), "utf-8")
+    url = web.add("/e.txt", "\n".join(parts[4]).encode())
+    sources = [*(str(tmp_path / name) for name in ("folder", "b.jsonl", "c.csv", "*.txt")), url]
+    texts = [text for part in parts for text in part]
+
+    for words in (
+        ["select", "--out", "shards"],
+        ["train", *SMALL],
+        ["tokenize", "--tokenizer", "out/tokenizer"],
+        ["extend", "--tokenizer", "out/tokenizer", "--new-tokens", 50, "--out", "extended"],
+    ):
+        done = command(*words, *sources)
+        assert done.returncode == 0, done.stderr
+    shards = sorted((tmp_path / "shards").glob("*.parquet"))
+    assert [text for path in shards for text in pq.read_table(path)["text"].to_pylist()] == texts
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer")
+    assert list(load_from_disk(tmp_path / "out/dataset")["train"]["input_ids"]) == tokenizer(texts)["input_ids"]
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "extended/tokenizer")) == 450
+
+    tokenmill.run(sources, out=tmp_path / "called", vocab_size=400, workspace=tmp_path / "another")
+    assert results(tmp_path / "called") == results(tmp_path / "out")
+
+
+def test_only_what_changed_is_redone_and_the_rest_shows_as_cached(command, server, corpus, out):
+    def redone(*options):
+        run = server.run_of(command("run", corpus, *options))
+        seen = states(server.finished_tasks(run, task_count(out)))
+        assert {state for _, state in seen} <= {"Completed", "Cached"}
+        completed = {stage: count for (stage, state), count in seen.items() if state == "Completed"}
+        assert completed == work_done(out)
+        return completed
+
+    assert redone(*SMALL) == {"select": 2, "count": 2, "merge": 1, "train": 1, "tokenize": 2}
+    first = results(out)
+    (corpus / "0.jsonl").touch()
+    assert redone(*SMALL) == {}
+    assert redone("--vocab-size", 350) == {"train": 1, "tokenize": 2}
+
+    assert redone(*SMALL) == {}
+    (out / "tokenizer/tokenizer.json").unlink()
+    with open(min(out.glob("dataset/train/*.arrow")), "r+b") as shard:  # it is the workspace's file too
+        shard.truncate(100)
+    assert redone(*SMALL) == {"tokenize": 1}
+    assert results(out) == first
+
+    write_corpus(corpus, [1], documents=7)
+    write_corpus(corpus, [2], documents=7)
+    assert redone(*SMALL) == {"select": 2, "count": 2, "merge": 1, "train": 1, "tokenize": 3}
+
+
+def test_flows_and_functions_share_their_work(command, server, corpus, out):
+    tokenmill.tokenize(corpus, tokenmill.train(corpus, vocab_size=400), out)
+    tasks = server.finished_tasks(server.run_of(command("run", corpus, *SMALL)), task_count(out))
+    assert {task["state_name"] for task in tasks} == {"Cached"}
+
+    assert command("run", corpus, "--vocab-size", 350).returncode == 0
+    assert work_done(out)
+    tokenmill.run(corpus, out=out, vocab_size=350)
+    assert work_done(out) == {}
+
+
+def test_two_runs_at_once_share_the_work(server, forked, corpus, tmp_path):
+    outs = [tmp_path / "one", tmp_path / "two"]
+    both = forked.call(f"{VICTIMS}:commands_at_once", *(["run", corpus, "--vocab-size=400", "--out", o] for o in outs))
+    assert both.returncode == 0, both.stderr
+    assert results(outs[0]) == results(outs[1]) != {}
+    assert sum(sum(work_done(out).values()) for out in outs) == 8
+
+
+def test_a_signed_url_never_reaches_the_server(command, server, web, out):  # noqa: F811
+    url = web.add("/a.txt", b"some text")
+    web.faults["/a.txt"] = [None, (403, {})]
+    for status in (1, 0):
+        done = command("select", f"{url}?signature=hunter22")
+        assert done.returncode == status
+        run = server.last_run()
+        seen = [done.stdout, done.stderr, run, *(server.of_run(k, run) for k in ("logs", "artifacts", "task_runs"))]
+        assert "a.txt" in run["name"] and "hunter22" not in str(seen)
+    assert web.requests[-1].query == "signature=hunter22"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "missing.jsonl"], "no file or folder missing.jsonl"),
+        (["run", "corpus", "--column", "body"], 'no column "body"'),
+        (["run", "empty.txt"], "empty"),
+        (["run", "broken.jsonl"], "broken.jsonl, line 2"),
+        (["train", "corpus", "--vocab-size", 50], "The least is --vocab-size 257"),
+        (["train", "corpus", "--vocab-size", "many"], "vocab_size cannot be 'many'"),
+        (["train", "corpus", "--memory", "100MB"], "The least is --memory"),
+        (["train", "corpus", "--out", "empty.txt/out"], "Cannot write to empty.txt/out"),
+        (["train", "corpus", "--workspace", "empty.txt"], "Choose another --workspace"),
+        (["train", "corpus", "--out", "theirs"], "tokenmill did not write it"),
+        (["train"], "There is no source"),
+        (["tokenize", "corpus"], "with --tokenizer"),
+        (["extend", "corpus", "--tokenizer", "gpt2"], "--new-tokens"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_no_output(command, corpus, out, tmp_path, words, message):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "broken.jsonl").write_text('{"text": "fine"}\n{"text": \n{"text": "fine"}\n')
+    (theirs := tmp_path / "theirs/tokenizer/tokenizer.json").parent.mkdir(parents=True)
+    theirs.write_text("mine")
+    done = command(*words)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "Traceback" not in done.stderr and done.stderr.count("Error") == 1
+    assert done.stderr.splitlines()[-1].startswith("Error: ") and message in done.stderr.splitlines()[-1]
+    assert not out.exists() and theirs.read_text() == "mine"
+
+
+def test_pruning_everything_harms_no_output(command, corpus, out):
+    assert command("run", corpus, *SMALL).returncode == 0
+    before = results(out)
+    rows = [line.split()[:2] for line in command("cache").stdout.splitlines()]
+    assert all(row in rows for row in (["select", "2"], ["count", "2"], ["merge", "1"], ["tokenize", "2"]))
+    assert command("cache", "prune", "--all").stdout.endswith("is empty.\n")
+    assert results(out) == before

@@ -1,0 +1,113 @@
+"""Runs with no server start a temporary one. `tokenmill ui` shows them all afterwards."""
+
+import shutil
+import signal
+import subprocess
+from subprocess import PIPE
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.flows.support import (
+    TOKENMILL,
+    VICTIMS,
+    background,
+    environment,
+    eventually,
+    holding_a_step,
+    is_gone,
+    results,
+    states,
+    ui,
+    work_done,
+    write_corpus,
+)
+
+FILES = 20  # more events than the server records in one batch
+NO_GRAPH = ["--disable-3d-apis"]  # drawing the run's graph in software would keep a core busy
+MARKUP = "<img src=x onerror=ran=1> [a](b) **c**"
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """The first run on a machine."""
+    folder = tmp_path_factory.mktemp("history")
+    corpus = folder / "corpus"
+    write_corpus(corpus, range(FILES), documents=2)
+    (corpus / "0.jsonl").rename(corpus / f"{MARKUP}.jsonl")
+    (corpus / f"{MARKUP}.md5").touch()  # named in a warning
+    env = environment(folder / "prefect", PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{folder}/own.db")
+    words = [*TOKENMILL, "run", "corpus", "--vocab-size", "400", "--workspace", "workspace"]
+    done = subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return SimpleNamespace(folder=folder, env=env, done=done, out=folder / "out", workspace=folder / "workspace")
+
+
+def test_the_first_run_says_what_it_waits_for_and_spares_the_users_database(first):
+    assert "Loading the kernels" in first.done.stderr and "Creating Prefect's database" in first.done.stderr
+    assert not (first.folder / "own.db").exists() and not (first.folder / "prefect/prefect.db").exists()
+
+
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_a_stopped_command_leaves_no_process_and_keeps_its_shards(first, forked, workspace, tmp_path, sent, status):
+    corpus = shutil.copytree(first.folder / "corpus", tmp_path / "stopped", ignore=lambda _, names: sorted(names)[3:])
+    options = {"vocab_size": 400, "workspace": tmp_path / "undisturbed"}
+    assert forked.call(f"{VICTIMS}:run", corpus, tmp_path / "expected", options).returncode == 0
+    out = shutil.copytree(first.out, tmp_path / "out")
+    words = ["run", corpus, "--vocab-size", 400, "--workspace", workspace, "--workers", 2, "--out", out]
+    with (
+        holding_a_step(workspace, "tokenize", tmp_path / "undisturbed"),
+        background(*TOKENMILL, *words, env=first.env, stdout=PIPE, stderr=PIPE) as process,
+    ):
+        eventually(lambda: len(list(workspace.glob("tokenize/*"))) == 2)
+        children = process.children(recursive=True)
+        process.send_signal(sent)
+        _, errors = process.communicate(timeout=60)
+        assert process.returncode == status and "Traceback" not in errors
+        assert children and eventually(lambda: all(map(is_gone, children)))
+    assert results(out) == results(first.out)
+    assert forked.call(f"{VICTIMS}:run", corpus, out, {"vocab_size": 400}).returncode == 0
+    assert work_done(out) == {"tokenize": 1}
+    assert results(out) == results(tmp_path / "expected")
+
+
+@pytest.fixture(scope="module")
+def server(first):
+    """Started only now: the commands above must find none."""
+    with ui(first.env) as running:
+        yield running
+
+
+def test_the_ui_listens_on_the_loopback_alone_and_only_once(first, server):
+    [child] = psutil.Process(server.pid).children()
+    assert [c.laddr.ip for c in child.net_connections() if c.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
+    again = subprocess.run([*TOKENMILL, "ui", "--port", "0"], env=first.env, capture_output=True, text=True)
+    assert again.stdout == f"The Prefect UI is already running at {server.url}\n"
+
+
+def test_no_task_run_was_lost(server):
+    run = server.flow_runs()[0]
+    assert (run["name"], run["state_name"]) == ("run corpus", "Completed")
+    tasks = server.of_run("task_runs", run)
+    counts = {"select": FILES, "count": FILES, "merge": 1, "train": 1, "tokenize": FILES}
+    assert states(tasks) == {(stage, "Completed"): count for stage, count in counts.items()}
+    assert {"count corpus/7.jsonl", f"select corpus/{MARKUP}.jsonl"} <= {task["name"] for task in tasks}
+
+
+def test_a_browser_opens_the_run_and_its_artifacts(server):
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=NO_GRAPH).new_page()
+        page.set_default_timeout(120_000)
+        page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        page.goto(f"{server.url}/v2/runs/flow-run/{server.flow_runs()[0]['id']}?tab=Artifacts")
+        for key, shown in {
+            "tokenmill-stages": page.get_by_role("cell", name="tokenize"),
+            "tokenmill-timeline": page.get_by_role("img", name="When each stage and task ran"),
+            "tokenmill-advice": page.get_by_text(MARKUP),
+        }.items():
+            page.get_by_text(key).click()
+            expect(shown.first).to_be_visible(timeout=120_000)
+            assert page.evaluate("window.ran") is None
+            page.go_back()

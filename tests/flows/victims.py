@@ -1,0 +1,56 @@
+"""Runs that come to harm, or get in each other's way. They are called in processes of their own."""
+
+import itertools
+import json
+import os
+import resource
+import signal
+import sys
+
+import tokenmill
+from tokenmill.cli.main import main
+from tokenmill.errors import TokenmillError
+
+_CHANGES = ("os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir")
+
+
+def run(source, out, options):
+    try:
+        tokenmill.run(source, out=out, **options)
+    except TokenmillError as error:
+        print(error, file=sys.stderr)
+        return 1
+
+
+def run_and_list_changes(source, out, options):
+    """Print the path of each change that the run makes to a file system."""
+    paths = []
+    _on_each_change(paths.append)
+    run(source, out, options)
+    print(json.dumps(paths))
+
+
+def run_until_killed(source, out, options, place, number):
+    """Die just before change `number` of those whose path contains `place`."""
+    counter = itertools.count()
+    _on_each_change(lambda path: place in path and next(counter) == number and os.kill(os.getpid(), signal.SIGKILL))
+    return run(source, out, options)
+
+
+def run_with_small_files(source, out, options, size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    return run(source, out, options)
+
+
+def commands_at_once(first, second):
+    if not (child := os.fork()):
+        os._exit(main(first))
+    return main(second) or os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _on_each_change(call):
+    def hook(event, arguments):
+        if event in _CHANGES or (event == "open" and arguments[2] & os.O_WRONLY):
+            call(str(arguments[0]))
+
+    sys.addaudithook(hook)
