@@ -1,6 +1,6 @@
 """Duplicates, the validation split and the sample."""
 
-import pyarrow.parquet as pq
+import duckdb
 import pytest
 
 from tests.corpus.selecting import jsonl, parquet, select, write
@@ -62,5 +62,5 @@ def test_the_written_files_hold_the_splits_in_name_order(paths, settings):
     outputs = shard_outputs(selected.run, selected.corpus)
     for split, shards in selected.corpus.splits.items():
         names = sorted(name for name in outputs if name.startswith("part" if split == "train" else split))
-        written = [row for name in names for row in pq.read_table(outputs[name]).to_pylist()]
+        written = duckdb.read_parquet([str(outputs[name]) for name in names]).to_arrow_table().to_pylist()
         assert written == selected.table(shards).to_pylist()

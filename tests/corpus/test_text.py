@@ -44,6 +44,18 @@ def test_small_files_that_share_a_shard_stay_apart(tmp_path, document):
     assert len(selected.corpus.training) < 40
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_an_unusual_file_among_many_gets_its_own_look(tmp_path, encoding):
+    paths = [write(tmp_path / f"{number}.txt", "plain") for number in range(36)]
+    write(paths[-1], "café".encode(encoding))
+    selected = select(*paths, shard_size="1TB")
+    assert selected.texts() == ["plain"] * 35 + ["café"]
+    assert ("35.txt is not UTF-8" in selected.warnings) == (encoding == "cp1252")
+    write(paths[-1], "%PDF-1.7")
+    with pytest.raises(TokenmillError, match="35.txt is not what its name says"):
+        select(*paths, shard_size="1TB")
+
+
 def test_an_empty_file_is_an_empty_document(tmp_path):
     selected = select(write(tmp_path / "a.txt", ""), write(tmp_path / "b.txt", "text"), document="file")
     assert selected.facts["rows"] == {"read": 2, "kept": 1, "dropped": {"empty": 1}}

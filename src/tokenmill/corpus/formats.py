@@ -68,13 +68,13 @@ def known_format(name: str) -> bool:
 
 
 def check_compression(name: str, head: bytes, compression: str) -> None:
-    if (found := _signature(head)) != compression:
+    if (found := signature(head)) != compression:
         raise _misnamed(name, head, found, compression)
 
 
 def settle_kind(name: str, head: bytes, kind: str | None) -> str:
     """The kind of a file whose decompressed content starts with `head`."""
-    found = _signature(head)
+    found = signature(head)
     if kind is None:
         if found in (*COLUMNAR, "tar"):
             return found
@@ -85,7 +85,7 @@ def settle_kind(name: str, head: bytes, kind: str | None) -> str:
     raise _misnamed(name, head, found, kind)
 
 
-def _signature(head: bytes) -> str | None:
+def signature(head: bytes) -> str | None:
     match = _SIGNATURE.match(head)
     return match.lastgroup if match else None
 

@@ -84,7 +84,7 @@ def _hash_documents(shard: Shard, deduplicate: bool, task: Task) -> dict[str, An
         sizes[rows] = np.diff(offsets_of(batch.column(0)))
         count = rows.stop
         task.advance(size=text_bytes(batch.column(0)))
-    arrays = {"hashes": high[:count], "sizes": sizes[:count]}
+    arrays: dict[str, np.ndarray] = {"hashes": high[:count], "sizes": sizes[:count]}
     if deduplicate:
         firsts = _first_copies(high[:count], low[:count])
         arrays["firsts"] = np.stack((high[firsts], low[firsts], firsts.astype(np.uint64)))

@@ -1,16 +1,18 @@
 """A piece is a source file or a range of one. This opens pieces, and finds the reader for what they hold."""
 
+import codecs
 import io
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from tokenmill.corpus.fingerprints import read_small
-from tokenmill.corpus.formats import ARCHIVES, COLUMNAR, format_of
+from tokenmill.corpus.formats import ARCHIVES, COLUMNAR, Format, format_of, signature
 from tokenmill.corpus.readers import columnar, csv_files, json_files, text
 from tokenmill.corpus.readers.decoding import as_utf8
 from tokenmill.corpus.readers.inputs import Input, Layout, Observer, identify
 from tokenmill.corpus.records import SourceFile
+from tokenmill.corpus.strings import is_utf8
 from tokenmill.job import SelectSettings
 from tokenmill.units import MB
 
@@ -25,6 +27,7 @@ READERS: dict[str, Any] = {
     "text": text,
 }
 SMALL_FILE_BYTES = 1 * MB
+_TEXT = Format("text")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +48,16 @@ def open_piece(piece: Piece, settings: SelectSettings, observer: Observer, posit
     input = identify(input, format)
     input.start, input.end = piece.start, piece.end
     return input
+
+
+def plain_text(piece: Piece, settings: SelectSettings) -> bytes | None:
+    """The content of a small text file in which there is nothing to decompress, decode or report."""
+    file = piece.file
+    if file.size >= SMALL_FILE_BYTES or settings.encoding or format_of(file.path.name, settings.format) != _TEXT:
+        return None
+    content = read_small(file)
+    is_plain = content and 0 not in content and not content.startswith(codecs.BOM_UTF8) and not signature(content)
+    return content if is_plain and is_utf8(content) else None
 
 
 def decoded(input: Input) -> Input:

@@ -129,7 +129,8 @@ def _target(size: int, shard_size: int) -> int:
 def _balanced(sizes: Sequence[int], shard_size: int) -> list[range]:
     """Runs of neighbours, each of about the target size. An item goes where its middle lies."""
     target = _target(sum(sizes), shard_size)
-    starts, filled, slot, passed = [], 0, -1, 0
+    starts: list[int] = []
+    filled, slot, passed = 0, -1, 0
     for position, size in enumerate(sizes):
         middle = (passed + size // 2) // target
         if not starts or (size and (middle != slot or filled + size > shard_size * 5 // 4)):

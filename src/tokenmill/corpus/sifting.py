@@ -10,8 +10,9 @@ from typing import Any
 from tokenmill.corpus import schemas
 from tokenmill.corpus.documents import documents_of
 from tokenmill.corpus.formats import COLUMNAR
-from tokenmill.corpus.pieces import READERS, Piece, decoded, needs_survey, open_piece
+from tokenmill.corpus.pieces import READERS, Piece, decoded, needs_survey, open_piece, plain_text
 from tokenmill.corpus.planning import Unit
+from tokenmill.corpus.readers import text
 from tokenmill.corpus.readers.archives import data_files
 from tokenmill.corpus.readers.columnar import rows_before
 from tokenmill.corpus.readers.inputs import Chunk, Input, Layout, Observer
@@ -68,9 +69,9 @@ class Ledger(Progress):
             line += rows_before(input) if input.kind == "parquet" else lines_before(input)
             raise TokenmillError(f"{input.name}, {word} {line}: {reason}. Mend it, or pass --on-error skip.")
         self.dropped["malformed"] += 1
-        text = content.rstrip(b"\r\n").decode(errors="surrogateescape")
+        row = content.rstrip(b"\r\n").decode(errors="surrogateescape")
         with open(self.task.folder / SKIPPED_NAME, "a") as file:
-            print(json.dumps([*self._place(input), word, line, reason, text]), file=file)
+            print(json.dumps([*self._place(input), word, line, reason, row]), file=file)
 
     def blank_rows(self, count: int) -> None:
         self.dropped["empty"] += count
@@ -125,7 +126,13 @@ def _reuse_freed_memory() -> None:
 
 def _chunks(unit: Unit, settings: SelectSettings, ledger: Ledger, facts: dict[str, Any]) -> Iterator[Chunk]:
     last_layout = None
+    last_text = None
     for position, piece in enumerate(unit.pieces):
+        # Of many small text files, only the first and the unusual ones take the long way.
+        if last_text and (content := plain_text(piece, settings)):
+            ledger.advanced(len(content))
+            yield text.chunk_of(*last_text, content)
+            continue
         opened = open_piece(piece, settings, ledger, position)
         for input in map(decoded, data_files(opened, ledger.task.folder)):
             if (layout := _layout(piece, input)) is None:
@@ -135,6 +142,7 @@ def _chunks(unit: Unit, settings: SelectSettings, ledger: Ledger, facts: dict[st
                 facts["columns"] = sorted({*facts["columns"], *map(schemas.spell, layout.choice.texts)})
             yield from READERS[input.kind].chunks(input, layout)
             facts["lines"] = input.lines
+            last_text = (input, layout) if input.kind == "text" else last_text
 
 
 def _layout(piece: Piece, input: Input) -> Layout | None:
@@ -152,7 +160,9 @@ def _batches(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
     batch: list[Chunk] = []
     size = 0
     for chunk in chunks:
-        if batch and not (chunk.parse is batch[0].parse and chunk.layout in (batch[0].layout,)):
+        if batch and not (
+            chunk.parse is batch[0].parse and (chunk.layout is batch[0].layout or chunk.layout == batch[0].layout)
+        ):
             yield batch
             batch, size = [], 0
         batch.append(chunk)

@@ -179,8 +179,9 @@ def _well_formed(input: Input, block: bytes, dialect: Dialect, lines_before: int
     quotes = Quotes(block, dialect.syntax)
     offsets = np.unique(np.concatenate(([0], quotes.row_ends(), [len(block)])))
     widths = np.diff(np.searchsorted(quotes.delimiters(), offsets)) + 1
-    problems = {row: _width_problem(int(widths[row]), dialect) for row in np.flatnonzero(widths != len(dialect.names))}
-    problems |= dict.fromkeys(np.searchsorted(offsets, quotes.strays, "right") - 1, _STRAY)
+    misfits: list[int] = np.flatnonzero(widths != len(dialect.names)).tolist()
+    problems = {row: _width_problem(int(widths[row]), dialect) for row in misfits}
+    problems |= dict.fromkeys((np.searchsorted(offsets, quotes.strays, "right") - 1).tolist(), _STRAY)
     problems |= {len(widths) - 1: _UNCLOSED} if quotes.left_open else {}
     problems |= dict.fromkeys(invalid_rows(cut_at(block, offsets)), NOT_UTF8)
     lines = lines_before + 1 + np.searchsorted(line_ends(block), offsets, "right")
