@@ -5,7 +5,7 @@ import time
 from tokenmill.job import make_job
 from tokenmill.reports.report import build_report
 from tokenmill.units import GB, MB
-from tokenmill.workspace.budget import Budget
+from tokenmill.workspace.budget import LIBRARY_BYTES, Budget
 from tokenmill.workspace.records import Record, TaskTiming
 from tokenmill.workspace.timings import RunLog, StageLog
 
@@ -32,7 +32,7 @@ def task(seconds=1.0, size=100 * MB, *, label="shard", cached=False, cpu=1, queu
 
 def make_log(stages, *, workers=4, cores=4, memory=8 * GB, facts=None, between=0.0):
     """Schedule each stage's tasks on the workers, `between` seconds apart, in a run that ends now."""
-    log = RunLog(Budget(memory, memory - 450 * MB, workers, cores))
+    log = RunLog(Budget(memory, memory - LIBRARY_BYTES, workers, cores))
     clock = 0.0
     for name, records in stages.items():
         free = [clock + 0.01] * workers

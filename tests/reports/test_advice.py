@@ -4,7 +4,8 @@ import pytest
 
 from tests.reports.logs import healthy, report_of, task
 from tokenmill.units import GB, MB
-from tokenmill.workspace.budget import plan_budget
+from tokenmill.words import chunks
+from tokenmill.workspace.budget import LIBRARY_BYTES, plan_budget
 
 
 def kinds(stages, settings=None, **machine):
@@ -96,6 +97,13 @@ def test_only_tier_3_is_advised_against_and_only_once(tier, expected):
     assert kinds(healthy(), facts={"count": facts, "tokenize": facts}) == expected
 
 
+def test_tier_3_advice_names_the_option_that_chose_the_tokenizer():
+    facts = {"tokenize": {"tier": 3}}
+    assert "--like" in only(healthy(count=[task(cached=True)]), facts=facts)["remedy"]
+    assert "--tokenizer" in only(healthy(), {"new_tokens": 10}, facts=facts)["remedy"]
+    assert "--tokenizer" in only({"tokenize": [task()]}, {"workers": 1}, workers=1, cores=1, facts=facts)["remedy"]
+
+
 def test_cached_work_earns_no_advice():
     stages = {"count": [task(60, 2 * GB, cached=True, spilled=GB)], "train": [task(3)]}
     assert kinds(stages, facts={"count": {"tier": 3, "cache_resets": 4}}) == []
@@ -108,6 +116,14 @@ def test_each_sign_of_tight_memory():
     assert "2 of 4 workers" in only(healthy(), workers=2, memory=GB)["finding"]
     assert "2 of 3 workers" in only(healthy(), {"workers": 3}, workers=2, memory=GB)["finding"]
     assert kinds(healthy(), {"workers": 2}, workers=2, memory=GB) == []
+
+
+def test_memory_is_not_blamed_where_more_would_not_help():
+    stages, facts = {"count": [task(spilled=GB) for _ in range(8)]}, {"tokenize": {"cache_resets": 7}}
+    ample = 4 * chunks._HEADROOM * chunks._MOST_BYTES + LIBRARY_BYTES
+    assert kinds(healthy(**stages), facts=facts, memory=ample) == []
+    assert kinds(healthy(**stages), facts=facts, memory=ample - MB) == ["tight_memory"]
+    assert kinds(healthy(merge=[task(spilled=GB)]), memory=ample) == ["tight_memory"]
 
 
 def test_the_advised_memory_lets_every_worker_run():

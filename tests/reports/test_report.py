@@ -65,6 +65,16 @@ def test_stragglers():
     assert "Stragglers: in count: late (9.00 s)" in printed(report)
 
 
+def test_full_shards_do_not_straggle_behind_a_small_validation_split():
+    tasks = [*(task(5) for _ in range(4)), *(task(0.1, MB) for _ in range(4))]
+    assert stage_named(report_of({"tokenize": tasks}), "tokenize")["stragglers"] == []
+
+
+def test_time_spent_judging_is_told_apart_from_training():
+    page = run_page(report_of(healthy(), facts={"train": {"quality_seconds": 2}}))
+    assert page.count("2.00 s of the train stage went to measuring quality") == 1
+
+
 def test_a_busy_machine_is_noted():
     assert "75% of their time waiting for a core" in printed(report_of({"count": [task(4, cpu=0.25, queued=0.75)]}))
     assert "Machine" not in printed(report_of({"count": [task(40, cpu=0.9, queued=0.1)]}))

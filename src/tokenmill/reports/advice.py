@@ -27,6 +27,7 @@ _LARGE_SHARD_BYTES = 32 * MB
 _LARGE_FILE_BYTES = 8 * MB  # compressed
 _OVERSIZE = 2  # times --shard-size
 _MANY_TASKS = 100
+_AMPLE_WORKER_BYTES = 5 << 29  # a worker's table of words grows no further with more
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class _Evidence:
     stages: dict[str, dict[str, Any]]  # only those that did work in this run
     iterables: list[dict[str, Any]]  # Python sources, which are read on every run and by no task
     seconds: float
+    trains_anew: bool  # rather than extending a tokenizer, or using it as it is
     job: Job
     budget: Budget
 
@@ -60,7 +62,8 @@ class _Evidence:
 def advise(stages: list[dict[str, Any]], job: Job, budget: Budget) -> list[dict[str, Any]]:
     worked = {stage["name"]: stage for stage in stages if stage["tasks"] > stage["cached"]}
     iterables = [source for stage in stages for source in stage["facts"].get("iterables", ())]
-    evidence = _Evidence(worked, iterables, sum(stage["wall_seconds"] for stage in stages), job, budget)
+    trains_anew = any(stage["name"] == "count" for stage in stages) and not job.new_tokens
+    evidence = _Evidence(worked, iterables, sum(stage["wall_seconds"] for stage in stages), trains_anew, job, budget)
     rules = (
         _slow_source,
         _slow_iterable,
@@ -204,7 +207,7 @@ def _tier_3(run: _Evidence) -> Iterator[Advice]:
         return
     stage = max(slow, key=lambda stage: stage["wall_seconds"])
     reason = (stage["facts"].get("tier_reason") or "").rstrip(".")
-    option = "--like" if "count" in run.stages or not run.job.tokenizer else "--tokenizer"
+    option = "--like" if run.trains_anew else "--tokenizer"
     yield Advice(
         "tier_3",
         stage["name"],
@@ -224,6 +227,8 @@ def _memory(run: _Evidence) -> Iterator[Advice]:
         signs.append(f"only {budget.workers} of {wanted} workers could run")
         enough += wanted * LEAST_WORKER_BYTES - budget.working
     for stage in run.stages.values():
+        if stage["name"] in _SHARD_STAGES and budget.per_worker >= _AMPLE_WORKER_BYTES:
+            continue
         if stage["spilled_bytes"]:
             signs.append(f"the {stage['name']} stage spilled {format_bytes(stage['spilled_bytes'])} to disk")
         if resets := stage["facts"].get("cache_resets"):

@@ -12,6 +12,7 @@ _MOST_STRAGGLERS = 5
 _LONGEST_LABEL = 200
 _STRAGGLER_FACTOR = 3
 _STRAGGLER_LEAST_SECONDS = 1
+_SCRAP_SHARE = 0.1  # of the mean task's bytes
 _UNEVEN_STAGES = ("merge", "train")  # their tasks are of different kinds
 _ACTIVITY_STEPS = 100
 
@@ -63,10 +64,12 @@ def task_seconds(stage: dict[str, Any]) -> float:
 
 
 def _stragglers(slowest_first: list[Record]) -> list[Record]:
-    """Tasks that took several times as long as the stage's median task."""
-    if len(slowest_first) < 2:
+    """Tasks that took several times as long as the median task. Scraps, like a validation split's, set no standard."""
+    scrap = _SCRAP_SHARE * ratio(sum(record.timing.bytes for record in slowest_first), len(slowest_first))
+    seconds = [record.timing.wall_seconds for record in slowest_first if record.timing.bytes >= scrap]
+    if len(seconds) < 2:
         return []
-    median = slowest_first[len(slowest_first) // 2].timing.wall_seconds
+    median = seconds[len(seconds) // 2]
     least = max(_STRAGGLER_FACTOR * median, median + _STRAGGLER_LEAST_SECONDS)
     return [record for record in slowest_first[:_MOST_STRAGGLERS] if record.timing.wall_seconds >= least]
 

@@ -1,5 +1,6 @@
 """Judging tokenizers on a sample of each source. The result is cached in the workspace, like any step's."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -33,6 +34,7 @@ def assess(run: Run, job: Job, corpus: Corpus, tokenizers: list[Base]) -> None:
     if "train" not in run.log.stages:
         return
     with run.stage("train") as stage:
+        started = time.perf_counter()
         held_out = corpus.splits.get("validation", [])
         try:
             quality = judge(run, job, held_out, tokenizers, RUN_SAMPLE_BYTES, held_out=True) or judge(
@@ -41,7 +43,7 @@ def assess(run: Run, job: Job, corpus: Corpus, tokenizers: list[Base]) -> None:
         except TokenmillError as error:  # the tokenizers are trained, and worth having
             run.warn(f"The report has no tokenizer quality. {error}")
         else:
-            stage.facts["quality"] = quality
+            stage.facts |= {"quality": quality, "quality_seconds": round(time.perf_counter() - started, 4)}
 
 
 def judge(

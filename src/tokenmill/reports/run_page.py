@@ -13,6 +13,7 @@ from tokenmill.reports.summary import (
     STAGE_COLUMNS,
     TASK_PARTS,
     Report,
+    delays,
     headline,
     notes,
     stage_facts,
@@ -93,6 +94,7 @@ def _stages(report: Report) -> Markup:
         "Where the time went",
         "Rates and times count this run's work alone: a cached task adds nothing.",
         table((*columns, legend(_PART_COLOURS.items()), "Peak memory"), rows),
+        definitions(delays(report)),
     )
 
 
@@ -127,7 +129,7 @@ def _details(report: Report) -> Markup:
     return section(
         "Details",
         "",
-        definitions(note for note in notes(report) if note[0] != "Quality"),
+        definitions(note for note in notes(report) if note[0] != "Quality" and note not in delays(report)),
         (_slowest_tasks(stage) for stage in report["stages"] if stage["task_list"]),
         tag("details", tag("summary", "Settings that are not the default"), definitions(settings))
         if settings

@@ -15,7 +15,7 @@ NO_ADVICE = "The measurements show nothing to change."
 _TIERS = {1: "compiled scanner", 2: "safe cuts", 3: "tokenizers on every document"}
 _LEAST_OTHER_SHARE = 0.02
 _LEAST_QUEUED_SHARE = 0.25
-_LEAST_QUEUED_SECONDS = 1
+_LEAST_DELAY_SECONDS = 1
 
 
 def stage_named(report: Report, name: str) -> dict[str, Any] | None:
@@ -83,8 +83,12 @@ def _stage_cells(stage: dict[str, Any]) -> dict[str, str]:
 
 def notes(report: Report) -> list[tuple[str, str]]:
     """What the run did, as (subject, sentence)."""
-    finders = (_rows, _tiers, _words, _quality, _tokens, _stragglers, _crowding)
-    return [note for find in finders for note in find(report)]
+    return [note for find in (_rows, _tiers, _words, _quality, _tokens) for note in find(report)] + delays(report)
+
+
+def delays(report: Report) -> list[tuple[str, str]]:
+    """The notes that explain a stage's time."""
+    return [note for find in (_stragglers, _judging, _crowding) for note in find(report)]
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
@@ -145,8 +149,14 @@ def _stragglers(report: Report) -> Iterator[tuple[str, str]]:
             yield "Stragglers", f"in {stage['name']}: {', '.join(tasks)}"
 
 
+def _judging(report: Report) -> Iterator[tuple[str, str]]:
+    seconds = stage_facts(report, "train").get("quality_seconds", 0)
+    if seconds >= _LEAST_DELAY_SECONDS:
+        yield "Judging", f"{format_seconds(seconds)} of the train stage went to measuring quality"
+
+
 def _crowding(report: Report) -> Iterator[tuple[str, str]]:
     queued = sum(stage["queued_seconds"] for stage in report["stages"])
     share = min(ratio(queued, sum(map(task_seconds, report["stages"]))), 1)
-    if queued >= _LEAST_QUEUED_SECONDS and share >= _LEAST_QUEUED_SHARE:
+    if queued >= _LEAST_DELAY_SECONDS and share >= _LEAST_QUEUED_SHARE:
         yield "Machine", f"busy, so tasks spent {format_share(share)} of their time waiting for a core"
