@@ -207,7 +207,7 @@ def _file_units(settings: SelectSettings, file: SourceFile, key: str, size: int)
     ranges = _ranges(input, file) if input.path else []
     size = sum(size for _, size in ranges) or size
     # For what cannot be cut before it is read. A shard ends before the batch that would overfill it.
-    shard_size = min(settings.shard_size, max(_LEAST_SHARD_BYTES, size // _SHARDS_PER_FILE) + BATCH_BYTES)
+    shard_size = min(settings.shard_size, max(_LEAST_SHARD_BYTES, size // _SHARDS_PER_FILE) + BATCH_BYTES // 2)
     if len(ranges) < 2:
         return [Unit(make_key(key, shard_size), file.name, (Piece(file),), size, shard_size, unsplittable=True)]
     return [
