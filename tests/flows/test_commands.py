@@ -2,6 +2,7 @@
 
 import csv
 import json
+from subprocess import PIPE
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,7 +12,20 @@ from transformers import AutoTokenizer
 
 import tokenmill
 from tests.corpus.web import web  # noqa: F401
-from tests.flows.support import SAMPLE, VICTIMS, results, states, task_count, work_done, write_corpus
+from tests.flows.support import (
+    SAMPLE,
+    TOKENMILL,
+    VICTIMS,
+    background,
+    eventually,
+    is_gone,
+    results,
+    states,
+    task_count,
+    work_done,
+    write_corpus,
+)
+from tokenmill.workspace.budget import machine_cores
 
 SMALL = ("--vocab-size", 400)
 TEXTS = [" ".join(json.loads(line)["text"].split())[:300].strip() for line in SAMPLE.read_bytes().splitlines()[::12]]
@@ -176,3 +190,13 @@ def test_pruning_everything_harms_no_output(command, corpus, out):
     assert all(row in rows for row in (["select", "2"], ["count", "2"], ["merge", "1"], ["tokenize", "2"]))
     assert command("cache", "prune", "--all").stdout.endswith("is empty.\n")
     assert results(out) == before
+
+
+@pytest.mark.skipif(machine_cores() < 2, reason="one core compiles alone")
+def test_a_first_run_compiles_in_two_processes_which_end_together(server, corpus, out, tmp_path):
+    env = server.env | {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+    with background(*TOKENMILL, "train", corpus, "--out", out, env=env, stderr=PIPE) as process:
+        assert "Compiling the kernels (only once)\n" in process.stderr
+        [compiler] = eventually(process.children)
+        process.kill()
+        eventually(lambda: is_gone(compiler))

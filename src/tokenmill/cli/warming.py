@@ -1,16 +1,84 @@
-"""Loading the kernels before the first stage, so that its figures are those of the work."""
+"""Loading the kernels before the first stage, so that its figures are those of the work.
 
+Numba compiles on one core. So on a first run, this module also runs as a second process, which compiles the
+trainer's kernels into the cache on disk. They share none with the other stages.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.units import MB
 
 if TYPE_CHECKING:
+    from tokenmill.bases.base import Base
     from tokenmill.flows.plan import Plan
     from tokenmill.reports.progress import Display
 
+_COMPILER_BYTES = 500 * MB
+
 
 def warm_up(plan: "Plan", display: "Display") -> None:
-    packages = ["words", "training"] * plan.learns + ["encoding"] * plan.tokenizes
-    if packages and not plan.job.dask:
-        with display.waiting("Loading the kernels (the first run compiles them)"):
-            for package in packages:
-                import_module(f"tokenmill.{package}.stage").warm_up(plan.tokenizer)
+    if not plan.base or plan.job.dask:
+        return
+    has_room = plan.budget.workers > 1 and plan.budget.working > _COMPILER_BYTES
+    compilers: list[subprocess.Popen[bytes]] = []
+
+    def on_compiling() -> None:
+        stack.enter_context(display.waiting("Compiling the kernels (only once)"))
+        if plan.learns and has_room and package != "training":
+            compilers.append(stack.enter_context(_second_compiler(plan.tokenizer)))
+
+    with display.waiting("Loading the kernels"), ExitStack() as stack, _at_first_compilation(on_compiling):
+        for package in ["words"] * plan.learns + ["encoding"] * plan.tokenizes + ["training"] * plan.learns:
+            if package == "training" and compilers:
+                compilers[0].wait()  # if it has failed, they are compiled here
+            _load(package, plan.tokenizer)
+
+
+def _load(package: str, base: "Base") -> None:
+    import_module(f"tokenmill.{package}.stage").warm_up(base)
+
+
+def _at_first_compilation(call: Callable[[], None]) -> Any:
+    from numba.core import event
+
+    pending = [call]
+
+    class Listener(event.Listener):
+        def on_start(self, _: object) -> None:
+            if pending:
+                pending.pop()()
+
+        def on_end(self, _: object) -> None: ...
+
+    return event.install_listener("numba:compile", Listener())
+
+
+@contextmanager
+def _second_compiler(base: "Base") -> Iterator[subprocess.Popen[bytes]]:
+    """It ends when its standard input closes, which also happens when this process is killed."""
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-P", "-m", __name__], bufsize=0, stdin=subprocess.PIPE, **quiet) as process:
+        assert process.stdin
+        with suppress(BrokenPipeError):
+            process.stdin.write(pickle.dumps(base))
+        yield process
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    given = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _load("training", given)
+    os._exit(0)
