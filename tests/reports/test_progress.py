@@ -2,6 +2,7 @@ import io
 import re
 import sys
 
+import numba
 import pytest
 
 from tests.reports.logs import HOSTILE, task
@@ -124,6 +125,16 @@ def test_functions_show_progress_where_it_is_wanted(run, monkeypatch, stream, pr
     with function_listener(progress) as listener:
         count_shards(run, listener)
     assert expected in output.getvalue() if expected else output.getvalue() == ""
+
+
+def test_compiling_is_charged_to_its_stage(run):
+    with function_listener(None) as listener:
+        run = Run(run.workspace, run.budget, listener=listener)
+        with run.stage("count") as count:
+            run.execute([Step("count", "shard", "key", lambda task: {"sum": numba.njit(lambda: 1 + 1)()})])
+        with run.stage("merge") as merge:
+            pass
+    assert 0 < count.facts["compile_seconds"] <= count.wall_seconds + 1e-4 and merge.facts == {}
 
 
 def test_a_functions_warning_points_at_the_users_line(run):

@@ -70,8 +70,9 @@ def test_full_shards_do_not_straggle_behind_a_small_validation_split():
     assert stage_named(report_of({"tokenize": tasks}), "tokenize")["stragglers"] == []
 
 
-def test_time_spent_judging_is_told_apart_from_training():
-    page = run_page(report_of(healthy(), facts={"train": {"quality_seconds": 2}}))
+def test_time_spent_compiling_and_judging_is_told_apart_from_training():
+    page = run_page(report_of(healthy(), facts={"train": {"compile_seconds": 1, "quality_seconds": 2}}))
+    assert page.count("1.00 s of train went to compiling kernels") == 1
     assert page.count("2.00 s of the train stage went to measuring quality") == 1
 
 

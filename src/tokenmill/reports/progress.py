@@ -5,12 +5,13 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from tokenmill.errors import TokenmillWarning
 from tokenmill.reports.meters import Meter, MeteredListener
 from tokenmill.reports.wording import printable
 from tokenmill.workspace.run import Listener
+from tokenmill.workspace.timings import StageLog
 
 _LINE_SECONDS = 10
 _REDRAW_SECONDS = 0.25
@@ -18,11 +19,28 @@ _BAR_WIDTH = 20
 
 
 class Display(MeteredListener):
-    """Shows warnings and waits on stderr, and nothing of the stages."""
+    """Shows warnings and waits on stderr, and nothing of the stages. It notes the time that they spend compiling."""
 
     def __init__(self, python_warnings: bool = False, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(clock)
         self._python_warnings = python_warnings
+        self._in_stage = ExitStack()
+        self._compile_seconds: list[float] = []
+
+    def stage_started(self, name: str) -> None:
+        super().stage_started(name)
+        if numba_events := sys.modules.get("numba.core.event"):  # a stage with kernels has imported it
+            self._in_stage.enter_context(numba_events.install_timer("numba:compile", self._compile_seconds.append))
+
+    def stage_finished(self, stage: StageLog) -> None:
+        self._in_stage.close()
+        if self._compile_seconds:
+            stage.facts["compile_seconds"] = round(self._compile_seconds.pop(), 4)
+        super().stage_finished(stage)
+
+    def close(self) -> None:
+        """A stage that fails never finishes."""
+        self._in_stage.close()
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -82,7 +100,7 @@ class NotebookBars(Display):
 def terminal_listener() -> Iterator[Display]:
     """For the commands. The bars go when the block ends: print the closing table after it."""
     display = _display(python_warnings=False)
-    with display.shown():
+    with closing(display), display.shown():
         yield display
 
 
@@ -92,7 +110,7 @@ def function_listener(progress: bool | None) -> Iterator[Listener]:
     if progress is None:
         progress = _in_terminal() or _in_notebook()
     display = _display(python_warnings=True) if progress else Display(python_warnings=True)
-    with display.shown():
+    with closing(display), display.shown():
         yield display
 
 

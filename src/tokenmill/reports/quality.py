@@ -63,7 +63,7 @@ def judge(
         [tokenizer.key for tokenizer in tokenizers],
         [(source, [shard.key for shard in group]) for source, group in chosen.items()],
     )
-    # Not a task of the run: after a function call, which judges nothing, a flow still shows every task as cached.
+    # Not a task of the run: after a function call that judged nothing, a flow still shows every task as cached.
     facts = run.workspace.complete(Step("train", "quality", key, partial(_measure, chosen, tokenizers, size))).facts
     if not facts["sources"]:
         return None

@@ -88,7 +88,7 @@ def notes(report: Report) -> list[tuple[str, str]]:
 
 def delays(report: Report) -> list[tuple[str, str]]:
     """The notes that explain a stage's time."""
-    return [note for find in (_stragglers, _judging, _crowding) for note in find(report)]
+    return [note for find in (_compiling, _stragglers, _judging, _crowding) for note in find(report)]
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
@@ -147,6 +147,13 @@ def _stragglers(report: Report) -> Iterator[tuple[str, str]]:
         if stage["stragglers"]:
             tasks = (f"{task['label']} ({format_seconds(task['wall_seconds'])})" for task in stage["stragglers"])
             yield "Stragglers", f"in {stage['name']}: {', '.join(tasks)}"
+
+
+def _compiling(report: Report) -> Iterator[tuple[str, str]]:
+    spent = {stage["name"]: stage["facts"].get("compile_seconds", 0) for stage in report["stages"]}
+    if sum(spent.values()) >= _LEAST_DELAY_SECONDS:
+        parts = ", ".join(f"{format_seconds(seconds)} of {name}" for name, seconds in spent.items() if seconds)
+        yield "First run", f"{parts} went to compiling kernels, which later runs reuse"
 
 
 def _judging(report: Report) -> Iterator[tuple[str, str]]:
