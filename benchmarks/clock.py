@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks import tools
 
+_FACTS = ("tier", "words", "reduced_share", "redone_shards")
 _WARM_UP_VOCAB_SIZE = 1024
 _WARM_UP_SHARD_SIZE = "50kB"  # several shards, so that the kernels which join them are loaded too
 
@@ -39,7 +40,7 @@ def main(folder: Path) -> None:
 
 def _smaller(function: str, options: dict[str, Any]) -> dict[str, Any]:
     smaller = {"vocab_size": _WARM_UP_VOCAB_SIZE} if "vocab_size" in options else {}
-    return options | smaller | ({"shard_size": _WARM_UP_SHARD_SIZE} if function == "function" else {})
+    return options | smaller | ({"shard_size": _WARM_UP_SHARD_SIZE} if function in ("function", "train") else {})
 
 
 def _cpu_seconds() -> float:
@@ -59,7 +60,7 @@ def _reported(out: Path) -> dict[str, Any]:
     stages = {stage["name"]: stage for stage in json.loads((out / "report.json").read_bytes())["stages"]}
     if any(stage["cached"] for stage in stages.values()):
         raise ValueError("Some tasks were cached, so the workspace was not empty.")
-    facts = {"table_reduced": stages["merge"]["facts"]["reduced_share"] > 0} if "merge" in stages else {}
+    facts = {name: value for stage in stages.values() for name, value in stage["facts"].items() if name in _FACTS}
     return facts | {"stage_seconds": {name: stage["wall_seconds"] for name, stage in stages.items()}}
 
 

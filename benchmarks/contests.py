@@ -154,4 +154,5 @@ def _summary(row: Row) -> str:
     figures = (
         f"{run['wall_seconds']:8.2f} s {run['cpu_seconds']:8.2f} CPU s {format_bytes(run['peak_memory_bytes']):>9}"
     )
-    return f"{label}{figures}  {row['verdict'] or ''}{'  table reduced' if run.get('table_reduced') else ''}"
+    surprises = [f"{name}={run[name]}" for name in ("reduced_share", "redone_shards") if run.get(name)]
+    return "  ".join([label + figures, row["verdict"] or "", *surprises])

@@ -72,7 +72,7 @@ def measure(order: dict[str, Any], scratch: Path, timeout: float, variables: dic
         with _started(command, environment(scratch) | variables, folder / "log") as process:
             peak = _watch(process, folder, timeout)
         if process.returncode:
-            print(*(folder / "log").read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:], sep="\n")
+            _show_end(folder / "log")
             raise Failed(f"failed with exit status {process.returncode}")
         result = json.loads((folder / "result.json").read_bytes())
         return result | {"peak_memory_bytes": max(peak, result["peak_memory_bytes"])}
@@ -90,15 +90,19 @@ def prefect_server(scratch: Path) -> Iterator[Server]:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}/api"
     command = [sys.executable, *f"-m prefect server start --host 127.0.0.1 --port {port} --no-ui".split()]
-    with _started(command, environment(scratch / "server"), scratch / "server.log") as process:
+    with _started(command, environment(scratch), scratch / "server.log") as process:
         deadline = time.monotonic() + _UNTIMED_SECONDS
         while not _answers(f"{url}/health"):
             if process.poll() is not None or time.monotonic() > deadline:
-                print((scratch / "server.log").read_text())
-                raise Failed("the Prefect server did not start")
+                _show_end(scratch / "server.log")
+                raise SystemExit("The Prefect server did not start.")
             time.sleep(0.2)
         os.killpg(process.pid, signal.SIGSTOP)
         yield Server(url, process.pid)
+
+
+def _show_end(log: Path) -> None:
+    print(*log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:], sep="\n")
 
 
 def _answers(url: str) -> bool:

@@ -153,17 +153,21 @@ def _figures(row: Row, reference: Row | None) -> list[str]:
         return [*bound, "", "", "", row["failure"]]
     walls = [run["wall_seconds"] for run in row["runs"]]
     notes = [] if row["verdict"] in (None, "reference") else [row["verdict"]]
-    if any(run.get("table_reduced") for run in row["runs"]):
-        notes.append("word table reduced")
-    elif row["suite"] in ("memory", "scale") and "table_reduced" in row["runs"][0]:
-        notes.append("word table whole")
-    if row["tool"] == "bare read" and (ratio := _ratio(reference, row)) and reference is not row:
-        notes.append(f"the first tool takes {ratio} this")
+    first = row["runs"][0]
+    if first.get("reduced_share"):
+        notes.append(f"word table reduced, affecting {first['reduced_share']:.1%} of the text")
+    elif row["suite"] in ("memory", "scale") and "words" in first:
+        notes.append(f"word table whole, {first['words']:,} words")
+    if row["suite"] == "presets" and "tier" in first:
+        notes.append(f"tier {first['tier']}")
+    is_limit = row["tool"] == "bare read"
+    if is_limit and reference is not row and (ratio := _ratio(reference, row)):
+        notes.append(f"the first tool takes {ratio} as long")
     return [
         _number(seconds),
         f"{_number(min(walls))}–{_number(max(walls))}" if len(walls) > 1 else "",
         str(len(walls)),
-        _ratio(row, reference),
+        "" if is_limit else _ratio(row, reference),
         _number(row["text_bytes"] / MB / seconds),
         f"{statistics.median(run['cpu_seconds'] / run['wall_seconds'] for run in row['runs']):.1f}",
         format_bytes(max(run["peak_memory_bytes"] for run in row["runs"])),

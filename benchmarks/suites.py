@@ -25,7 +25,7 @@ class Entry:
 
     @property
     def is_ours(self) -> bool:
-        return self.function == "function" or self.is_whole_process
+        return self.function in ("function", "train") or self.is_whole_process
 
     @property
     def is_whole_process(self) -> bool:
@@ -63,19 +63,23 @@ def _sentencepiece(model: str) -> Entry:
     return Entry("sentencepiece", "sentencepiece", {"model": model} | _SIZE, "txt", is_slow=True)
 
 
+def _our_trainer(like: str) -> Entry:
+    return Entry("tokenmill", "train", {"like": like} | _SIZE)
+
+
 def _stock_trainer(like: str) -> Entry:
     return Entry("train_new_from_iterator", "train_new_from_iterator", {"like": like} | _SIZE, is_slow=True)
 
 
 def _train(corpus: str) -> Iterator[Contest]:
     others = [
-        Entry("tokenmill, llama3", "function", {"name": "train", "like": "llama3"} | _SIZE, is_checked=False),
+        Entry("tokenmill, llama3", "train", {"like": "llama3"} | _SIZE, is_checked=False),
         Entry("gigabpe", "gigabpe", _SIZE, "txt"),
         Entry("gigatoken", "gigatoken_train", _SIZE, "parts", is_slow=True),
         Entry("rustbpe", "rustbpe", _SIZE, is_slow=True),
         _stock_trainer("gpt2"),
     ]
-    entries = [_ours("train", **_GPT2), *(() if corpus.endswith("wide") else others), _BARE_READ]
+    entries = [_our_trainer("gpt2"), *(() if corpus.endswith("wide") else others), _BARE_READ]
     yield Contest(corpus, "train", "vocabulary", entries)
 
 
@@ -88,7 +92,7 @@ def _tokenize(corpus: str) -> Iterator[Contest]:
 def _presets(corpus: str) -> Iterator[Contest]:
     for preset in PRESETS:
         unigram = [_sentencepiece("unigram")] if preset == "t5" else []
-        trainers = [_ours("train", like=preset, **_SIZE), _stock_trainer(preset), *unigram]
+        trainers = [_our_trainer(preset), _stock_trainer(preset), *unigram]
         yield Contest(corpus, f"train {preset}", "vocabulary", trainers)
         encoders = [_ours("tokenize"), _DATASETS_MAP]
         yield Contest(corpus, f"tokenize {preset}", "ids", encoders, tokenizes=True, preset=preset, disk_share=2)
@@ -101,7 +105,7 @@ def _quality(corpus: str) -> Iterator[Contest]:
         ("t5", _stock_trainer("t5")),
         ("gemma", _sentencepiece("bpe")),
     ):
-        yield Contest(corpus, preset, "compression", [_ours("train", like=preset, **_SIZE), peer])
+        yield Contest(corpus, preset, "compression", [_our_trainer(preset), peer])
 
 
 def _memory(corpus: str) -> Iterator[Contest]:

@@ -32,6 +32,13 @@ def function(source: Path, out: Path, name: str, **options: Any) -> None:
     getattr(tokenmill, name)(source, out=out, workspace=out.with_name("workspace"), **options)
 
 
+def train(source: Path, out: Path, **options: Any) -> None:
+    """Saves a tokenizer and no more, as the peers do. With `out=`, it would be judged and reported on too."""
+    import tokenmill
+
+    tokenmill.train(source, workspace=out.with_name("workspace"), **options).save_pretrained(out / "tokenizer")
+
+
 def script(source: Path, out: Path, name: str, cold: bool = False, **options: Any) -> None:
     """The function in a process of its own, so that its imports count as they do for the command."""
     options |= {"out": str(out), "workspace": str(out.with_name("workspace"))}
