@@ -13,13 +13,13 @@ from tokenmill.units import format_bytes
 _TITLES = {"train": "Train, GPT-2 pattern", "tokenize": "Tokenize to disk, GPT-2"}
 _OURS, _PEER, _INK, _FAINT = "#1f6feb", "#aab2bd", "#1f2328", "#59636e"
 _LIMIT = "bare read"
-_LEFT_OUT = ("tokenmill, llama3", "gigatoken, from Parquet")  # the tables have them
+_LEFT_OUT = "tokenmill, llama3"  # the tables have it
 _STYLE = {"svg.hashsalt": "tokenmill", "font.size": 9, "text.color": _INK}
 _ROOM_FOR_LABELS = 1.8
 
 
 def draw_chart(measured: dict[str, Any], target: Path) -> None:
-    rows = [row for row in measured["rows"] if row["suite"] in _TITLES and row["tool"] not in _LEFT_OUT]
+    rows = _fastest_inputs([row for row in measured["rows"] if row["suite"] in _TITLES and row["tool"] != _LEFT_OUT])
     sizes = {row["corpus"]: row["text_bytes"] for row in rows if row["corpus"] != "wide" and row["text_bytes"]}
     if not sizes:
         return
@@ -48,6 +48,13 @@ def draw_chart(measured: dict[str, Any], target: Path) -> None:
         )
         target.parent.mkdir(exist_ok=True)
         figure.savefig(target, metadata={"Date": None})
+
+
+def _fastest_inputs(rows: list[Row]) -> list[Row]:
+    """A peer that was measured on several inputs, as "NAME, from FORMAT", is shown at its best."""
+    slowest_first = sorted(rows, key=lambda row: least_seconds(row) or float("inf"), reverse=True)
+    renamed = [row | {"tool": row["tool"].partition(", from ")[0]} for row in slowest_first]
+    return list({(row["suite"], row["corpus"], row["tool"]): row for row in renamed}.values())
 
 
 def _by_speed(rows: list[Row], largest_corpus: str) -> list[str]:
