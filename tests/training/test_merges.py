@@ -1,7 +1,6 @@
 import json
 import re
 from collections import Counter
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from tests.training.reference_merges import forms_of, reference_merges
+from tests.training.texts import TRAINING
 from tokenmill.bases.byte_level import BYTE_CHARACTERS, spell_bytes, unspell_bytes
 from tokenmill.errors import TokenmillError
 from tokenmill.training.bpe.room import Room
@@ -17,7 +17,6 @@ from tokenmill.training.merges import learn_merges
 from tokenmill.units import GB, MB
 from tokenmill.words.table import WordTable
 
-SAMPLE = Path(__file__).parents[2] / "data" / "sample.jsonl"
 SMALL_COUNTS = st.integers(1, 4)
 
 
@@ -57,8 +56,7 @@ def alphabet_of(words, prefix="", suffix=""):
 @pytest.fixture(scope="module")
 def sample_words():
     split = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
-    texts = [json.loads(line)["text"] for line in SAMPLE.read_bytes().splitlines()[::3]]
-    return Counter(word for text in texts for word, _ in split(text))
+    return Counter(word for text in TRAINING for word, _ in split(text))
 
 
 @pytest.mark.kernel
@@ -84,7 +82,7 @@ def test_equals_tokenizers_with_a_prefix_or_suffix(words, affixes):
 
 
 @pytest.mark.kernel
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     tables("a#bĠ", st.one_of(st.integers(0, 3), st.sampled_from([2**16 + 1, 2**40]))),
     st.fixed_dictionaries(

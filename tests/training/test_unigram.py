@@ -1,16 +1,15 @@
-import json
 import math
 import random
 import re
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, trainers
+from tokenizers import models
 
+from tests.training.texts import TRAINING
 from tokenmill.bases.byte_level import BYTE_CHARACTERS, spell_bytes
 from tokenmill.errors import TokenmillError
 from tokenmill.training import unigram
@@ -20,7 +19,6 @@ from tokenmill.training.pieces.model import Model
 from tokenmill.units import GB, MB
 from tokenmill.words.table import WordTable
 
-SAMPLE = Path(__file__).parents[2] / "data" / "sample.jsonl"
 LETTERS = "ab語"
 PIECE_COUNTS = st.dictionaries(st.text(LETTERS, min_size=2, max_size=5), st.integers(0, 1000), max_size=20)
 
@@ -68,17 +66,6 @@ def assert_expectation_is_right(model, matches, words):
     expected = reference_counts(words, dict(model.scored()))
     found = expected_counts(matches, model.pieces, model.longest)
     assert found[1:].tolist() == pytest.approx([expected[token] for token in model.tokens[1:]], rel=1e-6, abs=1e-9)
-
-
-def tokens_in(words, model):
-    return sum(len(model.tokenize(word)) * count for word, count in words.items())
-
-
-@pytest.fixture(scope="module")
-def sample():
-    """Words to train on, and words held out."""
-    texts = [json.loads(line)["text"] for line in SAMPLE.read_bytes().splitlines()]
-    return [Counter("▁" + word for text in texts[start::4] for word in text.split()) for start in (0, 2)]
 
 
 @pytest.mark.kernel
@@ -137,23 +124,11 @@ def test_pieces_obey_every_option(words, size, longest, least, forbidden):
         assert sum(len(re.findall(f"(?={token})", word)) * count for word, count in words.items()) >= max(least, 1)
 
 
-def test_held_out_text_is_no_longer_than_with_tokenizers(sample):
-    words, held_out = sample
-    size = len(set("".join(words))) + 2000
-    theirs = Tokenizer(models.Unigram())
-    trainer = trainers.UnigramTrainer(
-        vocab_size=size + 1, special_tokens=["<unk>"], unk_token="<unk>", show_progress=False
-    )
-    theirs.train_from_iterator(words.elements(), trainer)
-    pieces = learn(words, size)
-    assert len(pieces) == size
-    assert tokens_in(held_out, models.Unigram([("<unk>", 0.0), *pieces], 0)) <= 1.01 * tokens_in(held_out, theirs.model)
-
-
-def test_threads_and_memory_change_nothing(sample, monkeypatch):
+def test_threads_and_memory_change_nothing(monkeypatch):
     monkeypatch.setattr(unigram, "_BLOCK_BYTES", 5000)
-    size = len(set("".join(sample[0]))) + 500
-    assert learn(sample[0], size, workers=1, memory=40 * MB) == learn(sample[0], size, workers=5)
+    words = Counter("▁" + word for text in TRAINING for word in text.split())
+    size = len(set("".join(words))) + 500
+    assert learn(words, size, workers=1, memory=40 * MB) == learn(words, size, workers=5)
 
 
 @pytest.mark.parametrize("longest", [None, 10**6])

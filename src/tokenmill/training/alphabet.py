@@ -1,7 +1,7 @@
 """The characters of a word table."""
 
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,7 +51,7 @@ def code_of(character: str, byte_level: bool) -> int | None:
 @inlined
 def read_character(data: np.ndarray, at: int, end: int, byte_level: bool) -> tuple[int, int]:
     """The byte or the code point at `at`, and where the next begins. Broken UTF-8 reads as U+FFFD."""
-    lead = np.int64(data[at])
+    lead: Any = np.int64(data[at])
     if byte_level or lead < 0x80:
         return lead, at + 1
     width = 2 + (lead >= 0xE0) + (lead >= 0xF0)

@@ -13,17 +13,17 @@ def new_slots(entries: int, dtype: np.dtype) -> np.ndarray:
 
 
 @inlined
-def pair_key(left: int, right: int) -> int:
+def pair_key(left: int, right: int) -> np.int64:
     return np.int64(left) << 32 | right
 
 
 @inlined
-def home_slot(slots: np.ndarray, key: int) -> int:
+def home_slot(slots: np.ndarray, key: int) -> np.int64:
     return np.int64(np.uint64(key) * SPREAD >> np.uint64(36)) & (len(slots) - 1)
 
 
 @inlined
-def find_slot(slots: np.ndarray, key: int) -> int:
+def find_slot(slots: np.ndarray, key: int) -> np.uint64:
     """The slot that holds `key`, or the empty one that would."""
     slot = home_slot(slots, key)
     while slots[np.uint64(slot)].key != key and slots[np.uint64(slot)].key != EMPTY:

@@ -116,7 +116,7 @@ def _tally(neighbours: Neighbours, seen: int, neighbour: int, weight: int) -> in
 @borrowing
 def _replace(
     text: Text, positions: np.ndarray, left: int, right: int, merged: int, neighbours: Neighbours, notes: np.ndarray
-) -> tuple[int, int]:
+) -> tuple[np.int64, np.int64]:
     """Merge the pair wherever it still is, and note each new pair as (neighbour, position).
 
     Returns the number of entries in `notes`, and of distinct neighbours.

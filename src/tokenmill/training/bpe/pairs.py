@@ -200,7 +200,7 @@ def _count_pairs(text: Text, start: int, stop: int, slots: np.ndarray, found: in
 
 
 @inlined
-def _part_of(key: int, parts: int) -> int:
+def _part_of(key: int, parts: int) -> np.int64:
     """Part `n` of `parts` is made of parts `2n` and `2n + 1` of twice as many."""
     mixed = np.uint64(key) * SPREAD
     return np.int64((mixed ^ mixed >> np.uint64(29)) * SPREAD >> np.uint64(33)) * parts >> 31

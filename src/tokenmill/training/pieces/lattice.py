@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tokenmill.kernels.intrinsics import prefetch
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.training.pieces.matches import STRETCH, UNKNOWN, Matches
 
@@ -10,6 +11,7 @@ PIECE = np.dtype([("probability", np.float64), ("length", np.int32), ("prefix", 
 _EDGE = np.dtype([("mass", np.float64), ("piece", np.uint32), ("start", np.uint16), ("end", np.uint16)])
 _POINT = np.dtype([("rest", np.float64), ("inverse", np.float64), ("flow", np.float64)])
 _TINY, _HUGE = 1e-100, 1e200
+_AHEAD = 32
 
 
 def expected_counts(matches: Matches, pieces: np.ndarray, longest: int) -> np.ndarray:
@@ -39,6 +41,9 @@ def _expect(
         end = start + matches.lengths[word]
         while start < end:
             length = min(end - start, STRETCH)
+            for ahead in range(start + _AHEAD, min(start + _AHEAD + length, len(matches.longest))):
+                prefetch(pieces, matches.longest[np.uint64(ahead)])
+                prefetch(expected, matches.longest[np.uint64(ahead)])
             edge_count = _weigh_edges(matches.longest[start : start + length], pieces, longest, edges, points)
             points[0].flow = matches.counts[word]
             _send_flow(edges, edge_count, points, expected)

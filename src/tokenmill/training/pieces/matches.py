@@ -16,7 +16,7 @@ from tokenmill.words.table import WordTable
 UNKNOWN = 0  # stands for any character outside the alphabet, and ends a chain of prefixes; real pieces count from 1
 STRETCH = 1024  # a longer word is cut after every so many characters
 TRIE_EDGE = np.dtype([("key", np.int64), ("piece", np.int64)])
-_ROOT = 1
+_ROOT = np.int64(1)
 
 
 class Matches(NamedTuple):
