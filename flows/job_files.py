@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,15 @@ from tokenmill.errors import TokenmillError
 from tokenmill.job import Job, make_job
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves values as text, for the job's fields to convert. YAML itself reads the Hub config `no` as false."""
+
+    yaml_implicit_resolvers = {
+        start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
+        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
 
 
 def read_job(path: str | Path) -> dict[str, Any]:
@@ -53,16 +63,22 @@ def job_step(path: str) -> dict[str, Any]:
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        settings = yaml.safe_load(path.read_bytes())
+        content = path.read_bytes()
+        settings = yaml.load(content, _Loader)
     except OSError as error:
         raise TokenmillError(f"Cannot read the job file {path}: {error.strerror}. Check the path.") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
-        problem = getattr(error, "problem", None) or "it is not text"
-        raise TokenmillError(f"{place} is not YAML: {problem}. Put values with * : or # in quotes.") from None
+    except yaml.MarkedYAMLError as error:
+        place = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else path
+        raise TokenmillError(
+            f"{place} is not YAML: {error.problem}. Indent with spaces, and put values with * : or # in quotes."
+        ) from None
+    except yaml.YAMLError:
+        raise TokenmillError(f"{path} is not UTF-8 text. Save it as that.") from None
     if not isinstance(settings, dict):
         raise TokenmillError(f"{path} holds no settings. Write one on each line, like `vocab_size: 32k`.")
+    names = Counter(key.value for key, _ in yaml.compose(content, _Loader).value)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise TokenmillError(f"{path} sets {repeated[0]} twice. Keep one, and write several values as [a, b].")
     return {name: value for name, value in settings.items() if value is not None}
 
 

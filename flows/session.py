@@ -23,6 +23,12 @@ from tokenmill.tasks.executors import ThreadExecutor
 from tokenmill.workspace.publish import Outputs, publish
 from tokenmill.workspace.run import Executor, Listener, Run
 
+_DESCRIPTIONS = {
+    "tokenmill-stages": "Where the time and the memory went.",
+    "tokenmill-timeline": "When each stage and task ran.",
+    "tokenmill-advice": "What to change, and the run's warnings.",
+}
+
 
 @dataclass
 class Caller:
@@ -82,7 +88,7 @@ def finish(run: Run, job: Job, parts: dict[str, Outputs]) -> None:
     if caller := _caller.get():
         caller.report = report
     for key, markdown in artifacts(report).items():
-        create_markdown_artifact(markdown, key=key)
+        create_markdown_artifact(markdown, key=key, description=_DESCRIPTIONS.get(key))
 
 
 def _run_name() -> str:

@@ -73,6 +73,17 @@ def test_only_paths_start_at_the_job_file(tmp_path):
     assert (settings["like"], settings["tokenizer"]) == ("gpt2", str(tmp_path / "mine"))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_value_means_what_its_setting_needs(tmp_path, encoding):
+    text = "hub_config: no\r\nhub_revision: 0123456\r\ncolumn: año\r\nadd_eos: yes\r\nweights: [1, 2.5]\r\nseed:\r\n"
+    (tmp_path / "job.yaml").write_bytes(text.encode(encoding))
+    expected = Job(hub_config="no", hub_revision="0123456", column=["año"], add_eos=True, weights=[1, 2.5])
+    assert Job(**read_job(tmp_path / "job.yaml")) == expected
+    (tmp_path / "job.yaml").write_bytes(text.encode("cp1252"))
+    with pytest.raises(TokenmillError, match="job.yaml is not UTF-8"):
+        read_job(tmp_path / "job.yaml")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -80,6 +91,7 @@ def test_only_paths_start_at_the_job_file(tmp_path):
         ("vocab-size: 32k", 'Did you mean "vocab_size"'),
         ("memory: lots", "memory cannot be 'lots'"),
         ("like: gpt2\nsources: *.txt", "line 2 is not YAML"),
+        ("sources: a.txt\nsources: b.txt", "sets sources twice"),
         ("- a list", "holds no settings"),
         ("", "holds no settings"),
         ("like: gpt2", "has no sources"),
