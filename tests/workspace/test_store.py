@@ -8,8 +8,6 @@ import pytest
 
 from tests.workspace.steps import doing, write, writing
 from tokenmill.errors import TokenmillError
-from tokenmill.workspace import store
-from tokenmill.workspace.keys import hash_file
 from tokenmill.workspace.steps import Cancelled, Watch
 from tokenmill.workspace.store import Workspace
 
@@ -55,24 +53,6 @@ def test_verify_finds_an_edit_that_kept_the_size_and_time(space):
     os.utime(record.path("data"), ns=(0, record.files["data"].mtime_ns))
     assert space.load(writing())
     assert not Workspace(space.root, verify=True).load(writing())
-
-
-def test_a_source_edited_behind_its_old_time_gets_a_new_hash(space, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_SETTLE_NS", -1)
-    source = tmp_path / "a.txt"
-    source.write_text("one")
-    before, stat = space.content_hash(source), source.stat()
-    assert len(list((space.root / "hashes").iterdir())) == 1
-    while source.stat().st_ctime_ns == stat.st_ctime_ns:
-        source.write_text("two")
-        os.utime(source, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert space.content_hash(source) == hash_file(source) != before
-
-
-def test_the_hash_of_a_file_that_was_just_written_is_not_remembered(space, tmp_path):
-    (tmp_path / "a.txt").write_text("one")
-    space.content_hash(tmp_path / "a.txt")
-    assert not list((space.root / "hashes").iterdir())
 
 
 def test_of_many_that_want_one_step_one_builds_it(space):

@@ -11,15 +11,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from tokenmill.errors import TokenmillError
-from tokenmill.workspace.files import explain_os_errors, write_atomically
-from tokenmill.workspace.keys import hash_file, make_key
+from tokenmill.workspace.files import explain_os_errors
+from tokenmill.workspace.keys import hash_file
 from tokenmill.workspace.records import RECORD_FORMAT, USE, Record, StoredFile
 from tokenmill.workspace.steps import Cancelled, Step, Task, Watch
 
 RECORD_NAME = "record.json"
-# A file can change again within one tick of its file system's clock and keep its times.
-_SETTLE_NS = 2 * 10**9
 _LOCK_SECONDS = 0.5  # between looks at whether the run was stopped
 
 
@@ -40,23 +37,6 @@ class Workspace:
             for name in ("hashes", "locks", "partial"):
                 (path / name).mkdir(parents=True, exist_ok=True)
         return cls(path, verify)
-
-    def content_hash(self, path: Path) -> str:
-        """The hash of a source file, remembered until the file changes."""
-        try:
-            stat = path.stat()
-            identity = make_key(str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
-            memo = self.root / "hashes" / identity
-            if not self.verify and len(known := _remembered(memo)) == len(identity):
-                return known
-            settled = time.time_ns() - stat.st_ctime_ns > _SETTLE_NS
-            digest = hash_file(path)
-        except OSError as error:
-            raise TokenmillError(f"Cannot read {path}: {error.strerror}. Check the path and its rights.") from None
-        if settled:
-            with explain_os_errors(self.root, "--workspace"):
-                write_atomically(memo, digest.encode())
-        return digest
 
     def load(self, step: Step) -> Record | None:
         """The step's stored result, if all its files are whole."""
@@ -119,13 +99,6 @@ class Workspace:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         return record.model_copy(update={"label": step.label, "folder": folder})
-
-
-def _remembered(memo: Path) -> str:
-    try:
-        return memo.read_text()
-    except (OSError, ValueError):
-        return ""
 
 
 def _acquired(lock: FileLock, seconds: float) -> bool:
