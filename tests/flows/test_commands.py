@@ -11,7 +11,7 @@ from datasets import load_from_disk
 from transformers import AutoTokenizer
 
 import tokenmill
-from tests.corpus.web import web  # noqa: F401
+from tests.corpus.web import refusing_url, web  # noqa: F401
 from tests.flows.support import (
     SAMPLE,
     TOKENMILL,
@@ -60,7 +60,7 @@ def test_the_demo(command, server, out):
     assert artifacts["progress"] == 100
     rows = [line.replace("*", "").replace("|", " ").split() for line in artifacts["tokenmill-stages"].splitlines()]
     shown = [line.split() for line in done.stdout.splitlines() if line.partition(" ")[0] in names]
-    assert len(shown) == len(names) and all(row in rows for row in shown)
+    assert shown == [[name, *(cell for row in rows if row[:1] == [name] for cell in row[1:])] for name in names]
     logged = {log["task_run_id"] for log in server.of_run("logs", run) if " rows and " in log["message"]}
     assert logged == {task["id"] for task in server.finished_tasks(run, task_count(out))}
 
@@ -92,7 +92,8 @@ def test_each_command_reads_every_kind_of_source_as_its_function_does(command, w
     assert len(AutoTokenizer.from_pretrained(tmp_path / "extended/tokenizer")) == 450
 
     tokenmill.run(sources, out=tmp_path / "called", vocab_size=400, workspace=tmp_path / "another")
-    assert results(tmp_path / "called") == results(tmp_path / "out")
+    names_the_tokenizer = {"dataset/tokenmill.json": b""}
+    assert results(tmp_path / "called") | names_the_tokenizer == results(tmp_path / "out") | names_the_tokenizer
 
 
 def test_only_what_changed_is_redone_and_the_rest_shows_as_cached(command, server, corpus, out):
@@ -181,6 +182,26 @@ def test_a_mistake_gets_one_message_and_leaves_no_output(command, corpus, out, t
     assert "Traceback" not in done.stderr and done.stderr.count("Error") == 1
     assert done.stderr.splitlines()[-1].startswith("Error: ") and message in done.stderr.splitlines()[-1]
     assert not out.exists() and theirs.read_text() == "mine"
+
+
+@pytest.mark.parametrize("option", ["PREFECT_API_URL", "--dask"])
+def test_a_server_that_is_down_gets_one_message(server, forked, corpus, tmp_path, option):
+    with refusing_url() as url:
+        address = url.removeprefix("http://")
+        words, env = [option, f"tcp://{address}"], {}
+        if option == "PREFECT_API_URL":
+            words, env = [], {option: f"http://{address}/api", "PREFECT_CLIENT_MAX_RETRIES": "0"}
+        done = forked.command("select", corpus, *words, cwd=tmp_path, env=env)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert address in done.stderr.splitlines()[-1] and "answer" in done.stderr.splitlines()[-1]
+
+
+def test_a_flow_of_the_users_can_call_ours(server, forked, corpus, out):
+    done = forked.call(f"{VICTIMS}:select_in_a_flow", server.url, {"sources": [corpus], "out": out})
+    assert done.returncode == 0, done.stderr
+    run = server.last_run()
+    assert run["name"] == "select corpus" and run["parent_task_run_id"]
+    assert len(list(out.glob("*.parquet"))) == 2
 
 
 def test_pruning_everything_harms_no_output(command, corpus, out):

@@ -11,7 +11,7 @@ import pytest
 
 from tests.flows.support import VICTIMS, results, work_done, write_corpus
 
-OPTIONS = {"vocab_size": 400, "workers": 2, "shard_size": "20kB"}
+OPTIONS = {"vocab_size": 400, "workers": 2}
 STAGES = ("select", "count", "merge", "train", "tokenize")
 PLACES = (*(f"partial/{stage}-" for stage in STAGES), "/out/")
 
@@ -20,7 +20,7 @@ PLACES = (*(f"partial/{stage}-" for stage in STAGES), "/out/")
 def known(forked, tmp_path_factory):
     """An earlier output, and an undisturbed run that replaces it."""
     folder = tmp_path_factory.mktemp("known")
-    corpus = write_corpus(folder / "corpus", range(3))
+    corpus = write_corpus(folder / "corpus", range(3), documents=6)
     earlier = OPTIONS | {"vocab_size": 300, "workspace": folder / "earlier-workspace"}
     assert forked.call(f"{VICTIMS}:run", corpus, folder / "earlier", earlier).returncode == 0
     out = shutil.copytree(folder / "earlier", folder / "out")
@@ -34,7 +34,9 @@ def out(known, tmp_path):
 
 
 def finished_steps(workspace):
-    return {path: path.read_bytes() for path in workspace.glob("*/*/record.json") if path.parts[-3] != "partial"}
+    """Without the judging of quality, which is no task of the run."""
+    records = {path: path.read_bytes() for path in workspace.glob("*/*/record.json") if path.parts[-3] != "partial"}
+    return {path: record for path, record in records.items() if "tokenizers" not in json.loads(record)["facts"]}
 
 
 def assert_rerun_mends(forked, known, out, workspace):

@@ -1,4 +1,4 @@
-"""Runs that come to harm, or get in each other's way. They are called in processes of their own."""
+"""Runs that need a process of their own. Most of them come to harm."""
 
 import itertools
 import json
@@ -6,9 +6,11 @@ import os
 import resource
 import signal
 import sys
+from unittest.mock import patch
 
 import tokenmill
 from tokenmill.cli.main import main
+from tokenmill.cli.server import use_server
 from tokenmill.errors import TokenmillError
 
 _CHANGES = ("os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir")
@@ -16,7 +18,8 @@ _CHANGES = ("os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir")
 
 def run(source, out, options):
     try:
-        tokenmill.run(source, out=out, **options)
+        with patch("tokenmill.api.to_transformers"):  # only for the return value, whose import takes seconds
+            tokenmill.run(source, out=out, **options)
     except TokenmillError as error:
         print(error, file=sys.stderr)
         return 1
@@ -46,6 +49,15 @@ def commands_at_once(first, second):
     if not (child := os.fork()):
         os._exit(main(first))
     return main(second) or os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def select_in_a_flow(url, settings):
+    from prefect import flow
+
+    from tokenmill.flows.pipeline import select
+
+    use_server(url)
+    flow(lambda: select(settings), name="outer")()
 
 
 def _on_each_change(call):

@@ -48,6 +48,7 @@ def _answer(request):
         os.dup2(os.open(Path(request["folder"], str(stream)), os.O_WRONLY | os.O_CREAT), stream)
     os.chdir(request["cwd"])
     os.environ.update(request["env"])
+    sys.modules["prefect.context"].refresh_global_settings_context()
     module, name = request["function"].split(":")
     try:
         return getattr(import_module(module), name)(*request["arguments"]) or 0
