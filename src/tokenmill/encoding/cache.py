@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenmill.kernels.intrinsics import load_eight, prefetch, store_eight
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.kernels.strings import copy_bytes, unsigned
+from tokenmill.kernels.strings import copy_bytes, signed, unsigned
 from tokenmill.words.added import DOCUMENT_END
 from tokenmill.words.chunks import ChunkTable
 
@@ -88,9 +88,10 @@ class IdWriter:
         needed, width = self._used + reserve, self._dtype.itemsize
         while True:
             self._buffer = _with_room(self._buffer, self._used, needed)
+            spare, ends = len(self._buffer) - self._used - reserve, self._offsets[self._documents + 1 :]
             used, documents = _emit(
                 cache.entries, cache.overflow, numbers, segment_ends, followers, self._markers, width,
-                self._buffer, self._used, len(self._buffer) - self._used - reserve, self._offsets[self._documents + 1 :],
+                self._buffer, self._used, spare, ends,
             )  # fmt: skip
             if used >= 0:
                 self._used, self._documents = used, self._documents + documents
@@ -119,10 +120,10 @@ def _emit(
     """Gives the bytes in `out` and the documents ended; or -1, if the overflow needs more than `spare` bytes."""
     first, documents, last = 0, 0, len(numbers) - 1
     for segment in range(len(segment_ends) + 1):
-        stop = np.int64(segment_ends[segment]) if segment < len(segment_ends) else len(numbers)
+        stop = signed(segment_ends[segment]) if segment < len(segment_ends) else len(numbers)
         for chunk in range(first, stop):
-            prefetch(entries, 2 * np.int64(numbers[unsigned(min(chunk + _AHEAD, last))]))
-            entry = 2 * np.int64(numbers[unsigned(chunk)])
+            prefetch(entries, 2 * signed(numbers[unsigned(min(chunk + _AHEAD, last))]))
+            entry = 2 * signed(numbers[unsigned(chunk)])
             low, high = entries[unsigned(entry)], entries[unsigned(entry + 1)]
             if high >= 0:
                 store_eight(out, used, low)

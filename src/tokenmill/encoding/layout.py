@@ -1,6 +1,7 @@
 """What a job makes of a tokenizer: the markers around each document, and the type of the ids."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,9 @@ class Layout:
 
 def plan_layout(base: Base, job: Job) -> tuple[Layout, TokenInfo]:
     ids = _ids_by_token(base)
-    roles = {f"{role}_id": ids.get(base.config.get(f"{role}_token", "")) for role in ("bos", "eos", "pad", "mask")}
+    roles: dict[str, Any] = {
+        f"{role}_id": ids.get(base.config.get(f"{role}_token", "")) for role in ("bos", "eos", "pad", "mask")
+    }
     marked = _marked(base) if job.add_special_tokens else [_TEXT_ID]
     text_at = [place for place, number in enumerate(marked) if number == _TEXT_ID] or [0]
     prefix, suffix = marked[: text_at[0]], marked[text_at[-1] + 1 :]

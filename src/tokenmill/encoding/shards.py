@@ -58,7 +58,8 @@ class ShardEncoder:
         return facts | self._write(shard, self.slow, memory, task)[0]
 
     def _write(self, shard: Shard, encode: Encode, memory: int, task: Task) -> tuple[dict[str, Any], Strings]:
-        reader, sample = ShardReader(shard, keep=True), []
+        reader = ShardReader(shard, keep=True)
+        sample: list[str] = []
         totals = dict.fromkeys(("documents", "tokens", "special_tokens_in_text"), 0)
         schema = pa.schema([pa.field("input_ids", ids_type(self.layout.dtype)), *shard.kept])
 
@@ -66,7 +67,7 @@ class ShardEncoder:
             ids, offsets, special_tokens = encode(documents, memory)
             if self.layout.added_eos is not None:
                 ids, offsets = _ending_with(self.layout.added_eos, ids, offsets)
-            rows = pa.LargeListArray.from_arrays(arrow_numbers(offsets), arrow_numbers(ids))
+            rows = pa.LargeListArray.from_arrays(arrow_numbers(offsets), arrow_numbers(ids)).cast(schema[0].type)
             with task.writing():
                 stream.write_batch(pa.record_batch([rows, *batch.columns[1:]], schema=schema))
             sample.append(_sample_of(documents))

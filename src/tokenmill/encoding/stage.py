@@ -12,7 +12,7 @@ from tokenmill.corpus.records import Corpus, Shard
 from tokenmill.encoding.layout import Layout, plan_layout
 from tokenmill.encoding.shards import TOKENS_NAME, ShardEncoder, release_encoder, shared_encoder
 from tokenmill.encoding.store import TokenInfo, dataset_files
-from tokenmill.job import Job
+from tokenmill.job import Job, make_job
 from tokenmill.kernels.strings import strings_of_texts
 from tokenmill.units import MB
 from tokenmill.words.stage import WORDS_VERSION
@@ -72,7 +72,7 @@ def warm_up(base: Base) -> None:
     vocab = [["?", 0.0]] if model["type"] == "Unigram" else {"?": 0}
     tiny = model | {"vocab": vocab, "merges": [], "unk_id": 0, "unk_token": "?"}
     stand_in = Base(base.name, dump_spec(base.spec | {"model": tiny}))
-    if fast := ShardEncoder(stand_in, plan_layout(stand_in, Job())[0]).fast():
+    if fast := ShardEncoder(stand_in, plan_layout(stand_in, make_job({}))[0]).fast():
         fast(strings_of_texts([" ".join(["café", *base.added_tokens[:1]])]), 100 * MB)
 
 

@@ -38,7 +38,7 @@ def dataset_files(splits: Mapping[str, Sequence[tuple[Path, str]]], info: TokenI
     for split, files in splits.items():
         names = [f"{position:05}-{digest}.arrow" for position, (_, digest) in enumerate(files)]
         shards |= {f"{split}/{name}": path for name, (path, _) in zip(names, files, strict=True)}
-        state = {
+        state: dict[str, object] = {
             "_data_files": [{"filename": name} for name in names],
             # `Dataset.map` finds its cached results by this, so it must change with the content.
             "_fingerprint": make_key(names)[:16],
@@ -77,5 +77,5 @@ def split_files(dataset_dir: Path, split: str) -> list[Path]:
 
 
 def ids_type(dtype: str) -> pa.DataType:
-    """The type of the `input_ids` column."""
-    return pa.large_list(pa.type_for_alias(dtype))
+    """The type of the `input_ids` column. `concatenate_datasets` joins only a plain list to what `map` makes."""
+    return (pa.large_list if dtype == "uint16" else pa.list_)(pa.type_for_alias(dtype))

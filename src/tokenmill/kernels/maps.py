@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenmill.kernels.intrinsics import mix
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.kernels.strings import Strings, unsigned
+from tokenmill.kernels.strings import Strings, signed, unsigned
 
 ABSENT = -1
 ROOT = 0
@@ -70,7 +70,7 @@ def _insert(trie: Trie, keys: Strings, values: np.ndarray) -> bool:
     for index in range(len(values)):
         node = ROOT
         for position in range(keys.offsets[index], keys.offsets[index + 1]):
-            edge = node << 8 | np.int64(keys.data[position])
+            edge = node << 8 | signed(keys.data[position])
             slot = _slot_of(trie.edges, edge)
             if trie.edges[slot] == 0:
                 if nodes == len(trie.values):
@@ -84,7 +84,7 @@ def _insert(trie: Trie, keys: Strings, values: np.ndarray) -> bool:
 
 @inlined
 def child(trie: Trie, node: int, byte: int) -> int:
-    return look_up(trie.edges, node << 8 | np.int64(byte))
+    return look_up(trie.edges, node << 8 | signed(byte))
 
 
 @inlined

@@ -1,17 +1,20 @@
 """Many strings in two arrays, as Arrow lays them out, and the UTF-8 that they are written in."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.kernels.intrinsics import load_eight
 from tokenmill.kernels.jit import borrowing, inlined
 
 CODE_POINTS = 0x110000
 _REPLACEMENT = 0xFFFD
 
-unsigned = np.uint64  # as an index, it spares Numba's check for a negative one
+# Casts for kernels, where both are plain integers.
+signed: Any = np.int64
+unsigned: Any = np.uint64  # as an index, it spares Numba's check for a negative one
 
 
 class Strings(NamedTuple):
@@ -40,7 +43,7 @@ def strings(data: np.ndarray, offsets: np.ndarray) -> Strings:
     """Always a read-only `data` and writable `offsets`: Numba compiles a kernel again for each other mix."""
     data = data.view()
     data.flags.writeable = False
-    return Strings(data, np.require(offsets, np.int32, "CW"))
+    return Strings(data, np.require(offsets, np.int32, ["C", "W"]))
 
 
 def strings_of_arrow(array: pa.Array) -> Strings:
@@ -99,9 +102,15 @@ def copy_bytes(source: np.ndarray, start: int, target: np.ndarray, target_start:
 
 
 @inlined
+def all_ascii(data: np.ndarray, index: int) -> bool:
+    """The eight bytes from `index` on."""
+    return load_eight(data, index) & ~0x7F7F7F7F7F7F7F7F == 0
+
+
+@inlined
 def decode(data: np.ndarray, index: int, end: int) -> tuple[int, int]:
     """The code point at `index`, and where the next begins. Broken UTF-8 gives some code point, and stays in bounds."""
-    lead = np.int64(data[unsigned(index)])
+    lead = signed(data[unsigned(index)])
     if lead < 0x80:
         return lead, index + 1
     if lead < 0xE0:
@@ -118,7 +127,7 @@ def decode(data: np.ndarray, index: int, end: int) -> tuple[int, int]:
 
 @inlined
 def _payload(data: np.ndarray, index: int) -> int:
-    return np.int64(data[unsigned(index)]) & 0x3F
+    return signed(data[unsigned(index)]) & 0x3F
 
 
 @inlined

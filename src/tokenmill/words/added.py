@@ -40,17 +40,17 @@ class AddedTokens:
         for finder in self._finders:
             suspects = np.empty(len(spans), np.bool_)
             if _mark_suspects(finder.openings, documents.data, spans, suspects):
-                spans = self._split(finder, documents.data, spans, suspects)
+                spans = self._split(finder, documents, spans, suspects)
         return spans
 
-    def _split(self, finder: _Finder, data: np.ndarray, spans: np.ndarray, suspects: np.ndarray) -> np.ndarray:
+    def _split(self, finder: _Finder, documents: Strings, spans: np.ndarray, suspects: np.ndarray) -> np.ndarray:
         if self._characters:
-            self._characters.learn_all_in(data)
+            self._characters.learn_all_in(documents)
         classes = self._characters.classes if self._characters else np.zeros(0, np.uint8)
         room = 4 * len(spans)
         while True:
             found = np.empty((room, 3), np.int64)
-            room = _split(finder, classes, data, spans, suspects, found)
+            room = _split(finder, classes, documents.data, spans, suspects, found)
             if room <= len(found):
                 return found[:room]
 

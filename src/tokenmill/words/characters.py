@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Regex, normalizers
 
 from tokenmill.kernels.jit import borrowing
-from tokenmill.kernels.strings import CODE_POINTS, decode, unsigned
+from tokenmill.kernels.strings import CODE_POINTS, Strings, all_ascii, decode, signed, unsigned
 
 EDGE = 0  # beyond either end of a segment; in a table, a character that has not turned up yet
 SPACE = 1
@@ -46,10 +46,10 @@ class Characters:
         self._lock = threading.Lock()
         self._learn(np.arange(0x80))
 
-    def learn_all_in(self, data: np.ndarray) -> None:
+    def learn_all_in(self, texts: Strings) -> None:
         with self._lock:
             new = np.zeros(CODE_POINTS, np.bool_)
-            if _mark_new(self.classes, data, new):
+            if _mark_new(self.classes, texts, new):
                 self._learn(np.flatnonzero(new))
 
     def _learn(self, codes: np.ndarray) -> None:
@@ -59,12 +59,17 @@ class Characters:
 
 
 @borrowing
-def _mark_new(classes: np.ndarray, data: np.ndarray, new: np.ndarray) -> bool:
-    index, found = 0, False
-    while index < len(data):
-        code, index = decode(data, index, len(data))
-        if classes[unsigned(code)] == EDGE:
-            new[code] = found = True
+def _mark_new(classes: np.ndarray, texts: Strings, new: np.ndarray) -> bool:
+    found = False
+    for text in range(len(texts.offsets) - 1):
+        index, end = signed(texts.offsets[text]), signed(texts.offsets[text + 1])
+        while index < end:
+            if index + 8 <= end and all_ascii(texts.data, index):
+                index += 8
+                continue
+            code, index = decode(texts.data, index, end)
+            if classes[unsigned(code)] == EDGE:
+                new[code] = found = True
     return found
 
 

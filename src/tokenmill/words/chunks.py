@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenmill.kernels.intrinsics import load_eight, mix, prefetch
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.kernels.strings import Strings, copy_bytes, strings, unsigned
+from tokenmill.kernels.strings import Strings, copy_bytes, signed, strings, unsigned
 
 _SLOT = 4
 _FIRST_CAPACITY = 1 << 16
@@ -103,7 +103,7 @@ def _add(
     for base in range(first, len(offsets) - 1, _ROUND):
         count = min(_ROUND, len(offsets) - 1 - base)
         for step in range(count):
-            start = np.int64(offsets[unsigned(base + step)])
+            start = signed(offsets[unsigned(base + step)])
             length = offsets[unsigned(base + step + 1)] - start
             if length <= _KEY_BYTES and start + 16 <= len(data):
                 low = load_eight(data, start) & _KEY_MASKS[unsigned(2 * length)]
@@ -119,7 +119,7 @@ def _add(
                 start, end = offsets[unsigned(base + step)], offsets[unsigned(base + step + 1)]
                 slot = _search(table, low, high, slot, data, start)
                 if slots[unsigned(slot + 1)] == 0:
-                    used = np.int64(table.offsets[size])
+                    used = signed(table.offsets[size])
                     if size == len(table.places) or used + end - start > len(table.data):
                         return base + step, size
                     copy_bytes(data, start, table.data, used, end - start)
@@ -141,9 +141,9 @@ def _any_key(data: np.ndarray, start: int, length: int) -> tuple[int, int]:
         return mix(low, load_eight(data, start + length - 8)), -length
     for step in range(length):
         if step < 8:
-            low |= np.int64(data[start + step]) << 8 * step
+            low |= signed(data[start + step]) << 8 * step
         else:
-            high |= np.int64(data[start + step]) << 8 * (step - 8)
+            high |= signed(data[start + step]) << 8 * (step - 8)
     return low, high | length << 56
 
 

@@ -58,7 +58,7 @@ class Counter:
 class Tally:
     """The counts of one shard. When they outgrow their share of `memory`, they go to `write`, and start again."""
 
-    def __init__(self, counter: Counter, memory: int, write: Callable[[ChunkTable], None]) -> None:
+    def __init__(self, counter: Counter, memory: int, write: Callable[[ChunkTable], object]) -> None:
         self._counter, self._memory, self._write = counter, memory, write
         self._table = ChunkTable()
         self.spilled_bytes = 0

@@ -10,15 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.kernels.intrinsics import load_eight
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.kernels.strings import Strings, decode, unsigned
+from tokenmill.kernels.strings import Strings, all_ascii, decode, signed, unsigned
 from tokenmill.words.characters import EDGE, Characters
 
 BLOCK_CHUNKS = 1 << 19  # a few milliseconds of work: the Python between two blocks then costs nothing
 _LEAST_ROOM = 16
 _WINDOW_MASK = 0xFFFF
-_NOT_ASCII = ~0x7F7F7F7F7F7F7F7F
 
 
 class Block(NamedTuple):
@@ -42,8 +40,8 @@ class Cutter:
         first, ends[0] = 0, segments.offsets[0]
         while first < segments.size:
             count, last = cut(self.characters.classes, self.safe.ravel(), segments, first, ends, segment_ends)
-            if count == 0:
-                self.characters.learn_all_in(segments.data)
+            if count < 0:
+                self.characters.learn_all_in(segments)
                 continue
             yield Block(Strings(segments.data, ends[:count]), first, segment_ends[first:last])
             first, ends[0] = last, ends[count - 1]
@@ -73,11 +71,11 @@ def _cut(
     segment_ends: np.ndarray,
     bits: int,
 ) -> tuple[int, int]:
-    """Go on from the cut `ends[0]`. Gives the count of `ends`, or 0 at a new character, and the segment reached."""
-    data, count, index = segments.data, 1, np.int64(ends[0])
+    """Go on from the cut `ends[0]`. Gives the count of `ends`, or -1 at a new character, and the segment reached."""
+    data, count, index = segments.data, 1, signed(ends[0])
     looks_ahead = bits == 4
     for segment in range(first, len(segments.offsets) - 1):
-        end = np.int64(segments.offsets[segment + 1])
+        end = signed(segments.offsets[segment + 1])
         window, previous = 0, index
         while index < end:
             room = len(ends) - count - _LEAST_ROOM
@@ -85,9 +83,9 @@ def _cut(
                 return count, segment
             stop = min(end, index + room)
             while index < stop:
-                if index + 8 <= stop and load_eight(data, index) & _NOT_ASCII == 0:
+                if index + 8 <= stop and all_ascii(data, index):
                     for _ in range(8):
-                        window = window << bits | np.int64(classes[data[unsigned(index)]])
+                        window = window << bits | signed(classes[data[unsigned(index)]])
                         ends[unsigned(count)] = previous if looks_ahead else index
                         count += safe[unsigned(window & _WINDOW_MASK)]
                         previous, index = index, index + 1
@@ -96,8 +94,8 @@ def _cut(
                 while index < run_end:
                     code, after = decode(data, index, end)
                     if classes[unsigned(code)] == EDGE:
-                        return 0, segment
-                    window = window << bits | np.int64(classes[unsigned(code)])
+                        return -1, segment
+                    window = window << bits | signed(classes[unsigned(code)])
                     ends[unsigned(count)] = previous if looks_ahead else index
                     count += safe[unsigned(window & _WINDOW_MASK)]
                     previous, index = index, after

@@ -76,7 +76,7 @@ class Merge:
                         words, owners = find_words(texts)
                         writer.write(words.to_arrow(), counts[positions[owners]])
                 except TooLong as error:
-                    [longest] = texts_of(chunks, chunks.lengths.argmax(keepdims=True))
+                    [longest] = texts_of(chunks, np.array([chunks.lengths.argmax()]))
                     raise too_long(f"The text that begins {longest[:40]!r}", chunks.longest, error) from None
 
 

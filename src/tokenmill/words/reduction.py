@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from tokenmill.kernels.intrinsics import mix
 from tokenmill.kernels.jit import borrowing
-from tokenmill.kernels.strings import Strings, gather, strings, strings_of_arrow
+from tokenmill.kernels.strings import Strings, gather, signed, strings, strings_of_arrow
 from tokenmill.words.count_files import CountWriter, count_writer, read_counts
 from tokenmill.words.summing import Adder
 
@@ -105,5 +105,5 @@ def _draw(words: Strings, draws: np.ndarray) -> None:
     for word in range(len(draws)):
         state = _SEED
         for index in range(words.offsets[word], words.offsets[word + 1]):
-            state = mix(state, np.int64(words.data[index]))
+            state = mix(state, signed(words.data[index]))
         draws[word] = ((mix(state, _SEED) & (2**52 - 1)) + 1) / 2**52

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.kernels.strings import Strings, character_before, copy_bytes, decode, strings, unsigned
+from tokenmill.kernels.strings import Strings, character_before, copy_bytes, decode, signed, strings, unsigned
 from tokenmill.words import characters as kinds
 
 # The families. WHOLE: a chunk is a word. NONE: there is no scanner.
@@ -18,7 +18,7 @@ GPT2, LLAMA3, O200K, DELIMITED, WHOLE, NONE = range(6)
 
 def _set(*classes: int) -> Any:
     """Not a Python int, for each of which Numba would compile a function anew."""
-    return np.int64(sum(1 << kind for kind in classes))
+    return signed(sum(1 << kind for kind in classes))
 
 
 _WHITESPACE = _set(*kinds.WHITESPACE)
@@ -30,7 +30,7 @@ _LINE_ENDS_AND_SLASHES = _set(kinds.LINE_END, kinds.SLASH)
 _UPPER = _set(kinds.UPPER, kinds.CASELESS, kinds.MARK)
 _LOWER = _set(kinds.LOWER, kinds.CASELESS, kinds.MARK)
 _NOT_LEADING = _LETTERS | _DIGITS | _LINE_ENDS
-_THIS_CASE, _ANY_CASE = np.int64(0), np.int64(0x20)
+_THIS_CASE, _ANY_CASE = signed(0), signed(0x20)
 
 
 class Scanner(NamedTuple):
@@ -73,7 +73,7 @@ def _scan(
     data, count, used = chunks.data, 0, 0
     offsets[0] = firsts[0] = 0
     for chunk in range(len(unscanned)):
-        start, end = np.int64(chunks.offsets[chunk]), np.int64(chunks.offsets[chunk + 1])
+        start, end = signed(chunks.offsets[chunk]), signed(chunks.offsets[chunk + 1])
         unscanned[chunk] = scanner.family == NONE or not _all_plain(scanner.plain, data, start, end)
         while start < end and not unscanned[chunk]:
             stop = _word_end(scanner.family, scanner.digits, scanner.classes, data, start, end)
@@ -100,7 +100,7 @@ def _all_plain(plain: np.ndarray, data: np.ndarray, index: int, end: int) -> boo
 def _spell(spelling: np.ndarray, data: np.ndarray, start: int, end: int, out: np.ndarray, used: int) -> int:
     for index in range(start, end):
         byte = data[unsigned(index)]
-        length = np.int64(spelling[byte, 0])
+        length = signed(spelling[byte, 0])
         out[unsigned(used)] = spelling[byte, 1]
         for step in range(1, length):
             out[unsigned(used + step)] = spelling[byte, unsigned(step + 1)]
@@ -218,7 +218,7 @@ def _contraction_end(data: np.ndarray, start: int, end: int, case_bit: int) -> i
 def _skip(classes: np.ndarray, data: np.ndarray, index: int, end: int, wanted: int) -> int:
     while index < end:
         code, after = decode(data, index, end)
-        if not 1 << np.int64(classes[unsigned(code)]) & wanted:
+        if not 1 << signed(classes[unsigned(code)]) & wanted:
             break
         index = after
     return index
@@ -230,4 +230,4 @@ def _peek(classes: np.ndarray, data: np.ndarray, index: int, end: int) -> tuple[
     if index >= end:
         return 0, end
     code, after = decode(data, index, end)
-    return 1 << np.int64(classes[unsigned(code)]), after
+    return 1 << signed(classes[unsigned(code)]), after

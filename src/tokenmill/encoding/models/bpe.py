@@ -7,7 +7,7 @@ import numpy as np
 from tokenmill.encoding.models.common import FAILED, vocabulary_trie
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.maps import ABSENT, Trie, longest_match, look_up, make_map
-from tokenmill.kernels.strings import CODE_POINTS, Strings, decode, unsigned
+from tokenmill.kernels.strings import CODE_POINTS, Strings, decode, signed, unsigned
 
 SCRATCH_PER_BYTE = 6  # the links of each symbol, its merge, and the queue
 _SHORT = 24  # symbols. Up to here, looking through all the pairs beats keeping a queue.
@@ -43,7 +43,7 @@ def compile_model(model: dict[str, Any]) -> Bpe:
 def encode_words(model: Bpe, words: Strings, ids: np.ndarray, lengths: np.ndarray, scratch: np.ndarray) -> None:
     used = 0
     for word in range(len(lengths)):
-        start, end = np.int64(words.offsets[word]), np.int64(words.offsets[word + 1])
+        start, end = signed(words.offsets[word]), signed(words.offsets[word + 1])
         whole, stop = longest_match(model.whole_words, words.data, start, end)
         if stop == end:
             ids[used], count = whole, 1
@@ -77,7 +77,7 @@ def _spell(model: Bpe, data: np.ndarray, index: int, end: int, symbols: np.ndarr
 
 @inlined
 def _merge_of(merges: np.ndarray, left: int, right: int) -> int:
-    return look_up(merges, np.int64(left) << 32 | np.int64(right)) & _NO_MERGE  # which turns ABSENT into it
+    return look_up(merges, signed(left) << 32 | signed(right)) & _NO_MERGE  # which turns ABSENT into it
 
 
 @inlined

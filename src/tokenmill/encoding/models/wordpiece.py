@@ -7,7 +7,7 @@ import numpy as np
 from tokenmill.encoding.models.common import FAILED, vocabulary_trie
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.maps import ABSENT, Trie, longest_match
-from tokenmill.kernels.strings import Strings, unsigned
+from tokenmill.kernels.strings import Strings, signed, unsigned
 
 SCRATCH_PER_BYTE = 0
 
@@ -34,7 +34,7 @@ def compile_model(model: dict[str, Any]) -> WordPiece:
 def encode_words(model: WordPiece, words: Strings, ids: np.ndarray, lengths: np.ndarray, scratch: np.ndarray) -> None:
     used = 0
     for word in range(len(lengths)):
-        count = _pieces(model, words.data, np.int64(words.offsets[word]), np.int64(words.offsets[word + 1]), ids[used:])
+        count = _pieces(model, words.data, signed(words.offsets[word]), signed(words.offsets[word + 1]), ids[used:])
         if count == FAILED and model.unknown != ABSENT:
             ids[used], count = model.unknown, 1
         lengths[word] = count

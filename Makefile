@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: run test lint bench-install clean-kernels kernels bounds
+
+# The whole flow on data/sample.jsonl. Add arguments like this: make run ARGS="--like bert"
+run: .venv/run.installed
+	$(BIN)/tokenmill run --workspace data/workspace $(ARGS)
+
+test: .venv/test.installed
+	$(MAKE) --no-print-directory --jobs 2 kernels bounds
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: .venv/test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Once, so that no test waits for the compiler.
+kernels:
+	$(BIN)/python -m tests.compile_kernels
+
+# Numba's cache does not tell checked code from unchecked, so the checked code has its own.
+bounds:
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/checked-kernels $(BIN)/pytest --quiet -m kernel -p no:cacheprovider \
+		$$(grep -rl 'mark\.kernel' tests --include='test_*.py')
+
+bench-install: .venv/run.installed
+	$(INSTALL) --editable '.[bench]'
+
+clean-kernels:
+	find src -name '*.nb[ci]' -delete
+	rm -rf .venv/checked-kernels
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/run.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing tokenmill and its dependencies into .venv. This takes a minute or two, once."
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/test.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing what the tests need into .venv. This takes a few minutes, once."
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable '.[test]'
+	touch .venv/run.installed $@

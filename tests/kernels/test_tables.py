@@ -1,0 +1,65 @@
+"""The hash tables and the trie, against Python's own."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenmill.kernels.maps import ABSENT, longest_match, look_up, make_map, make_trie
+from tokenmill.kernels.strings import offsets_of_lengths, strings
+from tokenmill.words import chunks
+from tokenmill.words.chunks import ChunkTable
+
+pytestmark = pytest.mark.kernel
+
+# Few distinct bytes, so that strings differ only in their length, or only far from their start.
+similar = st.lists(st.sampled_from([b"\0", b"\xff", b"a", b"a" * 7]), min_size=1, max_size=9).map(b"".join)
+
+
+def packed(items):
+    return strings(np.frombuffer(b"".join(items), np.uint8), offsets_of_lengths([len(item) for item in items]))
+
+
+@given(st.lists(st.lists(similar, min_size=1, max_size=40), min_size=1, max_size=3))
+def test_chunks_are_numbered_and_counted_as_the_table_grows(batches):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chunks, "_FIRST_CAPACITY", 2)
+        table = ChunkTable()
+    counts = Counter()
+    for batch in batches:
+        counts.update(batch)
+        assert table.add(packed(batch)).tolist() == [list(counts).index(chunk) for chunk in batch]
+    assert table.chunks().to_arrow().to_pylist() == list(counts)
+    assert table.counts().tolist() == list(counts.values())
+
+
+def test_long_chunks_with_one_hash_stay_apart():
+    zeroing = (0x4BB84B93962EACC9).to_bytes(8, "little")  # as the last eight bytes, it makes any hash 0
+    table = ChunkTable()
+    assert table.add(packed([b"a" * 8 + zeroing, b"b" * 8 + zeroing] * 2)).tolist() == [0, 1, 0, 1]
+    assert set(table._arrays.slots[table._arrays.places[:2]]) == {0}
+
+
+def test_counts_pass_32_bits():
+    table = ChunkTable()
+    table.add(packed([b"ab"]))
+    table._arrays.slots[table._arrays.places[0] + 3] = 2**32 - 1
+    table.add(packed([b"ab", b"ab"]))
+    assert table.counts().tolist() == [2**32 + 1]
+
+
+@given(st.lists(st.tuples(st.integers(0, 20) | st.integers(0, 2**62), st.integers(0, 2**62))))
+def test_a_map_is_a_dict(pairs):
+    slots = make_map(*np.array(pairs, np.int64).reshape(-1, 2).T)
+    for key in [*range(21), *dict(pairs)]:
+        assert look_up(slots, key) == dict(pairs).get(key, ABSENT)
+
+
+@given(st.lists(similar), similar)
+def test_a_trie_finds_the_longest_key(keys, text):
+    values = {key: value for value, key in enumerate(keys)}
+    longest = max((key for key in keys if text.startswith(key)), key=len, default=b"")
+    found = longest_match(make_trie(packed(keys), np.arange(len(keys))), packed([text]).data, 0, len(text))
+    assert found == (values.get(longest, ABSENT), len(longest))
