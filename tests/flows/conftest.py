@@ -9,6 +9,8 @@ _PRELOADED = (
     "tokenmill.flows.pipeline",
     "prefect.flow_engine",
     "prefect.task_engine",
+    "fastapi.encoders",
+    "tokenmill.reports.terminal",
     "duckdb",
     "pandas",
 )

@@ -1,6 +1,7 @@
 """Running a flow from the terminal. The checks, imports and kernels all load while a temporary server starts."""
 
 import gc
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ def configure_prefect() -> None:
 
 def run_flow(name: str, job: Job) -> None:
     configure_prefect()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
         api = users_api()
         ui = None if api else running_ui()
@@ -80,9 +82,9 @@ def _no_collections() -> Iterator[None]:
 
 
 def _import_ahead() -> None:
-    """What most first tasks would import. The server takes longer than we do, so here it costs no time."""
+    """What the flow and its first tasks would import. The server takes longer than we do, so here it costs no time."""
     with _no_collections():
-        for name in ("duckdb", "pyarrow.compute", "pandas"):
+        for name in ("fastapi.encoders", "duckdb", "pyarrow.compute", "pandas"):
             import_module(name)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import re
 import signal
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -27,13 +28,17 @@ def main(arguments: argparse.Namespace) -> None:
 
     settings = deployable_job(arguments.job)
     settings["workspace"] = str(make_plan("run", make_job(settings)).workspace.root)
+    print("Loading Prefect", file=sys.stderr, flush=True)
     schedule = _schedule(arguments.cron, arguments.timezone)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         if api := users_api():
             check_answers(api)
+        elif url := running_ui():
+            print(f"The Prefect UI is at {url}")
+            use_server(url)
         else:
-            use_server(running_ui() or stack.enter_context(ui_server(arguments.port)).url)
+            use_server(stack.enter_context(ui_server(arguments.port)).url)
         name = re.sub(r"[/%&<>]", "-", arguments.name or Path(arguments.job).stem)  # Prefect forbids these
         when = f"at {arguments.cron} ({arguments.timezone})" if schedule else "when asked to in the UI"
         print(f"Running {name} {when}, until you stop this with Ctrl-C.", flush=True)
