@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from tokenmill.bases.base import Base
 from tokenmill.bases.saving import tokenizer_files
 from tokenmill.job import Job
 from tokenmill.training.assembling import assemble
+from tokenmill.training.bpe.pairs import warm_up_pruning
 from tokenmill.training.extension import extend_model
 from tokenmill.training.families import Limits, Means, train_models
 from tokenmill.training.marks import share_of_cut_marks
@@ -80,9 +82,11 @@ def extend_tokenizer(run: Run, job: Job, base: Base, table: Record) -> tuple[Bas
 
 
 def warm_up(base: Base) -> None:
-    """Load or compile the kernels of the base's family, by training on two words."""
-    table = WordTable.from_counts({b"abc": 3, b"abd": 2})
+    """Load or compile the kernels of the base's family, by training on a few words."""
+    table = WordTable.from_counts({bytes(word): 2 for word in permutations(b"abcd")})
     list(train_models(base, table, [least_size(base) + 20], Limits(), Means(GB, 1), lambda made: None))
+    if base.spec["model"]["type"] != "WordLevel":
+        warm_up_pruning()
 
 
 @contextmanager
