@@ -24,6 +24,7 @@ PATIENCE_SECONDS = 300
 def environment(home, **more):
     """With a Prefect home of its own, and none of the user's Prefect settings."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # each of the many processes would compile the package anew
     return inherited | {"PREFECT_HOME": str(home), "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"} | more
 
 

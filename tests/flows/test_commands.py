@@ -196,6 +196,15 @@ def test_a_server_that_is_down_gets_one_message(server, forked, corpus, tmp_path
     assert address in done.stderr.splitlines()[-1] and "answer" in done.stderr.splitlines()[-1]
 
 
+def test_a_server_that_fails_gets_one_message(forked, web, corpus, tmp_path):  # noqa: F811
+    web.add("/api/hello", b"{}")
+    web.faults["/api/flows/"] = [(500, {})]
+    env = {"PREFECT_API_URL": f"{web.url}/api", "PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED": "false"}
+    done = forked.command("select", corpus, cwd=tmp_path, env=env)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "Error: The Prefect server answered with status 500" in done.stderr
+
+
 def test_a_flow_of_the_users_can_call_ours(server, forked, corpus, out):
     done = forked.call(f"{VICTIMS}:select_in_a_flow", server.url, {"sources": [corpus], "out": out})
     assert done.returncode == 0, done.stderr

@@ -1,6 +1,7 @@
 """Running a flow from the terminal. The checks, imports and kernels all load while a temporary server starts."""
 
 import gc
+import shutil
 import signal
 import sys
 import time
@@ -9,11 +10,20 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tokenmill.cli.server import SERVER_BYTES, check_answers, own_server, running_ui, use_server, users_api
+from tokenmill.cli.server import (
+    SERVER_BYTES,
+    check_answers,
+    history_folder,
+    own_server,
+    running_ui,
+    use_server,
+    users_api,
+)
 from tokenmill.cli.warming import warm_up
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
 from tokenmill.tasks.telemetry import default_environment
+from tokenmill.units import MB
 
 if TYPE_CHECKING:
     from tokenmill.flows.session import Caller
@@ -25,6 +35,7 @@ _CLIENT_DEFAULTS = {
 # How long to wait for a server that records nothing new.
 _PATIENCE_SECONDS = 30
 _PATIENCE_SECONDS_AFTER_FAILURE = 2
+_LEAST_FREE_BYTES = MB
 
 
 def configure_prefect() -> None:
@@ -65,7 +76,7 @@ def run_flow(name: str, job: Job) -> None:
                     server.wait_until_ready()
             caller = Caller(plan, listener)
             stack.enter_context(_recorded(caller, wait=server is not None))
-            with _explain_lost_server():
+            with _explain_server_faults(own=not api):
                 caller.call(getattr(pipeline, name), job)
         _print_outcome(caller, job, ui)
 
@@ -89,15 +100,21 @@ def _import_ahead() -> None:
 
 
 @contextmanager
-def _explain_lost_server() -> Iterator[None]:
-    from httpx import TransportError
+def _explain_server_faults(own: bool) -> Iterator[None]:
+    from httpx import HTTPError, HTTPStatusError
 
     try:
         yield
-    except TransportError:
-        raise TokenmillError(
-            "The Prefect server stopped answering. Finished shards are kept: run the same command to go on."
-        ) from None
+    except HTTPError as error:
+        folder = history_folder()
+        if own and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+            fault = f"The disk that holds {folder} is full. Free some space, or choose another PREFECT_HOME"
+        elif isinstance(error, HTTPStatusError):
+            log = folder / "server.log" if own else "its log"
+            fault = f"The Prefect server answered with status {error.response.status_code}; {log} may say why"
+        else:
+            fault = "The Prefect server stopped answering"
+        raise TokenmillError(f"{fault}. Finished shards are kept: run the same command to go on.") from None
 
 
 @contextmanager
