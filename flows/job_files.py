@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 
@@ -76,7 +76,8 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise TokenmillError(f"{path} is not UTF-8 text. Save it as that.") from None
     if not isinstance(settings, dict):
         raise TokenmillError(f"{path} holds no settings. Write one on each line, like `vocab_size: 32k`.")
-    names = Counter(key.value for key, _ in yaml.compose(content, _Loader).value)
+    mapping = cast(yaml.Node, yaml.compose(content, _Loader))
+    names = Counter(key.value for key, _ in mapping.value)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise TokenmillError(f"{path} sets {repeated[0]} twice. Keep one, and write several values as [a, b].")
     return {name: value for name, value in settings.items() if value is not None}

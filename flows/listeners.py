@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from typing import cast
 from uuid import UUID
 
 from prefect import get_run_logger
@@ -74,7 +75,7 @@ class PrefectListener(MeteredListener):
 def prefect_listener() -> Iterator[Listener]:
     """The bar shows the current stage. It has a thread of its own, so that no worker waits for the server."""
     listener, ended = PrefectListener(), threading.Event()
-    bar = create_progress_artifact(0, key="progress", description="Starting")
+    bar = cast(UUID, create_progress_artifact(0, key="progress", description="Starting"))
     updater = threading.Thread(target=copy_context().run, args=(listener.keep_showing, bar, ended), daemon=True)
     updater.start()
     try:

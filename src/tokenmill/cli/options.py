@@ -5,10 +5,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tokenmill.job import Job, RunSettings, SelectSettings, SourceSettings, TokenizeSettings, TrainSettings
+from tokenmill.job import Job, RunSettings, SelectSettings, Settings, SourceSettings, TokenizeSettings, TrainSettings
 from tokenmill.units import format_bytes
 
-_GROUPS = {
+_GROUPS: dict[str, type[Settings]] = {
     "sources": SourceSettings,
     "selecting documents": SelectSettings,
     "training": TrainSettings,
