@@ -21,9 +21,8 @@ lint: .venv/test.installed
 kernels:
 	$(BIN)/python -m tests.compile_kernels
 
-# Numba's cache does not tell checked code from unchecked, so the checked code has its own.
 bounds:
-	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/checked-kernels $(BIN)/pytest --quiet -m kernel -p no:cacheprovider \
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --quiet -m kernel -p no:cacheprovider \
 		$$(grep -rl 'mark\.kernel' tests --include='test_*.py')
 
 bench-install: .venv/run.installed
@@ -31,7 +30,6 @@ bench-install: .venv/run.installed
 
 clean-kernels:
 	find src -name '*.nb[ci]' -delete
-	rm -rf .venv/checked-kernels
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

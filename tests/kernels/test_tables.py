@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.kernels.maps import ABSENT, longest_match, look_up, make_map, make_trie
+from tokenmill.encoding.models.ranks import NO_RANK, make_ranks, rank_of
 from tokenmill.kernels.strings import offsets_of_lengths, strings
+from tokenmill.kernels.trie import ABSENT, longest_match, make_trie
 from tokenmill.words import chunks
 from tokenmill.words.chunks import ChunkTable
 
@@ -50,11 +51,15 @@ def test_counts_pass_32_bits():
     assert table.counts().tolist() == [2**32 + 1]
 
 
-@given(st.lists(st.tuples(st.integers(0, 20) | st.integers(0, 2**62), st.integers(0, 2**62))))
-def test_a_map_is_a_dict(pairs):
-    slots = make_map(*np.array(pairs, np.int64).reshape(-1, 2).T)
-    for key in [*range(21), *dict(pairs)]:
-        assert look_up(slots, key) == dict(pairs).get(key, ABSENT)
+ids = st.integers(0, 5) | st.integers(0, NO_RANK - 1)
+
+
+@given(st.lists(st.tuples(ids, ids), max_size=200), st.lists(st.tuples(ids, ids)))
+def test_ranks_are_a_dict(merges, others):
+    slots = make_ranks(*np.array(merges, np.int64).reshape(-1, 2).T)
+    ranks = {pair: rank for rank, pair in enumerate(merges)}
+    for pair in merges + others:
+        assert rank_of(slots, *pair) == ranks.get(pair, NO_RANK)
 
 
 @given(st.lists(similar), similar)

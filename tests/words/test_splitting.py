@@ -16,6 +16,7 @@ from tokenmill.bases.byte_level import unspell_bytes
 from tokenmill.kernels.strings import strings, strings_of_texts, texts_of
 from tokenmill.units import GB
 from tokenmill.words import cutter
+from tokenmill.words.characters import matching
 from tokenmill.words.counting import Counter, Tally
 from tokenmill.words.reference import WordFinder
 
@@ -129,3 +130,10 @@ def test_special_tokens_are_cut_out_first(pipeline, words):
     tokenizer.add_special_tokens([AddedToken("<|endoftext|>", normalized=False)])
     counter = Counter(Base(pipeline, tokenizer.to_str()))
     assert counted(counter, ["hi<|endoftext|>yo", "<|endoftext|>"]) == Counts(map(str.encode, words))
+
+
+def test_long_s_is_the_only_other_character_that_ends_a_contraction():
+    everything = [chr(code) for code in range(0x80, 0x20000) if not 0xD800 <= code < 0xE000]
+    assert [everything[index] for index in np.flatnonzero(matching("(?i:[stmdrevl])", everything))] == ["ſ"]
+    for pipeline in ("gpt2", "llama3", "cl100k", "o200k"):
+        assert_same_words(pipeline, ["it'ſx", "'ſ", "a'ſA"])

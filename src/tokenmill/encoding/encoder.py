@@ -12,7 +12,7 @@ from tokenmill.encoding.cache import IdCache, IdWriter, Markers
 from tokenmill.encoding.joins import unjoined
 from tokenmill.encoding.layout import Layout, special_ids
 from tokenmill.encoding.models import bpe, unigram, wordpiece
-from tokenmill.encoding.models.common import FAILED
+from tokenmill.encoding.models.common import FAILED, LEAST_SCRATCH
 from tokenmill.kernels.strings import Strings, offsets_of_lengths
 from tokenmill.words import reference, scanners
 from tokenmill.words.added import AddedTokens
@@ -40,9 +40,9 @@ def splitting_for_ids(base: Base, layout: Layout) -> Splitting:
     if splitting.whole_segments:
         family = unjoined(model)
         return replace(splitting, family=family) if family else on_tier_3(base, "its model needs each text whole")
-    if model["type"] == "BPE" and (model["continuing_subword_prefix"] or model["end_of_word_suffix"]):
+    if model["type"] == "BPE" and not bpe.is_compilable(model):
         family = replace(splitting.family, scanner=scanners.NONE)
-        return replace(splitting, tier=2, family=family, reason="there is no compiled BPE with a prefix or a suffix")
+        return replace(splitting, tier=2, family=family, reason="its BPE has a prefix, a suffix or millions of ids")
     return splitting
 
 
@@ -127,7 +127,7 @@ class FastEncoder:
         """Gives the positions of the chunks that they leave to `tokenizers`."""
         kernels = self._tables.kernels
         words, firsts, unscanned = scanners.scan(self._tables.scanner, chunks)
-        scratch_size = kernels.SCRATCH_PER_BYTE * (words.longest + 1)
+        scratch_size = kernels.SCRATCH_PER_BYTE * (words.longest + LEAST_SCRATCH)
         if (needed := 8 * scratch_size) > memory:
             raise reference.TooLong(needed)
         ids, lengths = np.empty(len(words.data), np.int32), np.empty(words.size, np.int32)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.encoding.models.bpe import byte_fallback_ids
+from tokenmill.encoding.models.bpe import byte_fallback_ids, is_compilable
 from tokenmill.words import scanners
 from tokenmill.words.characters import EDGE
 from tokenmill.words.families import SPACE_MARK, Family
@@ -20,12 +20,7 @@ _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 def unjoined(model: dict[str, Any]) -> Family | None:
     """None where the model's tokens are more than their characters."""
-    if (
-        model["type"] != "BPE"
-        or model["ignore_merges"]
-        or model["continuing_subword_prefix"]
-        or model["end_of_word_suffix"]
-    ):
+    if model["type"] != "BPE" or model["ignore_merges"] or not is_compilable(model):
         return None
     parts = {part for merge in model["merges"] for part in merge}
     if model["unk_token"] in parts or (model["byte_fallback"] and any(map(_BYTE_TOKEN.fullmatch, parts))):

@@ -15,6 +15,7 @@ from tokenmill.encoding.store import TokenInfo, dataset_files
 from tokenmill.job import Job, make_job
 from tokenmill.kernels.strings import strings_of_texts
 from tokenmill.units import MB
+from tokenmill.words.chunks import warm_up_growth
 from tokenmill.words.stage import WORDS_VERSION
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.publish import Outputs
@@ -68,6 +69,7 @@ def _with_documents(records: list[Record]) -> list[Record]:
 
 def warm_up(base: Base) -> None:
     """Load the kernels that tokenizing needs, or compile them. `base` may be yet untrained."""
+    warm_up_growth()
     model = base.spec["model"]
     vocab = [["?", 0.0]] if model["type"] == "Unigram" else {"?": 0}
     tiny = model | {"vocab": vocab, "merges": [], "unk_id": 0, "unk_token": "?"}

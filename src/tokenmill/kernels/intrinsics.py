@@ -9,14 +9,18 @@ from numba.extending import intrinsic
 _INT32, _INT64, _INT128 = ir.IntType(32), ir.IntType(64), ir.IntType(128)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, checked_items: int = 0) -> Any:
-    """Of `array[index]`, which are the first two arguments."""
-    array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    index = context.cast(builder, arguments[1], signature.args[1], types.intp)
+def address_of(context: Any, builder: Any, array_type: Any, array: Any, index: Any, checked_items: int) -> Any:
+    fields = context.make_array(array_type)(context, builder, array)
     if checked_items and context.enable_boundscheck:
         for item in (index, builder.add(index, index.type(checked_items - 1))):
-            cgutils.do_boundscheck(context, builder, item, array.nitems)
-    return builder.gep(array.data, [index])
+            cgutils.do_boundscheck(context, builder, item, fields.nitems)
+    return builder.gep(fields.data, [index])
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any, checked_items: int = 0) -> Any:
+    """Of `array[index]`, which are the first two arguments."""
+    index = context.cast(builder, arguments[1], signature.args[1], types.intp)
+    return address_of(context, builder, signature.args[0], arguments[0], index, checked_items)
 
 
 @intrinsic
@@ -65,3 +69,31 @@ def mix(typing_context: Any, left: Any, right: Any) -> Any:
         return builder.trunc(builder.xor(product, builder.lshr(product, _INT128(64))), _INT64)
 
     return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
+def lowest_bit(typing_context: Any, bits: Any) -> Any:
+    """The place of the lowest bit that is set, or 64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], cgutils.false_bit)
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
+def count_bits(typing_context: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
+def highest_bit(typing_context: Any, bits: Any) -> Any:
+    """The place of the highest bit that is set, or -1."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.sub(_INT64(63), builder.ctlz(arguments[0], cgutils.false_bit))
+
+    return types.int64(types.uint64), generate

@@ -6,8 +6,8 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, models
 
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.kernels.maps import ABSENT, Trie, longest_match, make_trie
 from tokenmill.kernels.strings import Strings, character_before, decode, strings_of_texts, unsigned
+from tokenmill.kernels.trie import ABSENT, Trie, longest_match, make_trie
 from tokenmill.words.characters import BLANK, LOWER, SYMBOL, Characters
 
 DOCUMENT_END = -1

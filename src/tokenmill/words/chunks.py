@@ -79,6 +79,10 @@ def _allocate(capacity: int, data: np.ndarray) -> _Arrays:
     return _Arrays(slots, np.empty(capacity, np.int32), data, np.zeros(capacity + 1, np.int32))
 
 
+def warm_up_growth() -> None:
+    _move(_allocate(0, np.empty(0, np.uint8)), _allocate(1, np.empty(0, np.uint8)))
+
+
 @borrowing
 def _move(old: _Arrays, new: _Arrays) -> None:
     """In the order of the numbers: frequent chunks come early, and so get the first slot that is tried for them."""

@@ -11,7 +11,7 @@ from tokenizers import normalizers
 
 from tokenmill.words import characters as kinds
 from tokenmill.words import cuts, scanners
-from tokenmill.words.characters import Classify, by_patterns, combining, matching
+from tokenmill.words.characters import Classify, by_patterns, combining
 from tokenmill.words.reference import WordFinder, build
 
 SPACE_MARK = "▁"
@@ -79,7 +79,7 @@ def o200k(composes: bool) -> Family:
 def _by_pattern(patterns: dict[int, str], composes: bool, characters: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """`composes`: whether the normalizer is NFC. Else there is none."""
     classes = by_patterns(patterns, kinds.SYMBOL, characters)
-    plain = ~matching(r"(?![\x00-\x7F])(?i:[stmdrevl])", characters)  # like ſ, which ends a contraction as s does
+    plain = np.ones(len(characters), np.bool_)
     if composes:
         compose = normalizers.NFC().normalize_str
         unsure = combining(characters) | np.array([compose(character) != character for character in characters])

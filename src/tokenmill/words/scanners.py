@@ -211,7 +211,8 @@ def _contraction_end(data: np.ndarray, start: int, end: int, case_bit: int) -> i
         return start + 2
     if (second == ord("e") and (first == ord("r") or first == ord("v"))) or (first == second == ord("l")):
         return start + 3
-    return start
+    is_long_s = start + 2 < end and data[start + 1] == 0xC5 and data[start + 2] == 0xBF
+    return start + 3 if is_long_s and case_bit else start  # ſ is an s, where case is ignored
 
 
 @borrowing

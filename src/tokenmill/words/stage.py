@@ -12,7 +12,7 @@ from tokenmill.corpus.records import Corpus, Shard
 from tokenmill.job import Job
 from tokenmill.kernels.strings import strings_of_texts
 from tokenmill.units import MB
-from tokenmill.words.chunks import ChunkTable
+from tokenmill.words.chunks import ChunkTable, warm_up_growth
 from tokenmill.words.count_files import CHUNKS_NAME, WORDS_NAME, count_writer
 from tokenmill.words.counting import Counter, Tally
 from tokenmill.words.documents import for_each_batch
@@ -64,6 +64,7 @@ def warm_up(base: Base) -> None:
     """Load the kernels that counting needs, or compile them."""
     counter = _counter(_rules(base))
     text = " ".join(["café", *base.added_tokens[:1]])
+    warm_up_growth()
     tally = Tally(counter, 100 * MB, lambda table: list(counter.words(table)))
     tally.add(strings_of_texts([text]))
     tally.flush()

@@ -41,5 +41,5 @@ def read_table(path: Path) -> WordTable:
             offsets = np.frombuffer(offset_buffer, np.int64, len(batch) + 1)
             data.append(np.frombuffer(data_buffer, np.uint8)[offsets[0] : offsets[-1]])
             lengths.append(np.diff(offsets))
-            counts.append(batch["count"].to_numpy())
+            counts.append(np.from_dlpack(batch["count"]))
         return WordTable(np.concatenate(data), np.cumsum(np.concatenate(lengths)), np.concatenate(counts))

@@ -5,20 +5,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.encoding.models.common import FAILED, vocabulary_trie
+from tokenmill.encoding.models.ranks import NO_RANK, make_ranks, rank_of
+from tokenmill.kernels.intrinsics import highest_bit, lowest_bit
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.kernels.maps import ABSENT, Trie, longest_match, look_up, make_map
 from tokenmill.kernels.strings import CODE_POINTS, Strings, decode, signed, unsigned
+from tokenmill.kernels.trie import ABSENT, Trie, longest_match
 
 SCRATCH_PER_BYTE = 6  # the links of each symbol, its merge, and the queue
-_SHORT = 24  # symbols. Up to here, looking through all the pairs beats keeping a queue.
-_NO_MERGE = 2**63 - 1
+_SHORT, _LONG = 16, 64  # symbols. Below _LONG, looking through all the pairs beats keeping a queue.
+_NO_MERGE = NO_RANK * _LONG
 _LOW_HALF = 2**32 - 1
 
 
 class Bpe(NamedTuple):
     characters: np.ndarray  # by code point: its id plus one
     byte_ids: np.ndarray  # empty unless every character can fall back to its bytes
-    merges: np.ndarray  # a map from left << 32 | right to rank << 32 | id
+    ranks: np.ndarray
+    results: np.ndarray  # by rank: the id that the merge makes
     whole_words: Trie  # words that are taken as they are
 
 
@@ -27,21 +30,27 @@ def byte_fallback_ids(model: dict[str, Any]) -> list[int]:
     return ids if model["byte_fallback"] and None not in ids else []
 
 
+def is_compilable(model: dict[str, Any]) -> bool:
+    small = max(len(model["merges"]), *model["vocab"].values()) < NO_RANK
+    return small and not model["continuing_subword_prefix"] and not model["end_of_word_suffix"]
+
+
 def compile_model(model: dict[str, Any]) -> Bpe:
     vocab = model["vocab"]
     characters = np.zeros(CODE_POINTS, np.int32)
     singles = [token for token in vocab if len(token) == 1]
     characters[[ord(token) for token in singles]] = [vocab[token] + 1 for token in singles]
-    pairs = np.array([vocab[left] << 32 | vocab[right] for left, right in model["merges"]], np.int64)
-    results = np.array([vocab[left + right] for left, right in model["merges"]], np.int64)
-    merges = make_map(pairs, np.arange(len(results)) << 32 | results)
+    lefts, rights = np.array([vocab[part] for merge in model["merges"] for part in merge], np.int64).reshape(-1, 2).T
+    results = np.array([vocab[left + right] for left, right in model["merges"]], np.int32)
     whole_words = vocabulary_trie(vocab if model["ignore_merges"] else {})
-    return Bpe(characters, np.array(byte_fallback_ids(model), np.int32), merges, whole_words)
+    return Bpe(
+        characters, np.array(byte_fallback_ids(model), np.int32), make_ranks(lefts, rights), results, whole_words
+    )
 
 
 @borrowing
 def encode_words(model: Bpe, words: Strings, ids: np.ndarray, lengths: np.ndarray, scratch: np.ndarray) -> None:
-    used = 0
+    used, pending = 0, scratch.view(np.int32)
     for word in range(len(lengths)):
         start, end = signed(words.offsets[word]), signed(words.offsets[word + 1])
         whole, stop = longest_match(model.whole_words, words.data, start, end)
@@ -49,10 +58,12 @@ def encode_words(model: Bpe, words: Strings, ids: np.ndarray, lengths: np.ndarra
             ids[used], count = whole, 1
         else:
             count = _spell(model, words.data, start, end, ids[used:])
-            if count > _SHORT:
-                count = _merge_by_queue(model.merges, ids[used:], count, scratch)
+            if count >= _LONG - 1:
+                count = _merge_by_queue(model, ids[used:], count, scratch)
+            elif count > _SHORT:
+                count = _merge_by_search(model, ids[used:], count, pending, _LONG)
             elif count > 1:
-                count = _merge_by_search(model.merges, ids[used:], count, scratch)
+                count = _merge_by_search(model, ids[used:], count, pending, _SHORT)
         lengths[word] = count
         used += max(count, 0)
 
@@ -76,54 +87,64 @@ def _spell(model: Bpe, data: np.ndarray, index: int, end: int, symbols: np.ndarr
 
 
 @inlined
-def _merge_of(merges: np.ndarray, left: int, right: int) -> int:
-    return look_up(merges, signed(left) << 32 | signed(right)) & _NO_MERGE  # which turns ABSENT into it
+def _merge_by_search(model: Bpe, symbols: np.ndarray, count: int, pending: np.ndarray, width: int) -> int:
+    """Symbols stay in their places, and `alive` has a bit for each. `pending` holds rank * _LONG + place.
 
-
-@inlined
-def _merge_by_search(merges: np.ndarray, symbols: np.ndarray, count: int, pending: np.ndarray) -> int:
-    for index in range(count - 1):
-        pending[unsigned(index)] = _merge_of(merges, symbols[unsigned(index)], symbols[unsigned(index + 1)])
-    while count > 1:
-        best = _NO_MERGE
-        for index in range(count - 1):
-            best = min(best, pending[unsigned(index)] & ~_LOW_HALF | index)
-        if best >> 32 == _NO_MERGE >> 32:
+    With a constant `width`, the search is a few vector instructions, and no branch but the loop's depends on the word.
+    """
+    for place in range(width):
+        pending[unsigned(place)] = _NO_MERGE
+    for place in range(count - 1):
+        rank = rank_of(model.ranks, symbols[unsigned(place)], symbols[unsigned(place + 1)])
+        pending[unsigned(place)] = rank * _LONG + place
+    alive = (1 << count) - 1
+    while True:
+        best = np.int32(_NO_MERGE)
+        for place in range(width):
+            best = min(best, pending[unsigned(place)])
+        if best >= _NO_MERGE:
             break
-        place = best & _LOW_HALF
-        symbols[place] = pending[place] & _LOW_HALF
-        count -= 1
-        for index in range(place + 1, count):
-            symbols[unsigned(index)] = symbols[unsigned(index + 1)]
-            pending[unsigned(index)] = pending[unsigned(index + 1)]
-        if place > 0:
-            pending[place - 1] = _merge_of(merges, symbols[place - 1], symbols[place])
-        if place < count - 1:
-            pending[place] = _merge_of(merges, symbols[place], symbols[place + 1])
+        place, merged = best & (_LONG - 1), model.results[unsigned(best // _LONG)]
+        symbols[unsigned(place)] = merged
+        above = alive & -2 << place
+        gone = lowest_bit(above)
+        alive ^= 1 << gone
+        above ^= 1 << gone
+        below = alive & (1 << place) - 1
+        # With no neighbour before, the result is overwritten; with none after, it is made void.
+        before, after = highest_bit(below | 1), min(lowest_bit(above), count - 1)
+        pending[unsigned(gone)] = _NO_MERGE
+        pending[unsigned(before)] = rank_of(model.ranks, symbols[unsigned(before)], merged) * _LONG + before
+        rank = rank_of(model.ranks, merged, symbols[unsigned(after)]) | NO_RANK * (above == 0)
+        pending[unsigned(place)] = rank * _LONG + place
+    count = 0
+    while alive:
+        symbols[unsigned(count)] = symbols[unsigned(lowest_bit(alive))]
+        alive, count = alive & alive - 1, count + 1
     return count
 
 
 @borrowing
-def _merge_by_queue(merges: np.ndarray, symbols: np.ndarray, count: int, scratch: np.ndarray) -> int:
+def _merge_by_queue(model: Bpe, symbols: np.ndarray, count: int, scratch: np.ndarray) -> int:
     """The symbols are a linked list. A queue entry is rank << 32 | place, and is stale unless `pending` agrees."""
     before, after, pending = scratch[:count], scratch[count : 2 * count], scratch[2 * count : 3 * count]
     queue, waiting = scratch[3 * count :], 0
     for place in range(count):
         before[place], after[place] = place - 1, place + 1 if place + 1 < count else ABSENT
-        waiting = _offer(merges, symbols, place, after[place], pending, queue, waiting)
+        waiting = _offer(model.ranks, symbols, place, after[place], pending, queue, waiting)
     while waiting:
         entry, waiting = queue[0], _drop_first(queue, waiting)
         place = entry & _LOW_HALF
-        if pending[unsigned(place)] >> 32 != entry >> 32:
+        if pending[unsigned(place)] != entry >> 32:
             continue
         gone = after[unsigned(place)]
-        symbols[unsigned(place)], pending[unsigned(gone)] = pending[unsigned(place)] & _LOW_HALF, _NO_MERGE
+        symbols[unsigned(place)], pending[unsigned(gone)] = model.results[unsigned(entry >> 32)], NO_RANK
         following = after[unsigned(place)] = after[unsigned(gone)]
         if following != ABSENT:
             before[unsigned(following)] = place
-        waiting = _offer(merges, symbols, place, following, pending, queue, waiting)
+        waiting = _offer(model.ranks, symbols, place, following, pending, queue, waiting)
         if place > 0:
-            waiting = _offer(merges, symbols, before[unsigned(place)], place, pending, queue, waiting)
+            waiting = _offer(model.ranks, symbols, before[unsigned(place)], place, pending, queue, waiting)
     count = place = 0
     while place != ABSENT:
         symbols[count], place = symbols[place], after[place]
@@ -133,13 +154,13 @@ def _merge_by_queue(merges: np.ndarray, symbols: np.ndarray, count: int, scratch
 
 @inlined
 def _offer(
-    merges: np.ndarray, symbols: np.ndarray, left: int, right: int, pending: np.ndarray, queue: np.ndarray, size: int
+    ranks: np.ndarray, symbols: np.ndarray, left: int, right: int, pending: np.ndarray, queue: np.ndarray, size: int
 ) -> int:
-    merge = _NO_MERGE if right == ABSENT else _merge_of(merges, symbols[unsigned(left)], symbols[unsigned(right)])
-    pending[unsigned(left)] = merge
-    if merge == _NO_MERGE:
+    rank = NO_RANK if right == ABSENT else rank_of(ranks, symbols[unsigned(left)], symbols[unsigned(right)])
+    pending[unsigned(left)] = rank
+    if rank == NO_RANK:
         return size
-    entry, hole = merge & ~_LOW_HALF | left, size
+    entry, hole = rank << 32 | left, size
     while hole > 0 and queue[unsigned((hole - 1) >> 1)] > entry:
         queue[unsigned(hole)] = queue[unsigned((hole - 1) >> 1)]
         hole = (hole - 1) >> 1

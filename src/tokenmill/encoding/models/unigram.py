@@ -6,8 +6,8 @@ import numpy as np
 
 from tokenmill.encoding.models.common import FAILED, vocabulary_trie
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.kernels.maps import ABSENT, ROOT, Trie, child
 from tokenmill.kernels.strings import Strings, decode, unsigned
+from tokenmill.kernels.trie import ABSENT, ROOT, Trie, child
 
 SCRATCH_PER_BYTE = 3  # for the best path that ends at each byte: its score, its last piece, and where that begins
 _UNKNOWN_PENALTY = 10.0

@@ -6,8 +6,8 @@ import numpy as np
 
 from tokenmill.encoding.models.common import FAILED, vocabulary_trie
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.kernels.maps import ABSENT, Trie, longest_match
 from tokenmill.kernels.strings import Strings, signed, unsigned
+from tokenmill.kernels.trie import ABSENT, Trie, longest_match
 
 SCRATCH_PER_BYTE = 0
 

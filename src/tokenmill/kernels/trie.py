@@ -1,6 +1,6 @@
-"""A hash map of integers that are not negative, and a trie built on it.
+"""A trie of byte strings.
 
-A map is one int64 array of slots, each a key plus one (zero: the slot is free) and a value. It never fills up.
+Its edges are a hash map in one int64 array. A slot is a key plus one (zero: the slot is free) and a value.
 """
 
 from typing import NamedTuple
@@ -15,22 +15,8 @@ ABSENT = -1
 ROOT = 0
 
 
-def make_map(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Of equal keys, the last one counts."""
-    slots = _free_slots(len(keys))
-    _fill(slots, keys.astype(np.int64), values.astype(np.int64))
-    return slots
-
-
 def _free_slots(most_keys: int) -> np.ndarray:
     return np.zeros(2 << (2 * most_keys + 1).bit_length(), np.int64)
-
-
-@borrowing
-def _fill(slots: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
-    for index in range(len(keys)):
-        slot = _slot_of(slots, keys[index])
-        slots[slot], slots[slot + 1] = keys[index] + 1, values[index]
 
 
 @inlined
@@ -40,12 +26,6 @@ def _slot_of(slots: np.ndarray, key: int) -> int:
     while slots[unsigned(slot)] != key + 1 and slots[unsigned(slot)] != 0:
         slot = (slot + 2) & mask
     return slot
-
-
-@inlined
-def look_up(slots: np.ndarray, key: int) -> int:
-    slot = _slot_of(slots, key)
-    return slots[unsigned(slot + 1)] if slots[unsigned(slot)] else ABSENT
 
 
 class Trie(NamedTuple):
@@ -84,7 +64,8 @@ def _insert(trie: Trie, keys: Strings, values: np.ndarray) -> bool:
 
 @inlined
 def child(trie: Trie, node: int, byte: int) -> int:
-    return look_up(trie.edges, node << 8 | signed(byte))
+    slot = _slot_of(trie.edges, node << 8 | signed(byte))
+    return trie.edges[unsigned(slot + 1)] if trie.edges[unsigned(slot)] else ABSENT
 
 
 @inlined
