@@ -108,3 +108,5 @@ if __name__ == "__main__":
         sys.exit(main())
     except Unavailable as reason:
         sys.exit(f"Cannot prepare the inputs: {reason}.")
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The finished runs are saved.")
