@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from tokenmill.garbage import no_collections
 from tokenmill.workspace.keys import make_key
 
 
@@ -15,11 +16,14 @@ class Base:
     # What tokenizer_config.json holds: `eos_token` and its like as strings, `padding_side`, `chat_template`, ...
     config: dict[str, Any] = field(default_factory=dict, repr=False)
     new_special_tokens: tuple[str, ...] = ()  # added for this job: a model trained with the base has no rows for them
+    # The `tokenizers` object that `json` came from, if nobody else has it. Loading it again takes a while.
+    loaded: Any = field(default=None, repr=False, compare=False)
 
     @cached_property
     def spec(self) -> dict[str, Any]:
         """The parsed tokenizer.json. Shared, so copy what you change."""
-        return json.loads(self.json)
+        with no_collections():
+            return json.loads(self.json)
 
     @cached_property
     def key(self) -> str:

@@ -91,7 +91,9 @@ def _from_file(path: Path) -> Base:
     saved = _read_config(path.parent) if path.name == TOKENIZER_NAME else {}
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     settings = settings_of_backend(backend) | keep_named_tokens(complete_settings(saved), added)
-    return Base(str(path), unpadded_json(backend), settings)
+    backend.no_padding()
+    backend.no_truncation()
+    return Base(str(path), backend.to_str(), settings, loaded=backend)
 
 
 def _from_folder(folder: Path, choices: str) -> Base:
@@ -120,7 +122,7 @@ def _from_generic_folder(folder: Path) -> Base | None:
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     if backend.padding or backend.truncation or keep_named_tokens(settings, added) != settings:
         return None
-    return Base(str(folder), backend.to_str(), settings)
+    return Base(str(folder), backend.to_str(), settings, loaded=backend)
 
 
 def _from_pretrained(name: str, choices: str) -> Base:

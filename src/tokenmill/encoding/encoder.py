@@ -54,6 +54,8 @@ class SlowEncoder:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
+        if self._base.loaded and not self._layout.special_as_text:
+            return self._base.loaded
         tokenizer = Tokenizer.from_str(self._base.json)
         tokenizer.encode_special_tokens = self._layout.special_as_text
         return tokenizer

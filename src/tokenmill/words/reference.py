@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from tokenmill.bases.base import Base, dump_spec
 from tokenmill.bases.byte_level import BYTE_CHARACTERS
+from tokenmill.garbage import no_collections
 from tokenmill.kernels.strings import Strings, offsets_of_lengths, strings, texts_of
 from tokenmill.units import MB
 
@@ -52,7 +53,9 @@ def groups(source: Strings, chosen: np.ndarray, memory: int) -> Iterator[tuple[n
 
 def encode(tokenizer: Tokenizer, texts: Sequence[str], markers: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """All the ids, and the offsets of each text's."""
-    rows = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=markers)]
+    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=markers)
+    with no_collections():
+        rows = [encoding.ids for encoding in encodings]
     offsets = offsets_of_lengths(np.fromiter(map(len, rows), np.int64, len(rows)))
     return np.fromiter(chain.from_iterable(rows), np.int64, offsets[-1]), offsets
 
