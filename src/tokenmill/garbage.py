@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_collections() -> Iterator[None]:
-    """For a short block that makes many objects, and no cycles."""
+    """For a block that makes many objects and no cycles. A full collection takes 0.15 s with transformers loaded."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,7 +1,5 @@
 """The hash tables and the trie, against Python's own."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -23,32 +21,25 @@ def packed(items):
     return strings(np.frombuffer(b"".join(items), np.uint8), offsets_of_lengths([len(item) for item in items]))
 
 
-@given(st.lists(st.lists(similar, min_size=1, max_size=40), min_size=1, max_size=3))
-def test_chunks_are_numbered_and_counted_as_the_table_grows(batches):
+@given(st.lists(st.lists(similar, min_size=1, max_size=40), min_size=1, max_size=3), st.sampled_from([0, 16]))
+def test_chunks_are_numbered_as_the_table_grows(batches, padding):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chunks, "_FIRST_CAPACITY", 2)
         table = ChunkTable()
-    counts = Counter()
-    for batch in batches:
-        counts.update(batch)
-        assert table.add(packed(batch)).tolist() == [list(counts).index(chunk) for chunk in batch]
-    assert table.chunks().to_arrow().to_pylist() == list(counts)
-    assert table.counts().tolist() == list(counts.values())
+    numbers = {}
+    for batch in batches * 2:
+        expected = [numbers.setdefault(chunk, len(numbers)) for chunk in batch]
+        # Only chunks that lie well before the end of their buffer are looked for among the recent ones.
+        padded = packed([*batch, b"a" * padding])
+        assert table.number(strings(padded.data, padded.offsets[:-1])).tolist() == expected
+    assert table.chunks().to_arrow().to_pylist() == list(numbers)
 
 
 def test_long_chunks_with_one_hash_stay_apart():
     zeroing = (0x4BB84B93962EACC9).to_bytes(8, "little")  # as the last eight bytes, it makes any hash 0
     table = ChunkTable()
-    assert table.add(packed([b"a" * 8 + zeroing, b"b" * 8 + zeroing] * 2)).tolist() == [0, 1, 0, 1]
-    assert set(table._arrays.slots[table._arrays.places[:2]]) == {0}
-
-
-def test_counts_pass_32_bits():
-    table = ChunkTable()
-    table.add(packed([b"ab"]))
-    table._arrays.slots[table._arrays.places[0] + 3] = 2**32 - 1
-    table.add(packed([b"ab", b"ab"]))
-    assert table.counts().tolist() == [2**32 + 1]
+    assert table.number(packed([b"a" * 8 + zeroing, b"b" * 8 + zeroing] * 2)).tolist() == [0, 1, 0, 1]
+    assert not table._arrays.slots[:, 0].any()
 
 
 ids = st.integers(0, 5) | st.integers(0, NO_RANK - 1)

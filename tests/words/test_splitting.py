@@ -31,13 +31,12 @@ def counter_of(pipeline):
 def counted(counter, documents, memory=GB):
     counts = Counts()
 
-    def write(table):
-        for are_words, found, numbers in counter.words(table):
-            if not are_words:
-                found, owners = WordFinder(counter.splitting.pipeline)(texts_of(found, np.arange(found.size)))
-                numbers = numbers[owners]
-            for word, number in zip(found.to_arrow().to_pylist(), numbers.tolist(), strict=True):
-                counts[word] += number
+    def write(found, numbers, are_words):
+        if not are_words:
+            found, owners = WordFinder(counter.splitting.pipeline)(texts_of(found, np.arange(found.size)))
+            numbers = numbers[owners]
+        for word, number in zip(found.to_arrow().to_pylist(), numbers.tolist(), strict=True):
+            counts[word] += number
 
     tally = Tally(counter, memory, write)
     tally.add(strings_of_texts(documents) if isinstance(documents, list) else documents)
@@ -137,3 +136,13 @@ def test_long_s_is_the_only_other_character_that_ends_a_contraction():
     assert [everything[index] for index in np.flatnonzero(matching("(?i:[stmdrevl])", everything))] == ["ſ"]
     for pipeline in ("gpt2", "llama3", "cl100k", "o200k"):
         assert_same_words(pipeline, ["it'ſx", "'ſ", "a'ſA"])
+
+
+def test_counts_pass_32_bits():
+    written = []
+    tally = Tally(counter_of("gpt2"), GB, lambda _, counts, are_words: written.extend(counts.tolist()))
+    tally.add(strings_of_texts(["ab"]))
+    tally._counts[0] = 2**32 - 1
+    tally.add(strings_of_texts(["ab", "ab"]))
+    tally.flush()
+    assert written == [2**32 + 1]

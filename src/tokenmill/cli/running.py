@@ -21,6 +21,7 @@ from tokenmill.cli.server import (
 )
 from tokenmill.cli.warming import warm_up
 from tokenmill.errors import TokenmillError
+from tokenmill.garbage import no_collections
 from tokenmill.job import Job
 from tokenmill.tasks.telemetry import default_environment
 from tokenmill.units import MB
@@ -56,7 +57,7 @@ def run_flow(name: str, job: Job) -> None:
 
         with ExitStack() as showing:
             listener = showing.enter_context(terminal_listener())
-            with _no_collections():
+            with _importing():
                 from tokenmill.flows.plan import make_plan
 
                 plan = make_plan(name, job, SERVER_BYTES if server else 0)
@@ -82,19 +83,16 @@ def run_flow(name: str, job: Job) -> None:
 
 
 @contextmanager
-def _no_collections() -> Iterator[None]:
+def _importing() -> Iterator[None]:
     """Imports make many objects that stay. Looking through them for garbage costs a fifth of their time."""
-    gc.disable()
-    try:
+    with no_collections():
         yield
-    finally:
         gc.freeze()
-        gc.enable()
 
 
 def _import_ahead() -> None:
     """What the flow and its first tasks would import. The server takes longer than we do, so here it costs no time."""
-    with _no_collections():
+    with _importing():
         for name in ("fastapi.encoders", "duckdb", "pyarrow.compute", "pandas"):
             import_module(name)
 

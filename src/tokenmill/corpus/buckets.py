@@ -95,7 +95,7 @@ def _look_up(url: str, name: str) -> tuple[Any, str, dict[str, Any]]:
 def _listing(url: str, **options: Any) -> tuple[Any, str, dict[str, Any]]:
     filesystem, path = fsspec.url_to_fs(url, use_listings_cache=False, **options)
     path = path.rstrip("/")
-    found = {}
+    found: dict[str, Any] = {}
     with suppress(FileNotFoundError):
         info = filesystem.info(path)
         found = {path: info} if info["type"] == "file" else filesystem.find(path, detail=True)

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.kernels.intrinsics import load_eight, prefetch, store_eight
+from tokenmill.kernels.intrinsics import load_eight, store_eight
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.strings import copy_bytes, signed, unsigned
 from tokenmill.words.added import DOCUMENT_END
 from tokenmill.words.chunks import ChunkTable
 
 _ENTRY_BYTES = 16
-_AHEAD = 24
 
 
 class Markers(NamedTuple):
@@ -118,17 +117,21 @@ def _emit(
     document_ends: np.ndarray,
 ) -> tuple[int, int]:
     """Gives the bytes in `out` and the documents ended; or -1, if the overflow needs more than `spare` bytes."""
-    first, documents, last = 0, 0, len(numbers) - 1
+    chunk = documents = 0
     for segment in range(len(segment_ends) + 1):
         stop = signed(segment_ends[segment]) if segment < len(segment_ends) else len(numbers)
-        for chunk in range(first, stop):
-            prefetch(entries, 2 * signed(numbers[unsigned(min(chunk + _AHEAD, last))]))
-            entry = 2 * signed(numbers[unsigned(chunk)])
-            low, high = entries[unsigned(entry)], entries[unsigned(entry + 1)]
+        while chunk < stop:
+            if chunk + 4 <= stop:  # four at a time share their branches
+                first, second = _entry(entries, numbers, chunk), _entry(entries, numbers, chunk + 1)
+                third, fourth = _entry(entries, numbers, chunk + 2), _entry(entries, numbers, chunk + 3)
+                if first[1] | second[1] | third[1] | fourth[1] >= 0:
+                    used = _copy(fourth, out, _copy(third, out, _copy(second, out, _copy(first, out, used))))
+                    chunk += 4
+                    continue
+            low, high = _entry(entries, numbers, chunk)
+            chunk += 1
             if high >= 0:
-                store_eight(out, used, low)
-                store_eight(out, used + 8, high)
-                used += high >> 56
+                used = _copy((low, high), out, used)
                 continue
             spare += high
             if spare < 0:
@@ -136,7 +139,6 @@ def _emit(
             for step in range(0, -high, 8):
                 store_eight(out, used + step, load_eight(overflow, low + step))
             used -= high
-        first = stop
         if segment == len(segment_ends):
             break
         if followers[segment] != DOCUMENT_END:
@@ -154,3 +156,16 @@ def _put(ids: np.ndarray, width: int, out: np.ndarray, used: int) -> int:
     for index in range(len(ids)):
         store_eight(out, used + index * width, ids[index])
     return used + len(ids) * width
+
+
+@inlined
+def _entry(entries: np.ndarray, numbers: np.ndarray, chunk: int) -> tuple[int, int]:
+    entry = 2 * signed(numbers[unsigned(chunk)])
+    return entries[unsigned(entry)], entries[unsigned(entry + 1)]
+
+
+@inlined
+def _copy(entry: tuple[int, int], out: np.ndarray, used: int) -> int:
+    store_eight(out, used, entry[0])
+    store_eight(out, used + 8, entry[1])
+    return used + (entry[1] >> 56)

@@ -111,7 +111,7 @@ class FastEncoder:
                 self._cache = IdCache(self._cache.dtype)
                 self.cache_resets += 1
             known = self._cache.table.size
-            numbers = self._cache.table.add(chunks)
+            numbers = self._cache.table.number(chunks)
             if self._cache.table.size > known:
                 self._work_out(known, memory)
             self._writer.add(self._cache, numbers, segment_ends, followers[first : first + len(segment_ends)])

@@ -20,7 +20,7 @@ from tokenmill.words.documents import for_each_batch
 from tokenmill.workspace.steps import Task
 
 TOKENS_NAME = "tokens.arrow"
-_CHECKED_SHARE = 0.001
+_CHECKED_SHARE = 0.0003  # even this shows in the time, since `tokenizers` is so much slower
 _LEAST_CHECKED_BYTES = 256
 
 Encode = Callable[[Strings, int], Encoded]

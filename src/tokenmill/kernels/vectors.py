@@ -1,4 +1,4 @@
-"""Looking up 32 bytes at once in small tables. With AVX2 a look-up is one instruction; elsewhere LLVM does its best."""
+"""Instructions for 32 values at once. With AVX2 a look-up in a table is one of them; elsewhere LLVM does its best."""
 
 from typing import Any
 
@@ -83,3 +83,17 @@ def match_windows(typing_context: Any, tables: Any, table_index: Any, values: An
         return vectors.bits(builder.icmp_unsigned("!=", common, _each(0)))
 
     return types.int64(tables, types.int64, values, types.int64), generate
+
+
+@intrinsic
+def store_range(typing_context: Any, out: Any, index: Any, first: Any) -> Any:
+    """Write `first`, `first + 1`, ... to 32 places of an int32 array."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        kind = ir.VectorType(_INT32, LANES)
+        firsts = builder.insert_element(kind(None), builder.trunc(arguments[2], _INT32), _INT32(0))
+        values = builder.add(builder.shuffle_vector(firsts, firsts, kind([0] * LANES)), kind([*range(LANES)]))
+        address = address_of(context, builder, signature.args[0], arguments[0], arguments[1], LANES)
+        builder.store(values, builder.bitcast(address, kind.as_pointer()), align=4)
+
+    return types.void(out, types.int64, types.int64), generate

@@ -1,9 +1,7 @@
 """The train stage: from the word table to whole tokenizers."""
 
-import gc
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import astuple
 from functools import partial
 from itertools import permutations
@@ -14,6 +12,7 @@ import tokenizers
 
 from tokenmill.bases.base import Base
 from tokenmill.bases.saving import tokenizer_files
+from tokenmill.garbage import no_collections
 from tokenmill.job import Job
 from tokenmill.training.assembling import assemble
 from tokenmill.training.bpe.pairs import warm_up_pruning
@@ -89,18 +88,6 @@ def warm_up(base: Base) -> None:
         warm_up_pruning()
 
 
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Training makes no cycles, but enough tuples to set off a full collection: 0.15 s with transformers loaded."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _limits(job: Job) -> Limits:
     return Limits(job.min_frequency, job.max_token_length, job.limit_alphabet)
 
@@ -121,7 +108,7 @@ def _read(name: str, path: Path, base: Base) -> Base:
 def _train(base: Base, table_path: Path, sizes: list[int], limits: Limits, means: Means, task: Task) -> dict[str, Any]:
     table = _read_words(table_path, task, "The multilingual preset keeps them together: try --like multilingual.")
     reached = []
-    with _without_garbage_collection():
+    with no_collections():
         models = train_models(base, table, sizes, limits, means, partial(task.advance, 0))
         for size, model in zip(sizes, models, strict=True):
             reached.append(len(model["vocab"]))
@@ -133,7 +120,7 @@ def _train(base: Base, table_path: Path, sizes: list[int], limits: Limits, means
 
 def _extend(base: Base, table_path: Path, count: int, limits: Limits, means: Means, task: Task) -> dict[str, Any]:
     table = _read_words(table_path, task, "An extension has to keep the pattern; a new tokenizer can have another.")
-    with _without_garbage_collection():
+    with no_collections():
         model, old_size, new_tokens = extend_model(base, table, count, limits, means, partial(task.advance, 0))
     if len(new_tokens) < count:
         task.warn(f"The vocabulary gained {len(new_tokens):,} tokens, not {count:,}. {_shortfall_advice(limits)}")

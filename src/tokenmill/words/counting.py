@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tokenmill.bases.base import Base
-from tokenmill.kernels.strings import Strings, gather, strings
+from tokenmill.kernels.jit import borrowing
+from tokenmill.kernels.strings import Strings, gather, strings, unsigned
 from tokenmill.words import families
 from tokenmill.words.added import AddedTokens
 from tokenmill.words.chunks import ChunkTable
@@ -41,35 +42,45 @@ class Counter:
     def _cut(self, segments: Strings) -> Iterator[Strings]:
         return (block.chunks for block in self._cutter.blocks(segments))
 
-    def words(self, table: ChunkTable) -> Iterator[tuple[bool, Strings, np.ndarray]]:
+    def words(self, chunks: Strings, all_counts: np.ndarray) -> Iterator[tuple[Strings, np.ndarray, bool]]:
         """Strings with their counts, and whether they are words. Else they are chunks for `tokenizers` to split."""
-        chunks, all_counts = table.chunks(), table.counts()
         if not self.splitting.family:
-            yield True, chunks, all_counts
+            yield chunks, all_counts, True
             return
         for first in range(0, chunks.size, _SCANNED_AT_ONCE):
             some = strings(chunks.data, chunks.offsets[first : first + _SCANNED_AT_ONCE + 1])
             counts, found = all_counts[first : first + some.size], scan(self._scanner, some)
-            yield True, found.words, np.repeat(counts, np.diff(found.firsts))
+            yield found.words, np.repeat(counts, np.diff(found.firsts)), True
             if len(left := np.flatnonzero(found.unscanned)):
-                yield False, gather(some.data, some.offsets[left], some.offsets[left + 1]), counts[left]
+                yield gather(some.data, some.offsets[left], some.offsets[left + 1]), counts[left], False
 
 
 class Tally:
     """The counts of one shard. When they outgrow their share of `memory`, they go to `write`, and start again."""
 
-    def __init__(self, counter: Counter, memory: int, write: Callable[[ChunkTable], object]) -> None:
+    def __init__(self, counter: Counter, memory: int, write: Callable[[Strings, np.ndarray, bool], object]) -> None:
+        """`write` gets what `Counter.words` yields."""
         self._counter, self._memory, self._write = counter, memory, write
-        self._table = ChunkTable()
+        self._table, self._counts = ChunkTable(), np.zeros(0, np.int64)
         self.spilled_bytes = 0
 
     def add(self, documents: Strings) -> None:
         for chunks in self._counter.chunks(documents, self._memory):
-            if self._table.outgrows(self._memory):
+            if self._table.outgrows(self._memory, self._counts.nbytes):
                 self.spilled_bytes += len(self._table.chunks().data)
                 self.flush()
-            self._table.add(chunks)
+            numbers = self._table.number(chunks)
+            if len(self._counts) < self._table.size:
+                self._counts = np.pad(self._counts, (0, self._table.size))
+            _count(numbers, self._counts)
 
     def flush(self) -> None:
-        self._write(self._table)
-        self._table = ChunkTable()
+        for found in self._counter.words(self._table.chunks(), self._counts[: self._table.size]):
+            self._write(*found)
+        self._table, self._counts = ChunkTable(), np.zeros(0, np.int64)
+
+
+@borrowing
+def _count(numbers: np.ndarray, counts: np.ndarray) -> None:
+    for index in range(len(numbers)):
+        counts[unsigned(numbers[index])] += 1

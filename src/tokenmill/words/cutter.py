@@ -14,7 +14,7 @@ import numpy as np
 from tokenmill.kernels.intrinsics import count_bits, lowest_bit
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.strings import Strings, decode, signed, unsigned
-from tokenmill.kernels.vectors import LANES, TABLE_SIZE, match_windows, translate_ascii
+from tokenmill.kernels.vectors import LANES, TABLE_SIZE, match_windows, store_range, translate_ascii
 from tokenmill.words.characters import EDGE, Characters
 
 BLOCK_CHUNKS = 1 << 19  # a few milliseconds of work: the Python between two blocks then costs nothing
@@ -119,8 +119,7 @@ def _classify(classes: np.ndarray, data: np.ndarray, index: int, end: int, tile:
     while index < end and filled < _TILE:
         if data[unsigned(index)] < 0x80 and index + LANES <= len(data):
             others = translate_ascii(classes, data, index, tile.classes, filled)
-            for lane in range(LANES):
-                tile.places[unsigned(filled + lane)] = np.int32(index) + np.int32(lane)
+            store_range(tile.places, filled, index)
             if others == 0 and index + LANES <= end:  # a branch, so that the next round need not wait for this one
                 filled, index = filled + LANES, index + LANES
                 continue

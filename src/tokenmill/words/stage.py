@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import tokenizers
 
 from tokenmill.bases.base import Base, dump_spec
 from tokenmill.corpus.reading import ShardReader, settle_rows
 from tokenmill.corpus.records import Corpus, Shard
 from tokenmill.job import Job
-from tokenmill.kernels.strings import strings_of_texts
+from tokenmill.kernels.strings import Strings, strings_of_texts
 from tokenmill.units import MB
-from tokenmill.words.chunks import ChunkTable, warm_up_growth
+from tokenmill.words.chunks import warm_up_growth
 from tokenmill.words.count_files import CHUNKS_NAME, WORDS_NAME, count_writer
 from tokenmill.words.counting import Counter, Tally
 from tokenmill.words.documents import for_each_batch
@@ -65,7 +66,7 @@ def warm_up(base: Base) -> None:
     counter = _counter(_rules(base))
     text = " ".join(["café", *base.added_tokens[:1]])
     warm_up_growth()
-    tally = Tally(counter, 100 * MB, lambda table: list(counter.words(table)))
+    tally = Tally(counter, 100 * MB, lambda *found: None)
     tally.add(strings_of_texts([text]))
     tally.flush()
 
@@ -86,10 +87,9 @@ def _count_shard(rules: str, memory: int, shard: Shard, task: Task) -> dict[str,
     counter, reader = _counter(rules), ShardReader(shard)
     with count_writer(task.folder / WORDS_NAME) as words, count_writer(task.folder / CHUNKS_NAME) as chunks:
 
-        def write(table: ChunkTable) -> None:
-            for are_words, found, counts in counter.words(table):
-                with task.writing():
-                    (words if are_words else chunks).write(found.to_arrow(), counts)
+        def write(found: Strings, counts: np.ndarray, are_words: bool) -> None:
+            with task.writing():
+                (words if are_words else chunks).write(found.to_arrow(), counts)
 
         tally = Tally(counter, memory, write)
         for_each_batch(reader, task, lambda documents, _: tally.add(documents))

@@ -34,7 +34,8 @@ class WordTable(NamedTuple):
 
 
 def read_table(path: Path) -> WordTable:
-    data, lengths, counts = [np.empty(0, np.uint8)], [np.zeros(1, np.int64)], [np.empty(0, np.int64)]
+    data, lengths = [np.empty(0, np.uint8)], [np.zeros(1, np.int64)]
+    counts: list[np.ndarray] = [np.empty(0, np.int64)]
     with pa.memory_map(str(path)) as file:
         for batch in pa.ipc.open_stream(file):
             _, offset_buffer, data_buffer = batch["word"].buffers()

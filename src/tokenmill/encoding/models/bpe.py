@@ -99,7 +99,7 @@ def _merge_by_search(model: Bpe, symbols: np.ndarray, count: int, pending: np.nd
         pending[unsigned(place)] = rank * _LONG + place
     alive = (1 << count) - 1
     while True:
-        best = np.int32(_NO_MERGE)
+        best: Any = np.int32(_NO_MERGE)
         for place in range(width):
             best = min(best, pending[unsigned(place)])
         if best >= _NO_MERGE:
