@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import xxhash
+
 from tokenmill.garbage import no_collections
 from tokenmill.workspace.keys import make_key
 
@@ -27,7 +29,7 @@ class Base:
 
     @cached_property
     def key(self) -> str:
-        return make_key(self.json, self.config)
+        return make_key(xxhash.xxh3_128_hexdigest(self.json.encode()), self.config)
 
     @property
     def byte_level(self) -> bool:

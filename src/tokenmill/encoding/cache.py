@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.kernels.intrinsics import load_eight, store_eight
+from tokenmill.kernels.intrinsics import load_eight, prefetch, store_eight
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.strings import copy_bytes, signed, unsigned
 from tokenmill.words.added import DOCUMENT_END
 from tokenmill.words.chunks import ChunkTable
 
 _ENTRY_BYTES = 16
+_AHEAD = 32
 
 
 class Markers(NamedTuple):
@@ -160,6 +161,7 @@ def _put(ids: np.ndarray, width: int, out: np.ndarray, used: int) -> int:
 
 @inlined
 def _entry(entries: np.ndarray, numbers: np.ndarray, chunk: int) -> tuple[int, int]:
+    prefetch(entries, 2 * signed(numbers[unsigned(min(chunk + _AHEAD, len(numbers) - 1))]))
     entry = 2 * signed(numbers[unsigned(chunk)])
     return entries[unsigned(entry)], entries[unsigned(entry + 1)]
 

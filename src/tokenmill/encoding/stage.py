@@ -38,7 +38,7 @@ def tokenize_corpus(run: Run, job: Job, base: Base, corpus: Corpus) -> Dataset:
     shards = [shard for split in corpus.splits.values() for shard in split]
     with run.stage("tokenize") as stage:
         layout, info = plan_layout(base, job)
-        key = make_key(ENCODING_VERSION, WORDS_VERSION, tokenizers.__version__, base.json, astuple(layout))
+        key = make_key(ENCODING_VERSION, WORDS_VERSION, tokenizers.__version__, base.key, astuple(layout))
         work = partial(_tokenize_shard, base, layout, run.budget.per_worker)
         steps = [
             Step("tokenize", shard.label, make_key(key, shard.key), partial(work, shard), shard.text_bytes)

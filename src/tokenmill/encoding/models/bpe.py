@@ -1,5 +1,7 @@
 """BPE: of all neighbours that have a merge, join those whose merge came first, the leftmost of them first."""
 
+from itertools import chain, starmap
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,12 +38,12 @@ def is_compilable(model: dict[str, Any]) -> bool:
 
 
 def compile_model(model: dict[str, Any]) -> Bpe:
-    vocab = model["vocab"]
+    vocab, id_of = model["vocab"], model["vocab"].__getitem__
     characters = np.zeros(CODE_POINTS, np.int32)
     singles = [token for token in vocab if len(token) == 1]
     characters[[ord(token) for token in singles]] = [vocab[token] + 1 for token in singles]
-    lefts, rights = np.array([vocab[part] for merge in model["merges"] for part in merge], np.int64).reshape(-1, 2).T
-    results = np.array([vocab[left + right] for left, right in model["merges"]], np.int32)
+    lefts, rights = np.fromiter(map(id_of, chain.from_iterable(model["merges"])), np.int64).reshape(-1, 2).T
+    results = np.fromiter(map(id_of, starmap(add, model["merges"])), np.int32)
     whole_words = vocabulary_trie(vocab if model["ignore_merges"] else {})
     return Bpe(
         characters, np.array(byte_fallback_ids(model), np.int32), make_ranks(lefts, rights), results, whole_words
