@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+# On all cores, where pip uses one. Some packages ship files that are not meant to compile.
+BYTECODE := $(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 
 .PHONY: run test lint bench-install clean-kernels kernels bounds
 
@@ -9,8 +11,8 @@ run: .venv/run.installed
 	$(BIN)/tokenmill run --workspace data/workspace $(ARGS)
 
 test: .venv/test.installed
-	$(MAKE) --no-print-directory --jobs 2 kernels bounds
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(ARGS)
+	$(MAKE) --no-print-directory --jobs 2 bounds kernels
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/test.installed
 	$(BIN)/ruff check .
@@ -37,10 +39,12 @@ $(BIN)/pip:
 .venv/run.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing tokenmill and its dependencies into .venv. This takes a minute or two, once."
 	$(INSTALL) --editable .
+	@$(BYTECODE)
 	touch $@
 
 .venv/test.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing what the tests need into .venv. This takes a few minutes, once."
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable '.[test]'
+	@$(BYTECODE)
 	touch .venv/run.installed $@

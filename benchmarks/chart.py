@@ -13,13 +13,15 @@ from tokenmill.units import format_bytes
 _TITLES = {"train": "Train, GPT-2 pattern", "tokenize": "Tokenize to disk, GPT-2"}
 _OURS, _PEER, _INK, _FAINT = "#1f6feb", "#aab2bd", "#1f2328", "#59636e"
 _LIMIT = "bare read"
-_LEFT_OUT = "tokenmill, llama3"  # the tables have it
+_LEFT_OUT = ("tokenmill, llama3", "tokenmill, from uncompressed Parquet")  # the tables have them
 _STYLE = {"svg.hashsalt": "tokenmill", "font.size": 9, "text.color": _INK}
 _ROOM_FOR_LABELS = 1.8
 
 
 def draw_chart(measured: dict[str, Any], target: Path) -> None:
-    rows = _fastest_inputs([row for row in measured["rows"] if row["suite"] in _TITLES and row["tool"] != _LEFT_OUT])
+    rows = _fastest_inputs(
+        [row for row in measured["rows"] if row["suite"] in _TITLES and row["tool"] not in _LEFT_OUT]
+    )
     sizes = {row["corpus"]: row["text_bytes"] for row in rows if row["corpus"] != "wide" and row["text_bytes"]}
     if not sizes:
         return

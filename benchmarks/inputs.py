@@ -176,6 +176,12 @@ def _arrow(source: Path, target: Path) -> None:
             writer.write_batch(batch)
 
 
+def _uncompressed(source: Path, target: Path) -> None:
+    with pq.ParquetWriter(target, pa.schema({"text": pa.string()}), compression="none", use_dictionary=False) as writer:
+        for batch in _batches(source):
+            writer.write_batch(batch)
+
+
 def _jsonl(source: Path, target: Path) -> None:
     with open(target, "w", encoding="utf-8") as file:
         for batch in _head(source, "jsonl"):
@@ -196,4 +202,4 @@ def _files(source: Path, target: Path) -> None:
 
 
 _SELECT_FORMS = {"jsonl": _jsonl, "csv": _csv, "flat.csv": partial(_csv, is_flat=True), "files": _files}
-FORMS = {"txt": _lines, "parts": _parts, "arrow": _arrow} | _SELECT_FORMS
+FORMS = {"txt": _lines, "parts": _parts, "arrow": _arrow, "uncompressed.parquet": _uncompressed} | _SELECT_FORMS

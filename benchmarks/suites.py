@@ -85,7 +85,10 @@ def _train(corpus: str) -> Iterator[Contest]:
 
 def _tokenize(corpus: str) -> Iterator[Contest]:
     peers = [Entry("gigatoken", "gigatoken", form="parts"), Entry("gigatoken, from Parquet", "gigatoken")]
-    entries = [_ours("tokenize"), *peers, _DATASETS_MAP, _BARE_READ]
+    uncompressed = Entry(
+        "tokenmill, from uncompressed Parquet", "function", {"name": "tokenize"}, "uncompressed.parquet"
+    )
+    entries = [_ours("tokenize"), uncompressed, *peers, _DATASETS_MAP, _BARE_READ]
     yield Contest(corpus, "tokenize", "ids", entries, tokenizes=True, disk_share=2)
 
 

@@ -142,7 +142,7 @@ def test_text_stays_text_in_artifacts():
         inline = [child for token in parser.parse(pages[key]) for child in token.children or ()]
         assert {child.type for child in inline} == {"text", "strong_open", "strong_close"}
         assert any(hostile.replace("\n", r"\n") in child.content for child in inline)
-    assert parser.render(pages["tokenmill-stages"]).count("<tr>") == 8
+    assert parser.render(pages["tokenmill-stages"]).count("<tr>") == 2 * 8
     svg = ElementTree.fromstring(base64.b64decode(re.search(r"base64,(\S+)\)", pages["tokenmill-timeline"])[1]))
     assert {element.tag.partition("}")[2] for element in svg.iter()} == {"svg", "g", "rect", "line", "text", "title"}
     assert any(HOSTILE[:90] in (element.text or "") for element in svg.iter())

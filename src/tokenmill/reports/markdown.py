@@ -22,12 +22,15 @@ def artifacts(report: Report) -> dict[str, str]:
 
 
 def _stages(report: Report) -> str:
-    table = [_table_row(STAGE_COLUMNS), _table_row([":--", *["--:"] * (len(STAGE_COLUMNS) - 1)])]
+    rows = [list(STAGE_COLUMNS), [":--", *["--:"] * (len(STAGE_COLUMNS) - 1)]]
     for row in stage_rows(report):
         strong = row[0] == report["slowest_stage"]
-        table.append(_table_row(f"**{_text(cell)}**" if strong and cell else _text(cell) for cell in row))
+        rows.append([f"**{_text(cell)}**" if strong and cell else _text(cell) for cell in row])
+    middle = STAGE_COLUMNS.index("Cores")  # the UI's pane is too narrow for all the columns
+    halves = (slice(1, middle), slice(middle, None))
+    tables = ["\n".join(_table_row([row[0], *row[half]]) for row in rows) for half in halves]
     facts = [f"- **{subject}:** {_text(text)}" for subject, text in notes(report)]
-    return _blocks("## Stages", _text(headline(report)), "\n".join(table), "\n".join(facts))
+    return _blocks("## Stages", _text(headline(report)), *tables, "\n".join(facts))
 
 
 def _timeline(report: Report) -> str:
