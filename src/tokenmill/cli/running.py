@@ -37,6 +37,8 @@ _CLIENT_DEFAULTS = {
 _PATIENCE_SECONDS = 30
 _PATIENCE_SECONDS_AFTER_FAILURE = 2
 _LEAST_FREE_BYTES = MB
+# While one of Prefect's threads runs Python, a worker waits this long after each kernel. The default is 5 ms.
+_SWITCH_SECONDS = 0.0002
 
 
 def configure_prefect() -> None:
@@ -47,6 +49,7 @@ def configure_prefect() -> None:
 def run_flow(name: str, job: Job) -> None:
     configure_prefect()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     with ExitStack() as stack:
         api = users_api()
         ui = None if api else running_ui()
