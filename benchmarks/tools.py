@@ -189,5 +189,5 @@ def duckdb_copy(source: Path, out: Path) -> None:
         f"columns={{id: 'BIGINT', text: 'VARCHAR'}}, parallel={is_parallel})",
         ".files": "SELECT content AS text FROM read_text($1 || '/*/*.txt')",
     }
-    with duckdb.connect(config={"threads": cores()}) as connection:
+    with duckdb.connect(config={"threads": cores(), "temp_directory": str(out.with_name("spill"))}) as connection:
         connection.execute(f"COPY ({queries[source.suffix]}) TO $2", [str(source), str(out / "copy.parquet")])

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from subprocess import PIPE
 
 import pyarrow as pa
@@ -58,7 +59,8 @@ def test_the_demo(command, server, out):
     artifacts = {artifact["key"]: artifact["data"] for artifact in server.of_run("artifacts", run)}
     assert artifacts.keys() == {"progress", "tokenmill-stages", "tokenmill-timeline", "tokenmill-advice"}
     assert artifacts["progress"] == 100
-    rows = [line.replace("*", "").replace("|", " ").split() for line in artifacts["tokenmill-stages"].splitlines()]
+    as_text = re.sub(r"\\(.)|[*|]", lambda found: found[1] or " ", artifacts["tokenmill-stages"])
+    rows = [line.split() for line in as_text.splitlines()]
     shown = [line.split() for line in done.stdout.splitlines() if line.partition(" ")[0] in names]
     assert shown == [[name, *(cell for row in rows if row[:1] == [name] for cell in row[1:])] for name in names]
     logged = {log["task_run_id"] for log in server.of_run("logs", run) if " rows and " in log["message"]}
