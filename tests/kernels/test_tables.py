@@ -10,6 +10,7 @@ from tokenmill.kernels.strings import offsets_of_lengths, strings
 from tokenmill.kernels.trie import ABSENT, longest_match, make_trie
 from tokenmill.words import chunks
 from tokenmill.words.chunks import ChunkTable
+from tokenmill.words.recent import RECENT_BYTES, recall
 
 pytestmark = pytest.mark.kernel
 
@@ -21,18 +22,36 @@ def packed(items):
     return strings(np.frombuffer(b"".join(items), np.uint8), offsets_of_lengths([len(item) for item in items]))
 
 
-@given(st.lists(st.lists(similar, min_size=1, max_size=40), min_size=1, max_size=3), st.sampled_from([0, 16]))
-def test_chunks_are_numbered_as_the_table_grows(batches, padding):
+@given(
+    st.lists(st.lists(similar, min_size=1, max_size=40), min_size=1, max_size=3),
+    st.sampled_from([0, 15, 16]),
+    st.sampled_from([1, 64]),
+)
+def test_chunks_are_numbered_as_the_table_grows(batches, padding, repeats):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chunks, "_FIRST_CAPACITY", 2)
         table = ChunkTable()
     numbers = {}
-    for batch in batches * 2:
+    for batch in [batch * repeats for batch in batches] * 2:
         expected = [numbers.setdefault(chunk, len(numbers)) for chunk in batch]
-        # Only chunks that lie well before the end of their buffer are looked for among the recent ones.
+        # Only whole groups that lie well before the end of their buffer are looked for among the recent ones.
         padded = packed([*batch, b"a" * padding])
         assert table.number(strings(padded.data, padded.offsets[:-1])).tolist() == expected
     assert table.chunks().to_arrow().to_pylist() == list(numbers)
+
+
+@pytest.mark.parametrize("length", range(1, 18))
+def test_a_short_chunk_is_recalled_and_none_that_differs_in_one_byte(length):
+    chunk, table = bytes(range(240, 240 + length - 1)) + b"\0", ChunkTable()
+    table.number(packed([b"other", chunk]))
+    changed = [chunk[:place] + b"?" + chunk[place + 1 :] for place in range(length)]
+    asked = packed([chunk, *changed, *[chunk + b"\0"] * (63 - length), b"." * 16])
+    numbers, misses = np.zeros(64, np.int32), np.zeros(64, np.int64)
+    missed = recall(table._recent, asked.data, asked.offsets[:-1], numbers, misses)
+    if length <= RECENT_BYTES:
+        assert (numbers[0], misses[:missed].tolist()) == (1, [*range(1, 64)])
+    else:
+        assert misses[:missed].tolist() == [*range(64)]
 
 
 def test_long_chunks_with_one_hash_stay_apart():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.kernels.intrinsics import load_eight, prefetch, store_eight
+from tokenmill.kernels.intrinsics import copy_sixteen, load_eight, prefetch, store_eight
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.strings import copy_bytes, signed, unsigned
 from tokenmill.words.added import DOCUMENT_END
@@ -122,18 +122,15 @@ def _emit(
     for segment in range(len(segment_ends) + 1):
         stop = signed(segment_ends[segment]) if segment < len(segment_ends) else len(numbers)
         while chunk < stop:
-            if chunk + 4 <= stop:  # four at a time share their branches
-                first, second = _entry(entries, numbers, chunk), _entry(entries, numbers, chunk + 1)
-                third, fourth = _entry(entries, numbers, chunk + 2), _entry(entries, numbers, chunk + 3)
-                if first[1] | second[1] | third[1] | fourth[1] >= 0:
-                    used = _copy(fourth, out, _copy(third, out, _copy(second, out, _copy(first, out, used))))
-                    chunk += 4
-                    continue
-            low, high = _entry(entries, numbers, chunk)
+            prefetch(entries, 2 * signed(numbers[unsigned(min(chunk + _AHEAD, len(numbers) - 1))]))
+            entry = 2 * signed(numbers[unsigned(chunk)])
             chunk += 1
+            high = entries[unsigned(entry + 1)]
             if high >= 0:
-                used = _copy((low, high), out, used)
+                copy_sixteen(entries, entry, out, used)
+                used += high >> 56
                 continue
+            low = entries[unsigned(entry)]
             spare += high
             if spare < 0:
                 return -1, 0
@@ -157,17 +154,3 @@ def _put(ids: np.ndarray, width: int, out: np.ndarray, used: int) -> int:
     for index in range(len(ids)):
         store_eight(out, used + index * width, ids[index])
     return used + len(ids) * width
-
-
-@inlined
-def _entry(entries: np.ndarray, numbers: np.ndarray, chunk: int) -> tuple[int, int]:
-    prefetch(entries, 2 * signed(numbers[unsigned(min(chunk + _AHEAD, len(numbers) - 1))]))
-    entry = 2 * signed(numbers[unsigned(chunk)])
-    return entries[unsigned(entry)], entries[unsigned(entry + 1)]
-
-
-@inlined
-def _copy(entry: tuple[int, int], out: np.ndarray, used: int) -> int:
-    store_eight(out, used, entry[0])
-    store_eight(out, used + 8, entry[1])
-    return used + (entry[1] >> 56)

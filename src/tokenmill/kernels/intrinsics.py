@@ -59,6 +59,19 @@ def store_eight(typing_context: Any, data: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def copy_sixteen(typing_context: Any, source: Any, index: Any, data: Any, data_index: Any) -> Any:
+    """Two int64 of `source` to `data[data_index:data_index + 16]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        kind = ir.VectorType(_INT64, 2).as_pointer()
+        values = builder.load(builder.bitcast(_address(context, builder, signature, arguments, 2), kind), align=1)
+        target = address_of(context, builder, signature.args[2], arguments[2], arguments[3], 16)
+        builder.store(values, builder.bitcast(target, kind), align=1)
+
+    return types.void(source, types.int64, data, types.int64), generate
+
+
+@intrinsic
 def mix(typing_context: Any, left: Any, right: Any) -> Any:
     """A hash of two int64: the halves of their 128-bit product, folded together."""
 

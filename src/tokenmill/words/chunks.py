@@ -3,8 +3,7 @@
 A slot is three int64: two of key, and the chunk's number. A chunk of up to 15 bytes is its own key, with its length in
 the top byte. A longer one has its hash and its length, negated, and a hit compares the bytes.
 
-Most chunks never get that far: they are short and were seen just now, and so stand in `recent`, which fits the
-processor's cache. An entry there is two int64: eight bytes; then three more, the length, and 32 bits of number.
+Most chunks never get that far: they are short and were seen just now, and so stand in the table of recent ones.
 """
 
 from typing import NamedTuple
@@ -14,21 +13,18 @@ import numpy as np
 from tokenmill.kernels.intrinsics import load_eight, mix, prefetch
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.strings import Strings, copy_bytes, signed, strings, unsigned
+from tokenmill.words.recent import RECENT_BYTES, ROUND, no_recent_chunks, recall, remember
 
 _SLOT = 3
 _FIRST_CAPACITY = 1 << 16
 _KEY_BYTES = 15
-_RECENT_BYTES = 11
-_RECENT_BITS = 14
-_ROUND = 512  # chunks whose slots are fetched before the first is looked at
 _HEADROOM = 5  # a table that doubles is there three times over for a moment, and the text needs room too
 _MOST_BYTES = 1 << 29  # offsets have 32 bits
 
 # One array holds all that a round needs, so that the hot loop has registers to spare. Its parts: the chunks that were
-# not recent, with their keys and first slots; by length, the masks of a key's halves; and `recent`.
-_MISSES, _LOWS, _HIGHS, _HOMES, _LOW_MASKS = range(0, 5 * _ROUND, _ROUND)
+# not recent, with their keys and first slots; and by length, the masks of a key's halves.
+_MISSES, _LOWS, _HIGHS, _HOMES, _LOW_MASKS = range(0, 5 * ROUND, ROUND)
 _HIGH_MASKS = _LOW_MASKS + _KEY_BYTES + 1
-_RECENT = _HIGH_MASKS + _KEY_BYTES + 1
 _MASKS = np.frombuffer(b"".join((b"\xff" * size).ljust(16, b"\0") for size in range(_KEY_BYTES + 1)), np.int64)
 
 
@@ -42,8 +38,8 @@ class ChunkTable:
     def __init__(self) -> None:
         self.size = 0
         self._arrays = _allocate(_FIRST_CAPACITY, np.empty(_FIRST_CAPACITY * _KEY_BYTES, np.uint8))
-        self._near = np.zeros(_RECENT + (2 << _RECENT_BITS), np.int64)
-        self._near[_LOW_MASKS:_RECENT] = _MASKS.reshape(-1, 2).T.ravel()
+        self._near = np.concatenate([np.zeros(_LOW_MASKS, np.int64), *_MASKS.reshape(-1, 2).T])
+        self._recent = no_recent_chunks()
         self._numbers = np.empty(0, np.int32)
 
     def outgrows(self, memory: int, beside: int) -> bool:
@@ -57,7 +53,7 @@ class ChunkTable:
             self._numbers = np.empty(chunks.size + chunks.size // 4, np.int32)
         done = 0
         while True:
-            done, self.size = _number(self._arrays, self.size, chunks, done, self._numbers, self._near)
+            done, self.size = _number(self._arrays, self.size, chunks, done, self._numbers, self._near, self._recent)
             if done == chunks.size:
                 return self._numbers[:done]
             self._grow(int(chunks.offsets[done + 1] - chunks.offsets[done]))
@@ -105,13 +101,13 @@ def _fill(slots: np.ndarray, slot: int, low: int, high: int, number: int) -> Non
 
 @borrowing
 def _number(
-    table: _Arrays, size: int, chunks: Strings, first: int, numbers: np.ndarray, near: np.ndarray
+    table: _Arrays, size: int, chunks: Strings, first: int, numbers: np.ndarray, near: np.ndarray, recent: np.ndarray
 ) -> tuple[int, int]:
     """Stops where the table is full. Gives how far it came, and the table's size."""
     slots, data = table.slots, chunks.data
-    for base in range(first, len(chunks.offsets) - 1, _ROUND):
-        offsets = chunks.offsets[base : base + _ROUND + 1]
-        misses = _number_recent(near, data, offsets, numbers[base:])
+    for base in range(first, len(chunks.offsets) - 1, ROUND):
+        offsets = chunks.offsets[base : base + ROUND + 1]
+        misses = recall(recent, data, offsets, numbers[base:], near[_MISSES:])
         for miss in range(misses):
             step = near[unsigned(_MISSES + miss)]
             low, high = _key(near, data, signed(offsets[unsigned(step)]), signed(offsets[unsigned(step + 1)]))
@@ -136,38 +132,9 @@ def _number(
                 size += 1
                 table.offsets[size] = used + length
             number = numbers[unsigned(base + step)] = slots[unsigned(slot), 2]
-            if length <= _RECENT_BYTES:
-                rest = high & 0xFFFFFF | length << 24
-                entry = _recent_entry(low, rest)
-                near[unsigned(entry)], near[unsigned(entry + 1)] = low, number << 32 | rest
+            if length <= RECENT_BYTES:
+                remember(recent, low, high, length, number)
     return len(chunks.offsets) - 1, size
-
-
-@inlined
-def _number_recent(near: np.ndarray, data: np.ndarray, offsets: np.ndarray, numbers: np.ndarray) -> int:
-    """Without a branch. Gives the count of the chunks that were not recent, and whose numbers are yet wrong."""
-    count, misses, end = len(offsets) - 1, 0, signed(offsets[0])
-    if offsets[count] + 16 > len(data):  # a wide load would pass the end
-        for step in range(count):
-            near[_MISSES + step] = step
-        return count
-    for step in range(count):
-        start, end = end, signed(offsets[unsigned(step + 1)])
-        length = min(end - start, _RECENT_BYTES + 1)  # no entry is this long
-        low = load_eight(data, start) & near[unsigned(_LOW_MASKS + length)]
-        rest = load_eight(data, start + 8) & near[unsigned(_HIGH_MASKS + length)] & 0xFFFFFF | length << 24
-        entry = _recent_entry(low, rest)
-        numbered = near[unsigned(entry + 1)]
-        numbers[unsigned(step)] = numbered >> 32
-        near[unsigned(_MISSES + misses)] = step
-        misses += (near[unsigned(entry)] ^ low) | (numbered & 0xFFFFFFFF ^ rest) != 0
-    return misses
-
-
-@inlined
-def _recent_entry(low: int, rest: int) -> int:
-    spread = (unsigned(low) + unsigned(rest)) * unsigned(0x9E3779B97F4A7C15)
-    return _RECENT + 2 * signed(spread >> unsigned(64 - _RECENT_BITS))
 
 
 @inlined

@@ -82,5 +82,10 @@ class Tally:
 
 @borrowing
 def _count(numbers: np.ndarray, counts: np.ndarray) -> None:
-    for index in range(len(numbers)):
+    whole = len(numbers) // 4 * 4
+    for index in range(0, whole, 4):  # four loads ahead of the stores, which the next load would wait for
+        first, second = numbers[unsigned(index)], numbers[unsigned(index + 1)]
+        for number in (first, second, numbers[unsigned(index + 2)], numbers[unsigned(index + 3)]):
+            counts[unsigned(number)] += 1
+    for index in range(whole, len(numbers)):
         counts[unsigned(numbers[index])] += 1
