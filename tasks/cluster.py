@@ -15,8 +15,8 @@ from prefect.settings import get_current_settings
 
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
+from tokenmill.tasks.bundles import bundles
 from tokenmill.tasks.executors import ThreadExecutor, Window
-from tokenmill.tasks.stages import Order
 from tokenmill.units import format_bytes
 from tokenmill.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES, Budget, machine_memory
 from tokenmill.workspace.files import explain_os_errors
@@ -54,7 +54,7 @@ class Cluster:
         missing = sorted(set(range(len(steps))) - set(stored))
         window = Window(self.runner, self.width, self.local.on_submit)
         try:
-            for index, record in window.complete((index, Order(workspace, steps[index])) for index in missing):
+            for index, record in window.complete(workspace, steps, bundles(steps, missing, self.budget.cores)):
                 done(index, record.model_copy(update={"remote": True}))
         except KilledWorker:
             raise TokenmillError(

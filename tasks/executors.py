@@ -7,6 +7,7 @@ from typing import Any
 
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
+from tokenmill.tasks.bundles import bundles
 from tokenmill.tasks.stages import Order, task_of
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import Step, Watch
@@ -32,7 +33,7 @@ class ThreadExecutor:
         window = Window(runner, 2 * workers, self.on_submit)  # one waits behind each, so that no thread idles
         patience = None
         try:
-            for index, record in window.complete(enumerate(Order(workspace, step, watch) for step in steps)):
+            for index, record in window.complete(workspace, steps, bundles(steps, range(len(steps)), workers), watch):
                 done(index, record)
         except BaseException as error:
             watch.stop.set()
@@ -47,21 +48,25 @@ class Window:
     """Keeps at most `width` tasks submitted, so that a failure leaves few to stop."""
 
     def __init__(self, runner: TaskRunner[Any], width: int, on_submit: Callable[[], None]) -> None:
-        self.running: dict[Any, int] = {}  # the runner's own futures, each with the position of its step
+        self.running: dict[Any, list[int]] = {}  # the runner's own futures, each with the positions of its steps
         self._runner, self._width, self._on_submit = runner, width, on_submit
         self._finished: SimpleQueue[Any] = SimpleQueue()
 
-    def complete(self, orders: Iterable[tuple[int, Order]]) -> Iterator[tuple[int, Record]]:
-        for index, order in orders:
-            future = self._runner.submit(task_of(order.step.stage), {"order": order}).wrapped_future
-            self.running[future] = index
+    def complete(
+        self, workspace: Workspace, steps: Sequence[Step], bundled: Iterable[list[int]], watch: Watch | None = None
+    ) -> Iterator[tuple[int, Record]]:
+        """A task for each bundle of positions."""
+        for bundle in bundled:
+            order = Order(workspace, [steps[position] for position in bundle], watch)
+            future = self._runner.submit(task_of(order.steps[0].stage), {"order": order}).wrapped_future
+            self.running[future] = bundle
             self._on_submit()
             future.add_done_callback(self._finished.put)
             if len(self.running) >= self._width:
-                yield self._next_finished()
+                yield from self._next_finished()
         while self.running:
-            yield self._next_finished()
+            yield from self._next_finished()
 
-    def _next_finished(self) -> tuple[int, Record]:
+    def _next_finished(self) -> Iterator[tuple[int, Record]]:
         future = self._finished.get()
-        return self.running.pop(future), future.result().result(_sync=True)
+        return zip(self.running.pop(future), future.result().result(_sync=True).records, strict=True)

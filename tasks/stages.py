@@ -1,4 +1,4 @@
-"""The task of each stage. All do the same: have the workspace complete one step, and say how it went."""
+"""The task of each stage. All do the same: have the workspace complete its steps, and say how they went."""
 
 from functools import cache
 from typing import Any
@@ -10,7 +10,7 @@ from prefect.states import Cancelled as CancelledState
 from prefect.states import Completed, Failed
 
 from tokenmill.errors import TokenmillError
-from tokenmill.reports.wording import printable
+from tokenmill.reports.wording import counted, printable
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import Cancelled, Step, Watch
 from tokenmill.workspace.store import Workspace
@@ -29,35 +29,44 @@ _DESCRIPTIONS = {
 class Order:
     """A task's one parameter. It is a plain class, since Prefect walks through and copies any that it knows."""
 
-    def __init__(self, workspace: Workspace, step: Step, watch: Watch | None = None) -> None:
-        self.workspace, self.step, self.watch = workspace, step, watch
+    def __init__(self, workspace: Workspace, steps: list[Step], watch: Watch | None = None) -> None:
+        self.workspace, self.steps, self.watch = workspace, steps, watch
 
     @property
     def name(self) -> str:
-        stage, label = self.step.stage, printable(self.step.label)
+        stage, label = self.steps[0].stage, printable(self.steps[0].label)
         if len(label) > _LONGEST_NAME:
             label = f"…{label[-_LONGEST_NAME:]}"
-        return label if label.startswith(f"{stage} ") else f"{stage} {label}"
+        others = f" and {counted(len(self.steps) - 1, 'other')}" if len(self.steps) > 1 else ""
+        return (label if label.startswith(f"{stage} ") else f"{stage} {label}") + others
 
 
-def complete_step(order: Order) -> State:
+class Done:
+    """A task's result. Prefect would walk through a list, too."""
+
+    def __init__(self, records: list[Record]) -> None:
+        self.records = records
+
+
+def complete_steps(order: Order) -> State:
     try:
-        record = order.workspace.complete(order.step, order.watch)
+        records = [order.workspace.complete(step, order.watch) for step in order.steps]
     except Cancelled:
         return CancelledState(message="The run was stopped.")
     except TokenmillError as error:  # raised, it would be logged with its causes, which may quote a signed URL
         return Failed(message=str(error), data=TokenmillError(str(error)))
     logger = get_run_logger()
-    logger.info("%s", _summary(record))
-    for warning in record.warnings:
+    lines = [f"{printable(record.label)}: {_summary(record)}" for record in records]
+    logger.info("%s", "\n".join(lines) if len(records) > 1 else _summary(records[0]))
+    for warning in dict.fromkeys(warning for record in records for warning in record.warnings):
         logger.warning("%s", warning)
-    return Completed(name="Cached" if record.cached else "Completed", data=record)
+    return Completed(name="Cached" if all(record.cached for record in records) else "Completed", data=Done(records))
 
 
 @cache
 def task_of(stage: str) -> Task[Any, State]:
     return Task(
-        complete_step,
+        complete_steps,
         name=stage,
         description=_DESCRIPTIONS.get(stage),
         task_run_name="{order.name}",

@@ -232,3 +232,23 @@ def test_a_first_run_compiles_in_two_processes_which_end_together(server, corpus
         [compiler] = eventually(process.children)
         process.kill()
         eventually(lambda: is_gone(compiler))
+
+
+def test_shards_that_share_a_task_are_cached_one_by_one(server, forked, out, tmp_path):
+    (corpus := tmp_path / "corpus").mkdir()
+    for number in range(8):  # of equal size, so that three fit a task
+        (corpus / f"{number}.jsonl").write_text(json.dumps({"text": f"shard {number} ".ljust(987, ".")}) + "\n")
+    words = ["select", corpus, "--workers", 1, "--out", out]
+
+    def tasks_of_a_run():
+        run = server.run_of(forked.call(f"{VICTIMS}:command_with_bundles", 3000, *words, cwd=tmp_path))
+        return {task["name"].replace(f"{corpus}/", ""): task["state_name"] for task in server.finished_tasks(run, 5)}
+
+    first, second = "select 0.jsonl and 2 others", "select 3.jsonl and 1 other"
+    names = [first, second, "select 5.jsonl", "select 6.jsonl", "select 7.jsonl"]
+    assert tasks_of_a_run() == dict.fromkeys(names, "Completed")
+    (corpus / "1.jsonl").write_text((corpus / "1.jsonl").read_text().replace("shard", "SHARD"))
+    assert tasks_of_a_run() == dict.fromkeys(names, "Cached") | {first: "Completed"}
+    assert (work_done(out), task_count(out)) == ({"select": 1}, 8)
+    texts = [text for path in sorted(out.glob("*.parquet")) for text in pq.read_table(path)["text"].to_pylist()]
+    assert [text[:7] for text in texts] == ["shard 0", "SHARD 1", *(f"shard {number}" for number in range(2, 8))]

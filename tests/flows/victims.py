@@ -51,6 +51,11 @@ def commands_at_once(first, second):
     return main(second) or os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
+def command_with_bundles(size, *words):
+    with patch("tokenmill.tasks.bundles.BUNDLE_BYTES", size):
+        return main([str(word) for word in words])
+
+
 def select_in_a_flow(url, settings):
     from prefect import flow
 

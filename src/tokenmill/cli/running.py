@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 _CLIENT_DEFAULTS = {
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # the terminal is ours; the logs still go to the server
-    "PREFECT_LOGGING_TO_API_BATCH_INTERVAL": "0.5",
 }
 # How long to wait for a server that records nothing new.
 _PATIENCE_SECONDS = 30
