@@ -8,7 +8,7 @@ import pytest
 
 from tests.workspace.steps import doing, write, writing
 from tokenmill.errors import TokenmillError
-from tokenmill.workspace.steps import Cancelled, Watch
+from tokenmill.workspace.steps import Cancelled, Step, Watch
 from tokenmill.workspace.store import Workspace
 
 
@@ -110,3 +110,15 @@ def test_a_fault_that_only_quotes_a_full_disk_is_not_taken_for_one(space):
 
     with pytest.raises(TokenmillError, match="^Line 3"):
         space.complete(doing(work))
+
+
+def test_a_file_that_is_hashed_as_it_is_written_passes_verification(tmp_path):
+    def work(task):
+        for pieces in ([b"abandoned"], [b"small", bytes(100_000), memoryview(b"end")]):
+            with task.create("large") as file:
+                file.writelines(pieces)
+        return {}
+
+    step = Step("count", "shard", "key", work)
+    assert Workspace.open(tmp_path).complete(step).files["large"].size == 100_008
+    assert Workspace.open(tmp_path, verify=True).load(step)

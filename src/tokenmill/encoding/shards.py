@@ -75,7 +75,7 @@ class ShardEncoder:
             totals["tokens"] += len(ids)
             totals["special_tokens_in_text"] += special_tokens
 
-        with pa.OSFile(str(task.folder / TOKENS_NAME), "wb") as file, pa.ipc.new_stream(file, schema) as stream:
+        with task.create(TOKENS_NAME) as file, pa.ipc.new_stream(file, schema) as stream:
             for_each_batch(reader, task, write)
         return totals | {"tally": reader.tally}, strings_of_texts(sample)
 

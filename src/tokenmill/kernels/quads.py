@@ -36,8 +36,8 @@ class Quads:
         """The 16 bytes, or `items` items, at each index: a vector of their first int32, one of their second, ..."""
         quads = [self._builder.load(self._pointer(array, index, 0, items, _QUAD), align=1) for index in indexes]
         rows = [self._builder.shuffle_vector(quads[row], quads[row + 4], _VECTOR([*range(LANES)])) for row in range(4)]
-        pairs = [self._mixed(*rows[row : row + 2], picks) for picks in ((0, 8, 1, 9), (2, 10, 3, 11)) for row in (0, 2)]
-        return [self._mixed(*pairs[row : row + 2], picks) for row in (0, 2) for picks in ((0, 1, 8, 9), (2, 3, 10, 11))]
+        pairs = [self._mixed(rows, row, picks) for picks in ((0, 8, 1, 9), (2, 10, 3, 11)) for row in (0, 2)]
+        return [self._mixed(pairs, row, picks) for row in (0, 2) for picks in ((0, 1, 8, 9), (2, 3, 10, 11))]
 
     def lowest_bits(self, values: Any, bits: Any) -> Any:
         """Of each value, with zeros for the others. A count of bits may be below 0 or above 32."""
@@ -49,9 +49,9 @@ class Quads:
     def bits(self, flags: Any) -> Any:
         return self._builder.zext(self._builder.bitcast(flags, ir.IntType(LANES)), _INT64)
 
-    def _mixed(self, left: Any, right: Any, picks: tuple[int, ...]) -> Any:
-        """The same picks from each half, which is one instruction."""
-        return self._builder.shuffle_vector(left, right, _VECTOR([*picks, *(pick + 4 for pick in picks)]))
+    def _mixed(self, rows: list[Any], row: int, picks: tuple[int, ...]) -> Any:
+        """Of a row and the next, the same picks from each half, which is one instruction."""
+        return self._builder.shuffle_vector(rows[row], rows[row + 1], _VECTOR([*picks, *(pick + 4 for pick in picks)]))
 
     def _pointer(self, array: int, index: Any, shift: int, items: int, kind: Any) -> Any:
         index = self._builder.add(index, _INT64(shift))

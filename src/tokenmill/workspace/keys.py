@@ -1,5 +1,6 @@
 """Content keys: equal inputs and settings give an equal key."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -21,3 +22,15 @@ def hash_file(path: Path) -> str:
         while size := file.readinto(block):
             digest.update(block[:size])
     return digest.hexdigest()
+
+
+class HashedFile(io.BufferedWriter):
+    """A new file that is written from start to end. Its `digest` is that of `hash_file`, without reading it again."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self.digest = xxhash.xxh3_128()
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        return super().write(data)

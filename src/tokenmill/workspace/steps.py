@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tokenmill.workspace.keys import HashedFile
 from tokenmill.workspace.records import TaskTiming
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class Task:
     def __init__(self, folder: Path, watch: Watch | None = None) -> None:
         self.folder = folder
         self.warnings: list[str] = []
+        self.hashes: dict[Path, str] = {}  # of the files from `create`
         self.timing = TaskTiming(started=time.time(), worker=f"{os.getpid()}/{threading.current_thread().name}")
         self._watch = watch or Watch()
 
@@ -47,6 +49,13 @@ class Task:
         """Stored with the result, so that a cached rerun repeats it."""
         if message not in self.warnings:
             self.warnings.append(message)
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[HashedFile]:
+        """For a large file of the result, which is hashed as it is written. Do not change it afterwards."""
+        with HashedFile(self.folder / name) as file:
+            yield file
+        self.hashes[self.folder / name] = file.digest.hexdigest()
 
     @contextmanager
     def reading(self) -> Iterator[None]:

@@ -114,7 +114,7 @@ def _perform(step: Step, task: Task) -> Record:
     facts = step.work(task)
     with task.writing():
         paths = sorted(path for path in task.folder.rglob("*") if path.is_file())
-        files = {path.relative_to(task.folder).as_posix(): _describe(path) for path in paths}
+        files = {path.relative_to(task.folder).as_posix(): _describe(path, task) for path in paths}
     task.timing.wall_seconds = time.perf_counter() - wall_start
     task.timing.cpu_seconds = time.thread_time() - cpu_start
     task.timing.queued_seconds = _queued_seconds() - queued_start
@@ -129,6 +129,6 @@ def _queued_seconds() -> float:
         return 0
 
 
-def _describe(path: Path) -> StoredFile:
+def _describe(path: Path, task: Task) -> StoredFile:
     stat = path.stat()
-    return StoredFile(size=stat.st_size, hash=hash_file(path), mtime_ns=stat.st_mtime_ns)
+    return StoredFile(size=stat.st_size, hash=task.hashes.get(path) or hash_file(path), mtime_ns=stat.st_mtime_ns)
