@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
-# On all cores, where pip uses one. Some packages ship files that are not meant to compile.
-BYTECODE := $(BIN)/python -m compileall -qq -j 0 .venv/lib || true
+# Python compiles the modules that are used, once. That is a fraction of what pip would compile.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint bench-install clean-kernels kernels bounds
 
@@ -39,12 +39,10 @@ $(BIN)/pip:
 .venv/run.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing tokenmill and its dependencies into .venv. This takes a minute or two, once."
 	$(INSTALL) --editable .
-	@$(BYTECODE)
 	touch $@
 
 .venv/test.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing what the tests need into .venv. This takes a few minutes, once."
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable '.[test]'
-	@$(BYTECODE)
 	touch .venv/run.installed $@
