@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenmill.corpus.folders import local_file
 from tokenmill.corpus.reading import ShardReader, settle_rows
 from tokenmill.corpus.records import Corpus, SourceFile
 from tokenmill.corpus.selection import select_documents
@@ -50,7 +51,7 @@ class Selected:
 
 def select(*paths, workers=1, **settings):
     run = Run(Workspace.open(), plan_budget(None, workers))
-    files = [SourceFile(path, str(path), path.stat().st_size, 0) for path in paths]
+    files = [SourceFile(path, str(path), path.stat().st_size, 0, stamp=local_file(str(path)).stamp) for path in paths]
     return Selected(run, select_documents(run, make_job(settings), files))
 
 

@@ -92,7 +92,7 @@ def test_an_edit_behind_the_old_size_and_time_is_seen(tmp_path, remembered, coun
 
 def test_an_unchanged_file_is_not_read_again(paths, remembered, monkeypatch):
     first = select(*paths)
-    monkeypatch.delattr(fingerprints, "read_small")
+    monkeypatch.delattr(fingerprints, "read_ahead")
     assert keys(select(*paths)) == keys(first)
 
 

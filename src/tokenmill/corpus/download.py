@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from tokenmill.corpus.secrets import expand_references, guard_client_logs, is_ur
 from tokenmill.corpus.spool import spool
 from tokenmill.corpus.transfer import fetch_files
 from tokenmill.errors import TokenmillError
+from tokenmill.garbage import no_collections
 from tokenmill.job import Job
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
@@ -37,12 +38,15 @@ def download(run: Run, job: Job, sources: list[Any], hub_token: str | None = Non
         for position, source in enumerate(sources):
             if position not in found:
                 result.append(_stored(spool(run, job, source, names[position]), names[position], position))
-            for file in found.get(position, ()):
-                if isinstance(file, RemoteFile):
-                    result.append(_stored(next(records), file.name, position))
-                else:
-                    result.append(SourceFile(Path(file.path).absolute(), file.path, file.size, position))
+            with no_collections():
+                result += [_source_file(file, records, position) for file in found.get(position, ())]
         return result
+
+
+def _source_file(file: LocalFile | RemoteFile, fetched: Iterator[Record], position: int) -> SourceFile:
+    if isinstance(file, RemoteFile):
+        return _stored(next(fetched), file.name, position)
+    return SourceFile(Path(file.path).absolute(), file.path, file.size, position, stamp=file.stamp)
 
 
 def _name(source: Any, position: int) -> str:

@@ -12,6 +12,7 @@ import xxhash
 
 from tokenmill.corpus.readers.inputs import explain_damage
 from tokenmill.corpus.records import SourceFile
+from tokenmill.corpus.small_files import read_ahead, read_small
 from tokenmill.units import KB, MB
 from tokenmill.workspace.files import explain_os_errors, write_atomically
 from tokenmill.workspace.keys import make_key
@@ -43,7 +44,7 @@ class Hasher:
 
     def small_files(self, files: Sequence[SourceFile]) -> str:
         """One hash for the files' contents, in order."""
-        return self._remembered(files, (), lambda: [f.hash or xxhash.xxh3_128_hexdigest(read_small(f)) for f in files])
+        return self._remembered(files, (), partial(_hash_small, files))
 
     def _remembered(self, files: Sequence[SourceFile], spans: Sequence[Span], digests: Callable[[], list[str]]) -> str:
         stats = [_identity(file) for file in files]
@@ -60,20 +61,11 @@ class Hasher:
         return digest
 
 
-def read_small(file: SourceFile) -> bytes:
-    """With as few system calls as can be: each hands the interpreter to another thread."""
-    try:
-        descriptor = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        try:
-            content = os.read(descriptor, file.size + 1)
-            while len(content) != file.size and (more := os.read(descriptor, 1 << 20)):
-                content += more
-            return content
-        finally:
-            os.close(descriptor)
-    except OSError:
-        with explain_damage(file.name):
-            raise
+def _hash_small(files: Sequence[SourceFile]) -> list[str]:
+    return [
+        file.hash or xxhash.xxh3_128_hexdigest(content or read_small(file))
+        for file, content in zip(files, read_ahead(files), strict=True)
+    ]
 
 
 def _hash_span(file: SourceFile, span: Span) -> str:
@@ -91,9 +83,5 @@ def _hash_span(file: SourceFile, span: Span) -> str:
 def _identity(file: SourceFile) -> tuple[int, str, int, int, int]:
     if file.hash:
         return 0, file.hash, 0, 0, 0
-    try:
-        stat = os.stat(file.path)
-    except OSError:
-        with explain_damage(file.name):
-            raise
-    return stat.st_ctime_ns, str(file.path), stat.st_size, stat.st_mtime_ns, stat.st_ino
+    assert file.stamp, "a file has a hash or a stamp"
+    return file.stamp.changed_ns, str(file.path), file.size, file.stamp.modified_ns, file.stamp.inode

@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.corpus.formats import known_format
+from tokenmill.corpus.records import Stamp
 from tokenmill.errors import TokenmillError
+from tokenmill.garbage import no_collections
 from tokenmill.job import Job
 from tokenmill.workspace.publish import OWN_FOLDER, published
 from tokenmill.workspace.run import Run
 
 _NAMES_SHOWN = 3
+_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX(/|\Z))")
 # What lies beside the data in a folder from the Hub or from Spark.
 _DESCRIPTIONS = re.compile(r"(readme|licen[cs]e)(\.md|\.txt|\.rst)?|dataset_infos?\.json|_success", re.I)
 
@@ -23,6 +26,12 @@ _DESCRIPTIONS = re.compile(r"(readme|licen[cs]e)(\.md|\.txt|\.rst)?|dataset_info
 class LocalFile(NamedTuple):
     path: str
     size: int
+    stamp: Stamp
+
+
+def local_file(path: str) -> LocalFile:
+    stat = os.stat(path)
+    return LocalFile(path, stat.st_size, Stamp(stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino))
 
 
 def is_glob(source: str) -> bool:
@@ -30,7 +39,7 @@ def is_glob(source: str) -> bool:
 
 
 def is_hidden(relative_path: str) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in relative_path.split("/"))
+    return _HIDDEN.search(relative_path) is not None
 
 
 def local_files(run: Run, job: Job, source: str) -> list[LocalFile]:
@@ -38,9 +47,10 @@ def local_files(run: Run, job: Job, source: str) -> list[LocalFile]:
     path = source if os.path.lexists(source) else os.path.expanduser(source)
     try:
         if os.path.isfile(path):
-            return [LocalFile(path, os.path.getsize(path))]
+            return [local_file(path)]
         if os.path.isdir(path):
-            found = list(_walk(run, job, path, set(), ()))
+            with no_collections():
+                found = list(_walk(run, job, path, set(), ()))
         elif os.path.exists(path):
             raise TokenmillError(f"{source} is a pipe or a device, which cannot be read twice. Save it to a file.")
         else:
@@ -132,7 +142,7 @@ def _walk(run: Run, job: Job, folder: str, own: set[str], ancestors: tuple[str, 
         if entry.is_dir():
             yield from _walk(run, job, entry.path, own, (*ancestors, real))
         elif entry.is_file() or (entry.is_symlink() and known_format(name)):  # a broken link to data is an error
-            yield LocalFile(entry.path, entry.stat().st_size)
+            yield local_file(entry.path)
 
 
 def _saved_dataset(run: Run, job: Job, folder: str) -> Iterator[LocalFile]:
@@ -144,7 +154,7 @@ def _saved_dataset(run: Run, job: Job, folder: str) -> Iterator[LocalFile]:
     except (ValueError, KeyError, TypeError):
         raise TokenmillError(f"The index of the data set in {folder} is damaged. Save it again.") from None
     for name in names:
-        yield LocalFile(path := os.path.join(folder, name), os.path.getsize(path))
+        yield local_file(os.path.join(folder, name))
 
 
 def chosen_split(run: Run, job: Job, name: str, splits: list[str]) -> str:
@@ -182,4 +192,4 @@ def _matched_files(run: Run, job: Job, start: Path, matches: list[str]) -> Itera
             walked = (match + os.sep,)  # ** matches a folder, and then its files too
             yield from _walk(run, job, match, own, () if Path(match) == start else ("",))
         else:
-            yield LocalFile(match, os.path.getsize(match))
+            yield local_file(match)

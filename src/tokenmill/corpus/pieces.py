@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tokenmill.corpus.fingerprints import read_small
 from tokenmill.corpus.formats import ARCHIVES, COLUMNAR, Format, format_of, signature
 from tokenmill.corpus.readers import columnar, csv_files, json_files, text
 from tokenmill.corpus.readers.decoding import as_utf8
 from tokenmill.corpus.readers.inputs import Input, Layout, Observer, identify
 from tokenmill.corpus.records import SourceFile
+from tokenmill.corpus.small_files import SMALL_FILE_BYTES, read_small
 from tokenmill.corpus.strings import is_utf8
 from tokenmill.job import SelectSettings
-from tokenmill.units import MB
 
 # Each has `layout_of` and `chunks`. Those that can be cut by bytes have `next_row`, and
 # those whose files declare no types have `survey` and `with_types`.
@@ -26,7 +25,6 @@ READERS: dict[str, Any] = {
     "tsv": csv_files,
     "text": text,
 }
-SMALL_FILE_BYTES = 1 * MB
 _TEXT = Format("text")
 
 
@@ -38,24 +36,27 @@ class Piece:
     layout: Layout | None = None  # settled once for all the ranges of a file
 
 
-def open_piece(piece: Piece, settings: SelectSettings, observer: Observer, position: int = 0) -> Input:
+def open_piece(
+    piece: Piece, settings: SelectSettings, observer: Observer, position: int = 0, content: bytes | None = None
+) -> Input:
+    """`content` is the file's, if that has been read ahead."""
     file = piece.file
     input = Input(file.name, partial(open, file.path, "rb"), settings, observer, path=file.path, piece=position)
     format = format_of(file.path.name, settings.format)
     if file.size < SMALL_FILE_BYTES:
-        input.content = read_small(file)
+        input.content = content or read_small(file)
         input.open = partial(io.BytesIO, input.content)
     input = identify(input, format)
     input.start, input.end = piece.start, piece.end
     return input
 
 
-def plain_text(piece: Piece, settings: SelectSettings) -> bytes | None:
+def plain_text(piece: Piece, settings: SelectSettings, content: bytes | None) -> bytes | None:
     """The content of a small text file in which there is nothing to decompress, decode or report."""
     file = piece.file
     if file.size >= SMALL_FILE_BYTES or settings.encoding or format_of(file.path.name, settings.format) != _TEXT:
         return None
-    content = read_small(file)
+    content = content or read_small(file)
     is_plain = content and 0 not in content and not content.startswith(codecs.BOM_UTF8) and not signature(content)
     return content if is_plain and is_utf8(content) else None
 

@@ -11,12 +11,13 @@ import xxhash
 from tokenmill.corpus.columns import choose_typed
 from tokenmill.corpus.fingerprints import Hasher
 from tokenmill.corpus.formats import format_of
-from tokenmill.corpus.pieces import READERS, SMALL_FILE_BYTES, Piece, decoded, open_piece
+from tokenmill.corpus.pieces import READERS, Piece, decoded, open_piece
 from tokenmill.corpus.readers import parquet
 from tokenmill.corpus.readers.archives import zip_members
 from tokenmill.corpus.readers.inputs import Input, Observer, explain_damage
 from tokenmill.corpus.records import Part, Shard, SourceFile
 from tokenmill.corpus.schemas import plain
+from tokenmill.corpus.small_files import SMALL_FILE_BYTES
 from tokenmill.corpus.strings import BATCH_BYTES
 from tokenmill.corpus.writing import MOST_SHARD_ROWS
 from tokenmill.job import SelectSettings

@@ -2,8 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
+
+
+class Stamp(NamedTuple):
+    """Beside its size, what shows that a local file is not as it was."""
+
+    changed_ns: int
+    modified_ns: int
+    inode: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +22,7 @@ class SourceFile:
     size: int
     source: int  # the position of its source in the job
     hash: str | None = None  # known for downloads; other files are hashed when they are selected
+    stamp: Stamp | None = None  # of those others, when they were listed
 
 
 @dataclass(frozen=True)

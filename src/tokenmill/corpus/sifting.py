@@ -17,6 +17,7 @@ from tokenmill.corpus.readers.archives import data_files
 from tokenmill.corpus.readers.columnar import rows_before
 from tokenmill.corpus.readers.inputs import Chunk, Input, Layout, Observer
 from tokenmill.corpus.readers.lines import lines_before, whole
+from tokenmill.corpus.small_files import read_ahead
 from tokenmill.corpus.strings import BATCH_BYTES
 from tokenmill.corpus.writing import ShardWriter
 from tokenmill.errors import TokenmillError
@@ -127,13 +128,14 @@ def _reuse_freed_memory() -> None:
 def _chunks(unit: Unit, settings: SelectSettings, ledger: Ledger, facts: dict[str, Any]) -> Iterator[Chunk]:
     last_layout = None
     last_text = None
-    for position, piece in enumerate(unit.pieces):
+    contents = read_ahead([piece.file for piece in unit.pieces])
+    for position, (piece, ahead) in enumerate(zip(unit.pieces, contents, strict=True)):
         # Of many small text files, only the first and the unusual ones take the long way.
-        if last_text and (content := plain_text(piece, settings)):
+        if last_text and (content := plain_text(piece, settings, ahead)):
             ledger.advanced(len(content))
             yield text.chunk_of(*last_text, content)
             continue
-        opened = open_piece(piece, settings, ledger, position)
+        opened = open_piece(piece, settings, ledger, position, ahead)
         for input in map(decoded, data_files(opened, ledger.task.folder)):
             if (layout := _layout(piece, input)) is None:
                 continue
