@@ -1,14 +1,20 @@
-"""For intrinsics that work on eight int32 at once, and fetch them as eight records of four."""
+"""Instructions for eight int32 at once, and for fetching them as eight records of four."""
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
 from tokenmill.kernels.intrinsics import address_of
+from tokenmill.kernels.vectors import has_avx2
 
 LANES = 8
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 _VECTOR, _QUAD = ir.VectorType(_INT32, LANES), ir.VectorType(_INT32, 4)
+# For each byte: eight int32 that begin with the places of its set bits.
+PICKS = np.array([sorted(range(LANES), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.int32).ravel()
 
 
 def each(value: int) -> Any:
@@ -46,6 +52,18 @@ class Quads:
         dropped = builder.select(builder.icmp_unsigned("<", bits, each(32)), builder.shl(each(-1), bits), each(0))
         return builder.and_(values, builder.not_(dropped))
 
+    def permuted(self, values: Any, places: Any) -> Any:
+        builder = self._builder
+        if has_avx2(self._context):
+            kind = ir.FunctionType(_VECTOR, [_VECTOR, _VECTOR])
+            permute = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.permd")
+            return builder.call(permute, [values, places])
+        picked = _VECTOR(None)
+        for lane in map(_INT32, range(LANES)):
+            value = builder.extract_element(values, builder.extract_element(places, lane))
+            picked = builder.insert_element(picked, value, lane)
+        return picked
+
     def bits(self, flags: Any) -> Any:
         return self._builder.zext(self._builder.bitcast(flags, ir.IntType(LANES)), _INT64)
 
@@ -57,3 +75,17 @@ class Quads:
         index = self._builder.add(index, _INT64(shift))
         address = address_of(self._context, self._builder, self._types[array], self._arguments[array], index, items)
         return self._builder.bitcast(address, kind.as_pointer())
+
+
+@intrinsic
+def store_chosen(
+    typing_context: Any, picks: Any, chosen: Any, values: Any, index: Any, out: Any, out_index: Any
+) -> Any:
+    """Write those of eight values that have their bit in the byte `chosen`, and junk up to eight. `picks` is PICKS."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        quads = Quads(context, builder, signature, arguments)
+        places = quads.load(0, builder.mul(arguments[1], _INT64(LANES)))
+        quads.store(quads.permuted(quads.load(2, arguments[3]), places), 4, arguments[5])
+
+    return types.void(picks, types.uint64, values, types.int64, out, types.int64), generate

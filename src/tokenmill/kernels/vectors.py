@@ -31,7 +31,7 @@ class _Vectors:
     def look_up(self, table: Any, indexes: Any) -> Any:
         """`table` has 16 bytes, and each index is below 16."""
         builder = self._builder
-        if "+avx2" in self._context.codegen().magic_tuple()[2].split(","):
+        if has_avx2(self._context):
             twice = builder.shuffle_vector(table, table, ir.VectorType(_INT32, LANES)([*range(TABLE_SIZE)] * 2))
             kind = ir.FunctionType(_BYTES, [_BYTES, _BYTES])
             shuffle = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.pshuf.b")
@@ -44,6 +44,10 @@ class _Vectors:
 
     def bits(self, flags: Any) -> Any:
         return self._builder.zext(self._builder.bitcast(flags, _INT32), _INT64)
+
+
+def has_avx2(context: Any) -> bool:
+    return "+avx2" in context.codegen().magic_tuple()[2].split(",")
 
 
 def _each(value: int) -> Any:

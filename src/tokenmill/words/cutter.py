@@ -13,11 +13,12 @@ import numpy as np
 
 from tokenmill.kernels.intrinsics import count_bits, lowest_bit
 from tokenmill.kernels.jit import borrowing, inlined
+from tokenmill.kernels.quads import PICKS, store_chosen
 from tokenmill.kernels.strings import Strings, decode, signed, unsigned
 from tokenmill.kernels.vectors import LANES, TABLE_SIZE, match_windows, store_range, translate_ascii
 from tokenmill.words.characters import EDGE, Characters
 
-BLOCK_CHUNKS = 1 << 19  # a few milliseconds of work: the Python between two blocks then costs nothing
+BLOCK_CHUNKS = 5 << 18  # most batches whole: between two kernels, a worker may wait for the interpreter
 _TILE = 1024
 _TILE_ROOM = _TILE + 256  # vectors read and write past the end
 _CARRIED = 3  # the classes that one tile leaves to the next
@@ -145,13 +146,10 @@ def _cut_by_terms(terms: np.ndarray, tile: _Tile, windows: int, ends: np.ndarray
             high |= match_windows(terms, group, tile.classes, first + LANES)
         cuts = unsigned(low) | unsigned(high) << unsigned(LANES)
         cuts &= ~unsigned(0) >> unsigned(max(0, first + 2 * LANES - windows))
-        stop = count + count_bits(cuts)
-        while count < stop:
-            for step in range(12):  # a fixed number, of which the last may be junk, spares a branch for each cut
-                ends[unsigned(count + step)] = tile.places[unsigned(first + 2 + lowest_bit(cuts))]
-                cuts &= cuts - unsigned(1)
-            count += 12
-        count = stop
+        for step in range(0, 2 * LANES, 8):
+            chosen = cuts >> unsigned(step) & unsigned(0xFF)
+            store_chosen(PICKS, chosen, tile.places, first + step + 2, ends, count)
+            count += count_bits(chosen)
     return count
 
 
