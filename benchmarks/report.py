@@ -65,7 +65,10 @@ def _suite(suite: str, all_rows: list[Row]) -> str:
         return _compression(contests)
     parts = [_comparison(contests)]
     if suite == "workers":
-        parts += [_stages(*contest[:3]) for contest in contests if all(map(median, contest[:3]))]
+        for contest in contests:
+            parts += [_stages(*contest[:3])] if all(map(median, contest[:3])) else []
+            if gain := _ratio(contest[4], contest[3]):
+                parts.append(f"For comparison, the bare read is {gain} as fast on two cores as on one.")
     if ratio := _ratio(rows.get(("wide", "train", "tokenmill")), rows.get(("prose", "train", "tokenmill"))):
         parts.append(f"`wide` takes {ratio} the time of `prose`.")
     if suite == "scale":
@@ -160,8 +163,8 @@ def _figures(row: Row, reference: Row | None) -> list[str]:
         notes.append(f"word table whole, {first['words']:,} words")
     if row["suite"] == "presets" and "tier" in first:
         notes.append(f"tier {first['tier']}")
-    is_limit = row["tool"] == "bare read"
-    if is_limit and reference is not row and (ratio := _ratio(reference, row)):
+    is_limit = row["tool"].startswith("bare read")
+    if row["tool"] == "bare read" and reference is not row and (ratio := _ratio(reference, row)):
         notes.append(f"the first tool takes {ratio} as long")
     return [
         _number(seconds),

@@ -1,7 +1,7 @@
 """What is compared with what. In each contest the first entry is the one that the others are held against."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.tools import VOCAB_SIZE
@@ -128,7 +128,8 @@ def _workers(corpus: str) -> Iterator[Contest]:
         Entry(tool, "function", {"name": "run", "workers": workers} | _GPT2, cores=cores)
         for tool, workers, cores in (("2 workers", 2, 2), ("1 worker", 1, 2), ("1 core", 1, 1))
     ]
-    yield Contest(corpus, "run", "ids", [*entries, _BARE_READ], disk_share=2)
+    limits = [_BARE_READ, replace(_BARE_READ, tool="bare read, 1 core", cores=1)]
+    yield Contest(corpus, "run", "ids", [*entries, *limits], disk_share=2)
 
 
 def _scale(corpus: str) -> Iterator[Contest]:
@@ -160,7 +161,7 @@ SUITES: dict[str, tuple[Callable[[str], Iterator[Contest]], tuple[str, ...]]] = 
     "quality": (_quality, ("sample-prose", "sample-multilingual")),
     "memory": (_memory, ("code", "protein")),
     "select": (_select, ("code",)),
-    "workers": (_workers, ("code",)),
+    "workers": (_workers, ("code", "grown-12")),
     "scale": (_scale, ("grown-1.2", "grown-12", "grown-50")),
     "start": (_start, ("tiny-prose",)),
 }
