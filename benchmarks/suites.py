@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.tools import VOCAB_SIZE
 
 PRESETS = ("gpt2", "llama3", "o200k", "multilingual", "gemma", "bert", "t5")
-_REAL_CORPORA = ("prose", "multilingual", "code")
+REAL_CORPORA = ("prose", "multilingual", "code")
 _SIZE = {"vocab_size": VOCAB_SIZE}
 _GPT2 = {"like": "gpt2"} | _SIZE
 
@@ -156,7 +156,7 @@ def _start(corpus: str) -> Iterator[Contest]:
 # Each suite's contests on a corpus, and its default corpora.
 SUITES: dict[str, tuple[Callable[[str], Iterator[Contest]], tuple[str, ...]]] = {
     "train": (_train, ("prose", "wide", "multilingual", "code")),
-    "tokenize": (_tokenize, _REAL_CORPORA),
+    "tokenize": (_tokenize, REAL_CORPORA),
     "presets": (_presets, ("prose",)),
     "quality": (_quality, ("sample-prose", "sample-multilingual")),
     "memory": (_memory, ("code", "protein")),
