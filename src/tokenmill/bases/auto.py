@@ -14,6 +14,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from tokenmill.bases.backend import parse_backend
 from tokenmill.bases.settings import settings_of_object
 
 _PROBES = ("In 2024, it's 1234.56 km to the Café!", " two  spaces\n\n\tand a tab ", "ਪੰਜਾਬੀ 東京 ﬁx_camelCase(🦙)")
@@ -34,7 +35,7 @@ def describe_pretrained(name: str) -> dict[str, Any]:
 def unpadded_json(backend: Tokenizer) -> str:
     """Serialise with padding and truncation cleared. The caller's object stays as it is."""
     if backend.padding or backend.truncation:
-        backend = Tokenizer.from_str(backend.to_str())
+        backend = parse_backend(backend.to_str())
         backend.no_padding()
         backend.no_truncation()
     return backend.to_str()

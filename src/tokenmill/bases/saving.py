@@ -6,6 +6,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from tokenmill.bases.backend import restore_scores
 from tokenmill.bases.base import Base
 
 TOKENIZER_NAME = "tokenizer.json"
@@ -31,4 +32,6 @@ def to_transformers(base: Base) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, TOKENIZER_NAME)
         path.write_bytes(base.json.encode())
-        return PreTrainedTokenizerFast(tokenizer_file=str(path), **deepcopy(base.config))
+        tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path), **deepcopy(base.config))
+    restore_scores(tokenizer.backend_tokenizer, base.json)
+    return tokenizer

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from tokenmill.bases.backend import parse_backend
 from tokenmill.bases.base import Base
 from tokenmill.encoding.cache import IdCache, IdWriter, Markers
 from tokenmill.encoding.joins import unjoined
@@ -56,7 +57,7 @@ class SlowEncoder:
     def _tokenizer(self) -> Tokenizer:
         if self._base.loaded and not self._layout.special_as_text:
             return self._base.loaded
-        tokenizer = Tokenizer.from_str(self._base.json)
+        tokenizer = parse_backend(self._base.json)
         tokenizer.encode_special_tokens = self._layout.special_as_text
         return tokenizer
 

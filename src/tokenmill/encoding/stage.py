@@ -25,7 +25,7 @@ from tokenmill.workspace.steps import Step, Task
 
 __all__ = ["dataset_outputs", "tokenize_corpus", "warm_up"]
 
-ENCODING_VERSION = 1  # raise it when anything in this package changes a result
+ENCODING_VERSION = 2  # raise it when anything in this package changes a result
 
 
 @dataclass(frozen=True)

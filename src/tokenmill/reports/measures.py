@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenizers import Tokenizer
-
+from tokenmill.bases.backend import parse_backend
 from tokenmill.bases.base import Base
 from tokenmill.bases.byte_level import unspell_bytes
 from tokenmill.errors import TokenmillError
@@ -45,7 +44,7 @@ class _Tally:
 class Judge:
     def __init__(self, base: Base) -> None:
         self._base = base
-        self._tokenizer = Tokenizer.from_str(base.json)
+        self._tokenizer = parse_backend(base.json)
         self._vocab_size = self._tokenizer.get_vocab_size()
         self._added = set(self._tokenizer.get_added_tokens_decoder())
         self._unknown = self._tokenizer.token_to_id(base.unknown_token) if base.unknown_token else None

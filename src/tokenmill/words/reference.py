@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from tokenmill.bases.backend import parse_backend
 from tokenmill.bases.base import Base, dump_spec
 from tokenmill.bases.byte_level import BYTE_CHARACTERS
 from tokenmill.garbage import no_collections
@@ -62,7 +63,7 @@ def encode(tokenizer: Tokenizer, texts: Sequence[str], markers: bool = False) ->
 
 def build(pipeline: dict[str, Any], model: dict[str, Any]) -> Tokenizer:
     """`pipeline` holds the keys of a tokenizer.json that come before the model."""
-    return Tokenizer.from_str(dump_spec({"version": "1.0", "added_tokens": [], **pipeline, "model": model}))
+    return parse_backend(dump_spec({"version": "1.0", "added_tokens": [], **pipeline, "model": model}))
 
 
 class WordFinder:
