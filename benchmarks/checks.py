@@ -71,11 +71,15 @@ def _vocabulary(out: Path) -> dict[str, Any]:
 def _ids(out: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for path in sorted(out.glob("*.ids")):
         yield np.fromfile(path, np.uint16), np.fromfile(path.with_suffix(".lengths"), np.int64)
-    for path in split_files(out / "dataset", "train") if (out / "dataset").exists() else sorted(out.glob("*.arrow")):
+    streams = split_files(out / "dataset", "train") if (out / "dataset").exists() else sorted(out.glob("*.arrow"))
+    for column in id_columns(streams):
+        yield column.flatten().cast(pa.uint16()).to_numpy(), pc.list_value_length(column).to_numpy()
+
+
+def id_columns(streams: list[Path]) -> Iterator[pa.Array]:
+    for path in streams:
         with pa.memory_map(str(path)) as file:
-            for batch in pa.ipc.open_stream(file):
-                column = batch["input_ids"]
-                yield column.flatten().cast(pa.uint16()).to_numpy(), pc.list_value_length(column).to_numpy()
+            yield from (batch["input_ids"] for batch in pa.ipc.open_stream(file))
 
 
 def _texts(out: Path) -> Iterator[tuple[Any, np.ndarray]]:

@@ -8,23 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 from transformers import AutoTokenizer
 
 import tokenmill
-from benchmarks.suites import PRESETS, REAL_CORPORA
+from benchmarks.checks import id_columns
+from benchmarks.inputs import Corpora, Unavailable
+from benchmarks.suites import HUB_TOKENIZERS, PRESETS, REAL_CORPORA
 from tokenmill.encoding.store import split_files
-
-HUB_TOKENIZERS = (
-    "openai-community/gpt2",
-    "FacebookAI/roberta-base",
-    "google-bert/bert-base-cased",
-    "google-bert/bert-base-uncased",
-    "FacebookAI/xlm-roberta-base",
-    "google-t5/t5-small",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -33,15 +24,17 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--corpus", nargs="+", default=REAL_CORPORA, metavar="NAME")
     parser.add_argument("--tokenizers", nargs="+", default=[*PRESETS, *HUB_TOKENIZERS], metavar="NAME")
     options = parser.parse_args(arguments)
-    sources = [options.corpora / f"{corpus}.parquet" for corpus in options.corpus]
-    if missing := [source for source in sources if not source.exists()]:
-        raise SystemExit(f"There is no {missing[0]}. Make it with benchmarks/make_corpus.py.")
+    try:
+        sources = [Corpora(options.corpora).get(corpus) for corpus in options.corpus]
+    except Unavailable as reason:
+        raise SystemExit(f"{options.corpora}: {reason}.") from None
     return 0 if all([_is_exact(source, name) for source in sources for name in options.tokenizers]) else 1
 
 
 def differing_documents(source: Path, dataset: Path, tokenizer: Any) -> list[int]:
     """Their row numbers. A dataset with another number of rows raises ValueError."""
-    pairs = zip(_dataset_ids(dataset), _reference_ids(source, tokenizer), strict=True)
+    rows = (row.values.to_numpy().tolist() for column in id_columns(split_files(dataset, "train")) for row in column)
+    pairs = zip(rows, _reference_ids(source, tokenizer), strict=True)
     return [row for row, (ours, theirs) in enumerate(pairs) if ours != theirs]
 
 
@@ -56,7 +49,7 @@ def _is_exact(source: Path, name: str) -> bool:
         stages = json.loads((out / "report.json").read_bytes())["stages"]
         facts = next(stage["facts"] for stage in stages if stage["name"] == "tokenize")
         differing = differing_documents(source, out / "dataset", tokenizer)
-    # A shard that `tokenizers` redid is right, but hides a fault of the compiled path.
+    # A shard is redone when its self-check fails, which is a fault even if the ids end up equal.
     redone = facts["redone_shards"]
     first = f", first row {differing[0]}" if differing else ""
     print(
@@ -65,13 +58,6 @@ def _is_exact(source: Path, name: str) -> bool:
         flush=True,
     )
     return not (differing or redone)
-
-
-def _dataset_ids(dataset: Path) -> Iterator[list[int]]:
-    for path in split_files(dataset, "train"):
-        with pa.memory_map(str(path)) as file:
-            for batch in pa.ipc.open_stream(file):
-                yield from (row.values.to_numpy().tolist() for row in batch["input_ids"])
 
 
 def _reference_ids(source: Path, tokenizer: Any) -> Iterator[list[int]]:

@@ -7,6 +7,15 @@ from typing import Any
 from benchmarks.tools import VOCAB_SIZE
 
 PRESETS = ("gpt2", "llama3", "o200k", "multilingual", "gemma", "bert", "t5")
+HUB_TOKENIZERS = (
+    "openai-community/gpt2",
+    "FacebookAI/roberta-base",
+    "google-bert/bert-base-cased",
+    "google-bert/bert-base-uncased",
+    "FacebookAI/xlm-roberta-base",
+    "google-t5/t5-small",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+)
 REAL_CORPORA = ("prose", "multilingual", "code")
 _SIZE = {"vocab_size": VOCAB_SIZE}
 _GPT2 = {"like": "gpt2"} | _SIZE

@@ -1,16 +1,12 @@
 """The whole-corpus comparison passes right ids, and notices wrong and missing ones."""
 
-from pathlib import Path
-
 import pyarrow as pa
-import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 
 import tokenmill
 from benchmarks.exactness import differing_documents, main
-
-SAMPLE = Path(__file__).parents[2] / "data/sample.jsonl"
+from tests.texts import sample_texts
 
 
 def written(path, texts):
@@ -19,7 +15,7 @@ def written(path, texts):
 
 
 def test_a_preset_is_trained_and_compared(tmp_path, capsys):
-    written(tmp_path / "prose.parquet", pyarrow.json.read_json(SAMPLE)["text"][:5])
+    written(tmp_path / "prose.parquet", sample_texts()[:5])
     with pytest.warns(tokenmill.TokenmillWarning, match="nothing more to learn"):
         assert main(["--corpora", str(tmp_path), "--corpus", "prose", "--tokenizers", "gpt2"]) == 0
     assert "tier 1, 0 shards redone, 0 of 5 documents differ" in capsys.readouterr().out

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, processors, trainers
 
+from benchmarks.suites import HUB_TOKENIZERS
 from tests.pipelines import PIPELINES, UNSPLIT_PIPELINES, tokenizer_with
 from tests.texts import awkward_texts, sample_texts, shuffled_awkward_texts
 from tokenmill.bases.base import Base
@@ -172,18 +173,7 @@ def test_what_the_compiled_models_cannot_do_goes_to_tokenizers():
 
 @pytest.mark.hub
 @pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "openai-community/gpt2",
-        "FacebookAI/roberta-base",
-        "google-bert/bert-base-cased",
-        "google-bert/bert-base-uncased",
-        "FacebookAI/xlm-roberta-base",
-        "google-t5/t5-small",
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-    ],
-)
+@pytest.mark.parametrize("name", HUB_TOKENIZERS)
 def test_tokenizers_from_the_hub(name):
     base = load_trained(name)
     Pair(base.json, tier=1).check(sample_texts()[::3] + shuffled_awkward_texts(5000, *base.added_tokens[-3:]))

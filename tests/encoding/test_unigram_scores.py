@@ -41,6 +41,7 @@ def from_json():
     return Tokenizer.from_str(t5().backend_tokenizer.to_str())
 
 
+@pytest.mark.hub
 @pytest.mark.filterwarnings("error::tokenmill.TokenmillWarning")
 @pytest.mark.parametrize(("make", "tier"), [(t5, 1), (padded, 1), (on_tier_3, 3), (from_json, 1)])
 def test_ties_go_as_in_the_given_tokenizer(tmp_path, make, tier):
@@ -55,6 +56,7 @@ def test_ties_go_as_in_the_given_tokenizer(tmp_path, make, tier):
     assert (facts["tier"], facts["redone_shards"]) == (tier, 0)
 
 
+@pytest.mark.hub
 def test_the_returned_tokenizer_has_the_given_scores():
     returned = to_transformers(load_trained(T5))
     assert scores(returned.backend_tokenizer) == scores(t5().backend_tokenizer)
