@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
-from tokenmill.bases.byte_level import spell_bytes
-from tokenmill.encoding.store import split_files
+from tokenmill.dataset.layout import split_files
+from tokenmill.tokenizer.byte_level import spell_bytes
 from tokenmill.workspace.keys import make_key
 
 

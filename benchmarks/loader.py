@@ -20,7 +20,7 @@ import psutil
 import pyarrow as pa
 
 import tokenmill
-from tokenmill.encoding.store import TokenInfo, dataset_files, ids_type
+from tokenmill.dataset.layout import TokenInfo, dataset_files, ids_type
 from tokenmill.units import MB
 from tokenmill.workspace.publish import publish
 

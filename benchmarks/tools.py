@@ -80,7 +80,7 @@ def _text_batches(source: Path) -> Iterator[list[str]]:
 
 
 def train_new_from_iterator(source: Path, out: Path, like: str, vocab_size: int) -> None:
-    from tokenmill.bases.loading import load_base, to_transformers
+    from tokenmill.tokenizer.loading import load_base, to_transformers
 
     trained = to_transformers(load_base(like)).train_new_from_iterator(
         _text_batches(source), vocab_size, show_progress=False
@@ -100,7 +100,7 @@ def gigabpe(source: Path, out: Path, vocab_size: int) -> None:
 def rustbpe(source: Path, out: Path, vocab_size: int) -> None:
     import rustbpe
 
-    from tokenmill.bases.patterns import GPT2
+    from tokenmill.tokenizer.patterns import GPT2
 
     tokenizer = rustbpe.Tokenizer()
     texts = (text for batch in _text_batches(source) for text in batch)

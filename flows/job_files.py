@@ -8,11 +8,11 @@ from typing import Any, cast
 
 import yaml
 
-from tokenmill.bases.presets import PRESETS
-from tokenmill.corpus.formats import known_format
-from tokenmill.corpus.secrets import is_url, without_secrets
 from tokenmill.errors import TokenmillError
+from tokenmill.formats.file_types import known_format
 from tokenmill.job import Job, make_job
+from tokenmill.sources.secrets import is_url, without_secrets
+from tokenmill.tokenizer.presets import PRESETS
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

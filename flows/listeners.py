@@ -10,7 +10,7 @@ from uuid import UUID
 from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
-from tokenmill.reports.meters import MeteredListener
+from tokenmill.progress.meters import MeteredListener
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Listener
 from tokenmill.workspace.steps import Step

@@ -3,16 +3,16 @@
 download -> select -> count -> merge -> train -> tokenize -> report
 """
 
-from tokenmill.bases.base import Base
-from tokenmill.corpus.download import download
-from tokenmill.corpus.records import Corpus
-from tokenmill.corpus.selection import select_documents, shard_outputs
+from tokenmill.counting.stage import count_words, merge_counts
 from tokenmill.encoding.stage import dataset_outputs, tokenize_corpus
 from tokenmill.flows.session import finish, pipeline_flow, started
 from tokenmill.job import Job
-from tokenmill.reports.quality import assess
+from tokenmill.report.quality import assess
+from tokenmill.selection.select import select_documents, shard_outputs
+from tokenmill.selection.shards import Corpus
+from tokenmill.sources.download import download
+from tokenmill.tokenizer.base import Base
 from tokenmill.training.stage import extend_tokenizer, tokenizer_outputs, train_tokenizers
-from tokenmill.words.stage import count_words, merge_counts
 from tokenmill.workspace.publish import Outputs
 from tokenmill.workspace.run import Run
 

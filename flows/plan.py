@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from tokenmill.bases.base import Base
-from tokenmill.bases.loading import load_base, load_trained
-from tokenmill.corpus.folders import local_files
+from tokenmill.counting.weights import check_weights
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.job_files import is_local
 from tokenmill.job import Job
+from tokenmill.sources.folders import local_files
+from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.loading import load_base, load_trained
 from tokenmill.units import MB
-from tokenmill.words.weights import check_weights
 from tokenmill.workspace.budget import Budget, plan_budget
 from tokenmill.workspace.publish import check_out
 from tokenmill.workspace.run import Run

@@ -11,15 +11,15 @@ from typing import Any
 from prefect import Flow, runtime
 from prefect.artifacts import create_markdown_artifact
 
-from tokenmill.corpus.secrets import without_secrets
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.listeners import Listeners, prefect_listener
 from tokenmill.flows.plan import Plan, make_plan
 from tokenmill.job import Job
-from tokenmill.reports.markdown import artifacts
-from tokenmill.reports.report import report_outputs
-from tokenmill.reports.wording import printable
-from tokenmill.tasks.executors import ThreadExecutor
+from tokenmill.report.markdown import artifacts
+from tokenmill.report.report import report_outputs
+from tokenmill.runners.prefect_threads import ThreadExecutor
+from tokenmill.sources.secrets import without_secrets
+from tokenmill.wording import printable
 from tokenmill.workspace.publish import Outputs, publish
 from tokenmill.workspace.run import Executor, Listener, Run
 
@@ -69,7 +69,7 @@ def started(flow: str, job: Job) -> Iterator[tuple[Run, Plan]]:
             executor: Executor = local
             budget = plan.budget
             if job.dask:
-                from tokenmill.tasks.cluster import connect
+                from tokenmill.runners.dask import connect
 
                 executor = cluster = stack.enter_context(connect(job, plan.workspace, local))
                 budget = cluster.budget

@@ -1,5 +1,1 @@
-"""One thin Prefect task per stage, and the executors that submit them. The workspace is their only cache."""
-
-from tokenmill.tasks.telemetry import switch_off_telemetry
-
-switch_off_telemetry()
+"""One module for each stage."""

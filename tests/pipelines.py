@@ -4,7 +4,7 @@ from tokenizers import Regex, Tokenizer, models
 from tokenizers import normalizers as n
 from tokenizers import pre_tokenizers as p
 
-from tokenmill.bases import patterns
+from tokenmill.tokenizer import patterns
 
 
 def _bytes(use_regex=True, prefix=False):

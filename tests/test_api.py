@@ -9,10 +9,10 @@ from transformers import AutoTokenizer
 
 import tokenmill
 from tests.texts import SAMPLE, sample_texts
-from tokenmill.bases.loading import load_base, to_transformers
-from tokenmill.bases.presets import PRESETS
+from tokenmill.counting import stage as words
 from tokenmill.encoding import stage as encoding
-from tokenmill.words import stage as words
+from tokenmill.tokenizer.loading import load_base, to_transformers
+from tokenmill.tokenizer.presets import PRESETS
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
 
@@ -53,7 +53,7 @@ def test_each_preset_gives_outputs_that_open_and_agree_for_any_means(like, tmp_p
 @pytest.mark.parametrize("like", PRESETS)
 def test_an_untrained_base_can_warm_up_the_kernels(like):
     from tokenmill.encoding.cache import _emit
-    from tokenmill.words.scanners import _scan
+    from tokenmill.splitting.scanners import _scan
 
     words.warm_up(load_base(like))
     encoding.warm_up(load_base(like))

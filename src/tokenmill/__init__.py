@@ -7,10 +7,10 @@ from tokenmill.errors import TokenmillError, TokenmillWarning
 
 if TYPE_CHECKING:
     from tokenmill.api import extend, run, select, tokenize, train
-    from tokenmill.encoding.export import export
-    from tokenmill.loading.lightning import DataModule as DataModule
-    from tokenmill.loading.loader import data_loader
-    from tokenmill.loading.trainer import TrainerMixin as TrainerMixin
+    from tokenmill.export.datasets import export
+    from tokenmill.loader.lightning import DataModule as DataModule
+    from tokenmill.loader.loader import data_loader
+    from tokenmill.loader.trainer import TrainerMixin as TrainerMixin
 
 # DataModule and TrainerMixin are public too, but `from tokenmill import *` must work without PyTorch.
 __all__ = [
@@ -25,12 +25,16 @@ __all__ = [
     "train",
 ]
 
+# Importing a subpackage binds its name here, once. Doing so now keeps it from hiding the function `export` later.
+import_module("tokenmill.export")
+del globals()["export"]
+
 # Loaded on first use, so that `import tokenmill` and `tokenmill --help` cost nothing.
 _HOMES = {
-    "DataModule": "loading.lightning",
-    "TrainerMixin": "loading.trainer",
-    "data_loader": "loading.loader",
-    "export": "encoding.export",
+    "DataModule": "loader.lightning",
+    "TrainerMixin": "loader.trainer",
+    "data_loader": "loader.loader",
+    "export": "export.datasets",
     "extend": "api",
     "run": "api",
     "select": "api",

@@ -12,21 +12,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenmill.bases.base import Base
-from tokenmill.bases.loading import load_base, load_trained, to_transformers
-from tokenmill.corpus.download import download
-from tokenmill.corpus.records import Corpus
-from tokenmill.corpus.selection import select_documents, shard_outputs
-from tokenmill.corpus.sources import listed_sources
+from tokenmill.counting.stage import count_words, merge_counts
+from tokenmill.counting.weights import check_weights
 from tokenmill.encoding.stage import dataset_outputs, tokenize_corpus
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job, make_job
-from tokenmill.reports.progress import function_listener
-from tokenmill.reports.quality import assess
-from tokenmill.reports.report import report_outputs
+from tokenmill.progress.displays import function_listener
+from tokenmill.report.quality import assess
+from tokenmill.report.report import report_outputs
+from tokenmill.selection.select import select_documents, shard_outputs
+from tokenmill.selection.shards import Corpus
+from tokenmill.sources.arguments import listed_sources
+from tokenmill.sources.download import download
+from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.loading import load_base, load_trained, to_transformers
 from tokenmill.training.stage import extend_tokenizer, prepare_base, tokenizer_outputs, train_tokenizers
-from tokenmill.words.stage import count_words, merge_counts
-from tokenmill.words.weights import check_weights
 from tokenmill.workspace.budget import plan_budget
 from tokenmill.workspace.publish import Outputs, check_out, publish
 from tokenmill.workspace.run import Run

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import tokenmill
-from tokenmill.bases.loading import load_trained, to_transformers
+from tokenmill.tokenizer.loading import load_trained, to_transformers
 
 T5 = "google-t5/t5-small"
 # The pieces of a rule sum to the same score in any order, but for rounding. The ligature is left to `tokenizers`.

@@ -10,7 +10,7 @@ _PRELOADED = (
     "prefect.flow_engine",
     "prefect.task_engine",
     "fastapi.encoders",
-    "tokenmill.reports.terminal",
+    "tokenmill.report.terminal",
     "duckdb",
     "pandas",
 )

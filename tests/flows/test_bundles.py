@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.tasks.bundles import BUNDLE_BYTES, bundles
+from tokenmill.runners.bundles import BUNDLE_BYTES, bundles
 from tokenmill.units import MB
 from tokenmill.workspace.steps import Step
 

@@ -12,7 +12,6 @@ from datasets import load_from_disk
 from transformers import AutoTokenizer
 
 import tokenmill
-from tests.corpus.web import refusing_url, web  # noqa: F401
 from tests.flows.support import (
     SAMPLE,
     TOKENMILL,
@@ -26,6 +25,7 @@ from tests.flows.support import (
     work_done,
     write_corpus,
 )
+from tests.sources.web import refusing_url, web  # noqa: F401
 from tokenmill.workspace.budget import machine_cores
 
 SMALL = ("--vocab-size", 400)

@@ -10,8 +10,8 @@ from unittest.mock import patch
 
 import tokenmill
 from tokenmill.cli.main import main
-from tokenmill.cli.server import use_server
 from tokenmill.errors import TokenmillError
+from tokenmill.runners.server import use_server
 
 _CHANGES = ("os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir")
 
@@ -52,7 +52,7 @@ def commands_at_once(first, second):
 
 
 def command_with_bundles(size, *words):
-    with patch("tokenmill.tasks.bundles.BUNDLE_BYTES", size):
+    with patch("tokenmill.runners.bundles.BUNDLE_BYTES", size):
         return main([str(word) for word in words])
 
 

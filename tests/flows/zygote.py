@@ -60,8 +60,8 @@ def _answer(request):
 
 
 def _serve(modules):
-    from tokenmill.bases.loading import load_base
     from tokenmill.cli.running import configure_prefect
+    from tokenmill.tokenizer.loading import load_base
 
     configure_prefect()
 

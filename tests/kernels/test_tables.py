@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from tokenmill.encoding.models.ranks import NO_RANK, make_ranks, rank_of
 from tokenmill.kernels.strings import offsets_of_lengths, strings
 from tokenmill.kernels.trie import ABSENT, longest_match, make_trie
-from tokenmill.words import chunks
-from tokenmill.words.chunks import ChunkTable
-from tokenmill.words.recent import RECENT_BYTES, recall
+from tokenmill.splitting import chunk_table as chunks
+from tokenmill.splitting.chunk_table import ChunkTable
+from tokenmill.splitting.recent_chunks import RECENT_BYTES, recall
 
 pytestmark = pytest.mark.kernel
 

@@ -6,9 +6,9 @@ from pathlib import Path
 CHECK = """
 from tests.texts import sample_texts, shuffled_awkward_texts
 from tokenmill.kernels.strings import strings_of_texts
-from tokenmill.words import families
-from tokenmill.words.chunks import ChunkTable
-from tokenmill.words.splitter import cutter_and_scanner
+from tokenmill.splitting import families
+from tokenmill.splitting.chunk_table import ChunkTable
+from tokenmill.splitting.segments import cutter_and_scanner
 
 cutter, _ = cutter_and_scanner(families.o200k(composes=False))
 table = ChunkTable()

@@ -10,14 +10,14 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import tokenmill
 from tests.training.texts import AWKWARD, FOREIGN, HELD_OUT, ids_of, spec_of, write_texts
-from tokenmill.bases.base import Base
+from tokenmill.counting.table import WordTable
 from tokenmill.errors import TokenmillError, TokenmillWarning
+from tokenmill.tokenizer.base import Base
 from tokenmill.training.assembling import assemble, number_tokens
 from tokenmill.training.extension import extend_model
-from tokenmill.training.families import Limits, Means
-from tokenmill.training.starting import BYTE_TOKENS
+from tokenmill.training.families import Limits, TrainingResources
+from tokenmill.training.initial_vocabulary import BYTE_TOKENS
 from tokenmill.units import GB
-from tokenmill.words.table import WordTable
 
 DOCS = Path(__file__).parents[2] / "docs" / "training.md"
 
@@ -95,7 +95,7 @@ def test_the_promises_hold_for_any_merges(pieces, words, texts, count, ignore_me
     old = Tokenizer(models.BPE(old_ids, merges, byte_fallback=True, ignore_merges=ignore_merges))
     base = Base("old", old.to_str())
     table = WordTable.from_counts({word.encode(): times for word, times in words.items()})
-    model, _, new_tokens = extend_model(base, table, count, Limits(), Means(GB, 1), lambda made: None)
+    model, _, new_tokens = extend_model(base, table, count, Limits(), TrainingResources(GB, 1), lambda made: None)
     new = Tokenizer.from_str(assemble(base, model))
     assert len(new_tokens) <= count
     assert new.get_vocab() == old_ids | {token["token"]: token["id"] for token in new_tokens}

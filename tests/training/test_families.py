@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 import tokenmill
 from tests.training.texts import AWKWARD, ENGLISH, HELD_OUT, TRAINING, ids_of, learned_tokens, spec_of, write_texts
-from tokenmill.bases.loading import load_base, to_transformers
-from tokenmill.bases.presets import PRESETS
 from tokenmill.errors import TokenmillWarning
+from tokenmill.tokenizer.loading import load_base, to_transformers
+from tokenmill.tokenizer.presets import PRESETS
 
 pytestmark = pytest.mark.filterwarnings("error::tokenmill.errors.TokenmillWarning")
 MARKERS = {"llama3": ["<|begin_of_text|>", "a"], "gemma": ["<bos>", "a"], "bert": ["[CLS]", "a", "[SEP]"]}

@@ -4,17 +4,17 @@ import tracemalloc
 
 import pytest
 
-from tokenmill.bases.loading import load_base
+from tokenmill.counting.table import WordTable
 from tokenmill.errors import TokenmillError
-from tokenmill.training.families import Limits, Means, train_models
+from tokenmill.tokenizer.loading import load_base
+from tokenmill.training.families import Limits, TrainingResources, train_models
 from tokenmill.units import GB, MB
-from tokenmill.words.table import WordTable
 
 ALPHABETS = {"protein": "ACDEFGHIKLMNPQRSTVWY", "DNA": "ACGT", "CJK": "".join(map(chr, range(0x4E00, 0x4E00 + 800)))}
 
 
 def train(base, table, memory):
-    return list(train_models(base, table, [2000], Limits(), Means(memory, 2), lambda made: None))
+    return list(train_models(base, table, [2000], Limits(), TrainingResources(memory, 2), lambda made: None))
 
 
 def least_memory(base, table):

@@ -10,12 +10,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from tests.training.reference_merges import forms_of, reference_merges
 from tests.training.texts import TRAINING
-from tokenmill.bases.byte_level import BYTE_CHARACTERS, spell_bytes, unspell_bytes
+from tokenmill.counting.table import WordTable
 from tokenmill.errors import TokenmillError
-from tokenmill.training.bpe.room import Room
+from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, spell_bytes, unspell_bytes
+from tokenmill.training.bpe.memory_plan import MemoryPlan
 from tokenmill.training.merges import learn_merges
 from tokenmill.units import GB, MB
-from tokenmill.words.table import WordTable
 
 SMALL_COUNTS = st.integers(1, 4)
 
@@ -28,7 +28,7 @@ def learn(words, *, byte_level=False, memory=GB, on_progress=lambda made: None, 
 
 def learn_in_little_room(words, positions, pairs, **options):
     entries = (sum(map(len, words)) + len(words) + positions) // 8 * 8 + 40
-    with mock.patch("tokenmill.training.merges.plan_room", return_value=Room(entries, pairs, 2 * pairs)):
+    with mock.patch("tokenmill.training.merges.plan_room", return_value=MemoryPlan(entries, pairs, 2 * pairs)):
         return learn(words, **options)
 
 

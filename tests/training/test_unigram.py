@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from tokenizers import models
 
 from tests.training.texts import TRAINING
-from tokenmill.bases.byte_level import BYTE_CHARACTERS, spell_bytes
+from tokenmill.counting.table import WordTable
 from tokenmill.errors import TokenmillError
+from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, spell_bytes
 from tokenmill.training import unigram
 from tokenmill.training.pieces.lattice import count_parts, expected_counts
 from tokenmill.training.pieces.matches import STRETCH, find_matches, renumber
 from tokenmill.training.pieces.model import Model
 from tokenmill.units import GB, MB
-from tokenmill.words.table import WordTable
 
 LETTERS = "ab語"
 PIECE_COUNTS = st.dictionaries(st.text(LETTERS, min_size=2, max_size=5), st.integers(0, 1000), max_size=20)

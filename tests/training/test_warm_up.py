@@ -7,10 +7,10 @@ import sys
 from collections import Counter
 
 from tests.training.texts import TRAINING
-from tokenmill.bases.loading import load_base
+from tokenmill.tokenizer.loading import load_base
 from tokenmill.training.families import Limits, Means, train_models
 from tokenmill.training.stage import warm_up
-from tokenmill.words.table import WordTable
+from tokenmill.counting.table import WordTable
 
 
 def loaded():

@@ -8,7 +8,7 @@ import pytest
 
 from tests.workspace.steps import doing, write, writing
 from tokenmill.errors import TokenmillError
-from tokenmill.workspace.steps import Cancelled, Step, Watch
+from tokenmill.workspace.steps import Cancelled, ProgressCallback, Step
 from tokenmill.workspace.store import Workspace
 
 
@@ -69,7 +69,7 @@ def test_of_many_that_want_one_step_one_builds_it(space):
 
 
 def test_a_stopped_run_does_not_wait_for_a_lock(space):
-    step, watch = writing(), Watch()
+    step, watch = writing(), ProgressCallback()
     with space.locked(f"{step.stage}-{step.key}"), pytest.raises(Cancelled):
         threading.Timer(0.05, watch.stop.set).start()
         space.complete(step, watch)

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from tokenmill.reports.wording import printable
+    from tokenmill.wording import printable
     from tokenmill.workspace.files import explain_os_errors
     from tokenmill.workspace.pruning import list_entries, prune
     from tokenmill.workspace.store import Workspace, default_workspace
@@ -77,7 +77,7 @@ def _print_pruned(pruned: "Pruned", dry_run: bool) -> None:
 
 
 def _amount(entries: list["Entry"]) -> str:
-    from tokenmill.reports.wording import counted
+    from tokenmill.wording import counted
 
     return f"{counted(len(entries), 'step')} ({format_bytes(sum(entry.size for entry in entries))})"
 

@@ -12,7 +12,7 @@ from tokenmill.job import Job, make_job
 from tokenmill.units import KB, parse_bytes
 
 if TYPE_CHECKING:
-    from tokenmill.bases.base import Base
+    from tokenmill.tokenizer.base import Base
 
 _LEAST_SAMPLE_BYTES = 10 * KB
 _SAMPLE_COPIES = 8  # the memory that a sample takes, in multiples of its size
@@ -40,13 +40,13 @@ def main(arguments: argparse.Namespace) -> None:
     if not arguments.tokenizers:
         raise TokenmillError("Name the tokenizers to compare, like --tokenizer out/tokenizer --tokenizer gpt2.")
 
-    from tokenmill.corpus.download import download
-    from tokenmill.corpus.selection import select_documents
-    from tokenmill.reports.opening import show_page
-    from tokenmill.reports.progress import terminal_listener
-    from tokenmill.reports.quality import judge
-    from tokenmill.reports.quality_page import comparison_page
-    from tokenmill.reports.terminal import print_comparison
+    from tokenmill.progress.displays import terminal_listener
+    from tokenmill.report.browser import show_page
+    from tokenmill.report.quality import judge
+    from tokenmill.report.quality_page import comparison_page
+    from tokenmill.report.terminal import print_comparison
+    from tokenmill.selection.select import select_documents
+    from tokenmill.sources.download import download
     from tokenmill.workspace.budget import plan_budget
     from tokenmill.workspace.publish import check_out, publish
     from tokenmill.workspace.run import Run
@@ -97,7 +97,7 @@ def _sample_size(text: str) -> int:
 
 def _load(name: str) -> list["Base"]:
     """The --out folder of a run with several sizes stands for each of them."""
-    from tokenmill.bases.loading import load_trained
+    from tokenmill.tokenizer.loading import load_trained
     from tokenmill.workspace.publish import published
 
     out = Path(name).expanduser()

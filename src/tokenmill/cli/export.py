@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from tokenmill.encoding.export import export
+    from tokenmill.export.datasets import export
     from tokenmill.units import format_bytes
 
     files = export(

@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except TokenmillError as error:
-        from tokenmill.reports.wording import printable
+        from tokenmill.wording import printable
 
         print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 1

@@ -12,8 +12,8 @@ def main(arguments: argparse.Namespace) -> None:
     from pathlib import Path
 
     from tokenmill.errors import TokenmillError
-    from tokenmill.reports.opening import read_report, show_page
-    from tokenmill.reports.terminal import print_report, print_warnings
+    from tokenmill.report.browser import read_report, show_page
+    from tokenmill.report.terminal import print_report, print_warnings
 
     given = Path(arguments.out).expanduser()
     folder = given.parent if given.name in ("report.json", "report.html") else given

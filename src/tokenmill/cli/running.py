@@ -10,7 +10,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tokenmill.cli.server import (
+from tokenmill.cli.warming import warm_up
+from tokenmill.errors import TokenmillError
+from tokenmill.gc_pause import no_collections
+from tokenmill.job import Job
+from tokenmill.runners.server import (
     SERVER_BYTES,
     check_answers,
     history_folder,
@@ -19,11 +23,7 @@ from tokenmill.cli.server import (
     use_server,
     users_api,
 )
-from tokenmill.cli.warming import warm_up
-from tokenmill.errors import TokenmillError
-from tokenmill.garbage import no_collections
-from tokenmill.job import Job
-from tokenmill.tasks.telemetry import default_environment
+from tokenmill.runners.telemetry import default_environment
 from tokenmill.units import MB
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def run_flow(name: str, job: Job) -> None:
         server = None if api or ui else stack.enter_context(own_server(temporary=True))
         if url := server.url if server else ui:
             use_server(url)
-        from tokenmill.reports.progress import terminal_listener
+        from tokenmill.progress.displays import terminal_listener
 
         with ExitStack() as showing:
             listener = showing.enter_context(terminal_listener())
@@ -150,8 +150,8 @@ def _wait_for_tasks(caller: "Caller", patience: float) -> None:
 
 
 def _print_outcome(caller: "Caller", job: Job, ui: str | None) -> None:
-    from tokenmill.reports.terminal import print_report
-    from tokenmill.reports.wording import printable
+    from tokenmill.report.terminal import print_report
+    from tokenmill.wording import printable
 
     assert caller.report
     print_report(caller.report)

@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from tokenmill.cli.server import check_answers, running_ui, use_server, users_api
     from tokenmill.flows.job_files import deployable_job
     from tokenmill.flows.plan import make_plan
     from tokenmill.job import make_job
+    from tokenmill.runners.server import check_answers, running_ui, use_server, users_api
 
     settings = deployable_job(arguments.job)
     settings["workspace"] = str(make_plan("run", make_job(settings)).workspace.root)

@@ -25,7 +25,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def job_of(arguments: argparse.Namespace) -> Job:
-    from tokenmill.corpus.secrets import hide_secrets
+    from tokenmill.sources.secrets import hide_secrets
 
     settings = given_settings(arguments)
     if arguments.config:

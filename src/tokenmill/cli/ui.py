@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tokenmill.errors import TokenmillError
 
 if TYPE_CHECKING:
-    from tokenmill.cli.server import OwnServer
+    from tokenmill.runners.server import OwnServer
 
 DEFAULT_PORT = 4200
 
@@ -36,7 +36,7 @@ def add_port(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from tokenmill.cli.server import history_folder, running_ui, users_api
+    from tokenmill.runners.server import history_folder, running_ui, users_api
 
     if users_api():
         print("Warning: PREFECT_API_URL is set, so new runs go to that server and not to this one.", file=sys.stderr)
@@ -54,7 +54,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 @contextmanager
 def ui_server(port: int) -> Iterator["OwnServer"]:
-    from tokenmill.cli.server import announced, own_server
+    from tokenmill.runners.server import announced, own_server
 
     print("Starting a Prefect server", file=sys.stderr, flush=True)
     with own_server(temporary=False, port=port) as server:

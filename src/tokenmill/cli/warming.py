@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.units import MB
 
 if TYPE_CHECKING:
-    from tokenmill.bases.base import Base
     from tokenmill.flows.plan import Plan
-    from tokenmill.reports.progress import Display
+    from tokenmill.progress.displays import Display
+    from tokenmill.tokenizer.base import Base
 
 _COMPILER_BYTES = 500 * MB
 
@@ -36,7 +36,7 @@ def warm_up(plan: "Plan", display: "Display") -> None:
             compilers.append(stack.enter_context(_second_compiler(plan.tokenizer)))
 
     with display.waiting("Loading the kernels"), ExitStack() as stack, _at_first_compilation(on_compiling):
-        for package in ["words"] * plan.learns + ["encoding"] * plan.tokenizes + ["training"] * plan.learns:
+        for package in ["counting"] * plan.learns + ["encoding"] * plan.tokenizes + ["training"] * plan.learns:
             if package == "training" and compilers:
                 compilers[0].wait()  # if it has failed, they are compiled here
             _load(package, plan.tokenizer)

@@ -11,8 +11,8 @@ import numpy as np
 from tokenmill.kernels.intrinsics import copy_sixteen, load_eight, prefetch, store_eight
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.strings import copy_bytes, signed, unsigned
-from tokenmill.words.added import DOCUMENT_END
-from tokenmill.words.chunks import ChunkTable
+from tokenmill.splitting.added_tokens import DOCUMENT_END
+from tokenmill.splitting.chunk_table import ChunkTable
 
 _ENTRY_BYTES = 16
 _AHEAD = 32

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from tokenmill.bases.backend import parse_backend
-from tokenmill.bases.base import Base
 from tokenmill.encoding.cache import IdCache, IdWriter, Markers
 from tokenmill.encoding.joins import unjoined
-from tokenmill.encoding.layout import Layout, special_ids
+from tokenmill.encoding.markers import Layout, special_ids
 from tokenmill.encoding.models import bpe, unigram, wordpiece
 from tokenmill.encoding.models.common import FAILED, LEAST_SCRATCH
 from tokenmill.kernels.strings import Strings, offsets_of_lengths
-from tokenmill.words import reference, scanners
-from tokenmill.words.added import AddedTokens
-from tokenmill.words.splitter import Segmenter, cutter_and_scanner
-from tokenmill.words.tiers import Splitting, choose_splitting, on_tier_3
+from tokenmill.splitting import reference, scanners
+from tokenmill.splitting.added_tokens import AddedTokens
+from tokenmill.splitting.segments import Segmenter, cutter_and_scanner
+from tokenmill.splitting.tiers import Splitting, choose_splitting, on_tier_3
+from tokenmill.tokenizer.backend import parse_backend
+from tokenmill.tokenizer.base import Base
 
 _MODELS = {"BPE": bpe, "Unigram": unigram, "WordLevel": wordpiece, "WordPiece": wordpiece}
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tokenmill.encoding.models.bpe import byte_fallback_ids, is_compilable
-from tokenmill.words import scanners
-from tokenmill.words.characters import EDGE
-from tokenmill.words.families import SPACE_MARK, Family
+from tokenmill.splitting import scanners
+from tokenmill.splitting.characters import EDGE
+from tokenmill.splitting.families import SPACE_MARK, Family
 
 _UNKNOWN = 255  # the model drops such a character, or fuses it with its like, so its neighbours may meet
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")

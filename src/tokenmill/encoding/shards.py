@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.bases.base import Base
-from tokenmill.corpus.reading import ShardReader
-from tokenmill.corpus.records import Shard
+from tokenmill.dataset.layout import ids_type
 from tokenmill.encoding.encoder import Encoded, FastEncoder, SlowEncoder, Tables, splitting_for_ids
-from tokenmill.encoding.layout import Layout
-from tokenmill.encoding.store import ids_type
+from tokenmill.encoding.markers import Layout
 from tokenmill.kernels.strings import Strings, arrow_numbers, offsets_of_lengths, strings_of_texts
-from tokenmill.words.documents import for_each_batch
-from tokenmill.workspace.steps import Task
+from tokenmill.selection.reading import ShardReader
+from tokenmill.selection.shards import Shard
+from tokenmill.splitting.documents import for_each_batch
+from tokenmill.tokenizer.base import Base
+from tokenmill.workspace.steps import StepContext
 
 TOKENS_NAME = "tokens.arrow"
 _CHECKED_SHARE = 0.0003  # even this shows in the time, since `tokenizers` is so much slower
@@ -40,24 +40,24 @@ class ShardEncoder:
             return self._idle.get_nowait()
         return FastEncoder(self._tables) if self._tables else None
 
-    def __call__(self, shard: Shard, memory: int, task: Task) -> dict[str, Any]:
+    def __call__(self, shard: Shard, memory: int, context: StepContext) -> dict[str, Any]:
         facts = self.splitting.facts | {"redone": False, "cache_resets": 0}
         if fast := self.fast():
             fast.cache_resets = 0
-            written, sample = self._write(shard, fast, memory, task)
+            written, sample = self._write(shard, fast, memory, context)
             if not sample.size or _same(fast(sample, memory), self.slow(sample, memory)):
                 facts["cache_resets"] = fast.cache_resets
                 self._idle.put(fast)
                 return facts | written
-            task.warn(
+            context.warn(
                 f"{shard.label}: the compiled encoder and `tokenizers` differ on a sample, so `tokenizers` did the "
                 "shard again. Its ids are right, but this is a fault in tokenmill: please report it."
             )
-            task.advance(-task.timing.rows, -task.timing.bytes)
+            context.advance(-context.timing.rows, -context.timing.bytes)
             facts["redone"] = True
-        return facts | self._write(shard, self.slow, memory, task)[0]
+        return facts | self._write(shard, self.slow, memory, context)[0]
 
-    def _write(self, shard: Shard, encode: Encode, memory: int, task: Task) -> tuple[dict[str, Any], Strings]:
+    def _write(self, shard: Shard, encode: Encode, memory: int, context: StepContext) -> tuple[dict[str, Any], Strings]:
         reader = ShardReader(shard, keep=True)
         sample: list[str] = []
         totals = dict.fromkeys(("documents", "tokens", "special_tokens_in_text"), 0)
@@ -68,15 +68,15 @@ class ShardEncoder:
             if self.layout.added_eos is not None:
                 ids, offsets = _ending_with(self.layout.added_eos, ids, offsets)
             rows = pa.LargeListArray.from_arrays(arrow_numbers(offsets), arrow_numbers(ids)).cast(schema[0].type)
-            with task.writing():
+            with context.writing():
                 stream.write_batch(pa.record_batch([rows, *batch.columns[1:]], schema=schema))
             sample.append(_sample_of(documents))
             totals["documents"] += documents.size
             totals["tokens"] += len(ids)
             totals["special_tokens_in_text"] += special_tokens
 
-        with task.create(TOKENS_NAME) as file, pa.ipc.new_stream(file, schema) as stream:
-            for_each_batch(reader, task, write)
+        with context.create(TOKENS_NAME) as file, pa.ipc.new_stream(file, schema) as stream:
+            for_each_batch(reader, context, write)
         return totals | {"tally": reader.tally}, strings_of_texts(sample)
 
 

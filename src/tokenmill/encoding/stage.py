@@ -6,22 +6,22 @@ from typing import Any
 
 import tokenizers
 
-from tokenmill.bases.base import Base, dump_spec
-from tokenmill.corpus.reading import settle_rows
-from tokenmill.corpus.records import Corpus, Shard
-from tokenmill.encoding.layout import Layout, plan_layout
+from tokenmill.counting.stage import WORDS_VERSION
+from tokenmill.dataset.layout import TokenInfo, dataset_files
+from tokenmill.encoding.markers import Layout, plan_layout
 from tokenmill.encoding.shards import TOKENS_NAME, ShardEncoder, release_encoder, shared_encoder
-from tokenmill.encoding.store import TokenInfo, dataset_files
 from tokenmill.job import Job, make_job
 from tokenmill.kernels.strings import strings_of_texts
+from tokenmill.selection.reading import settle_rows
+from tokenmill.selection.shards import Corpus, Shard
+from tokenmill.splitting.chunk_table import warm_up_growth
+from tokenmill.tokenizer.base import Base, dump_spec
 from tokenmill.units import MB
-from tokenmill.words.chunks import warm_up_growth
-from tokenmill.words.stage import WORDS_VERSION
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.publish import Outputs
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
-from tokenmill.workspace.steps import Step, Task
+from tokenmill.workspace.steps import Step, StepContext
 
 __all__ = ["dataset_outputs", "tokenize_corpus", "warm_up"]
 
@@ -78,8 +78,8 @@ def warm_up(base: Base) -> None:
         fast(strings_of_texts([" ".join(["café", *base.added_tokens[:1]])]), 100 * MB)
 
 
-def _tokenize_shard(base: Base, layout: Layout, memory: int, shard: Shard, task: Task) -> dict[str, Any]:
-    return shared_encoder(base, layout)(shard, memory, task)
+def _tokenize_shard(base: Base, layout: Layout, memory: int, shard: Shard, context: StepContext) -> dict[str, Any]:
+    return shared_encoder(base, layout)(shard, memory, context)
 
 
 def _facts(records: list[Record]) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.bases.byte_level import BYTE_CHARACTERS
+from tokenmill.counting.table import WordTable
 from tokenmill.kernels.jit import borrowing, inlined
-from tokenmill.words.table import WordTable
+from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
 
 _REPLACEMENT = 0xFFFD
 _LAST_CODE = sys.maxunicode

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
-from tokenmill.bases.base import Base, components, dump_spec
+from tokenmill.tokenizer.base import Base, components, dump_spec
 
 
 def number_tokens(tokens: Iterable[str]) -> dict[str, int]:

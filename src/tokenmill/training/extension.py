@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
-from tokenmill.bases.base import Base, dump_spec
-from tokenmill.bases.byte_level import BYTE_CHARACTERS, unspell_bytes
+from tokenmill.counting.table import WordTable
+from tokenmill.tokenizer.base import Base, dump_spec
+from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, unspell_bytes
 from tokenmill.training.alphabet import count_characters
-from tokenmill.training.cutting import cut_to_size
-from tokenmill.training.families import Limits, Means, Model, Progress
+from tokenmill.training.families import Limits, Model, Progress, TrainingResources
+from tokenmill.training.initial_vocabulary import BYTE_TOKENS, affixes, falls_back_to_bytes, most_frequent_first
 from tokenmill.training.merges import learn_merges
-from tokenmill.training.starting import BYTE_TOKENS, affixes, falls_back_to_bytes, most_frequent_first
-from tokenmill.words.table import WordTable
+from tokenmill.training.truncation import cut_to_size
 
 
 class Extension(NamedTuple):
@@ -28,7 +28,7 @@ class Extension(NamedTuple):
 
 
 def extend_model(
-    base: Base, table: WordTable, new_tokens: int, limits: Limits, means: Means, on_progress: Progress
+    base: Base, table: WordTable, new_tokens: int, limits: Limits, means: TrainingResources, on_progress: Progress
 ) -> Extension:
     model = base.spec["model"]
     # Added tokens move into the model's vocabulary: outside it, `tokenizers` would renumber them to follow the new.

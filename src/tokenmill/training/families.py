@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.bases.base import Base
-from tokenmill.bases.byte_level import spell_bytes
+from tokenmill.counting.table import WordTable
+from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.byte_level import spell_bytes
 from tokenmill.training.alphabet import count_characters
 from tokenmill.training.assembling import number_tokens
-from tokenmill.training.cutting import cut_to_size
-from tokenmill.training.merges import learn_merges
-from tokenmill.training.starting import (
+from tokenmill.training.initial_vocabulary import (
     affixes,
     check_alphabet_fits,
     choose_alphabet,
@@ -23,7 +22,8 @@ from tokenmill.training.starting import (
     required_characters,
     reserved_tokens,
 )
-from tokenmill.words.table import WordTable
+from tokenmill.training.merges import learn_merges
+from tokenmill.training.truncation import cut_to_size
 
 Model = dict[str, Any]
 Progress = Callable[[int], None]
@@ -43,7 +43,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Means:
+class TrainingResources:
     """What a training may use. None of it changes the result."""
 
     memory: int
@@ -51,7 +51,7 @@ class Means:
 
 
 def train_models(
-    base: Base, table: WordTable, sizes: Sequence[int], limits: Limits, means: Means, on_progress: Progress
+    base: Base, table: WordTable, sizes: Sequence[int], limits: Limits, means: TrainingResources, on_progress: Progress
 ) -> Iterator[Model]:
     """One model for each of the ascending `sizes`."""
     kind = base.spec["model"]["type"]
@@ -63,7 +63,7 @@ def train_models(
 
 
 def _train_by_merging(
-    base: Base, table: WordTable, sizes: Sequence[int], limits: Limits, means: Means, on_progress: Progress
+    base: Base, table: WordTable, sizes: Sequence[int], limits: Limits, means: TrainingResources, on_progress: Progress
 ) -> Iterator[Model]:
     """BPE and WordPiece. The smaller sizes are cut from the largest."""
     counts = count_characters(table, base.byte_level)
@@ -99,7 +99,7 @@ def _train_by_merging(
 
 
 def _train_unigram(
-    base: Base, table: WordTable, size: int, limits: Limits, means: Means, on_progress: Progress
+    base: Base, table: WordTable, size: int, limits: Limits, means: TrainingResources, on_progress: Progress
 ) -> Model:
     from tokenmill.training.unigram import learn_pieces
 

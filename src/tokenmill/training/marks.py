@@ -5,7 +5,7 @@ from bisect import bisect_left
 from functools import cache, partial
 from itertools import groupby
 
-from tokenmill.words.table import WordTable
+from tokenmill.counting.table import WordTable
 
 # The blocks of scripts that write with marks. Variation selectors, which follow emoji, are left out.
 _SEARCHED = (range(0x300, 0x2000), range(0x3000, 0x3100), range(0xA600, 0xAC00), range(0x11000, 0x12000))

@@ -1,8 +1,8 @@
 """Whether a trainer can take a word table."""
 
+from tokenmill.counting.table import WordTable
 from tokenmill.errors import TokenmillError
 from tokenmill.units import MB, format_bytes
-from tokenmill.words.table import WordTable
 
 _MOST_POSITIONS = 2**31 - 2**10  # trainers address characters with 32 bits
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from tokenmill.counting.table import WordTable
 from tokenmill.training.bpe.layout import character_ids, group_by_count, index_merges, lay_out
-from tokenmill.training.bpe.room import plan_room
+from tokenmill.training.bpe.memory_plan import plan_memory
 from tokenmill.training.bpe.rounds import Rounds
 from tokenmill.training.bpe.spellings import index_spellings
 from tokenmill.training.bpe.vocabulary import Learned, Vocabulary
-from tokenmill.words.table import WordTable
 
 __all__ = ["Learned", "learn_merges"]
 
@@ -44,7 +44,7 @@ def learn_merges(
     if vocab_size <= len(tokens):
         return vocabulary.learned
     runs = group_by_count(table)
-    room = plan_room(table, runs, byte_level, vocab_size, vocab_size - len(tokens), len(merges), memory)
+    room = plan_memory(table, runs, byte_level, vocab_size, vocab_size - len(tokens), len(merges), memory)
     given = [(left + 1, right + 1, vocabulary.ids[vocabulary.join(left, right)] + 1) for left, right in merges]
     arena = np.empty(room.entries, np.int32)
     ids = character_ids(tokens, byte_level, prefix, suffix)

@@ -2,11 +2,11 @@
 
 from tokenizers import AddedToken, Tokenizer
 
-from tokenmill.bases.base import Base
-from tokenmill.bases.settings import complete_settings, named_tokens
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
-from tokenmill.training.starting import distinct, falls_back_to_bytes, least_size, reserved_tokens
+from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.settings import complete_settings, named_tokens
+from tokenmill.training.initial_vocabulary import distinct, falls_back_to_bytes, least_size, reserved_tokens
 
 
 def prepare_base(base: Base, job: Job) -> Base:

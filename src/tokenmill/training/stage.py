@@ -10,24 +10,24 @@ from typing import Any
 
 import tokenizers
 
-from tokenmill.bases.base import Base
-from tokenmill.bases.saving import tokenizer_files
-from tokenmill.garbage import no_collections
+from tokenmill.counting.table import TABLE_NAME, WordTable, read_table
+from tokenmill.gc_pause import no_collections
 from tokenmill.job import Job
+from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.saving import tokenizer_files
 from tokenmill.training.assembling import assemble
 from tokenmill.training.bpe.pairs import warm_up_pruning
 from tokenmill.training.extension import extend_model
-from tokenmill.training.families import Limits, Means, train_models
+from tokenmill.training.families import Limits, TrainingResources, train_models
+from tokenmill.training.initial_vocabulary import least_size
 from tokenmill.training.marks import share_of_cut_marks
 from tokenmill.training.preparing import prepare_base
-from tokenmill.training.starting import least_size
 from tokenmill.units import GB
-from tokenmill.words.table import TABLE_NAME, WordTable, read_table
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.publish import Outputs
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
-from tokenmill.workspace.steps import Step, Task
+from tokenmill.workspace.steps import Step, StepContext
 
 __all__ = ["extend_tokenizer", "prepare_base", "tokenizer_outputs", "train_tokenizers", "warm_up"]
 
@@ -83,7 +83,7 @@ def extend_tokenizer(run: Run, job: Job, base: Base, table: Record) -> tuple[Bas
 def warm_up(base: Base) -> None:
     """Load or compile the kernels of the base's family, by training on a few words."""
     table = WordTable.from_counts({bytes(word): 2 for word in permutations(b"abcd")})
-    list(train_models(base, table, [least_size(base) + 20], Limits(), Means(GB, 1), lambda made: None))
+    list(train_models(base, table, [least_size(base) + 20], Limits(), TrainingResources(GB, 1), lambda made: None))
     if base.spec["model"]["type"] != "WordLevel":
         warm_up_pruning()
 
@@ -92,8 +92,8 @@ def _limits(job: Job) -> Limits:
     return Limits(job.min_frequency, job.max_token_length, job.limit_alphabet)
 
 
-def _means(run: Run) -> Means:
-    return Means(run.budget.working, run.budget.workers)
+def _means(run: Run) -> TrainingResources:
+    return TrainingResources(run.budget.working, run.budget.workers)
 
 
 def _key(job: Job, base: Base, table: Record, *wanted: Any) -> str:
@@ -105,46 +105,50 @@ def _read(name: str, path: Path, base: Base) -> Base:
     return Base(name, path.read_bytes().decode(), base.config)
 
 
-def _train(base: Base, table_path: Path, sizes: list[int], limits: Limits, means: Means, task: Task) -> dict[str, Any]:
-    table = _read_words(table_path, task, "The multilingual preset keeps them together: try --like multilingual.")
+def _train(
+    base: Base, table_path: Path, sizes: list[int], limits: Limits, means: TrainingResources, context: StepContext
+) -> dict[str, Any]:
+    table = _read_words(table_path, context, "The multilingual preset keeps them together: try --like multilingual.")
     reached = []
     with no_collections():
-        models = train_models(base, table, sizes, limits, means, partial(task.advance, 0))
+        models = train_models(base, table, sizes, limits, means, partial(context.advance, 0))
         for size, model in zip(sizes, models, strict=True):
             reached.append(len(model["vocab"]))
             if reached[-1] < size:
-                task.warn(f"The vocabulary has {reached[-1]:,} tokens, not {size:,}. {_shortfall_advice(limits)}")
-            _write(task, f"{size}.json", assemble(base, model))
+                context.warn(f"The vocabulary has {reached[-1]:,} tokens, not {size:,}. {_shortfall_advice(limits)}")
+            _write(context, f"{size}.json", assemble(base, model))
     return {"vocab_sizes": reached}
 
 
-def _extend(base: Base, table_path: Path, count: int, limits: Limits, means: Means, task: Task) -> dict[str, Any]:
-    table = _read_words(table_path, task, "An extension has to keep the pattern; a new tokenizer can have another.")
+def _extend(
+    base: Base, table_path: Path, count: int, limits: Limits, means: TrainingResources, context: StepContext
+) -> dict[str, Any]:
+    table = _read_words(table_path, context, "An extension has to keep the pattern; a new tokenizer can have another.")
     with no_collections():
-        model, old_size, new_tokens = extend_model(base, table, count, limits, means, partial(task.advance, 0))
+        model, old_size, new_tokens = extend_model(base, table, count, limits, means, partial(context.advance, 0))
     if len(new_tokens) < count:
-        task.warn(f"The vocabulary gained {len(new_tokens):,} tokens, not {count:,}. {_shortfall_advice(limits)}")
-    _write(task, _EXTENDED_NAME, assemble(base, model))
+        context.warn(f"The vocabulary gained {len(new_tokens):,} tokens, not {count:,}. {_shortfall_advice(limits)}")
+    _write(context, _EXTENDED_NAME, assemble(base, model))
     listing = {"format_version": NEW_TOKENS_FORMAT, "old_size": old_size, "tokens": new_tokens}
-    _write(task, NEW_TOKENS_NAME, json.dumps(listing) + "\n")
+    _write(context, NEW_TOKENS_NAME, json.dumps(listing) + "\n")
     return {"old_size": old_size, "vocab_sizes": [old_size + len(new_tokens)]}
 
 
-def _read_words(path: Path, task: Task, remedy_for_marks: str) -> WordTable:
-    with task.reading():
+def _read_words(path: Path, context: StepContext, remedy_for_marks: str) -> WordTable:
+    with context.reading():
         table = read_table(path)
-    task.advance(rows=len(table.counts))
+    context.advance(rows=len(table.counts))
     if (share := share_of_cut_marks(table)) >= _MANY_CUT_MARKS:
-        task.warn(
+        context.warn(
             f"The base cuts combining marks, such as vowel signs, off their letters: {share:.0%} of the words begin "
             f"with one, and no token can reach across such a cut. {remedy_for_marks}"
         )
     return table
 
 
-def _write(task: Task, name: str, text: str) -> None:
-    with task.writing():
-        (task.folder / name).write_bytes(text.encode())
+def _write(context: StepContext, name: str, text: str) -> None:
+    with context.writing():
+        (context.folder / name).write_bytes(text.encode())
 
 
 def _shortfall_advice(limits: Limits) -> str:

@@ -11,6 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from tokenmill.counting.table import WordTable
 from tokenmill.errors import TokenmillError
 from tokenmill.training.alphabet import count_characters, table_length
 from tokenmill.training.memory import spare_memory
@@ -18,7 +19,6 @@ from tokenmill.training.merges import learn_merges
 from tokenmill.training.pieces.lattice import expected_counts
 from tokenmill.training.pieces.matches import STRETCH, Matches, find_matches, renumber
 from tokenmill.training.pieces.model import Model
-from tokenmill.words.table import WordTable
 
 _DEFAULT_LONGEST = 16  # as in `tokenizers` and sentencepiece
 _CANDIDATES_PER_PIECE = 3  # a fourth takes a third more time, for a text 0.05% shorter

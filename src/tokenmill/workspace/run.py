@@ -9,7 +9,7 @@ from typing import Protocol, Self
 from tokenmill.workspace.budget import Budget
 from tokenmill.workspace.leases import lease
 from tokenmill.workspace.records import Record
-from tokenmill.workspace.steps import Step, Watch
+from tokenmill.workspace.steps import ProgressCallback, Step
 from tokenmill.workspace.store import Workspace
 from tokenmill.workspace.timings import RunLog, StageLog, measure
 
@@ -36,14 +36,18 @@ class Executor(Protocol):
         workspace: Workspace,
         steps: Sequence[Step],
         workers: int,
-        watch: Watch,
+        watch: ProgressCallback,
         done: Callable[[int, Record], None],
     ) -> None:
         """Complete the steps, at most `workers` at once, and call `done` with the position and record of each."""
 
 
 def execute_on_threads(
-    workspace: Workspace, steps: Sequence[Step], workers: int, watch: Watch, done: Callable[[int, Record], None]
+    workspace: Workspace,
+    steps: Sequence[Step],
+    workers: int,
+    watch: ProgressCallback,
+    done: Callable[[int, Record], None],
 ) -> None:
     with ThreadPoolExecutor(workers, thread_name_prefix="worker") as pool:
         try:
@@ -102,7 +106,7 @@ class Run:
 
         self._listener.planned(steps)
         queue = [steps[index] for index in order]
-        self._executor(self.workspace, queue, self.budget.workers, Watch(self._listener.advanced), done)
+        self._executor(self.workspace, queue, self.budget.workers, ProgressCallback(self._listener.advanced), done)
         records = [finished[index] for index in range(len(steps))]
         for record in records:
             stage = self.log.stages[record.stage]

@@ -20,22 +20,22 @@ class Cancelled(BaseException):
 
 
 @dataclass
-class Watch:
+class ProgressCallback:
     """A run's line to its tasks in the same process."""
 
     on_bytes: Callable[[int], None] = lambda size: None
     stop: threading.Event = field(default_factory=threading.Event)
 
 
-class Task:
+class StepContext:
     """A step while it runs: its folder, and its meters. Files left in `folder` become its result."""
 
-    def __init__(self, folder: Path, watch: Watch | None = None) -> None:
+    def __init__(self, folder: Path, watch: ProgressCallback | None = None) -> None:
         self.folder = folder
         self.warnings: list[str] = []
         self.hashes: dict[Path, str] = {}  # of the files from `create`
         self.timing = TaskTiming(started=time.time(), worker=f"{os.getpid()}/{threading.current_thread().name}")
-        self._watch = watch or Watch()
+        self._watch = watch or ProgressCallback()
 
     def advance(self, rows: int = 0, size: int = 0) -> None:
         """Count work done. Call it every second or so: it is also where a cancelled task stops."""
@@ -85,5 +85,5 @@ class Step:
     stage: str
     label: str  # for people; never holds a secret
     key: str
-    work: Callable[[Task], dict[str, Any]] = field(repr=False)
+    work: Callable[[StepContext], dict[str, Any]] = field(repr=False)
     size: int = 0  # about what `Task.advance` will add up to, in bytes

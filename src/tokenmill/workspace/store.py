@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from tokenmill.workspace.files import explain_os_errors
 from tokenmill.workspace.keys import hash_file
 from tokenmill.workspace.records import RECORD_FORMAT, USE, Record, StoredFile
-from tokenmill.workspace.steps import Cancelled, Step, Task, Watch
+from tokenmill.workspace.steps import Cancelled, ProgressCallback, Step, StepContext
 
 RECORD_NAME = "record.json"
 _LOCK_SECONDS = 0.5  # between looks at whether the run was stopped
@@ -52,11 +52,11 @@ class Workspace:
             return None
         return record.model_copy(update={"label": step.label, "folder": folder, "cached": True})
 
-    def complete(self, step: Step, watch: Watch | None = None) -> Record:
+    def complete(self, step: Step, watch: ProgressCallback | None = None) -> Record:
         """Load the step's result, or build it. Of two runs that want one key, the second waits for the first."""
         if record := self.load(step):
             return record
-        watch = watch or Watch()
+        watch = watch or ProgressCallback()
         with explain_os_errors(self.root, "--workspace"):
             while not watch.stop.is_set():
                 with self.locked(f"{step.stage}-{step.key}", _LOCK_SECONDS) as acquired:
@@ -85,13 +85,13 @@ class Workspace:
             return False
         return (stat.st_mtime_ns == file.mtime_ns and not self.verify) or hash_file(path) == file.hash
 
-    def _build(self, step: Step, watch: Watch) -> Record:
+    def _build(self, step: Step, watch: ProgressCallback) -> Record:
         partial = self.root / "partial" / f"{step.stage}-{step.key}"
         folder = self.root / step.stage / step.key
         shutil.rmtree(partial, ignore_errors=True)  # left by a killed run
         partial.mkdir(parents=True)
         try:
-            record = _perform(step, Task(partial, watch))
+            record = _perform(step, StepContext(partial, watch))
             (partial / RECORD_NAME).write_text(record.model_dump_json(exclude=USE))
             shutil.rmtree(folder, ignore_errors=True)
             folder.parent.mkdir(exist_ok=True)
@@ -109,16 +109,18 @@ def _acquired(lock: FileLock, seconds: float) -> bool:
     return True
 
 
-def _perform(step: Step, task: Task) -> Record:
+def _perform(step: Step, context: StepContext) -> Record:
     wall_start, cpu_start, queued_start = time.perf_counter(), time.thread_time(), _queued_seconds()
-    facts = step.work(task)
-    with task.writing():
-        paths = sorted(path for path in task.folder.rglob("*") if path.is_file())
-        files = {path.relative_to(task.folder).as_posix(): _describe(path, task) for path in paths}
-    task.timing.wall_seconds = time.perf_counter() - wall_start
-    task.timing.cpu_seconds = time.thread_time() - cpu_start
-    task.timing.queued_seconds = _queued_seconds() - queued_start
-    return Record(stage=step.stage, key=step.key, files=files, facts=facts, warnings=task.warnings, timing=task.timing)
+    facts = step.work(context)
+    with context.writing():
+        paths = sorted(path for path in context.folder.rglob("*") if path.is_file())
+        files = {path.relative_to(context.folder).as_posix(): _describe(path, context) for path in paths}
+    context.timing.wall_seconds = time.perf_counter() - wall_start
+    context.timing.cpu_seconds = time.thread_time() - cpu_start
+    context.timing.queued_seconds = _queued_seconds() - queued_start
+    return Record(
+        stage=step.stage, key=step.key, files=files, facts=facts, warnings=context.warnings, timing=context.timing
+    )
 
 
 def _queued_seconds() -> float:
@@ -129,6 +131,6 @@ def _queued_seconds() -> float:
         return 0
 
 
-def _describe(path: Path, task: Task) -> StoredFile:
+def _describe(path: Path, context: StepContext) -> StoredFile:
     stat = path.stat()
-    return StoredFile(size=stat.st_size, hash=task.hashes.get(path) or hash_file(path), mtime_ns=stat.st_mtime_ns)
+    return StoredFile(size=stat.st_size, hash=context.hashes.get(path) or hash_file(path), mtime_ns=stat.st_mtime_ns)

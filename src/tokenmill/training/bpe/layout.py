@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.counting.table import WordTable
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.training.alphabet import code_of, read_character
 from tokenmill.training.bpe.queue import pop, push
 from tokenmill.training.bpe.text import BARRIER, Text, end_word, index_text, next_token, previous_token
 from tokenmill.training.slots import EMPTY, find_slot, new_slots, pair_key
-from tokenmill.words.table import WordTable
 
 _BYTES_PER_CALL = 4_000_000
 _INNER, _FINAL = 1, 2

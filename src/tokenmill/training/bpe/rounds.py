@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenmill.training.bpe import loop
+from tokenmill.training.bpe.memory_plan import MemoryPlan, pair_capacity
 from tokenmill.training.bpe.pairs import Pairs, count_pairs, new_pairs, prune, select_fitting, slot_of, track
-from tokenmill.training.bpe.room import Room, pair_capacity
 from tokenmill.training.bpe.spellings import Spellings, describe
 from tokenmill.training.bpe.text import BARRIER, Text, close_gaps
 from tokenmill.training.bpe.vocabulary import Vocabulary
@@ -25,7 +25,7 @@ class Rounds:
         spellings: Spellings,
         text: Text,
         arena: np.ndarray,
-        room: Room,
+        room: MemoryPlan,
         vocab_size: int,
         min_frequency: int,
         on_progress: Callable[[int], None],

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.counting.table import WordTable
 from tokenmill.kernels.jit import borrowing
 from tokenmill.training.alphabet import read_character, table_length
 from tokenmill.training.slots import EMPTY, find_slot, new_slots, pair_key
-from tokenmill.words.table import WordTable
 
 UNKNOWN = 0  # stands for any character outside the alphabet, and ends a chain of prefixes; real pieces count from 1
 STRETCH = 1024  # a longer word is cut after every so many characters

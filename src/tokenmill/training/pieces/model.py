@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from tokenmill.bases.byte_level import unspell_bytes
+from tokenmill.counting.table import WordTable
+from tokenmill.tokenizer.byte_level import unspell_bytes
 from tokenmill.training.alphabet import code_of
 from tokenmill.training.pieces.lattice import PIECE, count_parts
 from tokenmill.training.pieces.matches import UNKNOWN, Matches, build_trie, find_matches, find_prefixes
-from tokenmill.words.table import WordTable
 
 _LEAST_COUNT = 0.1  # keeps the score of an unused piece finite
 

@@ -1,1 +1,0 @@
-"""The tokenizer that a job starts from: presets, loading and saving."""

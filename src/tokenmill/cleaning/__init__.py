@@ -1,0 +1,1 @@
+"""Deciding which documents stay, and in which split."""

@@ -1,1 +1,0 @@
-"""One reader per format, over one way of opening files."""

@@ -1,0 +1,1 @@
+"""From shards to the word table: every distinct word with its count."""

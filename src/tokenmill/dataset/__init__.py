@@ -1,0 +1,1 @@
+"""The tokenized dataset on disk, which encoding writes and the loader and the exports read."""

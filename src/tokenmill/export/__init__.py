@@ -1,0 +1,1 @@
+"""Datasets and tokenizers in the formats of other programs."""

@@ -1,0 +1,120 @@
+"""A dataset in the formats of other training programs."""
+
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from tokenmill.dataset.documents import Documents, find_dataset, split_names
+from tokenmill.dataset.layout import read_info
+from tokenmill.dataset.shuffling import indices, permutation
+from tokenmill.errors import TokenmillError, TokenmillWarning
+from tokenmill.export.token_files import LLMC_FILE_TOKENS, LlmC, Megatron, Nanotron, Writer
+from tokenmill.loader.options import whole_number
+from tokenmill.workspace.files import explain_os_errors
+from tokenmill.workspace.publish import OWN_FOLDER, check_out, publish
+
+_WRITERS: dict[str, type[Writer]] = {"megatron": Megatron, "nanotron": Nanotron, "llm.c": LlmC}
+_OTHER_NAMES = {"datatrove": "nanotron", "llmc": "llm.c"}
+
+
+def export(
+    dataset_dir: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: str,
+    shuffle: bool = False,
+    seed: int = 0,
+    add_eos: bool = False,
+    file_tokens: int | None = None,
+    tokenizer_name: str | None = None,
+) -> list[Path]:
+    """Write each split of a dataset into the folder `out`, and return the files.
+
+        tokenmill.export("out/dataset", "out/megatron", format="megatron", shuffle=True, add_eos=True)
+
+    Args:
+        format: "megatron", "nanotron" (or "datatrove") or "llm.c".
+        shuffle: Shuffle the documents of the train split, by `seed`.
+        add_eos: End each document with EOS, unless the dataset does already. For llm.c, EOS always comes before it.
+        file_tokens: For llm.c, the most tokens in one file. Default: 100 million.
+        tokenizer_name: For nanotron, the Hub id or folder from which it is to load the tokenizer.
+    """
+    kind = _checked_format(format, file_tokens, tokenizer_name)
+    seed, dataset_dir, out = whole_number("seed", seed), find_dataset(dataset_dir), Path(out).expanduser()
+    if kind == "nanotron" and not tokenizer_name:
+        tokenizer_name = _loadable_tokenizer(dataset_dir)
+    writers = []
+    for split in split_names(dataset_dir):
+        documents = Documents(dataset_dir, split)
+        if len(documents):  # the readers cannot map an empty file
+            writers.append(_WRITERS[kind](documents, add_eos, file_tokens or LLMC_FILE_TOKENS, tokenizer_name or ""))
+    if not writers:
+        raise TokenmillError(f"{dataset_dir} has no documents to export. Tokenize some text first.")
+    names = [name for writer in writers for name in writer.names()]
+    check_out(out, names)
+    with explain_os_errors(out, "--out"), _drafts(out) as drafts:
+        for writer in writers:
+            count = len(writer.documents)
+            shuffled = shuffle and writer.split == "train"
+            writer.write(drafts, permutation(count, seed, "export") if shuffled else indices(count))
+        publish(out, {f"export {kind}": {name: drafts / name for name in names}})
+    return [out / name for name in names]
+
+
+def _checked_format(format: str, file_tokens: int | None, tokenizer_name: str | None) -> str:
+    kind = _OTHER_NAMES.get(str(format).lower(), str(format).lower())
+    if kind not in _WRITERS:
+        raise TokenmillError(f'There is no format "{format}". Choose megatron, nanotron, datatrove or llm.c.')
+    for name, value, owner in (("file_tokens", file_tokens, "llm.c"), ("tokenizer_name", tokenizer_name, "nanotron")):
+        if value is not None and kind != owner:
+            raise TokenmillError(f"{name} applies to the {owner} format only. Leave it out.")
+    if file_tokens is not None and whole_number("file_tokens", file_tokens, least=1) >= 2**31:
+        raise TokenmillError(f"An llm.c file holds at most {2**31 - 1:,} tokens. Lower file_tokens.")
+    return kind
+
+
+def _loadable_tokenizer(dataset_dir: Path) -> str:
+    """nanotron hands this name to `AutoTokenizer`, and sizes the model by what that loads."""
+    info = read_info(dataset_dir)
+    named = Path(os.path.expanduser(info.tokenizer))
+    for folder in (named.parent if named.suffix == ".json" else named, dataset_dir.parent / "tokenizer"):
+        if _vocab_size(folder / "tokenizer.json") == info.vocab_size:
+            return str(folder.resolve())
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.json)", info.tokenizer):  # not like a Hub id
+        warnings.warn(
+            f'nanotron will load the tokenizer "{info.tokenizer}", and there is no such folder. '
+            "Unless that is its Hub id, export again with --tokenizer-name.",
+            TokenmillWarning,
+            stacklevel=3,
+        )
+    return info.tokenizer
+
+
+def _vocab_size(path: Path) -> int | None:
+    from tokenizers import Tokenizer
+
+    try:
+        return max(Tokenizer.from_file(str(path)).get_vocab().values()) + 1
+    except Exception:  # tokenizers raises nothing narrower
+        return None
+
+
+@contextmanager
+def _drafts(out: Path) -> Iterator[Path]:
+    """A folder on the disk of `out`, for files until they are whole. The next export clears what a killed one left."""
+    drafts = out / OWN_FOLDER / "export"
+    drafts.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(drafts.with_suffix(".lock")):
+        with suppress(FileNotFoundError):
+            shutil.rmtree(drafts)
+        drafts.mkdir()
+        try:
+            yield drafts
+        finally:
+            shutil.rmtree(drafts, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""From the bytes of a file to Arrow batches, with one reader for each format."""

@@ -1,0 +1,129 @@
+"""Settling a CSV file's delimiter, header and quoting, once for the whole file."""
+
+import csv
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from tokenmill.formats.columns import fold, wanted_names
+from tokenmill.formats.csv_quotes import NO_DELIMITER, Quotes, Syntax
+from tokenmill.formats.decoding import mend_encoding
+from tokenmill.formats.inputs import Input
+from tokenmill.formats.lines import blocks, count_lines, line_ends, whole
+from tokenmill.formats.strings import is_utf8
+
+_DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
+_SAMPLE_BYTES = 120_000  # under the csv module's limit for one field
+_SAMPLE_ROWS = 60
+
+Row = list[str]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    syntax: Syntax
+    names: tuple[str, ...]
+    data_start: int  # the offset after the header, not counting a byte-order mark
+    header_line: int
+    has_title: bool
+
+
+def settle(input: Input) -> tuple[Dialect, list[Row]] | None:
+    """The dialect and the first rows; None for a file with nothing in it."""
+    head = _head(input)
+    ends, tables = {}, {}
+    for delimiter in _DELIMITERS[input.kind]:
+        ends[delimiter] = [0, *Quotes(head, Syntax(delimiter)).row_ends()[:_SAMPLE_ROWS].tolist()]
+        tables[delimiter] = [_cells(input, head[start:end], delimiter) for start, end in pairwise(ends[delimiter])]
+    if not (found := _named_header(tables, wanted_names(input.settings)) or _likely_header(tables)):
+        return None
+    delimiter, position = found
+    rows, (start, end) = tables[delimiter], ends[delimiter][position : position + 2]
+    header = head[start:end]
+    padded = header.count(f"{delimiter} ".encode()) >= len(rows[position]) - 1 > 0
+    syntax = Syntax(delimiter if len(rows[position]) > 1 else NO_DELIMITER, padded=padded)
+    if delimiter == "\t":
+        syntax = replace(syntax, quoted=_really_quotes(input, syntax, len(rows[position])))
+    has_title = any(_filled(row) and not row[0].startswith("sep=") for row in rows[:position])
+    names = tuple(cell.strip() for cell in rows[position])
+    return Dialect(syntax, names, end, count_lines(head[:start]) + 1, has_title), rows[position + 1 :]
+
+
+def _head(input: Input) -> bytes:
+    head = b""
+    for block in blocks(whole(input), size=_SAMPLE_BYTES):
+        head += block[:_SAMPLE_BYTES]
+        if len(head) > _SAMPLE_BYTES // 2:
+            break
+    return head[:_SAMPLE_BYTES]
+
+
+def _cells(input: Input, row: bytes, delimiter: str) -> Row:
+    text = (row if is_utf8(row) else mend_encoding(whole(input), row)).decode(errors="replace")
+    try:
+        return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return [text]
+
+
+def _filled(row: Row) -> int:
+    return sum(1 for cell in row if cell.strip())
+
+
+def _named_header(tables: dict[str, list[Row]], wanted: set[str]) -> tuple[str, int] | None:
+    """The first row that names the text column and has nothing but titles above it."""
+    found = []
+    for order, (delimiter, rows) in enumerate(tables.items()):
+        for position, row in enumerate(rows):
+            if wanted.intersection(map(fold, row)) and _tops_a_table(rows, position):
+                found.append((position, -len(row), order, delimiter))
+    return (min(found)[3], min(found)[0]) if found else None
+
+
+def _tops_a_table(rows: list[Row], position: int) -> bool:
+    above = [row for row in rows[:position] if _filled(row)]
+    width = len(rows[position])
+    set_apart = position > 0 and not _filled(rows[position - 1]) and all(map(_filled, rows[position : position + 2]))
+    if not above or (set_apart and position < 10):
+        return True
+    return all(row[0].startswith(("#", "sep=")) or (width > 1 and _is_title(row, width)) for row in above)
+
+
+def _is_title(row: Row, width: int) -> bool:
+    return len(row) < width or not _filled(row[1:])
+
+
+def _likely_header(tables: dict[str, list[Row]]) -> tuple[str, int] | None:
+    """The top row of the most regular table that any delimiter gives; failing that, the first row."""
+    regular, irregular = [], []
+    for order, (delimiter, rows) in enumerate(tables.items()):
+        filled = [(position, row) for position, row in enumerate(rows) if _filled(row)]
+        if not filled:
+            return None
+        irregular.append((len(filled[0][1]) == 1, order, delimiter, filled[0][0]))
+        width, count = Counter(len(row) for _, row in reversed(filled)).most_common(1)[0]
+        top = next((position for position, row in filled if not _is_title(row, width)), None)
+        below = sum(1 for position, _ in filled if top is not None and position >= top)
+        below -= count > 2 and len(filled[-1][1]) != width  # a footer, which reading will report
+        if top is not None and len(rows[top]) == width and count >= 0.9 * below and below >= len(filled) / 2:
+            regular.append((-count, order, delimiter, top))
+    return min(regular or irregular)[2:]
+
+
+def _really_quotes(input: Input, syntax: Syntax, width: int) -> bool:
+    """Most TSV has no quoting. Judged by the first block that has a quote, wherever in the file that is."""
+    block = next((block for block in blocks(whole(input)) if b'"' in block), b"")
+    quotes = Quotes(block, syntax)
+    if not block or len(quotes.strays) or quotes.has_bare:
+        return False
+    ends = line_ends(block)
+    if len(quotes.row_ends()) == len(ends):
+        return True
+    # Some quotes span lines. They are text if each line is a whole row as it stands.
+    tabs = np.diff(np.searchsorted(Quotes(block, replace(syntax, quoted=False)).delimiters(), ends), prepend=0)
+    is_blank = np.diff(ends, prepend=0) <= 2
+    if width > 1:
+        return not np.all((tabs == width - 1) | (is_blank & (tabs == 0)))
+    return not quotes.left_open or len(quotes.row_ends()) > len(ends) * 0.9 > 100

@@ -1,0 +1,65 @@
+"""Decoding chosen Parquet columns in batches of bounded size, on the calling thread."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.formats.schemas import FieldPath, leaves
+from tokenmill.formats.strings import BATCH_BYTES
+
+_BUFFER_BYTES = 1 << 16  # without a buffer, Arrow reads a whole column chunk into memory
+_TRAILER_BYTES = 8
+_FIRST_ROWS = 128
+_MOST_ROWS = 1 << 17
+_GROWTH = 8
+
+
+def open_parquet(source: Any) -> pq.ParquetFile:
+    return pq.ParquetFile(source, pre_buffer=False, buffer_size=_BUFFER_BYTES)
+
+
+def leaf_columns(file: pq.ParquetFile, paths: Sequence[FieldPath]) -> list[int]:
+    """The positions of the stored columns at or under `paths`."""
+    stored = file.reader.column_paths
+    found = []
+    for field in file.schema_arrow:
+        wanted = [path for path in paths if path[0] == field.name]
+        positions = [position for position, path in enumerate(stored) if path[0] == field.name] if wanted else []
+        inner = [path for path, _ in leaves(field.type, (field.name,))]
+        if len(inner) == len(positions):  # not so with maps, which are read whole
+            pairs = zip(positions, inner, strict=True)
+            positions = [position for position, leaf in pairs if any(leaf[: len(path)] == path for path in wanted)]
+        found += positions
+    return found
+
+
+def group_sizes(file: pq.ParquetFile, columns: Sequence[int]) -> list[int]:
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    return [sum(group.column(column).total_uncompressed_size for column in columns) for group in groups]
+
+
+def stored_spans(file: pq.ParquetFile, columns: Sequence[int], file_size: int) -> list[tuple[int, int]]:
+    """The bytes that reading the columns depends on: their chunks, and the footer."""
+    spans = []
+    for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        for chunk in map(group.column, columns):
+            start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+            spans.append((start, start + chunk.total_compressed_size))
+    return [*spans, (max(0, file_size - file.metadata.serialized_size - _TRAILER_BYTES), file_size)]
+
+
+def batches(file: pq.ParquetFile, row_groups: Sequence[int], columns: Sequence[int]) -> Iterator[pa.RecordBatch]:
+    """The footer understates the size of repeated texts, so the rows per batch follow what comes out, too."""
+    for index in row_groups:
+        group = file.metadata.row_group(index)
+        stored = sum(group.column(column).total_uncompressed_size for column in columns)
+        equal_shares = -(-group.num_rows // (stored // BATCH_BYTES + 1))
+        most = max(1, min(equal_shares, _MOST_ROWS))
+        rows = most if stored > _FIRST_ROWS * group.num_rows else min(most, _FIRST_ROWS)
+        for batch in file.reader.iter_batches(rows, [index], column_indices=columns, use_threads=False):
+            fitting = len(batch) * 2 * BATCH_BYTES // (batch.nbytes + 1)
+            rows = max(1, min(most, fitting, rows * _GROWTH))
+            file.reader.set_batch_size(rows)
+            yield batch

@@ -1,0 +1,1 @@
+"""Showing how far a run is."""

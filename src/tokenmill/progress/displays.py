@@ -1,0 +1,142 @@
+"""Showing a run as it goes: bars in a terminal or a notebook, and occasional lines in a log."""
+
+import inspect
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from tokenmill.errors import TokenmillWarning
+from tokenmill.progress.meters import Meter, MeteredListener
+from tokenmill.wording import printable
+from tokenmill.workspace.run import Listener
+from tokenmill.workspace.timings import StageLog
+
+_LINE_SECONDS = 10
+_REDRAW_SECONDS = 0.25
+_BAR_WIDTH = 20
+
+
+class Display(MeteredListener):
+    """Shows warnings and waits on stderr, and nothing of the stages. It notes the time that they spend compiling."""
+
+    def __init__(self, python_warnings: bool = False, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__(clock)
+        self._python_warnings = python_warnings
+        self._in_stage = ExitStack()
+        self._compile_seconds: list[float] = []
+
+    def stage_started(self, name: str) -> None:
+        super().stage_started(name)
+        if numba_events := sys.modules.get("numba.core.event"):  # a stage with kernels has imported it
+            self._in_stage.enter_context(numba_events.install_timer("numba:compile", self._compile_seconds.append))
+
+    def stage_finished(self, stage: StageLog) -> None:
+        self._in_stage.close()
+        if self._compile_seconds:
+            stage.facts["compile_seconds"] = round(self._compile_seconds.pop(), 4)
+        super().stage_finished(stage)
+
+    def close(self) -> None:
+        """A stage that fails never finishes."""
+        self._in_stage.close()
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        yield
+
+    @contextmanager
+    def waiting(self, text: str) -> Iterator[None]:
+        """Say what the user waits for while the block runs."""
+        print(printable(text), file=sys.stderr, flush=True)
+        yield
+
+    def warned(self, message: str) -> None:
+        if self._python_warnings:
+            warnings.warn(printable(message), TokenmillWarning, stacklevel=_depth_of_caller())
+        else:
+            self.show_warning(printable(message))
+
+    def show_warning(self, message: str) -> None:
+        print(f"Warning: {message}", file=sys.stderr, flush=True)
+
+
+class Lines(Display):
+    """For a log file: a line when a stage ends, and one now and then while it runs."""
+
+    def __init__(self, python_warnings: bool = False, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__(python_warnings, clock)
+        self._last_line = clock()
+        self._ended: set[str] = set()
+
+    def changed(self, meter: Meter) -> None:
+        now = self.clock()
+        first_end = meter.entered is None and meter.name not in self._ended
+        if meter.entered is None:
+            self._ended.add(meter.name)
+        if meter.tasks and (first_end or now - self._last_line >= _LINE_SECONDS):
+            self._last_line = now
+            print(f"{meter.name}: {meter.describe(now)}", file=sys.stderr, flush=True)
+
+
+class NotebookBars(Display):
+    """A notebook cannot move the cursor, but it does redraw a line after a carriage return."""
+
+    _last_drawn = 0.0
+    _width = 0
+
+    def changed(self, meter: Meter) -> None:
+        now, ended = self.clock(), meter.entered is None
+        if not meter.tasks or (not ended and now - self._last_drawn < _REDRAW_SECONDS):
+            return
+        bar = "█" * round((meter.fraction or 0) * _BAR_WIDTH)
+        line = f"{meter.name:<9}{bar:░<{_BAR_WIDTH}} {meter.describe(now)}"
+        print(f"\r{line:<{self._width}}", end="\n" if ended else "", file=sys.stderr, flush=True)
+        self._last_drawn, self._width = now, 0 if ended else len(line)
+
+
+@contextmanager
+def terminal_listener() -> Iterator[Display]:
+    """For the commands. The bars go when the block ends: print the closing table after it."""
+    display = _display(python_warnings=False)
+    with closing(display), display.shown():
+        yield display
+
+
+@contextmanager
+def function_listener(progress: bool | None) -> Iterator[Listener]:
+    """For the Python functions. By default they show progress only where somebody is watching."""
+    if progress is None:
+        progress = _in_terminal() or _in_notebook()
+    display = _display(python_warnings=True) if progress else Display(python_warnings=True)
+    with closing(display), display.shown():
+        yield display
+
+
+def _display(python_warnings: bool) -> Display:
+    if _in_notebook():
+        return NotebookBars(python_warnings)
+    if _in_terminal():
+        from tokenmill.progress.bars import Bars
+
+        bars = Bars(python_warnings)
+        if bars.console.is_interactive:
+            return bars
+    return Lines(python_warnings)
+
+
+def _in_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def _in_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel.")
+
+
+def _depth_of_caller() -> int:
+    """The stack level of the user's own call, which is the line that a warning should point at."""
+    frame, depth = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("tokenmill", "contextlib"):
+        frame, depth = frame.f_back, depth + 1
+    return depth

@@ -1,0 +1,94 @@
+"""Judged tokenizers in words and table cells, for the terminal and the page alike."""
+
+from pathlib import PurePath
+from typing import Any
+
+from tokenmill.units import format_bytes
+from tokenmill.wording import counted, format_share, shorten
+
+Quality = dict[str, Any]
+
+MEASURES = {
+    "Bytes/token": "UTF-8 bytes of text per token. Higher is better: the same text costs fewer tokens.",
+    "Tokens/word": "Tokens per run of characters between spaces. It means little for a script without spaces.",
+    "Unknown": "The share of tokens that are the unknown token, each of which loses text.",
+    "Byte fallback": "The share of tokens that are raw bytes, not whole characters.",
+    "Round trip": "The share of documents that decode to exactly their text.",
+    "Unused": "The share of the vocabulary that the sample never uses. It falls as the sample grows.",
+    "Length": "Tokens per document: median, 90th and 99th percentile. A long document's is estimated from its start.",
+}
+MEASURE_COLUMNS = (*list(MEASURES)[:-1], "Length p50", "Length p90", "Length p99")
+_LOSSY_UNKNOWN_SHARE = 0.01
+_TELLING_NOTHING = ("", "tokenizer", "tokenizer.json")
+
+
+def is_lossy(measures: dict[str, Any]) -> bool:
+    """One unknown token can stand for a whole sentence, so such a tokenizer's few tokens are no merit."""
+    return measures["unknown_share"] >= _LOSSY_UNKNOWN_SHARE
+
+
+def verdict(quality: Quality) -> str:
+    named = zip((tokenizer["overall"] for tokenizer in quality["tokenizers"]), tokenizer_names(quality), strict=True)
+    ranked = sorted((entry for entry in named if not is_lossy(entry[0])), key=lambda entry: entry[0]["tokens"])
+    several = len(quality["tokenizers"]) > 1
+    if not ranked:
+        return f"{'Each' if several else 'The'} tokenizer loses text to unknown tokens."
+    (best, name), *others = ranked
+    if not others and several:
+        return f"Only {name} has under {_LOSSY_UNKNOWN_SHARE:.0%} unknown tokens."
+    if not others:
+        return f"{name} gets {best['bytes_per_token']:.2f} bytes per token."
+    runner_up, other_name = others[0]
+    if best["tokens"] == runner_up["tokens"]:
+        return f"{name} and {other_name} need the same number of tokens."
+    return f"{name} needs {format_share(1 - best['tokens'] / runner_up['tokens'], 1)} fewer tokens than {other_name}."
+
+
+def provenance(quality: Quality) -> str:
+    size = _extent(quality["overall"])
+    if quality["held_out"]:
+        return f"Measured on {size} of held-out text."
+    if quality.get("split") == "validation":
+        return f"Measured on {size} of the validation split, held out by any run with the same --validation and --seed."
+    if quality["held_out"] is None:
+        return f"Measured on {size}. If a tokenizer was trained on these sources, repeat that run's --validation here."
+    return f"Measured on {size} of training text, which flatters a tokenizer. Use --validation 0.01 to hold text out."
+
+
+def groups(quality: Quality) -> list[tuple[str, str, list[dict[str, Any]]]]:
+    """For each source, after all of them together: its name, the size of its sample, and each tokenizer's measures."""
+    tokenizers = quality["tokenizers"]
+    found = [
+        (source["name"], _extent(source), [tokenizer["sources"][index] for tokenizer in tokenizers])
+        for index, source in enumerate(quality["sources"])
+    ]
+    together = ("All sources", _extent(quality["overall"]), [tokenizer["overall"] for tokenizer in tokenizers])
+    return [together, *found] if len(found) > 1 else found
+
+
+def tokenizer_names(quality: Quality) -> list[str]:
+    return [f"{shorten(tokenizer['name'], 32)} ({tokenizer['vocab_size']:,})" for tokenizer in quality["tokenizers"]]
+
+
+def short_names(quality: Quality) -> list[str]:
+    """The last part of each path or Hub id, where that tells the tokenizers apart."""
+    names = [tokenizer["name"] for tokenizer in quality["tokenizers"]]
+    tails = [PurePath(name).name for name in names]
+    return [
+        shorten(tail if tails.count(tail) == 1 and tail not in _TELLING_NOTHING else name, 24)
+        for name, tail in zip(names, tails, strict=True)
+    ]
+
+
+def measure_cells(measures: dict[str, Any]) -> list[str]:
+    shares = ("unknown_share", "byte_fallback_share", "round_trip_share", "unused_share")
+    return [
+        f"{measures['bytes_per_token']:.2f}",
+        f"{measures['tokens_per_word']:.2f}",
+        *(format_share(measures[share], 1) for share in shares),
+        *(f"{length:,}" for length in measures["length_percentiles"].values()),
+    ]
+
+
+def _extent(sample: dict[str, Any]) -> str:
+    return f"{format_bytes(sample['bytes'])} from {counted(sample['documents'], 'document')}"

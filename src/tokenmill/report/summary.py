@@ -1,0 +1,169 @@
+"""A report in words and table cells. All of it is plain text, which each medium escapes in its own way."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tokenmill.report.stage_figures import ratio, task_seconds
+from tokenmill.units import MB, format_bytes
+from tokenmill.wording import counted, format_seconds, format_share
+
+Report = dict[str, Any]
+
+STAGE_COLUMNS = ("Stage", "Time", "Share", "Tasks", "Cached", "MB/s", "Cores", "Read", "Compute", "Write", "Memory")
+TASK_PARTS = ("read_seconds", "compute_seconds", "write_seconds")
+NO_ADVICE = "The measurements show nothing to change."
+_TIERS = {1: "compiled scanner", 2: "safe cuts", 3: "tokenizers on every document"}
+_LEAST_OTHER_SHARE = 0.02
+_LEAST_QUEUED_SHARE = 0.25
+_LEAST_DELAY_SECONDS = 1
+
+
+def stage_named(report: Report, name: str) -> dict[str, Any] | None:
+    return next((stage for stage in report["stages"] if stage["name"] == name), None)
+
+
+def stage_facts(report: Report, name: str) -> dict[str, Any]:
+    return stage["facts"] if (stage := stage_named(report, name)) else {}
+
+
+def all_cached(report: Report) -> bool:
+    stages = report["stages"]
+    return any(stage["tasks"] for stage in stages) and all(stage["tasks"] == stage["cached"] for stage in stages)
+
+
+def headline(report: Report) -> str:
+    total = format_seconds(report["wall_seconds"])
+    slowest = stage_named(report, report["slowest_stage"])
+    if not slowest:
+        return f"No stage ran, in {total}."
+    opening = "Everything was cached. " if all_cached(report) else ""
+    return (
+        f"{opening}The slowest stage was {slowest['name']}: {format_seconds(slowest['wall_seconds'])} "
+        f"of {total} ({format_share(slowest['share'])})."
+    )
+
+
+def stage_rows(report: Report) -> list[list[str]]:
+    """A row for each stage, one for the time between them if there was any to speak of, and the total."""
+    stages, seconds = report["stages"], report["wall_seconds"]
+    rows = [_stage_cells(stage) for stage in stages]
+    other = seconds - sum(stage["wall_seconds"] for stage in stages)
+    if ratio(other, seconds) >= _LEAST_OTHER_SHARE:
+        rows.append({"Stage": "other", "Time": format_seconds(other), "Share": format_share(other / seconds)})
+    rows.append(
+        {
+            "Stage": "total",
+            "Time": format_seconds(seconds),
+            "Tasks": f"{sum(stage['tasks'] for stage in stages):,}",
+            "Cached": f"{sum(stage['cached'] for stage in stages):,}",
+            "Cores": f"{ratio(report['cpu_seconds'], seconds):.1f}",
+            "Memory": format_bytes(report["peak_memory_bytes"]),
+        }
+    )
+    return [[row.get(column, "") for column in STAGE_COLUMNS] for row in rows]
+
+
+def _stage_cells(stage: dict[str, Any]) -> dict[str, str]:
+    cells = {
+        "Stage": stage["name"],
+        "Time": format_seconds(stage["wall_seconds"]),
+        "Share": format_share(stage["share"]),
+        "Tasks": f"{stage['tasks']:,}",
+        "Cached": f"{stage['cached']:,}",
+        "Cores": f"{stage['cores_used']:.1f}",
+        "Memory": format_bytes(stage["peak_memory_bytes"]),
+    }
+    if rate := stage["bytes_per_second"] / MB:
+        cells["MB/s"] = f"{rate:,.0f}" if rate >= 10 else f"{rate:.1f}" if rate >= 0.1 else "<0.1"
+    if busy := task_seconds(stage):
+        shares = (f"{stage[part] / busy:.0%}" for part in TASK_PARTS)
+        cells.update(zip(("Read", "Compute", "Write"), shares, strict=True))
+    return cells
+
+
+def notes(report: Report) -> list[tuple[str, str]]:
+    """What the run did, as (subject, sentence)."""
+    return [note for find in (_rows, _tiers, _words, _quality, _tokens) for note in find(report)] + delays(report)
+
+
+def delays(report: Report) -> list[tuple[str, str]]:
+    """The notes that explain a stage's time."""
+    return [note for find in (_compiling, _stragglers, _judging, _crowding) for note in find(report)]
+
+
+def _rows(report: Report) -> Iterator[tuple[str, str]]:
+    if rows := stage_facts(report, "select").get("rows"):
+        dropped = {reason: number for reason, number in rows["dropped"].items() if number}
+        reasons = ", ".join(f"{number:,} {reason.replace('_', ' ')}" for reason, number in dropped.items())
+        sums = f"{rows['read']:,} read = {rows['kept']:,} kept + {sum(dropped.values()):,} dropped"
+        yield "Rows", f"{sums} ({reasons})" if reasons else sums
+
+
+def _tiers(report: Report) -> Iterator[tuple[str, str]]:
+    tiers = {}
+    for name in ("count", "tokenize"):
+        facts = stage_facts(report, name)
+        if tier := facts.get("tier"):
+            splitter = f" ({facts['splitter']})" if tier == 1 and facts.get("splitter") else ""
+            reason = f": {facts['tier_reason'].rstrip('.')}" if facts.get("tier_reason") else ""
+            tiers[name] = f"tier {tier}, {_TIERS[tier]}{splitter}{reason}"
+    if len(set(tiers.values())) == 1:
+        yield "Splitting", next(iter(tiers.values()))
+    else:
+        yield from (("Splitting", f"to {name}, {text}") for name, text in tiers.items())
+
+
+def _words(report: Report) -> Iterator[tuple[str, str]]:
+    facts = stage_facts(report, "merge")
+    if "words" in facts:
+        share = facts.get("reduced_share")
+        reduced = f", reduced in a way that affects {format_share(share, 1)} of the text" if share else ""
+        yield "Words", f"{facts['words']:,} distinct, in a table of {format_bytes(facts['table_bytes'])}{reduced}"
+
+
+def _quality(report: Report) -> Iterator[tuple[str, str]]:
+    if quality := stage_facts(report, "train").get("quality"):
+        sizes = ", ".join(
+            f"{tokenizer['overall']['bytes_per_token']:.2f} at size {tokenizer['vocab_size']:,}"
+            for tokenizer in quality["tokenizers"]
+        )
+        yield "Quality", f"bytes per token on {'held-out' if quality['held_out'] else 'training'} text: {sizes}"
+
+
+def _tokens(report: Report) -> Iterator[tuple[str, str]]:
+    facts = stage_facts(report, "tokenize")
+    if "tokens" not in facts:
+        return
+    parts = [f"{counted(facts['tokens'], 'token')} in {counted(facts['documents'], 'document')}, as {facts['dtype']}"]
+    if special := facts.get("special_tokens_in_text"):
+        parts.append(f"{counted(special, 'special token')} spelled out in the text")
+    if redone := facts.get("redone_shards"):
+        parts.append(f"{counted(redone, 'shard')} redone on tier 3")
+    yield "Dataset", "; ".join(parts)
+
+
+def _stragglers(report: Report) -> Iterator[tuple[str, str]]:
+    for stage in report["stages"]:
+        if stage["stragglers"]:
+            tasks = (f"{task['label']} ({format_seconds(task['wall_seconds'])})" for task in stage["stragglers"])
+            yield "Stragglers", f"in {stage['name']}: {', '.join(tasks)}"
+
+
+def _compiling(report: Report) -> Iterator[tuple[str, str]]:
+    spent = {stage["name"]: stage["facts"].get("compile_seconds", 0) for stage in report["stages"]}
+    if sum(spent.values()) >= _LEAST_DELAY_SECONDS:
+        parts = ", ".join(f"{format_seconds(seconds)} of {name}" for name, seconds in spent.items() if seconds)
+        yield "First run", f"{parts} went to compiling kernels, which later runs reuse"
+
+
+def _judging(report: Report) -> Iterator[tuple[str, str]]:
+    seconds = stage_facts(report, "train").get("quality_seconds", 0)
+    if seconds >= _LEAST_DELAY_SECONDS:
+        yield "Judging", f"{format_seconds(seconds)} of the train stage went to measuring quality"
+
+
+def _crowding(report: Report) -> Iterator[tuple[str, str]]:
+    queued = sum(stage["queued_seconds"] for stage in report["stages"])
+    share = min(ratio(queued, sum(map(task_seconds, report["stages"]))), 1)
+    if queued >= _LEAST_DELAY_SECONDS and share >= _LEAST_QUEUED_SHARE:
+        yield "Machine", f"busy, so tasks spent {format_share(share)} of their time waiting for a core"

@@ -1,0 +1,180 @@
+"""Finding the Prefect server to use: the user's own, a running `tokenmill ui`, or one that we start."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tokenmill.errors import TokenmillError
+from tokenmill.runners.telemetry import default_environment
+from tokenmill.units import MB
+from tokenmill.workspace.files import explain_os_errors, write_atomically
+
+SERVER_BYTES = 250 * MB  # the peak of a temporary server
+ADDRESS_FORMAT = 1
+_STOP_SECONDS = 60
+_SERVER_DEFAULTS = {
+    "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
+    # One write for each event falls behind a run of many short tasks.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "200",
+    "PREFECT_SERVER_UI_API_URL": "/api",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "PY_KEY_VALUE_DISABLE_BEARTYPE": "true",  # a dependency of Prefect would add type checks to itself at each start
+}
+# A temporary server records runs, logs and artifacts. All else would only delay the run.
+_TEMPORARY_DEFAULTS = {
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
+    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
+}
+# Settings that would tie our server to the database or the queues of the user's own.
+_FOREIGN = re.compile(r"PREFECT_(PROFILE|\w*(DATABASE|DOCKET|MESSAGING|_CAUSAL_ORDERING|_LEASE_STORAGE))")
+
+
+def prefect_home() -> Path:
+    return Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser().absolute()
+
+
+def history_folder() -> Path:
+    """Our server has a database of its own, so that it never migrates or schedules the user's."""
+    return prefect_home() / "tokenmill"
+
+
+@dataclass(frozen=True)
+class OwnServer:
+    process: subprocess.Popen[bytes]
+    url: str  # of the UI; the API is under /api
+    is_new: bool  # whether it must create its database first
+
+    def wait_until_ready(self) -> None:
+        _next_line(self.process)
+
+
+@contextmanager
+def own_server(temporary: bool, port: int = 0) -> Iterator[OwnServer]:
+    """Start a server, and return before it is ready. It cannot outlive this process, however that ends."""
+    folder = history_folder()
+    settings = _SERVER_DEFAULTS | (_TEMPORARY_DEFAULTS if temporary else {})
+    settings["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
+    inherited = {name: value for name, value in os.environ.items() if not _FOREIGN.match(name)}
+    is_new = not (folder / "prefect-version").exists()
+    with explain_os_errors(folder, "PREFECT_HOME"):
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        with open(folder / "server.log", "wb") as log:
+            process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "tokenmill.runners.server_process",
+                    "temporary" if temporary else "ui",
+                    str(port),
+                ],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=folder,
+                env=settings | inherited | {"PREFECT_HOME": str(folder)},
+                start_new_session=True,  # Ctrl-C must not reach it before it has recorded the end of the run
+            )
+    try:
+        yield OwnServer(process, f"http://127.0.0.1:{_next_line(process)}", is_new)
+    finally:
+        try:
+            process.communicate(timeout=_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def _next_line(process: subprocess.Popen[bytes]) -> str:
+    assert process.stdout
+    if line := process.stdout.readline():
+        return line.decode().strip()
+    folder = history_folder()
+    raise TokenmillError(
+        f"The Prefect server did not start; {folder / 'server.log'} says why. "
+        f"Deleting {folder} loses only the history of runs."
+    )
+
+
+@contextmanager
+def announced(server: OwnServer) -> Iterator[None]:
+    """Let later commands find the server."""
+    path = history_folder() / "ui.json"
+    address = {"format_version": ADDRESS_FORMAT, "url": server.url, "pid": server.process.pid}
+    address["started"] = psutil.Process(server.process.pid).create_time()
+    write_atomically(path, json.dumps(address).encode())
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def running_ui() -> str | None:
+    """The URL of a running `tokenmill ui`. Its process tells, since its old port may be someone else's by now."""
+    with suppress(OSError, ValueError, KeyError, psutil.Error):
+        address = json.loads((history_folder() / "ui.json").read_bytes())
+        process = psutil.Process(address["pid"])
+        if abs(process.create_time() - address["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE:
+            return address["url"]
+    return None
+
+
+def users_api() -> str | None:
+    """The API that the user has set up for Prefect. Importing Prefect is slow, so ask it only if there may be one."""
+    if url := os.environ.get("PREFECT_API_URL"):
+        return url
+    profiles = os.environ.get("PREFECT_PROFILES_PATH") or prefect_home() / "profiles.toml"
+    clues = {profiles: b"", "prefect.toml": b"", ".env": b"PREFECT_", "pyproject.toml": b"[tool.prefect"}
+    if not any(_holds(Path(name), clue) for name, clue in clues.items()):
+        return None
+    from prefect.settings import get_current_settings
+
+    return get_current_settings().api.url
+
+
+def _holds(path: Path, clue: bytes) -> bool:
+    try:
+        return clue in path.read_bytes()
+    except OSError:
+        return False
+
+
+def use_server(url: str) -> None:
+    """Point this process and its children at one of our servers."""
+    os.environ["PREFECT_API_URL"] = f"{url}/api"
+    default_environment({"PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED": "false"})
+    for name in ("NO_PROXY", "no_proxy"):  # a proxy cannot reach our loopback
+        os.environ[name] = ",".join(
+            filter(None, [os.environ.get(name) or os.environ.get(name.swapcase()), "127.0.0.1"])
+        )
+    if "prefect.context" in sys.modules:
+        sys.modules["prefect.context"].refresh_global_settings_context()
+
+
+def check_answers(api: str) -> None:
+    """Refuse a server that does not answer, rather than let Prefect retry and fail with a traceback."""
+    from prefect import get_client
+
+    from tokenmill.sources.secrets import scrub, without_secrets
+
+    with get_client(sync_client=True) as client:
+        try:
+            client.hello()
+        except Exception as error:
+            raise TokenmillError(
+                f"The Prefect server at {without_secrets(api)} does not answer: "
+                f"{scrub(str(error)).partition(chr(10))[0].rstrip('.')}. "
+                "Start it, or unset PREFECT_API_URL in your environment and profile to run without it."
+            ) from None

@@ -1,0 +1,1 @@
+"""Finding and fetching files: folders, URLs, the Hub, object stores and Python objects."""

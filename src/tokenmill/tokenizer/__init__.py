@@ -1,0 +1,1 @@
+"""Tokenizers as plain data: presets, loading, saving and chat templates."""

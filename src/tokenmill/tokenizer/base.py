@@ -1,0 +1,68 @@
+"""A tokenizer as plain data, which pickles and hashes."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import xxhash
+
+from tokenmill.gc_pause import no_collections
+from tokenmill.workspace.keys import make_key
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str  # for messages
+    json: str = field(repr=False)  # a tokenizer.json, with padding and truncation cleared
+    # What tokenizer_config.json holds: `eos_token` and its like as strings, `padding_side`, `chat_template`, ...
+    config: dict[str, Any] = field(default_factory=dict, repr=False)
+    new_special_tokens: tuple[str, ...] = ()  # added for this job: a model trained with the base has no rows for them
+    # The `tokenizers` object that `json` came from, if nobody else has it. Loading it again takes a while.
+    loaded: Any = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def spec(self) -> dict[str, Any]:
+        """The parsed tokenizer.json. Shared, so copy what you change."""
+        with no_collections():
+            return json.loads(self.json)
+
+    @cached_property
+    def key(self) -> str:
+        return make_key(xxhash.xxh3_128_hexdigest(self.json.encode()), self.config)
+
+    @property
+    def byte_level(self) -> bool:
+        """Whether the model sees bytes, each written as one character."""
+        steps = components(self.spec["normalizer"]) + components(self.spec["pre_tokenizer"])
+        return any(step["type"] == "ByteLevel" for step in steps)
+
+    @property
+    def added_tokens(self) -> list[str]:
+        """The tokens, special or plain, that are cut out of a text before the model sees it."""
+        return [token["content"] for token in self.spec["added_tokens"]]
+
+    @property
+    def unknown_token(self) -> str | None:
+        model = self.spec["model"]
+        if model["type"] != "Unigram":
+            return model["unk_token"]
+        return None if model["unk_id"] is None else model["vocab"][model["unk_id"]][0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Base, (self.name, self.json, self.config, self.new_special_tokens)
+
+
+def components(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """The steps of a normalizer, pre-tokenizer, post-processor or decoder, with sequences flattened."""
+    if step is None:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
+    children = next(value for value in step.values() if isinstance(value, list))
+    return [leaf for child in children for leaf in components(child)]
+
+
+def dump_spec(spec: dict[str, Any]) -> str:
+    """Write a tokenizer.json with the spacing and escapes of `tokenizers`."""
+    return json.dumps(spec, ensure_ascii=False, separators=(",", ":"))

@@ -1,0 +1,37 @@
+"""Handing a tokenizer to transformers, under the generic class: a model's own class would rebuild its own pipeline."""
+
+import json
+import tempfile
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from tokenmill.tokenizer.backend import restore_scores
+from tokenmill.tokenizer.base import Base
+
+TOKENIZER_NAME = "tokenizer.json"
+CONFIG_NAME = "tokenizer_config.json"
+GENERIC_CLASS = "PreTrainedTokenizerFast"  # the name that transformers 4 knows too
+
+
+def tokenizer_files(base: Base) -> dict[str, bytes]:
+    """The files of a folder that `AutoTokenizer.from_pretrained` opens."""
+    config = base.config | {"tokenizer_class": GENERIC_CLASS}
+    if extra := config.pop("extra_special_tokens", None):
+        config["additional_special_tokens"] = extra  # transformers 4 reads only this name; 5 reads both
+    if isinstance(templates := config.get("chat_template"), dict):
+        config["chat_template"] = [{"name": name, "template": template} for name, template in templates.items()]
+    config_text = json.dumps(config, ensure_ascii=False, indent=2, sort_keys=True) + "\n"
+    return {TOKENIZER_NAME: base.json.encode(), CONFIG_NAME: config_text.encode()}
+
+
+def to_transformers(base: Base) -> Any:
+    from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, it does not import PyTorch
+
+    # A file is parsed once; a `tokenizer_object` would be parsed, written and parsed again.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, TOKENIZER_NAME)
+        path.write_bytes(base.json.encode())
+        tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path), **deepcopy(base.config))
+    restore_scores(tokenizer.backend_tokenizer, base.json)
+    return tokenizer

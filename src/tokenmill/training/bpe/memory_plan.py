@@ -1,0 +1,48 @@
+"""How the merge loop divides its memory. More of it saves recounts, and changes nothing else."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.counting.table import WordTable
+from tokenmill.training.alphabet import table_length
+from tokenmill.training.bpe.layout import Runs
+from tokenmill.training.memory import spare_memory
+
+_BYTES_PER_TOKEN = 700  # its string, its merge, its hashes and its tallies
+_BYTES_PER_GIVEN_MERGE = 300
+_BYTES_PER_PAIR = 150  # two slots, a queue entry, and copies while pruning
+_COUNTING_BYTES = 8 << 20  # copies of a batch of pairs while the best are chosen
+_MOST_PAIRS = 1 << 21
+_BLOCK = 1 << 20
+
+
+class MemoryPlan(NamedTuple):
+    entries: int  # of the one int32 array that holds the text and, behind it, the pairs' positions
+    first_pairs: int  # how many pairs a pruning keeps, at first
+    most_pairs: int  # and at most, after rounds in which that was too few
+
+
+def pair_capacity(keep: int, vocab_size: int) -> int:
+    """Leaves room for as many pairs again as are kept, and for all that one merge can make."""
+    return 2 << (keep + vocab_size).bit_length()
+
+
+def plan_memory(
+    table: WordTable, runs: Runs, byte_level: bool, vocab_size: int, new_tokens: int, given_merges: int, memory: int
+) -> MemoryPlan:
+    cells = table_length(table, byte_level) + len(table.counts) + 1
+    least_positions, ample_positions = cells // 3 + _BLOCK, 2 * cells + _BLOCK
+    keep = min(max(3 * new_tokens // 2, cells // 512), _MOST_PAIRS)
+    pair_bytes = pair_capacity(keep, vocab_size) * _BYTES_PER_PAIR
+    needed = 4 * (cells + least_positions) + cells // 4 + pair_bytes + vocab_size * _BYTES_PER_TOKEN
+    needed += sum(array.nbytes for array in runs) + runs.weights.nbytes + _COUNTING_BYTES
+    if given_merges:
+        needed += given_merges * _BYTES_PER_GIVEN_MERGE + 32 * int(np.diff(table.offsets).max())
+    spare = spare_memory(table, needed, memory)
+    most = keep
+    while most < _MOST_PAIRS and pair_capacity(2 * most, vocab_size) * _BYTES_PER_PAIR - pair_bytes <= spare // 3:
+        most *= 2
+    spare -= pair_capacity(most, vocab_size) * _BYTES_PER_PAIR - pair_bytes
+    entries = min(cells + min(least_positions + spare // 4, ample_positions), 2**32)
+    return MemoryPlan(entries // 8 * 8, keep, most)

@@ -1,1 +1,0 @@
-"""From shards to the word table: splitting, counting and merging."""

@@ -1,0 +1,172 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.selection.selecting import jsonl, select, texts, write
+from tokenmill import TokenmillError
+from tokenmill.formats import json_rows
+from tokenmill.formats.inputs import Input
+from tokenmill.formats.json_values import ARRAY, SEQUENCE, values
+from tokenmill.job import Job
+
+ROWS = [{"id": 1, "text": "one"}, {"id": 2, "text": "two"}]
+TRICKY = st.text('a{}[],"\\\n', max_size=6)
+VALUES = st.recursive(
+    TRICKY | st.integers(0, 9),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(TRICKY, inner, max_size=2),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.dictionaries(TRICKY, VALUES, max_size=2), max_size=4), st.sampled_from([None, 1]), st.integers(1, 40)
+)
+def test_rows_are_found_whatever_the_block_size(tmp_path, rows, indent, block_size):
+    spellings = {
+        ARRAY: json.dumps(rows, indent=indent),
+        SEQUENCE: "\n".join(json.dumps(r, indent=indent) for r in rows),
+    }
+    for shape, content in spellings.items():
+        input = Input("a", write(tmp_path / "a.json", content).open("rb").__enter__, Job())
+        assert [
+            json.loads(text) for found in values(input, shape, block_size) for text in found.texts.to_pylist()
+        ] == rows
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        jsonl(ROWS),
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2) + "\n",
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+        '["one", null, "two"]',
+        '"one"\n"two"\n',
+        '\n  {"text": "one"}  \n\n \t\n{"text": "two"}\n\n',
+        '{"Text": "one"}\n{"Text": "two"}',
+        '{"text": "one"}\n\ufeff{"text": "two"}',
+        '{"text": "one", "score": NaN}\n{"text": "two", "score": Infinity}',
+        '[{"text": "one"},\n{"text": "two"},\n]',
+    ],
+)
+def test_shapes_of_json(tmp_path, name, content):
+    assert texts(write(tmp_path / name, content)) == ["one", "two"]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_rows_inside_one_object(tmp_path, indent):
+    path = write(tmp_path / "a.json", json.dumps({"version": "1", "data": ROWS}, indent=indent))
+    assert select(path, keep="id").table().to_pylist() == ROWS
+    assert texts(path, column="data[].text") == ["one\ntwo"]
+
+
+def test_mixed_types_are_text_without_quotes(tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl({"text": value} for value in (5, "five", True, "[1]", "2020-01-02")))
+    assert texts(path) == ["5", "five", "true", "[1]", "2020-01-02"]
+
+
+def test_a_mistyped_column_lists_the_columns(tmp_path):
+    with pytest.raises(TokenmillError, match='no column "txet". Its columns: id, text. Try --column text'):
+        select(write(tmp_path / "a.jsonl", jsonl(ROWS)), column="txet")
+
+
+def test_a_key_may_first_appear_late(tmp_path):
+    rows = [{"id": number, "meta": None} for number in range(500)] + [{"meta": {"body": "late"}, "lang": "en"}]
+    selected = select(write(tmp_path / "a.jsonl", jsonl(rows)), column="meta.body", keep="lang")
+    assert selected.table().to_pylist() == [{"text": "late", "lang": "en"}]
+    assert selected.facts["rows"]["dropped"] == {"null": 500}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        r'{"text": "\ude00"}',
+        r'{"text": "a", "other": "\ude00"}',
+        r'{"text": "\u0000\/\b\u00e9\ud83d\ude00"}',
+        r'{"text": "\x41"}',
+        '{"text": "a\tb"}',
+        '{"text": "a", "text": "b"}',
+        '{"text": "a",}',
+        '{"text": "a"} // note',
+        '{"text": "a"},',
+        '{"text": "a"}\x00',
+        '{"text": "a", "other": 01}',
+        '{"text": "a", "other": tru}',
+        '{"text": "a", "other": [1 2]}',
+        '{"text": "a", "other": "\\q"}',
+        '{"text": "a", "other": 1e999}',
+        '{"text": 1.50}',
+        '{"TEXT": "a"}',
+        '{"text": "a", "other":\n{}}',
+    ],
+)
+def test_arrow_and_duckdb_read_a_row_alike(tmp_path, monkeypatch, row):
+    path = write(tmp_path / "a.jsonl", f"{jsonl(ROWS)}{row}\n")
+    by_arrow = select(path, on_error="skip", column="text")
+    monkeypatch.setattr(json_rows, "_plain_columns", lambda texts, layout: None)
+    by_duckdb = select(path, on_error="skip", column="text", shard_size="1MB")
+    assert by_duckdb.redone and by_arrow.texts() == by_duckdb.texts()
+    assert all(by_arrow.facts.get(name) == by_duckdb.facts.get(name) for name in ("rows", "replaced_surrogates"))
+
+
+def test_surrogate_pairs_and_escaped_backslashes_are_left_alone(tmp_path):
+    path = write(tmp_path / "a.jsonl", r'{"text": "\ud83d\ude00 \\ud83d \ude00\ud83d"}')
+    assert texts(path) == ["😀 \\ud83d \ufffd\ufffd"]
+
+
+@pytest.mark.parametrize("shard_size", ["128MB", 25])
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ('{"text": "cut', "not valid JSON"),
+        ('{"text": "a"} {"text": "b"}', "not valid JSON"),
+        ("{'text': 'python'}", "not valid JSON"),
+        ("[1, 2]", "not a JSON object"),
+        ('{"text": ["a", "b"]}', "list or an object"),
+    ],
+)
+def test_malformed_rows_stop_or_are_saved(tmp_path, row, reason, shard_size):
+    path = write(tmp_path / "a.jsonl", f'{jsonl(ROWS)}\n{row}\n{{"id": 3, "text": "last"}}\n')
+    with pytest.raises(TokenmillError, match=f"a.jsonl, line 4: .*{reason}.*--on-error skip"):
+        select(path, shard_size=shard_size)
+    selected = select(path, shard_size=shard_size, on_error="skip", keep="id")
+    assert selected.texts() == ["one", "two", "last"]
+    assert selected.facts["rows"] == {"read": 4, "kept": 3, "dropped": {"malformed": 1}}
+    assert [(skipped["file"], skipped["line"], skipped["content"]) for skipped in selected.skipped] == [
+        (str(path), 4, row)
+    ]
+    assert selected.facts["skipped_file"] in selected.warnings
+
+
+def test_a_broken_first_line_is_one_malformed_row(tmp_path):
+    assert texts(write(tmp_path / "a.jsonl", '{"text": "cut\n' + jsonl(ROWS)), on_error="skip") == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('[\n {"text": "a"},\n {"text": "b"}\n {"text": "c"}\n]', "line 3: it is not valid JSON"),
+        ('[\n {"text": "a"},\n {"text": "b"},\n {"te', "is cut short"),
+        ('[{"text": "a"},', "is cut short"),
+        (b'{"data": [{"text": "caf\xe9"}]}', "not valid UTF-8.*--encoding"),
+        ("id,text\n1,a\n", "line 1: .*not what its name says"),
+    ],
+)
+def test_broken_files_are_named(tmp_path, content, message):
+    with pytest.raises(TokenmillError, match=f"a.json.*{message}"):
+        select(write(tmp_path / "a.json", content))
+
+
+@pytest.mark.parametrize("shard_size", ["128MB", "5kB"])
+def test_types_come_from_the_whole_file(tmp_path, shard_size):
+    early = {"text": "early", "score": 1, "id": 7, "hash": 1, "meta": {}}
+    late = {"text": "late", "score": 0.5, "id": "x7", "hash": 2**64 - 1, "meta": {"tags": ["a"]}}
+    path = write(tmp_path / "a.jsonl", jsonl([early] * 300 + [late]))
+    rows = select(path, keep="score,id,hash,meta", shard_size=shard_size).table().to_pylist()
+    assert rows[0] == {"text": "early", "score": 1.0, "id": "7", "hash": "1", "meta": {"tags": None}}
+    assert rows[-1] == late | {"hash": str(2**64 - 1)}
+    assert texts(path, where="score < 0.75", shard_size=shard_size) == ["late"]

@@ -1,0 +1,61 @@
+import json
+
+import pyarrow.compute as pc
+import pytest
+
+from tests.selection.selecting import parquet, select, texts, write
+from tokenmill import TokenmillError
+from tokenmill.formats import lines
+from tokenmill.selection import documents, reading
+
+LINE = 'Some words, "quoted" and not, that fill a line of a very long document, and then the next one too.\n'
+SPELLINGS = {
+    "a.jsonl": lambda rows: "".join(f'{{"text": {json.dumps(text)}}}\n' for text in rows),
+    "a.json": lambda rows: json.dumps([{"text": text} for text in rows]),
+    "a.csv": lambda rows: "id,text\n" + "".join('1,"{}"\n'.format(text.replace('"', '""')) for text in rows),
+    "a.txt": lambda rows: "\n\n".join(rows),
+}
+
+
+def save(path, rows):
+    if path.suffix == ".parquet":
+        return parquet(path, {"text": rows}, write_statistics=False, use_dictionary=False)
+    return write(path, SPELLINGS[path.name](rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "megabytes"), [("a.parquet", 100), ("a.jsonl", 40), ("a.txt", 7), ("a.json", 7), ("a.csv", 7)]
+)
+def test_a_huge_document_is_read_whole(tmp_path, name, megabytes):
+    rows = ["first", LINE * (megabytes * 10**6 // len(LINE)) + "end", "last"]
+    path = save(tmp_path / name, rows)
+    found = select(path, document="paragraph").table()["text"]
+    assert pc.binary_length(found).to_pylist() == list(map(len, rows))
+    assert found[1].as_py() == rows[1]
+    path.unlink()
+
+
+@pytest.mark.parametrize("name", [*SPELLINGS, "a.parquet"])
+def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, name):
+    for module in (documents, reading, lines):
+        monkeypatch.setattr(module, "MAX_DOCUMENT_BYTES", 1_000_000)
+    with pytest.raises(TokenmillError, match=f"{name}, (line|row) [123] is over .* the limit for one document"):
+        texts(save(tmp_path / name, ["first", "word " * 1_500_000, "last"]), document="paragraph")
+
+
+def nested(depth):
+    return '{"a":' * depth + '"deep"' + "}" * depth
+
+
+def test_nesting_has_a_limit(tmp_path):
+    assert texts(write(tmp_path / "a.jsonl", nested(50))) == ["deep"]
+    with pytest.raises(TokenmillError, match="nested over 50 levels deep, the limit"):
+        select(write(tmp_path / "a.jsonl", f'{{"text": "one", "a": {nested(60)}}}'), keep="a")
+    with pytest.raises(TokenmillError, match="line 1: .*nested too deeply"):
+        select(write(tmp_path / "a.jsonl", nested(100_000)))
+
+
+@pytest.mark.parametrize("depth", [60, 100_000])
+def test_deep_columns_that_are_not_selected_do_no_harm(tmp_path, depth):
+    path = write(tmp_path / "a.jsonl", f'{{"text": "one"}}\n{{"a": {nested(depth)}, "text": "two"}}\n')
+    assert texts(path) == ["one", "two"]

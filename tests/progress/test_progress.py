@@ -1,0 +1,143 @@
+import io
+import re
+import sys
+
+import numba
+import pytest
+
+from tests.report.logs import HOSTILE, task
+from tokenmill import TokenmillWarning
+from tokenmill.progress.displays import Lines, function_listener, terminal_listener
+from tokenmill.units import MB
+from tokenmill.workspace.run import Run
+from tokenmill.workspace.steps import Step
+from tokenmill.workspace.timings import StageLog
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class Notebook(io.StringIO):
+    __module__ = "ipykernel.iostream"
+
+
+class Clock:
+    now = 0
+
+    def __call__(self):
+        return self.now
+
+
+def work(task):
+    task.advance(10, 5 * MB)
+    return {}
+
+
+def steps(number, size, stage="count"):
+    return [Step(stage, f"shard {index}", f"key-{index}", work, size) for index in range(number)]
+
+
+def count_shards(run, listener):
+    run = Run(run.workspace, run.budget, listener=listener)
+    with run.stage("count"):
+        run.execute(steps(4, 5 * MB))
+
+
+@pytest.fixture
+def lines():
+    return Lines(clock=Clock())
+
+
+def test_rate_and_time_left_leave_out_cached_shards(lines, capsys):
+    planned = steps(4, 100 * MB)
+    lines.stage_started("count")
+    lines.planned(planned)
+    lines.step_finished(planned[0], task(cached=True))
+    lines.advanced(50 * MB)
+    assert capsys.readouterr().err == ""
+    lines.clock.now = 10
+    lines.advanced(50 * MB)
+    lines.advanced(0)
+    assert capsys.readouterr().err == "count: 33% of 300.0 MB, 10.0 MB/s, 20.0 s left, 1 of 4 tasks, 1 cached\n"
+
+
+def test_tasks_in_other_processes_count_when_they_finish(lines, capsys):
+    planned = steps(2, 100 * MB)
+    lines.stage_started("count")
+    lines.planned(planned)
+    lines.clock.now = 20
+    lines.step_finished(planned[0], task())
+    assert "50% of 200.0 MB, 5.0 MB/s, 20.0 s left" in capsys.readouterr().err
+
+
+def test_training_counts_tokens_and_ends_once(lines, capsys):
+    lines.stage_started("train")
+    lines.planned(steps(1, 32768, "train"))
+    lines.clock.now = 16
+    lines.advanced(8192)
+    for _ in range(2):
+        lines.stage_finished(StageLog("train", 0, wall_seconds=16))
+        lines.stage_started("train")
+    assert capsys.readouterr().err.splitlines() == [
+        "train: 25% of 32,768 tokens, 512 tokens/s, 48.0 s left, 0 of 1 task",
+        "train: 8,192 tokens in 16.0 s, 512 tokens/s",
+    ]
+
+
+def test_a_command_writes_plain_lines_to_a_log(run, capsys):
+    with terminal_listener() as listener:
+        with listener.waiting("Starting Prefect"):
+            listener.warned("a\x1b[2J[red]b")
+        count_shards(run, listener)
+    out, err = capsys.readouterr()
+    assert out == "" and err.splitlines()[:2] == ["Starting Prefect", r"Warning: a\x1b[2J[red]b"]
+    assert err.splitlines()[-1].startswith("count: 20.0 MB in ")
+
+
+def test_a_command_draws_bars_in_a_terminal(run, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "300")
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    with terminal_listener() as listener, listener.waiting(f"for {HOSTILE}\x07"):
+        count_shards(run, listener)
+        listener.warned(f"{HOSTILE}\x1b]0;title\x07")
+    shown = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", terminal.getvalue())
+    assert re.search(r"count +━+ 20\.0 MB in ", shown)
+    assert f"for {HOSTILE}" in shown and rf"Warning: {HOSTILE}\x1b]0;title\x07" in shown
+    assert "\x07" not in shown and sys.stderr is terminal
+
+
+@pytest.mark.parametrize(
+    ("stream", "progress", "expected"),
+    [
+        (io.StringIO, None, ""),
+        (io.StringIO, True, "count: 20.0 MB"),
+        (Terminal, None, "━"),
+        (Terminal, False, ""),
+        (Notebook, None, "\rcount    " + "█" * 20),
+    ],
+)
+def test_functions_show_progress_where_it_is_wanted(run, monkeypatch, stream, progress, expected):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", output := stream())
+    with function_listener(progress) as listener:
+        count_shards(run, listener)
+    assert expected in output.getvalue() if expected else output.getvalue() == ""
+
+
+def test_compiling_is_charged_to_its_stage(run):
+    with function_listener(None) as listener:
+        run = Run(run.workspace, run.budget, listener=listener)
+        with run.stage("count") as count:
+            run.execute([Step("count", "shard", "key", lambda task: {"sum": numba.njit(lambda: 1 + 1)()})])
+        with run.stage("merge") as merge:
+            pass
+    assert 0 < count.facts["compile_seconds"] <= count.wall_seconds + 1e-4 and merge.facts == {}
+
+
+def test_a_functions_warning_points_at_the_users_line(run):
+    with pytest.warns(TokenmillWarning, match="too few words") as caught, function_listener(None) as listener:
+        Run(run.workspace, run.budget, listener=listener).warn("too few words")
+    assert caught[0].filename == __file__
