@@ -1,9 +1,14 @@
 """DuckDB over Arrow tables. It never sees a path, so no file name can be taken for a glob or a partition."""
 
+import json
 import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import pyarrow as pa
+
+Node = dict[str, Any]  # of the syntax tree that DuckDB's parser gives
 
 _local = threading.local()
 
@@ -12,24 +17,64 @@ class QueryError(Exception):
     """DuckDB refused a query or a value."""
 
 
-def query(sql: str, rows: pa.Table | None = None) -> pa.Table:
-    """Run `sql`, in which the table is called `batch`, on this thread alone, so that rows keep their order."""
-    import duckdb
-
+def query(sql: str, rows: pa.Table | None = None, name: str = "batch") -> pa.Table:
+    """Run `sql` over `rows`, as the table `name`. It runs on this thread alone, so that rows keep their order."""
     connection = _connection()
-    try:
-        if rows is not None:
-            connection.register("batch", rows)
-        return connection.sql(sql).to_arrow_table()
-    except duckdb.Error as error:
-        raise QueryError(str(error).strip().partition("\n")[0]) from None
-    finally:
-        if rows is not None:
-            connection.unregister("batch")
+    with _explained():
+        try:
+            if rows is not None:
+                connection.register(name, rows)
+            return connection.sql(sql).to_arrow_table()
+        finally:
+            if rows is not None:
+                connection.unregister(name)
+
+
+def stream(sql: str, rows: pa.Table, name: str, batch_rows: int) -> Iterator[pa.RecordBatch]:
+    """Like `query`, without holding all the result. Other queries may run meanwhile."""
+    with _explained(), closing(_connection().cursor()) as cursor:
+        cursor.register(name, rows)
+        yield from cursor.sql(sql).to_arrow_reader(batch_rows)
+
+
+def parse(sql: str) -> list[Node]:
+    """The syntax tree of each statement. Nothing is run, and anything but SELECT is refused."""
+    parsed = json.loads(query(f"SELECT json_serialize_sql({literal(sql)})")[0][0].as_py())
+    if parsed["error"]:
+        raise QueryError(parsed["error_message"].partition("\n")[0])
+    return [statement["node"] for statement in parsed["statements"]]
+
+
+def unparse(select: Node) -> str:
+    tree = {"error": False, "statements": [{"node": select, "named_param_map": []}]}
+    return str(query(f"SELECT json_deserialize_sql({literal(json.dumps(tree))})")[0][0].as_py())
+
+
+def nodes(tree: Any) -> Iterator[Node]:
+    """Every node of a syntax tree, parents first."""
+    if isinstance(tree, dict):
+        yield tree
+    for child in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+        yield from nodes(child)
 
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    import duckdb
+
+    try:
+        yield
+    # A failure in the middle of a streamed result comes from Arrow's reader.
+    except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:
+        raise QueryError(str(error).strip().partition("\n")[0]) from None
 
 
 def _connection() -> Any:
@@ -42,6 +87,7 @@ def _connection() -> Any:
                 "enable_external_access": False,
                 "autoinstall_known_extensions": False,
                 "autoload_known_extensions": False,
+                "python_enable_replacements": False,
             }
         )
         _local.connection.execute("SET enable_progress_bar = false")
