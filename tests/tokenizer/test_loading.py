@@ -186,11 +186,3 @@ def test_gpt2_is_the_hubs_model_where_a_vocabulary_is_needed():
     trained, preset = load_trained("gpt2"), load_base("gpt2")
     assert len(trained.spec["model"]["vocab"]) == 50257
     assert trained.spec["pre_tokenizer"] == preset.spec["pre_tokenizer"]
-
-
-@pytest.mark.hub
-def test_a_class_that_drops_a_step_is_reported():
-    import torch  # noqa: F401
-
-    with pytest.warns(TokenmillWarning, match="splits text for .*SmolLM2.* differently"):
-        load_base("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -17,11 +17,26 @@ from tokenizers import Tokenizer
 from tokenmill.tokenizer.backend import parse_backend
 from tokenmill.tokenizer.settings import settings_of_object
 
-_PROBES = ("In 2024, it's 1234.56 km to the Café!", " two  spaces\n\n\tand a tab ", "ਪੰਜਾਬੀ 東京 ﬁx_camelCase(🦙)")
+Steps = dict[str, Any]
+
+_STEPS = ("normalizer", "pre_tokenizer", "decoder")
+_SENTENCEPIECE_FILES = (
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "sentencepiece.model",
+    "spm.model",
+)
+_PROBES = (
+    "In 2024, it's 1234.56 km to the Café!",
+    " two  spaces\n\n\tand a tab ",
+    "ਪੰਜਾਬੀ 東京 ﬁx_camelCase(🦙)",
+    "WE'LL see... ``e\u0301'' a+=b;\r\n//x ٣٤ ½ Привет 한국어 かな\xa0\x07",
+)
 
 
 def describe_pretrained(name: str) -> dict[str, Any]:
-    """Either an `error`, or the tokenizer's `json`, its `settings`, and whether it `differs` from its own file."""
+    """Either an `error`, or the tokenizer's `json`, its `settings`, and the `file_steps` that it lacks."""
     if "torch" in sys.modules or importlib.util.find_spec("torch") is None:
         return _describe(name)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
@@ -41,30 +56,77 @@ def unpadded_json(backend: Tokenizer) -> str:
     return backend.to_str()
 
 
+def steps_lost_by_object(tokenizer: Any) -> Steps | None:
+    """The steps of the tokenizer.json that a transformers object came from, if its class has replaced them.
+
+    An object that its user has changed since, or loaded with options, is meant as it is.
+    """
+    name = str(getattr(tokenizer, "name_or_path", None) or "")
+    if not name or not (steps := _differing_steps(name, tokenizer.backend_tokenizer)):
+        return None
+    try:
+        untouched = type(tokenizer).from_pretrained(name, local_files_only=True)
+    except Exception:  # a folder that has changed since surfaces as almost any type
+        return None
+    return steps if _split_alike(untouched.backend_tokenizer, tokenizer.backend_tokenizer) else None
+
+
+def find_model_file(name: str, file: str) -> Path | None:
+    """A file of a model's folder, or of a Hub model that is already in the cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        path = Path(name, file) if os.path.isdir(name) else try_to_load_from_cache(name, file)
+    except ValueError:  # the name is no Hub id
+        return None
+    return Path(path) if isinstance(path, str | Path) and os.path.isfile(path) else None
+
+
 def _describe(name: str) -> dict[str, Any]:
     from transformers import AutoTokenizer
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # a bad file or id surfaces as almost any type
-        return {"error": str(error).strip().partition("\n")[0] or type(error).__name__}
+        return {"error": _sentencepiece_fault(name) or str(error).strip().partition("\n")[0] or type(error).__name__}
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         return {"error": f"its class, {type(tokenizer).__name__}, is not built on the tokenizers library"}
-    differs = _splits_unlike_its_file(name, backend)
-    return {"json": unpadded_json(backend), "settings": settings_of_object(tokenizer), "differs": differs}
+    steps = _differing_steps(name, backend)
+    return {"json": unpadded_json(backend), "settings": settings_of_object(tokenizer), "file_steps": steps}
 
 
-def _splits_unlike_its_file(name: str, backend: Tokenizer) -> bool:
-    from huggingface_hub import try_to_load_from_cache
+def _sentencepiece_fault(name: str) -> str | None:
+    """When transformers cannot read a SentencePiece model it tries it as a tiktoken file, and blames that package."""
+    path = next(filter(None, (find_model_file(name, file) for file in _SENTENCEPIECE_FILES)), None)
+    if path is None or find_model_file(name, "tokenizer.json"):
+        return None
+    try:
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    except ImportError:
+        return f"reading its {path.name} needs `pip install sentencepiece protobuf`"
+    try:
+        is_model = bool(ModelProto.FromString(path.read_bytes()).pieces)
+    except Exception:  # protobuf's DecodeError
+        is_model = False
+    return None if is_model else f"its {path.name} is damaged, or is not a SentencePiece model"
 
-    path = Path(name, "tokenizer.json") if os.path.isdir(name) else try_to_load_from_cache(name, "tokenizer.json")
-    if not isinstance(path, str | Path) or not os.path.isfile(path):
-        return False
-    spec = json.loads(Path(path).read_bytes())
-    steps = {step: spec.get(step) for step in ("normalizer", "pre_tokenizer")}
+
+def _differing_steps(name: str, backend: Tokenizer) -> Steps | None:
+    """The steps in the model's tokenizer.json, if they split text differently than `backend` does."""
+    if not (path := find_model_file(name, "tokenizer.json")):
+        return None
+    spec = json.loads(path.read_bytes())
+    steps = {step: spec.get(step) for step in _STEPS}
     written = Tokenizer.from_str(json.dumps(steps | {"model": {"type": "WordLevel", "vocab": {}, "unk_token": ""}}))
-    return any(_words(written, text) != _words(backend, text) for text in _PROBES)
+    if _split_alike(written, backend):
+        return None
+    spec = json.loads(written.to_str())  # old files leave out fields, which `tokenizers` fills in
+    return {step: spec[step] for step in _STEPS}
+
+
+def _split_alike(first: Tokenizer, second: Tokenizer) -> bool:
+    return all(_words(first, text) == _words(second, text) for text in _PROBES)
 
 
 def _words(tokenizer: Tokenizer, text: str) -> list[str]:

@@ -8,6 +8,8 @@ import json
 
 from tokenizers import Tokenizer, models
 
+from tokenmill.errors import TokenmillError
+
 
 def parse_backend(text: str) -> Tokenizer:
     backend = Tokenizer.from_str(text)
@@ -21,3 +23,14 @@ def restore_scores(backend: Tokenizer, text: str) -> None:
         model = json.loads(text)["model"]
         pieces = [(piece, score) for piece, score in model["vocab"]]
         backend.model = models.Unigram(pieces, model.get("unk_id"), model.get("byte_fallback", False))
+
+
+def encoding_error(error: Exception) -> TokenmillError:
+    """What to tell the user when `tokenizers` fails on a text."""
+    if "unk" not in str(error).lower():
+        return TokenmillError(f"The tokenizer cannot encode this text: {error}.")
+    return TokenmillError(
+        "The text has a character or word that the tokenizer does not know, and the tokenizer's unknown token is "
+        f"missing from its vocabulary ({error}). Train it again with the unknown token among its special tokens, or "
+        "with `tokenmill train --like`, which includes it."
+    )

@@ -20,6 +20,8 @@ class Base:
     new_special_tokens: tuple[str, ...] = ()  # added for this job: a model trained with the base has no rows for them
     # The `tokenizers` object that `json` came from, if nobody else has it. Loading it again takes a while.
     loaded: Any = field(default=None, repr=False, compare=False)
+    # The normalizer, pre-tokenizer and decoder of the model's tokenizer.json, if AutoTokenizer has replaced them.
+    file_steps: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
     @cached_property
     def spec(self) -> dict[str, Any]:
@@ -49,8 +51,20 @@ class Base:
             return model["unk_token"]
         return None if model["unk_id"] is None else model["vocab"][model["unk_id"]][0]
 
+    def token_ids(self) -> dict[str, int]:
+        """The id of every token, the added ones included."""
+        vocab = self.spec["model"]["vocab"]
+        ids = vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
+        return ids | {token["content"]: token["id"] for token in self.spec["added_tokens"]}
+
+    def with_file_steps(self) -> "Base":
+        """The tokenizer as its model was trained with it, which is what a new vocabulary has to build on."""
+        if not self.file_steps:
+            return self
+        return Base(self.name, dump_spec(self.spec | self.file_steps), self.config, self.new_special_tokens)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Base, (self.name, self.json, self.config, self.new_special_tokens)
+        return Base, (self.name, self.json, self.config, self.new_special_tokens, None, self.file_steps)
 
 
 def components(step: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from tokenmill.errors import TokenmillError, TokenmillWarning
-from tokenmill.tokenizer.auto import describe_pretrained, unpadded_json
+from tokenmill.tokenizer.auto import describe_pretrained, steps_lost_by_object, unpadded_json
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.presets import PRESETS, load_preset
 from tokenmill.tokenizer.saving import CONFIG_NAME, GENERIC_CLASS, TOKENIZER_NAME, to_transformers, tokenizer_files
@@ -29,7 +29,7 @@ def load_base(like: Any) -> Base:
     """A tokenizer to train like. A preset's name wins over a folder of that name."""
     if isinstance(like, str) and like in PRESETS:
         return load_preset(like)
-    return _load(like, f"a preset ({', '.join(PRESETS)}), {_CHOICES}")
+    return _load(like, f"a preset ({', '.join(PRESETS)}), {_CHOICES}").with_file_steps()
 
 
 def load_trained(like: Any) -> Base:
@@ -43,14 +43,24 @@ def load_trained(like: Any) -> Base:
         like = "openai-community/gpt2"
     base = _load(like, _CHOICES)
     if not _has_vocabulary(base):
-        raise TokenmillError(f"{base.name} has no vocabulary. Train one first, with `tokenmill train`.")
+        raise TokenmillError(
+            f"{base.name} has no vocabulary. If it is a model that was saved without its tokenizer files, name the "
+            "model that it was made from. Otherwise train a tokenizer first, with `tokenmill train`."
+        )
+    if base.file_steps and isinstance(like, str | os.PathLike):
+        warnings.warn(
+            f"AutoTokenizer splits text for {base.name} differently than its {TOKENIZER_NAME} says. Extending and "
+            f"pruning follow the file. Everything else follows AutoTokenizer, unless you pass the path of the "
+            f"{TOKENIZER_NAME} itself.",
+            TokenmillWarning,
+            stacklevel=2,
+        )
     return base
 
 
 def _has_vocabulary(base: Base) -> bool:
-    reserved = {*base.added_tokens, base.unknown_token}
-    entries = base.spec["model"]["vocab"]
-    return any((entry if isinstance(entry, str) else entry[0]) not in reserved for entry in entries)
+    """Without their files, some classes of transformers make up one token beside the special ones, such as T5's ▁."""
+    return len(base.token_ids().keys() - {*base.added_tokens, base.unknown_token}) > 1
 
 
 def _load(like: Any, choices: str) -> Base:
@@ -81,8 +91,9 @@ def _from_object(tokenizer: Any, choices: str) -> Base:
         text = unpadded_json(backend)
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise TokenmillError(f"Cannot save {name}: {error}. Build it from the stock components alone.") from None
-    is_transformers = hasattr(tokenizer, "special_tokens_map")
-    return Base(str(name), text, settings_of_object(tokenizer) if is_transformers else settings_of_backend(backend))
+    if not hasattr(tokenizer, "special_tokens_map"):
+        return Base(str(name), text, settings_of_backend(backend))
+    return Base(str(name), text, settings_of_object(tokenizer), file_steps=steps_lost_by_object(tokenizer))
 
 
 def _from_file(path: Path) -> Base:
@@ -100,6 +111,11 @@ def _from_folder(folder: Path, choices: str) -> Base:
     has_tokenizer = any((folder / name).exists() for name in (TOKENIZER_NAME, CONFIG_NAME, "config.json"))
     if not has_tokenizer and (folder / "tokenizer").is_dir():
         return _from_folder(folder / "tokenizer", choices)
+    if not has_tokenizer and (model := next(folder.glob("*.model"), None)):
+        raise TokenmillError(
+            f"{folder} holds the SentencePiece model {model.name}, but no {CONFIG_NAME} or config.json that says "
+            "which markers and special tokens go with it. Copy one there from the model that it belongs to."
+        )
     if not has_tokenizer:
         raise TokenmillError(f"{folder} holds no {TOKENIZER_NAME} and no {CONFIG_NAME}. Name {choices}.")
     if not (folder / CONFIG_NAME).exists() and not (folder / "config.json").exists():
@@ -132,14 +148,7 @@ def _from_pretrained(name: str, choices: str) -> Base:
         raise TokenmillError(
             f'Cannot load the tokenizer "{name}": {loaded["error"].rstrip(".")}. Name {choices}.{advice}'
         )
-    if loaded["differs"]:
-        warnings.warn(
-            f"AutoTokenizer splits text for {name} differently than its {TOKENIZER_NAME} says. tokenmill follows "
-            f"AutoTokenizer; to follow the file, pass the path of the {TOKENIZER_NAME} itself.",
-            TokenmillWarning,
-            stacklevel=2,
-        )
-    return Base(name, loaded["json"], loaded["settings"])
+    return Base(name, loaded["json"], loaded["settings"], file_steps=loaded["file_steps"])
 
 
 def _read_backend(path: Path) -> Tokenizer:

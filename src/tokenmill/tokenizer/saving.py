@@ -12,11 +12,16 @@ from tokenmill.tokenizer.base import Base
 TOKENIZER_NAME = "tokenizer.json"
 CONFIG_NAME = "tokenizer_config.json"
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # the name that transformers 4 knows too
+# Beside the config.json of some models, such as Qwen2, AutoTokenizer takes the model's class whatever we name. That
+# class would build its own pipeline, and add its own token for each role that is not mentioned. With these settings it
+# takes tokenizer.json as it is. Despite its name, the first runs no code: that takes an `auto_map`, which we never
+# write, and the caller's own trust_remote_code=True.
+_AS_WRITTEN = {"trust_remote_code": True} | dict.fromkeys(["bos_token", "eos_token", "pad_token", "unk_token"])
 
 
 def tokenizer_files(base: Base) -> dict[str, bytes]:
     """The files of a folder that `AutoTokenizer.from_pretrained` opens."""
-    config = base.config | {"tokenizer_class": GENERIC_CLASS}
+    config = _AS_WRITTEN | base.config | {"tokenizer_class": GENERIC_CLASS}
     if extra := config.pop("extra_special_tokens", None):
         config["additional_special_tokens"] = extra  # transformers 4 reads only this name; 5 reads both
     if isinstance(templates := config.get("chat_template"), dict):
@@ -32,6 +37,6 @@ def to_transformers(base: Base) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, TOKENIZER_NAME)
         path.write_bytes(base.json.encode())
-        tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path), **deepcopy(base.config))
+        tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path), **(_AS_WRITTEN | deepcopy(base.config)))
     restore_scores(tokenizer.backend_tokenizer, base.json)
     return tokenizer

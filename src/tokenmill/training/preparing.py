@@ -9,9 +9,11 @@ from tokenmill.tokenizer.settings import complete_settings, named_tokens
 from tokenmill.training.initial_vocabulary import distinct, falls_back_to_bytes, least_size, reserved_tokens
 
 
-def prepare_base(base: Base, job: Job) -> Base:
+def prepare_base(base: Base, job: Job, *, pruning: bool = False) -> Base:
     """Add the job's special tokens, so that counting cuts them out, and check the job's sizes."""
-    base = _with_special_tokens(base, job.special_tokens)
+    if pruning:
+        return base.with_file_steps()
+    base = _with_special_tokens(base.with_file_steps(), job.special_tokens)
     if job.new_tokens:
         _check_extensible(base, job.new_tokens)
     else:
