@@ -1,0 +1,188 @@
+"""The quality rules of Gopher and FineWeb, as decisions over stored signals.
+
+The rules, their order, their reasons and the names of their thresholds are datatrove's.
+"""
+
+import difflib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.cleaning.signal_names import LONGEST_LINE, Signal
+from tokenmill.errors import TokenmillError
+
+ENGLISH_STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
+SHORT_LINE_LENGTH = "short_line_length"
+_SHORT_LINE_CHARACTERS = 30
+
+Thresholds = Mapping[str, float | None]  # None turns a rule off
+
+
+class Signals(NamedTuple):
+    """Of the documents of one shard."""
+
+    counts: np.ndarray  # a row for each Signal
+    line_lengths: np.ndarray  # of the lines that are not blank, document after document
+
+
+Measure = Callable[[Signals, Thresholds], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Rule:
+    reason: str
+    threshold: str  # its name
+    default: float
+    meaning: str
+    measure: Measure
+    is_minimum: bool = False
+    most: float = 1  # that the threshold can be
+    zero_is_off: bool = True
+
+    def drops(self, values: np.ndarray, limit: float) -> np.ndarray:
+        return values < limit if self.is_minimum else values > limit
+
+
+def _count(signal: Signal) -> Measure:
+    return lambda signals, _: signals.counts[signal]
+
+
+def _ratio(part: Signal, whole: Signal) -> Measure:
+    return lambda signals, _: signals.counts[part] / np.maximum(signals.counts[whole], 1)
+
+
+def _mean_word_length(signals: Signals, _: Thresholds) -> np.ndarray:
+    """A document without words has none, and passes."""
+    with np.errstate(invalid="ignore"):
+        return signals.counts[Signal.REAL_WORD_CHARACTERS] / signals.counts[Signal.REAL_WORDS]
+
+
+def _short_lines(signals: Signals, thresholds: Thresholds) -> np.ndarray:
+    lines = signals.counts[Signal.FILLED_LINES]
+    is_short = signals.line_lengths <= (thresholds[SHORT_LINE_LENGTH] or 0)
+    short = np.zeros(len(lines), np.int32)
+    short[lines > 0] = np.add.reduceat(is_short, (np.cumsum(lines) - lines)[lines > 0], dtype=np.int32)
+    return short / np.maximum(lines, 1)
+
+
+def _repeated_filled_lines(signals: Signals, _: Thresholds) -> np.ndarray:
+    characters = signals.counts[Signal.CHARACTERS] - signals.counts[Signal.NEWLINES]
+    return signals.counts[Signal.REPEATED_FILLED_CHARACTERS] / np.maximum(characters, 1)
+
+
+def _repetition(name: str, default: float, meaning: str, part: Signal, whole: Signal = Signal.CHARACTERS) -> Rule:
+    return Rule(name, name, default, meaning, _ratio(part, whole))
+
+
+def _word_runs(name: str, default: float, meaning: str, signal: str) -> Rule:
+    # Runs can overlap, so their characters can outnumber the document's.
+    return Rule(name, name, default, meaning, _ratio(Signal[signal], Signal.CHARACTERS), most=4, zero_is_off=False)
+
+
+# fmt: off
+_GOPHER_REPETITION = (
+    _repetition("dup_para_frac", 0.3, "share of repeated paragraphs", Signal.REPEATED_PARAGRAPHS, Signal.PARAGRAPHS),
+    _repetition("dup_para_char_frac", 0.2, "share of text in repeated paragraphs",
+                Signal.REPEATED_PARAGRAPH_CHARACTERS),
+    _repetition("dup_line_frac", 0.3, "share of repeated lines", Signal.REPEATED_LINES, Signal.SPLIT_LINES),
+    _repetition("dup_line_char_frac", 0.2, "share of text in repeated lines", Signal.REPEATED_LINE_CHARACTERS),
+    *(
+        _word_runs(f"top_{n}_gram", default, f"share of text in the commonest {n} words", f"TOP_{n}_WORDS")
+        for n, default in enumerate((0.2, 0.18, 0.16), 2)
+    ),
+    *(
+        _word_runs(f"duplicated_{n}_n_grams", default, f"share of text in repeated runs of {n} words",
+                   f"REPEATED_{n}_WORDS")
+        for n, default in enumerate((0.15, 0.14, 0.13, 0.12, 0.11, 0.10), 5)
+    ),
+)
+_GOPHER_QUALITY = (
+    Rule("gopher_short_doc", "min_doc_words", 50, "words", _count(Signal.REAL_WORDS), is_minimum=True, most=math.inf),
+    Rule("gopher_long_doc", "max_doc_words", 100_000, "words", _count(Signal.REAL_WORDS), most=math.inf),
+    Rule("gopher_below_avg_threshold", "min_avg_word_length", 3, "mean word length", _mean_word_length,
+         is_minimum=True, most=math.inf),
+    Rule("gopher_above_avg_threshold", "max_avg_word_length", 10, "mean word length", _mean_word_length,
+         most=math.inf),
+    Rule("gopher_too_many_hashes", "max_symbol_word_ratio", 0.1, "# signs per word",
+         _ratio(Signal.HASHES, Signal.WORDS), most=math.inf),
+    Rule("gopher_too_many_ellipsis", "max_symbol_word_ratio", 0.1, "ellipses per word",
+         _ratio(Signal.ELLIPSES, Signal.WORDS), most=math.inf),
+    Rule("gopher_too_many_bullets", "max_bullet_lines_ratio", 0.9, "share of lines with a bullet",
+         _ratio(Signal.BULLET_LINES, Signal.LINES)),
+    Rule("gopher_too_many_end_ellipsis", "max_ellipsis_lines_ratio", 0.3, "share of lines that end in an ellipsis",
+         _ratio(Signal.ELLIPSIS_LINES, Signal.LINES)),
+    Rule("gopher_below_alpha_threshold", "max_non_alpha_words_ratio", 0.8, "share of words with a letter",
+         _ratio(Signal.WORDS_WITH_LETTER, Signal.WORDS), is_minimum=True),
+    Rule("gopher_enough_stop_words", "min_stop_words", 2, "different stop words", _count(Signal.STOP_WORDS),
+         is_minimum=True, most=math.inf),
+)
+_FINEWEB_QUALITY = (
+    Rule("line_punct_ratio", "line_punct_thr", 0.12, "share of lines that end a sentence",
+         _ratio(Signal.PUNCTUATED_LINES, Signal.FILLED_LINES), is_minimum=True),
+    Rule("short_line_ratio", "short_line_thr", 0.67, "share of short lines", _short_lines, zero_is_off=False),
+    Rule("char_dup_ratio", "char_duplicates_ratio", 0.01, "share of text in repeated lines that are not blank",
+         _repeated_filled_lines, zero_is_off=False),
+    Rule("list_ratio", "new_line_ratio", 0.3, "line ends per word", _ratio(Signal.NEWLINES, Signal.WORDS),
+         most=math.inf, zero_is_off=False),
+)
+# fmt: on
+
+# Masks store a rule by its place here, so a new one goes at the end.
+RULES = (*_GOPHER_REPETITION, *_GOPHER_QUALITY, *_FINEWEB_QUALITY)
+RULE_SETS = {
+    "gopher": (*_GOPHER_REPETITION, *_GOPHER_QUALITY),
+    "fineweb": RULES,
+    "gopher_repetition": _GOPHER_REPETITION,
+    "gopher_quality": _GOPHER_QUALITY,
+    "fineweb_quality": _FINEWEB_QUALITY,
+}
+
+
+def thresholds_of(quality: str, given: Thresholds) -> dict[str, float | None]:
+    """Every threshold of a rule set. Those of `given` that belong to other sets are left out."""
+    if quality not in RULE_SETS:
+        raise TokenmillError(f'There are no quality rules "{quality}". Choose from: {", ".join(RULE_SETS)}.')
+    defaults = {rule.threshold: rule.default for rule in RULE_SETS[quality]}
+    if "short_line_thr" in defaults:
+        defaults[SHORT_LINE_LENGTH] = _SHORT_LINE_CHARACTERS
+    for name, value in given.items():
+        _check_threshold(name, value, list(defaults))
+    thresholds = {name: given.get(name, default) for name, default in defaults.items()}
+    for subject in ("doc_words", "avg_word_length"):
+        least, most = thresholds.get(f"min_{subject}"), thresholds.get(f"max_{subject}")
+        if least and most and least > most:
+            raise TokenmillError(
+                f"min_{subject} ({least:g}) is above max_{subject} ({most:g}), so no document would stay. "
+                "Change one of them."
+            )
+    return thresholds
+
+
+def _check_threshold(name: str, value: float | None, choices: list[str]) -> None:
+    limits = {rule.threshold: rule.most for rule in RULES} | {SHORT_LINE_LENGTH: LONGEST_LINE - 1}
+    if name not in limits:
+        by_reason = [rule.threshold for rule in RULES if rule.reason == name]
+        nearest = (by_reason or difflib.get_close_matches(name, choices, n=1, cutoff=0))[0]
+        raise TokenmillError(
+            f'There is no quality threshold "{name}". Did you mean "{nearest}"? Choose from: {", ".join(choices)}.'
+        )
+    if value is not None and not (0 <= value <= limits[name] and math.isfinite(value)):
+        allowed = "of 0 or more" if limits[name] == math.inf else f"from 0 to {limits[name]:g}"
+        raise TokenmillError(f"The quality threshold {name} cannot be {value:g}. Give a number {allowed}.")
+
+
+def active_rules(thresholds: Thresholds) -> list[tuple[Rule, float]]:
+    """The rules that are on, each with its limit."""
+    limits = [(rule, thresholds.get(rule.threshold)) for rule in RULES]
+    return [(rule, limit) for rule, limit in limits if limit is not None and (limit or not rule.zero_is_off)]
+
+
+def first_broken_rules(signals: Signals, thresholds: Thresholds) -> np.ndarray:
+    """For each document, the place in RULES of the first rule that drops it, or -1."""
+    broken = np.full(signals.counts.shape[1], -1, np.int8)
+    for rule, limit in reversed(active_rules(thresholds)):
+        broken[rule.drops(rule.measure(signals, thresholds), limit)] = RULES.index(rule)
+    return broken

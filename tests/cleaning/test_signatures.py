@@ -1,0 +1,63 @@
+"""Normalized words, and the signatures made from them."""
+
+import numpy as np
+import pytest
+from datatrove.utils.text import simplify_text
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.texts import sample_texts
+from tokenmill.cleaning.bands import HASHES, bands_for
+from tokenmill.cleaning.normalizing import _UNSPACED, Normalizer, runs_of
+from tokenmill.cleaning.signatures import _FACTORS, _SCRAMBLE, signatures_of
+from tokenmill.kernels.strings import strings_of_texts
+
+NORMALIZER = Normalizer()
+PIECES = [*"aB é É e\u0301İẞΣ1 90٣１.,٫-'—≠한\n\t\xa0\u2003\0𝐀語かが", "averyveryverylongword", " " * 31]
+
+
+def hashes(texts):
+    words = NORMALIZER.words(strings_of_texts(texts))
+    return [part.tolist() for part in np.split(words.hashes[: words.offsets[-1]], words.offsets[1:-1])]
+
+
+def assert_words_as_in_datatrove(texts):
+    """Two words have one hash exactly where datatrove makes one word of them."""
+    plain = [_UNSPACED.sub(r" \g<0> ", simplify_text(text).replace("ς", "σ")).split() for text in texts]
+    found = hashes(texts)
+    assert list(map(len, found)) == list(map(len, plain))
+    pairs = {pair for words in zip(plain, found, strict=True) for pair in zip(*words, strict=True)}
+    assert len(pairs) == len({word for word, _ in pairs}) == len({number for _, number in pairs})
+
+
+@pytest.mark.kernel
+@settings(max_examples=200)
+@given(st.lists(st.lists(st.sampled_from(PIECES), min_size=1, max_size=60).map("".join), min_size=1, max_size=4))
+@example(["1.5.7 1,000,000 2.", "5 a1.", "3", "한" * 99, "ΟΔΟΣ οδος"])
+def test_words_are_normalized_as_in_datatrove(texts):
+    assert_words_as_in_datatrove([*texts, *(text.lower() for text in texts)])
+
+
+def test_real_text_is_normalized_as_in_datatrove():
+    assert_words_as_in_datatrove(sample_texts()[::5])
+
+
+@pytest.mark.kernel
+def test_a_signature_holds_the_least_value_of_each_hash_function():
+    texts = ["one two three four", "one two three four five", *sample_texts()[:5]]
+    runs = runs_of(NORMALIZER.words(strings_of_texts(texts)), 5)
+    shingles = np.split(runs.hashes[: runs.offsets[-1]].copy(), runs.offsets[1:-1])
+    assert list(map(len, shingles)) == [max(len(words) - 4, 0) for words in hashes(texts)]
+    signatures, is_signed = signatures_of(NORMALIZER.words(strings_of_texts(texts)))
+    assert is_signed.tolist() == [False] + [True] * 6
+    for signature, found in zip(signatures[1:], shingles[1:], strict=True):
+        low, high = found.view(np.uint32).reshape(-1, 2, 1).transpose(1, 0, 2)
+        least = (low * np.array(_FACTORS, np.uint32) + high).min(axis=0)
+        assert np.array_equal(signature, least * np.uint32(_SCRAMBLE) >> 16)
+
+
+@pytest.mark.parametrize("threshold", [0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0])
+def test_the_bands_turn_near_the_threshold(threshold):
+    bands = bands_for(threshold)
+    assert bands.number * bands.width <= HASHES and abs(bands.threshold - threshold) < 0.05
+    assert bands_for(True) == (14, 8)
