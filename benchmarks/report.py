@@ -9,8 +9,8 @@ from typing import Any
 from benchmarks import results
 from benchmarks.results import Row, least_seconds, median
 from benchmarks.suites import SUITES
+from tokenmill.flows.chain import STAGES
 from tokenmill.units import MB, format_bytes
-from tokenmill.workspace.timings import STAGES
 
 _PROJECTED_CORES = (16, 64)
 _NOT_MEASURED = "Not measured."
@@ -91,7 +91,7 @@ def _growth(small: Row | None, large: Row | None) -> list[str]:
 
 def _stage_times(rows: Iterable[Row]) -> list[str]:
     ours = [row for row in rows if median(row) and "stage_seconds" in row["runs"][0]]
-    stages = [stage for stage in STAGES if stage != "download"]
+    stages = [stage for stage in STAGES if stage not in ("download", "clean", "evaluate")]
     lines = [
         [f"`{row['corpus']}`", row["tool"]]
         + [_number(_stage_seconds(row, stage)) if stage in row["runs"][0]["stage_seconds"] else "" for stage in stages]

@@ -10,7 +10,7 @@ import yaml
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.file_types import known_format
-from tokenmill.job import Job, make_job
+from tokenmill.job import Job, Source, make_job
 from tokenmill.sources.secrets import is_url, without_secrets
 from tokenmill.tokenizer.presets import PRESETS
 
@@ -33,13 +33,34 @@ def read_job(path: str | Path) -> dict[str, Any]:
 
 
 def _anchored(job: Job, folder: Path) -> Job:
-    sources = [_absolute(source, folder) if is_local(source, folder) else source for source in job.sources]
-    changes: dict[str, Any] = {"sources": sources}
-    for name in job.model_fields_set & {"out", "workspace"}:
-        changes[name] = getattr(job, name) and _absolute(getattr(job, name), folder)
+    changes = _anchored_settings(job, folder)
+    changes["sources"] = [_anchored_source(source, folder) for source in job.sources]
+    for name in job.model_fields_set & {"out", "workspace", "chat_template"}:
+        value = getattr(job, name)
+        changes[name] = _absolute(value, folder) if value and not is_url(value) else value
     for name in job.model_fields_set & {"like", "tokenizer"}:
         changes[name] = getattr(job, name) and _base(getattr(job, name), folder)
     return job.model_copy(update=changes)
+
+
+def _anchored_source(source: str | Source, folder: Path) -> str | Source:
+    if isinstance(source, str):
+        return _absolute(source, folder) if is_local(source, folder) else source
+    if not isinstance(source.path, str):
+        raise TokenmillError(f"The path of a source cannot be {source.path!r}. Give one file, folder, glob or URL.")
+    return source.model_copy(
+        update=_anchored_settings(source, folder) | {"path": _anchored_source(source.path, folder)}
+    )
+
+
+def _anchored_settings(settings: Job | Source, folder: Path) -> dict[str, Any]:
+    """The paths among the settings that a job and a source can both have."""
+    changes: dict[str, Any] = {}
+    if settings.decontaminate:
+        changes["decontaminate"] = [_anchored_source(source, folder) for source in settings.decontaminate]
+    if settings.transform and (file := str(settings.transform).rpartition(":"))[0].endswith(".py"):
+        changes["transform"] = f"{_absolute(file[0], folder)}:{file[2]}"
+    return changes
 
 
 def deployable_job(path: str | Path) -> dict[str, Any]:
@@ -47,7 +68,7 @@ def deployable_job(path: str | Path) -> dict[str, Any]:
     settings = read_job(path)
     if not settings["sources"]:
         raise TokenmillError(f"{path} has no sources. List them under `sources:`.")
-    for source in settings["sources"]:
+    for source in make_job(settings).paths:
         if without_secrets(source) != source:
             raise TokenmillError(
                 f"{path}: Prefect would store the password or query of {without_secrets(source)}. "

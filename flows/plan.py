@@ -1,19 +1,21 @@
 """All that is settled, and all that can be refused, before a flow starts. It needs neither Prefect nor a server."""
 
 import os
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from tokenmill.counting.weights import check_weights
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.job_files import is_local
-from tokenmill.job import Job
+from tokenmill.job import Job, Source, unused_settings
+from tokenmill.selection.select import check_selection
 from tokenmill.sources.folders import local_files
+from tokenmill.tasks import Plan
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.loading import load_base, load_trained
 from tokenmill.units import MB
-from tokenmill.workspace.budget import Budget, plan_budget
+from tokenmill.workspace.budget import plan_budget
 from tokenmill.workspace.publish import check_out
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.store import Workspace
@@ -25,53 +27,80 @@ _TOKENIZER = ("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json")
 _DATASET = ("dataset/dataset_dict.json", "dataset/train/state.json")
 
 
-@dataclass(frozen=True)
-class Plan:
-    job: Job
-    workspace: Workspace
-    budget: Budget
-    base: Base | None  # None for `select`
-    learns: bool  # whether it trains or extends a tokenizer
-    tokenizes: bool
-
-    @property
-    def tokenizer(self) -> Base:
-        assert self.base, "this flow has no tokenizer"
-        return self.base
-
-
-def make_plan(flow: str, job: Job, server_bytes: int = 0) -> Plan:
-    """`server_bytes` is the memory of a server that was started for this run alone."""
-    _check_settings(flow, job)
-    tokenizes = flow in ("run", "tokenize")
-    learns = flow in ("train", "extend") or (flow == "run" and bool(job.new_tokens or not job.tokenizer))
-    check_out(Path(job.out), _REPORT + _TOKENIZER * learns + _DATASET * tokenizes)
-    budget = plan_budget(None if job.dask else job.memory, job.workers, PREFECT_BYTES + server_bytes)
+def make_plan(
+    flow: str,
+    job: Job,
+    reserved: int = PREFECT_BYTES,
+    *,
+    like: Any = None,
+    tokenizer: Any = None,
+    saves: bool = True,
+    hub_token: str | None = None,
+) -> Plan:
+    """`reserved` is the runner's memory. `like` and `tokenizer` are objects given beside the job."""
+    tokenizer = job.tokenizer if tokenizer is None else tokenizer
+    _check_settings(flow, job, tokenizer is not None)
+    work = _work_of_run(job, tokenizer is not None) if flow == "run" else {flow}
+    job, warnings = _without_unused(job, flow, work)
+    learns, tokenizes = bool(work - {"select", "tokenize"}), "tokenize" in work
+    sources = _checked_sources(job)
+    if saves:
+        check_out(Path(job.out), _REPORT + _TOKENIZER * learns + _DATASET * tokenizes)
+    budget = plan_budget(None if job.on_cluster else job.memory, job.workers, reserved)
     workspace = Workspace.open(job.workspace, job.verify)
-    for source in job.sources:
-        if is_local(source) and "${" not in source and not os.path.exists(source):
-            local_files(Run(workspace, budget), job, source)  # refuses all but a glob that finds something
-    return Plan(job, workspace, budget, _base(flow, job, learns), learns, tokenizes)
+    for source in sources:
+        if isinstance(path := source.path, str) and is_local(path) and "${" not in path and not os.path.exists(path):
+            local_files(Run(workspace, budget), source, path)  # refuses all but a glob that finds something
+    base = _base(work, job, job.like if like is None else like, tokenizer)
+    return Plan(flow, job, sources, workspace, budget, base, learns, tokenizes, saves, warnings, hub_token)
 
 
-def _check_settings(flow: str, job: Job) -> None:
+def _work_of_run(job: Job, has_tokenizer: bool) -> set[str]:
+    """The flows that `run` does the work of. A given tokenizer is used as it is, or extended."""
+    return {"tokenize"} | ({"extend"} if job.new_tokens else set() if has_tokenizer else {"train"})
+
+
+def _check_settings(flow: str, job: Job, has_tokenizer: bool) -> None:
     if not job.sources:
         raise TokenmillError("There is no source. Give a file, a folder, a glob, a URL or a Hub data set id.")
     if flow == "extend" and not job.new_tokens:
         raise TokenmillError("Say how many tokens to add, like --new-tokens 8000.")
-    if not job.tokenizer and (flow in ("extend", "tokenize") or (flow == "run" and job.new_tokens)):
+    if flow == "prune" and ("vocab_size" not in job.model_fields_set or len(job.vocab_size) > 1):
+        raise TokenmillError("Give the one size to prune to, like --vocab-size 24000.")
+    if not has_tokenizer and (flow in ("extend", "prune", "tokenize") or (flow == "run" and job.new_tokens)):
         raise TokenmillError("Say which tokenizer, with --tokenizer: a Hub model id, a folder or a tokenizer.json.")
-    check_weights(job.weights, len(job.sources))
     if job.dask and not find_spec("prefect_dask"):
         raise TokenmillError("--dask needs prefect-dask. Install it with `pip install prefect-dask`.")
 
 
-def _base(flow: str, job: Job, learns: bool) -> Base | None:
-    if flow == "select":
-        return None
-    base = load_base(job.like) if flow == "train" or not job.tokenizer else load_trained(job.tokenizer)
-    if not learns:
-        return base
-    from tokenmill.training.stage import prepare_base
+def _without_unused(job: Job, flow: str, work: set[str]) -> tuple[Job, list[str]]:
+    """The job without the settings that have no effect on this work, and a warning for each that was given."""
+    defaults = {name: Job.model_fields[name].default for name in set.intersection(*map(unused_settings, work))}
+    given = sorted(name for name, default in defaults.items() if getattr(job, name) != default)
+    call = "a run that is given its tokenizer" if flow == "run" else flow
+    warnings = [f"The setting {name} has no effect on {call}, and is ignored." for name in given]
+    return job.model_copy(update={name: defaults[name] for name in given}), warnings
 
-    return prepare_base(base, job)
+
+def _checked_sources(job: Job) -> list[Source]:
+    check_weights(job.weights, len(job.sources))
+    sources = job.resolved_sources()
+    for given, source in zip(job.sources, sources, strict=True):
+        try:
+            check_selection(source)
+        except TokenmillError as error:
+            if isinstance(given, str) or given.model_fields_set == {"path"}:
+                raise
+            raise TokenmillError(f"Source {source.name}: {error}") from None
+    return sources
+
+
+def _base(work: set[str], job: Job, like: Any, tokenizer: Any) -> Base | None:
+    if work == {"select"}:
+        return None
+    base = load_base(like) if "train" in work else load_trained(tokenizer)
+    if work == {"tokenize"}:
+        return base
+    from tokenmill.training.preparing import prepare_base
+
+    return prepare_base(base, job, pruning=work == {"prune"})

@@ -1,26 +1,26 @@
 """What every flow does before and after its stages, and its line to the command that called it."""
 
-import json
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from prefect import Flow, runtime
 from prefect.artifacts import create_markdown_artifact
 
 from tokenmill.errors import TokenmillError
+from tokenmill.flows.chain import run_chain
 from tokenmill.flows.listeners import Listeners, prefect_listener
-from tokenmill.flows.plan import Plan, make_plan
+from tokenmill.flows.outcome import publish_results
+from tokenmill.flows.plan import make_plan
 from tokenmill.job import Job
 from tokenmill.report.markdown import artifacts
-from tokenmill.report.report import report_outputs
 from tokenmill.runners.prefect_threads import ThreadExecutor
 from tokenmill.sources.secrets import without_secrets
+from tokenmill.tasks import Plan
 from tokenmill.wording import printable
-from tokenmill.workspace.publish import Outputs, publish
 from tokenmill.workspace.run import Executor, Listener, Run
 
 _DESCRIPTIONS = {
@@ -58,8 +58,7 @@ def pipeline_flow(function: Callable[[Job], None]) -> Flow[[Job], None]:
     return Flow(function, name=f"tokenmill-{function.__name__}", flow_run_name=_run_name, persist_result=False)
 
 
-@contextmanager
-def started(flow: str, job: Job) -> Iterator[tuple[Run, Plan]]:
+def run_in_prefect(flow: str, job: Job) -> None:
     caller = _caller.get() or Caller()
     caller.flow_run_id = runtime.flow_run.id
     try:
@@ -74,25 +73,16 @@ def started(flow: str, job: Job) -> Iterator[tuple[Run, Plan]]:
                 executor = cluster = stack.enter_context(connect(job, plan.workspace, local))
                 budget = cluster.budget
             listener = Listeners(caller.listener, stack.enter_context(prefect_listener()))
-            yield stack.enter_context(Run(plan.workspace, budget, executor, listener)), plan
+            run = stack.enter_context(Run(plan.workspace, budget, executor, listener))
+            caller.report = publish_results(run, plan, run_chain(run, plan))
+            for key, markdown in artifacts(caller.report).items():
+                create_markdown_artifact(markdown, key=key, description=_DESCRIPTIONS.get(key))
     except TokenmillError as error:
         raise error from None  # Prefect logs the causes, which may quote a signed URL
 
 
-def finish(run: Run, job: Job, parts: dict[str, Outputs]) -> None:
-    """Publish all outputs together, and show the very same report in Prefect."""
-    outputs = report_outputs(run.log, job)
-    publish(Path(job.out), parts | {"report": outputs})
-    stored = outputs["report.json"]
-    report = json.loads(stored if isinstance(stored, bytes) else stored.read_bytes())
-    if caller := _caller.get():
-        caller.report = report
-    for key, markdown in artifacts(report).items():
-        create_markdown_artifact(markdown, key=key, description=_DESCRIPTIONS.get(key))
-
-
 def _run_name() -> str:
     job = Job.model_validate(runtime.flow_run.parameters["job"])
-    names = [PurePosixPath(without_secrets(source).partition("?")[0]).name or source for source in job.sources]
+    names = [PurePosixPath(without_secrets(source).partition("?")[0]).name or source for source in job.paths]
     subject = " and ".join([*names[:1], f"{len(names) - 1} more"] if len(names) > 2 else names)
     return printable(f"{runtime.flow_run.flow_name.removeprefix('tokenmill-')} {subject}")

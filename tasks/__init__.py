@@ -1,1 +1,91 @@
-"""One module for each stage."""
+"""One module for each stage, named after it. flows/chain.py has their order.
+
+A module's `perform(run, plan, earlier)` plans the stage's steps, has the run execute them, and returns a frozen
+`StageResult`. Its docstring describes its tasks in Prefect.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from tokenmill.job import Job, Source
+    from tokenmill.selection.accounting import RowCount
+    from tokenmill.selection.shards import Corpus
+    from tokenmill.tokenizer.base import Base
+    from tokenmill.workspace.budget import Budget
+    from tokenmill.workspace.publish import Outputs
+    from tokenmill.workspace.store import Workspace
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is settled before the first stage."""
+
+    flow: str  # the name of the function, command or flow
+    job: Job
+    sources: list[Source]  # with their names and all their settings
+    workspace: Workspace
+    budget: Budget
+    base: Base | None  # None for `select`
+    learns: bool  # whether it makes a tokenizer
+    tokenizes: bool
+    saves: bool = True  # whether it writes to `job.out`
+    warnings: Sequence[str] = ()
+    hub_token: str | None = field(default=None, repr=False)
+
+    @property
+    def tokenizer(self) -> Base:
+        assert self.base, "this flow has no tokenizer"
+        return self.base
+
+    @property
+    def cleans(self) -> bool:
+        return any(source.cleans for source in self.sources)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageResult:
+    rows: Sequence[RowCount] = ()  # what this stage read and dropped
+    outputs: Mapping[str, Outputs] = field(default_factory=dict)  # each part of the output folder that it replaces
+
+    def facts(self) -> dict[str, Any]:
+        """JSON values for the report."""
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusResult(StageResult):
+    """The result of a stage that decides which documents there are."""
+
+    corpus: Corpus
+
+
+Result = TypeVar("Result", bound=StageResult)
+
+
+@dataclass(frozen=True)
+class Results:
+    """Of the stages so far, in their order."""
+
+    stages: tuple[StageResult, ...] = ()
+
+    def find(self, kind: type[Result]) -> Result | None:
+        """The latest result of this type."""
+        return next((result for result in reversed(self.stages) if isinstance(result, kind)), None)
+
+    def of(self, kind: type[Result]) -> Result:
+        result = self.find(kind)
+        assert result, f"no stage has given a {kind.__name__}"
+        return result
+
+    @property
+    def corpus(self) -> Corpus:
+        return self.of(CorpusResult).corpus
+
+    @property
+    def rows(self) -> list[RowCount]:
+        return [count for result in self.stages for count in result.rows]

@@ -9,8 +9,7 @@ from transformers import AutoTokenizer
 
 import tokenmill
 from tests.texts import SAMPLE, sample_texts
-from tokenmill.counting import stage as words
-from tokenmill.encoding import stage as encoding
+from tokenmill.tasks import count, tokenize
 from tokenmill.tokenizer.loading import load_base, to_transformers
 from tokenmill.tokenizer.presets import PRESETS
 
@@ -46,7 +45,7 @@ def test_each_preset_gives_outputs_that_open_and_agree_for_any_means(like, tmp_p
     expected = AutoTokenizer.from_pretrained(first.parent)(sample_texts())["input_ids"]
     for number in "01":
         assert list(datasets.load_from_disk(tmp_path / number / "dataset")["train"]["input_ids"]) == expected
-        facts = json.loads((tmp_path / number / "report.json").read_text())["stages"][-1]["facts"]
+        facts = json.loads((tmp_path / number / "report.json").read_text())["stages"][-2]["facts"]
         assert (facts["tier"], facts["redone_shards"]) == (1, 0)
 
 
@@ -55,8 +54,8 @@ def test_an_untrained_base_can_warm_up_the_kernels(like):
     from tokenmill.encoding.cache import _emit
     from tokenmill.splitting.scanners import _scan
 
-    words.warm_up(load_base(like))
-    encoding.warm_up(load_base(like))
+    count.warm_up(load_base(like))
+    tokenize.warm_up(load_base(like))
     assert len(_scan.signatures) == len(_emit.signatures) == 1
 
 
@@ -71,9 +70,9 @@ def test_only_what_changed_is_redone(tmp_path):
         tokenmill.run([corpus, extra], out, vocab_size=size)
         return redone(out)
 
-    assert run() == {"select": 2, "count": 2, "merge": 1, "train": 1, "tokenize": 2}
+    assert run() == {"select": 2, "count": 2, "merge": 1, "train": 1, "tokenize": 2, "evaluate": 1}
     assert run() == {}
-    assert run(1100) == {"train": 1, "tokenize": 2}
+    assert run(1100) == {"train": 1, "tokenize": 2, "evaluate": 1}
     extra.write_text("Another document.\n")
     assert (again := run()) and (again["select"], again["count"], again["merge"]) == (1, 1, 1)
     shard = max((out / "dataset" / "train").glob("*.arrow"), key=lambda path: path.stat().st_size)

@@ -6,19 +6,22 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.errors import TokenmillError, TokenmillWarning
 
 if TYPE_CHECKING:
-    from tokenmill.api import extend, run, select, tokenize, train
+    from tokenmill.api import extend, prune, run, select, tokenize, train
     from tokenmill.export.datasets import export
+    from tokenmill.job import Source
     from tokenmill.loader.lightning import DataModule as DataModule
     from tokenmill.loader.loader import data_loader
     from tokenmill.loader.trainer import TrainerMixin as TrainerMixin
 
 # DataModule and TrainerMixin are public too, but `from tokenmill import *` must work without PyTorch.
 __all__ = [
+    "Source",
     "TokenmillError",
     "TokenmillWarning",
     "data_loader",
     "export",
     "extend",
+    "prune",
     "run",
     "select",
     "tokenize",
@@ -32,10 +35,12 @@ del globals()["export"]
 # Loaded on first use, so that `import tokenmill` and `tokenmill --help` cost nothing.
 _HOMES = {
     "DataModule": "loader.lightning",
+    "Source": "job",
     "TrainerMixin": "loader.trainer",
     "data_loader": "loader.loader",
     "export": "export.datasets",
     "extend": "api",
+    "prune": "api",
     "run": "api",
     "select": "api",
     "tokenize": "api",

@@ -1,151 +1,176 @@
-"""The Python functions. They call the same stages as the flows, on the same workspace, and need no server.
+"""The Python functions. They run the same chain as the flows, on the same workspace, and need no server.
 
-Each takes any setting of a job as a keyword (see `tokenmill.job.Job`), such as `column`, `workspace`, `workers` and
-`memory`. Two more are not settings: `progress` shows or hides the progress bars, and `hub_token` opens a private data
-set. A user's mistake raises `TokenmillError`.
+Each takes the settings of a job as keywords, such as `column`, `workspace`, `workers` and `memory`. Two more keywords
+are not settings: `progress` shows or hides the progress bars, and `hub_token` opens a private data set. A user's
+mistake raises `TokenmillError`.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import posixpath
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from tokenmill.counting.stage import count_words, merge_counts
-from tokenmill.counting.weights import check_weights
-from tokenmill.encoding.stage import dataset_outputs, tokenize_corpus
 from tokenmill.errors import TokenmillError
-from tokenmill.job import Job, make_job
+from tokenmill.flows.chain import run_chain
+from tokenmill.flows.outcome import publish_results
+from tokenmill.flows.plan import make_plan
+from tokenmill.job import make_job
+from tokenmill.options import ExtendOptions, Folder, RunOptions, SelectOptions, TokenizeOptions, TrainOptions
 from tokenmill.progress.displays import function_listener
-from tokenmill.report.quality import assess
-from tokenmill.report.report import report_outputs
-from tokenmill.selection.select import select_documents, shard_outputs
-from tokenmill.selection.shards import Corpus
+from tokenmill.selection.accounting import RowTotals
 from tokenmill.sources.arguments import listed_sources
-from tokenmill.sources.download import download
-from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.loading import load_base, load_trained, to_transformers
-from tokenmill.training.stage import extend_tokenizer, prepare_base, tokenizer_outputs, train_tokenizers
-from tokenmill.workspace.budget import plan_budget
-from tokenmill.workspace.publish import Outputs, check_out, publish
+from tokenmill.sources.secrets import is_url
+from tokenmill.tasks import Plan, Results
+from tokenmill.tokenizer.loading import to_transformers
 from tokenmill.workspace.run import Run
-from tokenmill.workspace.store import Workspace
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 
-def run(source: Any, out: str | Path = "out", *, like: Any = "gpt2", tokenizer: Any = None, **options: Any) -> Any:
+@dataclass(frozen=True)
+class Selected:
+    """What `select` wrote. A path is a string if `out` is an address."""
+
+    out: Path | str
+    files: list[Path | str]  # the Parquet shards, in the order of the documents
+    report: Path | str
+    rows: int  # that were read
+    documents: int  # that were kept
+    dropped: dict[str, int]  # by reason
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    """What `tokenize` wrote. A path is a string if `out` is an address."""
+
+    out: Path | str
+    dataset: Path | str  # for `data_loader` and `datasets.load_from_disk`
+    tokenizer: Path | str  # for `AutoTokenizer.from_pretrained`
+    report: Path | str
+    rows: int  # that were read
+    documents: int  # that were kept, in all splits
+    tokens: int
+    dropped: dict[str, int]  # by reason
+
+
+def run(
+    source: Any, out: Folder = "out", *, like: Any = "gpt2", tokenizer: Any = None, **options: Unpack[RunOptions]
+) -> "PreTrainedTokenizerFast":
     """Train a tokenizer on the source, tokenize the source with it, and write both to `out`. Returns the tokenizer.
 
     A given `tokenizer` is used as it is, or extended if `new_tokens` is given too.
 
         tokenizer = tokenmill.run("corpus/", "out", like="llama3", vocab_size=65536)
     """
-    call = _Call.of(source, options, out=out)
-    if call.job.new_tokens and tokenizer is None:
-        raise TokenmillError("new_tokens extends a tokenizer. Say which, with tokenizer=.")
-    base = load_base(like) if tokenizer is None else load_trained(tokenizer)
-    learns = tokenizer is None or bool(call.job.new_tokens)
-    base = prepare_base(base, call.job) if learns else base
-    with call.started() as (active, corpus):
-        tokenizers, parts = [base], {}
-        if learns:
-            tokenizers, parts["tokenizer"] = _learn(active, call.job, base, corpus)
-            assess(active, call.job, corpus, tokenizers)
-        parts["dataset"] = dataset_outputs(tokenize_corpus(active, call.job, tokenizers[-1], corpus))
-        call.publish(active, parts)
-    return to_transformers(tokenizers[-1])
+    return _tokenizer(*_perform("run", source, options, out=out, like=like, tokenizer=tokenizer))
 
 
-def select(source: Any, out: str | Path, *, column: str | list[str] | None = None, **options: Any) -> None:
-    """Write the source's documents to `out/*.parquet`, in the column `text`. Name order is document order.
+def select(source: Any, out: Folder, **options: Unpack[SelectOptions]) -> Selected:
+    """Write the source's documents to `out/*.parquet`, in the column `text`, and return the paths and counts.
 
-    tokenmill.select("reviews.csv", "shards", column="body", deduplicate=True)
+    The order of the files' names is the order of the documents.
+
+        tokenmill.select("reviews.csv", "shards", column="body", deduplicate=True)
     """
-    call = _Call.of(source, options, out=out, column=column)
-    with call.started() as (active, corpus):
-        call.publish(active, {"shards": shard_outputs(active, corpus)})
+    plan, results = _perform("select", source, options, out=out)
+    rows = RowTotals.of(results.rows)
+    files = [_in_out(plan, name) for result in results.stages for name in result.outputs.get("shards", ())]
+    return Selected(_in_out(plan), files, _in_out(plan, "report.html"), rows.read, rows.kept, rows.dropped)
 
 
-def train(source: Any, *, like: Any = "gpt2", vocab_size: Any = 32768, **options: Any) -> Any:
+def train(
+    source: Any,
+    *,
+    like: Any = "gpt2",
+    vocab_size: int | str | Sequence[int | str] = 32768,
+    **options: Unpack[TrainOptions],
+) -> "PreTrainedTokenizerFast":
     """Train a tokenizer like the base, and return it as a transformers tokenizer. With `out`, save it there too.
 
-    Of several sizes, the largest is returned, and all are saved.
+    Of several sizes, the largest is returned, and all are saved. As in `train_new_from_iterator`,
+    `new_special_tokens` adds special tokens, and `length` may tell how many texts there are; it changes no result.
 
         tokenizer = tokenmill.train("corpus/*.parquet", like=old_tokenizer, vocab_size=52000)
     """
-    call = _Call.of(source, options, vocab_size=vocab_size)
-    if call.job.new_tokens:
+    if options.get("new_tokens"):
         raise TokenmillError("train makes a new vocabulary. To add new_tokens to one, call tokenmill.extend.")
-    return _learn_only(call, load_base(like))
+    return _tokenizer(*_perform("train", source, options, like=like, vocab_size=vocab_size))
 
 
-def extend(source: Any, tokenizer: Any, *, new_tokens: int, **options: Any) -> Any:
-    """Continue the merges of a BPE tokenizer on the source. Old ids never change. With `out`, save it there too.
+def extend(
+    source: Any, tokenizer: Any, *, new_tokens: int | str, **options: Unpack[ExtendOptions]
+) -> "PreTrainedTokenizerFast":
+    """Continue the merges of a BPE tokenizer on the source, and return the result. With `out`, save it there too.
 
-    tokenizer = tokenmill.extend("punjabi/", "gpt2", new_tokens=8000, out="out")
+    The old ids never change.
+
+        tokenizer = tokenmill.extend("punjabi/", "gpt2", new_tokens=8000, out="out")
     """
-    call = _Call.of(source, options, new_tokens=new_tokens)
-    if not call.job.new_tokens:
-        raise TokenmillError("Say how many tokens to add, like new_tokens=8000.")
-    return _learn_only(call, load_trained(tokenizer))
+    return _tokenizer(*_perform("extend", source, options, tokenizer=tokenizer, new_tokens=new_tokens))
 
 
-def tokenize(source: Any, tokenizer: Any, out: str | Path, **options: Any) -> None:
-    """Write `out/dataset`, in which each row's `input_ids` equal `tokenizer(text)["input_ids"]`.
+def prune(
+    source: Any, tokenizer: Any, *, vocab_size: int | str, **options: Unpack[ExtendOptions]
+) -> "PreTrainedTokenizerFast":
+    """Cut a tokenizer down to the tokens that the source needs most, and return the result.
 
-    tokenmill.tokenize("corpus/", tokenizer, "out")
+    With `out`, save it there too, with the map from old ids to new ones that `adapt_model` needs.
+
+        tokenizer = tokenmill.prune("corpus/", "HuggingFaceTB/SmolLM2-135M", vocab_size=24000, out="out")
     """
-    call = _Call.of(source, options, out=out)
-    base = load_trained(tokenizer)
-    with call.started() as (active, corpus):
-        call.publish(active, {"dataset": dataset_outputs(tokenize_corpus(active, call.job, base, corpus))})
+    return _tokenizer(*_perform("prune", source, options, tokenizer=tokenizer, vocab_size=vocab_size))
 
 
-@dataclass(frozen=True)
-class _Call:
-    job: Job
-    sources: list[Any]
-    saves: bool
-    progress: bool | None
-    hub_token: str | None
+def tokenize(source: Any, tokenizer: Any, out: Folder, **options: Unpack[TokenizeOptions]) -> Tokenized:
+    """Write `out/dataset` and the tokenizer beside it, and return the paths and counts.
 
-    @classmethod
-    def of(cls, source: Any, options: dict[str, Any], **named: Any) -> "_Call":
-        given = {name: value for name, value in (options | named).items() if value is not None}
-        progress, hub_token = given.pop("progress", None), given.pop("hub_token", None)
-        job = make_job({name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given.items()})
-        if job.dask:
-            raise TokenmillError("The functions run on this machine. For Dask, use a command with --dask.")
-        return cls(job, listed_sources(source), "out" in given, progress, hub_token)
+    Each row's `input_ids` equal `tokenizer(text)["input_ids"]`.
 
-    @contextmanager
-    def started(self) -> Iterator[tuple[Run, Corpus]]:
-        job = self.job
-        check_weights(job.weights, len(self.sources))
-        if self.saves:
-            check_out(Path(job.out))
-        workspace, budget = Workspace.open(job.workspace, job.verify), plan_budget(job.memory, job.workers)
-        with function_listener(self.progress) as listener, Run(workspace, budget, listener=listener) as active:
-            yield active, select_documents(active, job, download(active, job, self.sources, self.hub_token))
+        tokenmill.tokenize("corpus/", tokenizer, "out")
+    """
+    from tokenmill.tasks.tokenize import TokenizeResult
 
-    def publish(self, active: Run, parts: dict[str, Outputs]) -> None:
-        publish(Path(self.job.out), parts | {"report": report_outputs(active.log, self.job)})
+    plan, results = _perform("tokenize", source, options, tokenizer=tokenizer, out=out)
+    rows, result = RowTotals.of(results.rows), results.of(TokenizeResult)
+    folder = posixpath.normpath(f"dataset/{result.info.tokenizer_folder}")
+    paths = _in_out(plan), _in_out(plan, "dataset"), _in_out(plan, folder), _in_out(plan, "report.html")
+    return Tokenized(*paths, rows.read, rows.kept, result.facts()["tokens"], rows.dropped)
 
 
-def _learn_only(call: _Call, base: Base) -> Any:
-    base = prepare_base(base, call.job)
-    with call.started() as (active, corpus):
-        tokenizers, outputs = _learn(active, call.job, base, corpus)
-        if call.saves:
-            assess(active, call.job, corpus, tokenizers)
-            call.publish(active, {"tokenizer": outputs})
-    return to_transformers(tokenizers[-1])
+def _perform(flow: str, source: Any, options: Mapping[str, Any], **named: Any) -> tuple[Plan, Results]:
+    given = {name: value for name, value in {**options, **named}.items() if value is not None}
+    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+    progress, hub_token = given.pop("progress", None), given.pop("hub_token", None)
+    objects = {name: given.pop(name) for name in ("like", "tokenizer") if not isinstance(given.get(name, ""), str)}
+    given.pop("length", None)  # progress goes by bytes
+    added = given.pop("new_special_tokens", [])
+    job = make_job(given | {"sources": listed_sources(source)})
+    if added:
+        tokens = [added] if isinstance(added, str) else [str(token) for token in added]
+        job = job.model_copy(update={"special_tokens": job.special_tokens + tokens})
+    if job.on_cluster:
+        raise TokenmillError(
+            "The functions run on this machine. For a cluster, use a command with --dask, --ray or --slurm."
+        )
+    plan = make_plan(flow, job, 0, saves="out" in given, hub_token=hub_token, **objects)
+    with function_listener(progress) as listener, Run(plan.workspace, plan.budget, listener=listener) as active:
+        results = run_chain(active, plan)
+        if plan.saves:
+            publish_results(active, plan, results)
+    return plan, results
 
 
-def _learn(active: Run, job: Job, base: Base, corpus: Corpus) -> tuple[list[Base], Outputs]:
-    table = merge_counts(active, job, base, corpus, count_words(active, base, corpus))
-    if job.new_tokens:
-        extended, outputs = extend_tokenizer(active, job, base, table)
-        return [base, extended], outputs
-    trained = train_tokenizers(active, job, base, table)
-    return trained, tokenizer_outputs(trained)
+def _tokenizer(plan: Plan, results: Results) -> "PreTrainedTokenizerFast":
+    if not plan.learns:
+        return to_transformers(plan.tokenizer)
+    from tokenmill.tasks.train import TrainResult
+
+    return to_transformers(results.of(TrainResult).tokenizers[-1])
+
+
+def _in_out(plan: Plan, name: str = "") -> Path | str:
+    out = plan.job.out
+    return posixpath.join(out, name).rstrip("/") if is_url(out) else Path(out, name)

@@ -1,13 +1,27 @@
 """The one description of a job: for the functions, the commands, job files and Prefect's form."""
 
-import difflib
+import os
+import re
+from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Unpack
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    model_serializer,
+    model_validator,
+)
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, near_miss
 from tokenmill.units import MB, parse_bytes, parse_vocab_size
+
+if TYPE_CHECKING:
+    from tokenmill.options import SourceOptions
 
 
 def _listed(value: Any) -> Any:
@@ -17,13 +31,37 @@ def _listed(value: Any) -> Any:
 
 
 def _one_or_many(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | Mapping | Source) else value
+
+
+def _sources(value: Any) -> Any:
+    """A list in which paths are text, and a mapping with a path is a `Source`."""
+    items = value if isinstance(value, list | tuple) else [value]
+    items = [Source(**item) if type(item) is dict and "path" in item else item for item in items]
+    return [os.fsdecode(item) if isinstance(item, os.PathLike) else item for item in items]
+
+
+def _named_numbers(value: Any) -> Any:
+    """A command line writes a mapping as `a=1,b=2`."""
+    if not isinstance(value, str):
+        return value
+    if not all("=" in part for part in _listed(value)):
+        raise ValueError("Write it like name=0.5,other=2.")
+    return {name.strip(): number for name, _, number in (part.partition("=") for part in _listed(value))}
+
+
+def _switch_or_number(value: Any) -> Any:
+    words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+    return (words[value.lower()] if value.lower() in words else float(value)) if isinstance(value, str) else value
 
 
 Bytes = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes)]
 VocabSize = Annotated[int, Field(gt=0), BeforeValidator(parse_vocab_size)]
 Listed = BeforeValidator(_listed)
 OneOrMany = BeforeValidator(_one_or_many)
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+# Python callers may give an object here. Job files and Prefect's form give text.
+TextOrObject = Annotated[Any, WithJsonSchema({"type": "string"})]
 
 
 class Settings(BaseModel):
@@ -34,14 +72,13 @@ class Settings(BaseModel):
     def _refuse_unknown_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, Mapping) else ():
             if key not in cls.model_fields:
-                nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)[0]
-                raise ValueError(f'There is no setting "{key}". Did you mean "{nearest}"?')
+                nearest = near_miss(str(key), cls.model_fields)
+                remedy = f'Did you mean "{nearest}"?' if nearest else "`tokenmill run --help` lists the settings."
+                raise ValueError(f'There is no setting "{key}". {remedy}')
         return values
 
 
-class SourceSettings(Settings):
-    sources: Annotated[list[str], OneOrMany] = []
-    """Files, folders, globs, URLs or Hub data set ids."""
+class HubSettings(Settings):
     hub_config: str | None = None
     """The configuration (subset) of a Hub data set."""
     hub_split: str = "train"
@@ -50,13 +87,42 @@ class SourceSettings(Settings):
     """The branch, tag or commit of a Hub data set."""
 
 
-class SelectSettings(Settings):
+class ExampleSettings(Settings):
+    chat: str | None = None
+    """The column that holds a chat's messages."""
+    tools: str | None = None
+    """The column that holds a chat's tools."""
+    prompt: str | None = None
+    """The column of a prompt, which the model reads but does not learn."""
+    completion: str | None = None
+    """The column of the completion that the model learns after the prompt."""
+    pair: str | None = None
+    """The column of a pair's second text. The first is `column`."""
+    target: str | None = None
+    """The column that a sequence-to-sequence model learns to write from `column`."""
+    prefix: str | None = None
+    """Text to put before each input that has a target, like "translate: "."""
+    label: str | None = None
+    """The column of each example's class or score."""
+
+    @property
+    def example_columns(self) -> dict[str, str]:
+        """The column of each part of an example. It is empty if rows give documents."""
+        parts = ("chat", "tools", "prompt", "completion", "pair", "target", "label")
+        return {part: column for part in parts if (column := getattr(self, part))}
+
+
+class SelectSettings(ExampleSettings):
     column: Annotated[list[str], OneOrMany] = []
     """The text column, or several to join; nested fields like passages[].text work. Default: found if unambiguous."""
     keep: Annotated[list[str], Listed] = []
     """Columns to carry into the shards and the dataset, like id,label."""
     where: str | None = None
     """A SQL condition that rows must meet."""
+    query: str | None = None
+    """A DuckDB SELECT over the table `source` that makes the columns, row by row."""
+    transform: TextOrObject = None
+    """A Python function from a text to a text or None, written like clean.py:fix."""
     format: Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text"] = "auto"
     """The format of the files. Default: what their names say."""
     encoding: str | None = None
@@ -81,6 +147,89 @@ class SelectSettings(Settings):
     """The most text in one shard. It never changes a result."""
 
 
+class CleanSettings(Settings):
+    near_duplicates: Annotated[bool | float, BeforeValidator(_switch_or_number)] = False
+    """Drop near copies of a document; the first one stays. A number, like 0.8, is the least Jaccard similarity."""
+    quality: str | None = None
+    """The rules that drop text of low quality: gopher or fineweb."""
+    quality_thresholds: Annotated[dict[str, float], BeforeValidator(_named_numbers)] = {}
+    """Other thresholds for the quality rules, by name."""
+    stop_words: Annotated[list[str], Listed] = []
+    """The stop words of the quality rules. Default: eight English ones."""
+    language: Annotated[list[str], Listed] = []
+    """Keep only documents in these languages, like en,de."""
+    decontaminate: Annotated[list[TextOrObject], BeforeValidator(_sources)] = []
+    """Drop documents that share a run of 13 words with these sources."""
+
+    @property
+    def cleans(self) -> bool:
+        return bool(self.near_duplicates or self.quality or self.language or self.decontaminate)
+
+
+class SourceDefaults(CleanSettings, SelectSettings, HubSettings):
+    """The settings that each source may have for itself. A job's are the defaults of its sources."""
+
+
+def _without_defaults(schema: dict[str, Any]) -> None:
+    """Prefect's form would fill the defaults in, and they would then override the job's settings."""
+    for field in schema["properties"].values():
+        field.pop("default", None)
+
+
+class Source(SourceDefaults):
+    """A source with a name, a split, a share and its own settings. What it does not set comes from the job.
+
+    web = tokenmill.Source("web/", share=0.7, where="score > 0.2")
+    wiki = tokenmill.Source("wiki.csv", share=0.3, column="body")
+    tokenmill.run([web, wiki], "out")
+    """
+
+    model_config = ConfigDict(json_schema_extra=_without_defaults)
+
+    path: TextOrObject
+    """A file, a folder, a glob, a URL or a Hub data set id; in Python also a data set or an iterable of texts."""
+    name: Annotated[str, Field(min_length=1)] | None = None
+    """Its name in reports and in a mix. Default: the last part of its path, without the suffix."""
+    split: str = Field("train", pattern=r"^\w+$")
+    """The split of the dataset that its documents go to."""
+    share: Weight | None = None
+    """Its share of the bytes that the tokenizer trains on, and of the tokens in batches and exports."""
+
+    def __init__(
+        self,
+        path: Any = None,
+        *,
+        name: str | None = None,
+        split: str = "train",
+        share: float | None = None,
+        **settings: Unpack["SourceOptions"],
+    ) -> None:
+        if path is None:
+            raise TokenmillError(f"The source {name or 'that is given as a mapping'} has no path. Add `path:` to it.")
+        path = os.fsdecode(path) if isinstance(path, os.PathLike) else path
+        given = {"path": path, "name": name, "split": None if split == "train" else split, "share": share, **settings}
+        try:
+            super().__init__(**{key: value for key, value in given.items() if value is not None})
+        except ValidationError as error:
+            raise TokenmillError(f"Source {name or _short_name(path)}: {_first_problem(error)}") from None
+
+    @model_serializer(mode="wrap")
+    def _only_what_is_set(self, serialize: Any):  # type: ignore[no-untyped-def]
+        return {key: value for key, value in serialize(self).items() if key in self.model_fields_set}
+
+    @property
+    def selection(self) -> SelectSettings:
+        """Without the path, which may be an object that cannot travel to a worker."""
+        return SelectSettings.model_construct(**{key: getattr(self, key) for key in SelectSettings.model_fields})
+
+
+class SourceSettings(HubSettings):
+    sources: Annotated[list[str | Source], OneOrMany] = []
+    """Files, folders, globs, URLs or Hub data set ids."""
+    shares: Annotated[list[Weight], Listed] = []
+    """One share per source, like 0.6,0.3,0.1: of the bytes for the tokenizer, and of the tokens in batches."""
+
+
 class TrainSettings(Settings):
     like: str = "gpt2"
     """The base to train like: a preset, a Hub model id, a folder or a tokenizer.json."""
@@ -94,7 +243,7 @@ class TrainSettings(Settings):
     """Learn no token with more characters (bytes, for a byte-level base)."""
     limit_alphabet: int | None = Field(None, gt=0)
     """Keep only this many of the most frequent characters."""
-    weights: Annotated[list[Annotated[float, Field(ge=0, allow_inf_nan=False)]], Listed] = []
+    weights: Annotated[list[Weight], Listed] = []
     """One weight per source, like 1,3. It multiplies that source's word counts."""
     max_table_size: Bytes = 96 * MB
     """The most text in the word table; a larger table is reduced, with a warning."""
@@ -113,11 +262,42 @@ class TokenizeSettings(Settings):
     """Treat a special token that a document spells out as ordinary text."""
     dtype: Literal["auto", "uint16", "int32", "int64"] = "auto"
     """The type of the ids. Default: the smallest that holds them."""
+    loss: Literal["assistant", "last", "all"] = "assistant"
+    """What the model learns of a chat: every turn of the assistant, its last turn, or everything."""
+    chat_template: str | None = None
+    """A file with a Jinja chat template. Default: the tokenizer's own."""
+
+
+class ClusterSettings(Settings):
+    """The Slurm jobs that hold a run's workers."""
+
+    jobs: int = Field(2, gt=0)
+    """How many Slurm jobs to submit."""
+    cores: int | None = Field(None, gt=0)
+    """The cores of each job. Default: 8, or as many as the partition's smallest node has."""
+    memory: Bytes | None = None
+    """The memory of each job. Default: 2 GB a core, as far as the node has it."""
+    processes: int = Field(1, gt=0)
+    """The Dask workers in each job. They share its cores and memory."""
+    queue: str | None = None
+    """The partition. Default: Slurm's own."""
+    account: str | None = None
+    """The account to charge."""
+    walltime: str = "04:00:00"
+    """Each job's time limit."""
+    interface: str | None = None
+    """The network interface on which the nodes reach this machine, like ib0."""
+    host: str | None = None
+    """This machine's address on that network. Default: what its host name resolves to."""
+    directives: Annotated[list[str], OneOrMany] = []
+    """More options for sbatch, like --qos=high."""
+    setup: Annotated[list[str], OneOrMany] = []
+    """Shell lines that each job runs first, like `module load python`."""
 
 
 class RunSettings(Settings):
     out: str = "out"
-    """The folder for the results."""
+    """The folder for the results, or an address like s3://bucket/tokens or hf://datasets/owner/name."""
     workspace: str | None = None
     """The cache folder. Default: $TOKENMILL_WORKSPACE, or ~/.cache/tokenmill."""
     workers: int | None = Field(None, gt=0)
@@ -126,21 +306,120 @@ class RunSettings(Settings):
     """The most memory that the run may use, like 4GB. Default: fits the machine and its cgroup."""
     dask: str | None = None
     """The address of a Dask scheduler to run the steps on. Its workers must share the workspace."""
+    ray: str | None = None
+    """The address of a Ray cluster to run the steps on, or auto. Its nodes must share the workspace."""
+    slurm: bool = False
+    """Start Dask workers as Slurm jobs, and cancel them at the end. A job file's `cluster` section sets their size."""
+    cluster: ClusterSettings | None = None
+    """The Slurm jobs to start: how many, their size, their partition and their time limit. It implies `slurm`."""
     verify: bool = False
     """Hash every file again instead of trusting its size and times."""
 
+    @property
+    def on_cluster(self) -> bool:
+        return bool(self.dask or self.ray or self.slurm or self.cluster)
 
-class Job(RunSettings, TokenizeSettings, TrainSettings, SelectSettings, SourceSettings):
+
+class Job(RunSettings, TokenizeSettings, TrainSettings, CleanSettings, SelectSettings, SourceSettings):
     """Everything that a run needs to know. Secrets stay out: they come from the environment."""
+
+    @property
+    def paths(self) -> list[Any]:
+        """Where each source lies, or the Python object that it is."""
+        return [source if isinstance(source, str) else source.path for source in self.sources]
+
+    def with_paths(self, paths: list[Any]) -> "Job":
+        sources = [
+            path if isinstance(source, str) else source.model_copy(update={"path": path})
+            for source, path in zip(self.sources, paths, strict=True)
+        ]
+        return self.model_copy(update={"sources": sources})
+
+    def resolved_sources(self) -> list[Source]:
+        """Each source with its name and all its settings. The shares, if any, add up to 1."""
+        sources = [Source(source) if isinstance(source, str) else source for source in self.sources]
+        names = _names(sources)
+        defaults = {key: getattr(self, key) for key in self.model_fields_set & set(SourceDefaults.model_fields)}
+        resolved = []
+        for source, name, share in zip(sources, names, self._shares(sources, names), strict=True):
+            own = source.model_fields_set
+            own = own | {"column", "query"} if own & {"column", "query"} else own  # either says what the text is
+            inherited = {key: value for key, value in defaults.items() if key not in own}
+            resolved.append(source.model_copy(update=inherited | {"name": name, "share": share}))
+        return resolved
+
+    def _shares(self, sources: list[Source], names: list[str]) -> list[float | None]:
+        shares = [source.share for source in sources]
+        training = [position for position, source in enumerate(sources) if source.split == "train"]
+        for source, name in zip(sources, names, strict=True):
+            if source.share is not None and (self.shares or source.split != "train"):
+                cause = (
+                    "the job has shares too" if self.shares else f"only the train split is mixed, not {source.split}"
+                )
+                raise TokenmillError(f"Source {name} has a share, but {cause}. Remove its share.")
+        if self.shares and len(self.shares) != len(training):
+            raise TokenmillError(
+                f"--shares has {len(self.shares)} for the sources {', '.join(names[at] for at in training[:10])}. "
+                "Give one share for each, in their order."
+            )
+        for position, share in zip(training, self.shares, strict=False):
+            shares[position] = share
+        if all(share is None for share in shares):
+            return shares
+        if lacking := [names[position] for position in training if shares[position] is None]:
+            raise TokenmillError(f"Source {lacking[0]} has no share, but others do. Give a share to all, or to none.")
+        if self.weights:
+            raise TokenmillError("Both shares and weights say how much each source counts. Remove one of them.")
+        if not (total := sum(share or 0 for share in shares)):
+            raise TokenmillError("Every source has the share 0. Give at least one a share above 0.")
+        return [share and share / total for share in shares]
+
+
+def unused_settings(flow: str) -> set[str]:
+    """The settings that have no effect on a flow."""
+    training, tokenizing = set(TrainSettings.model_fields), set(TokenizeSettings.model_fields)
+    return {
+        "run": set(),
+        "select": training | tokenizing | {"sample", "shares"},
+        "train": tokenizing | {"new_tokens"},
+        "extend": (tokenizing - {"tokenizer"}) | {"like", "vocab_size", "limit_alphabet"},
+        "prune": (training | tokenizing) - {"tokenizer", "vocab_size", "weights", "max_table_size"},
+        "tokenize": training | {"sample"},
+    }[flow]
+
+
+def _short_name(path: Any) -> str:
+    """It holds no secret and no folder of this machine, since it is stored with the dataset."""
+    if not isinstance(path, str | os.PathLike):
+        return type(path).__name__
+    text = os.fsdecode(path)
+    text = re.sub(r"//.*@|[?#].*", "/", text) if "://" in text else text
+    parts = [part for part in re.split(r"[/\\]", text) if part.strip(".") and not re.search(r"[*?]|\$\{", part)]
+    return re.sub(r"(?<=.)(\.[A-Za-z]\w*)+$", "", parts[-1]) if parts else "source"
+
+
+def _names(sources: list[Source]) -> list[str]:
+    given = Counter(source.name for source in sources if source.name)
+    if repeated := [name for name, count in given.items() if count > 1]:
+        raise TokenmillError(f"Two sources are named {repeated[0]}. Give each a name of its own.")
+    names = [source.name or _short_name(source.path) for source in sources]
+    uses = Counter(names)
+    return [
+        name if source.name or uses[name] == 1 else f"{name}-{position + 1}"
+        for position, (source, name) in enumerate(zip(sources, names, strict=True))
+    ]
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{problem['loc'][0]} cannot be {problem['input']!r}: {message.rstrip('.')}." if problem["loc"] else message
 
 
 def make_job(settings: Mapping[str, Any], origin: str | None = None) -> Job:
     """Check `settings`, which came from the file `origin`, if any."""
     try:
         return Job.model_validate(dict(settings))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        message = problem["msg"].removeprefix("Value error, ")
-        if problem["loc"]:
-            message = f"{problem['loc'][0]} cannot be {problem['input']!r}: {message.rstrip('.')}."
+    except (ValidationError, TokenmillError) as error:
+        message = _first_problem(error) if isinstance(error, ValidationError) else str(error)
         raise TokenmillError(f"{origin}: {message}" if origin else message) from None

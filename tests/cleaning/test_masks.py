@@ -59,7 +59,7 @@ def test_nothing_left_to_train_on_is_refused(paths, settings, remedy):
 @pytest.mark.parametrize("settings", [{}, {"keep": "id", "deduplicate": True, "validation": 0.1, "sample": 0.5}])
 def test_the_written_files_hold_the_splits_in_name_order(paths, settings):
     selected = select(*paths, shard_size="4kB", **settings)
-    outputs = shard_outputs(selected.run, selected.corpus)
+    outputs, _ = shard_outputs(selected.run, selected.corpus)
     for split, shards in selected.corpus.splits.items():
         names = sorted(name for name in outputs if name.startswith("part" if split == "train" else split))
         written = duckdb.read_parquet([str(outputs[name]) for name in names]).to_arrow_table().to_pylist()

@@ -10,13 +10,10 @@ import pytest
 
 import tokenmill
 from tests.pipelines import tokenizer_with
+from tests.stages import perform, plan_of
 from tests.texts import SAMPLE, sample_texts
-from tokenmill.counting.stage import count_words, merge_counts
 from tokenmill.counting.summing import CountSummer
 from tokenmill.counting.table import TABLE_NAME, read_table
-from tokenmill.job import make_job
-from tokenmill.selection.select import select_documents
-from tokenmill.sources.download import download
 from tokenmill.tokenizer.loading import load_base
 from tokenmill.units import GB, MB
 from tokenmill.workspace.budget import Budget
@@ -26,9 +23,8 @@ from tokenmill.workspace.store import Workspace
 
 
 def merged(run, sources, like="gpt2", **settings):
-    job, base = make_job(settings), load_base(like)
-    corpus = select_documents(run, job, download(run, job, [str(source) for source in sources]))
-    return merge_counts(run, job, base, corpus, count_words(run, base, corpus))
+    plan = plan_of(run, list(sources), load_base(like), **settings)
+    return perform(run, plan, "download", "select", "count", "merge").stages[-1].record
 
 
 def table_of(run, sources, like="gpt2", **settings):

@@ -9,7 +9,7 @@ from tokenmill.workspace.steps import Step
 
 
 def bundled(sizes, workers):
-    steps = [Step("count", "", "", dict, size) for size in sizes]
+    steps = [Step("", "", dict, size) for size in sizes]
     return list(bundles(steps, range(len(steps)), workers))
 
 

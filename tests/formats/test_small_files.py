@@ -8,7 +8,7 @@ import pytest
 from tests.selection.selecting import select, write
 from tokenmill.formats import small_files
 from tokenmill.formats.small_files import SMALL_FILE_BYTES, read_ahead
-from tokenmill.selection.shards import SourceFile
+from tokenmill.workspace.inputs import SourceFile
 
 
 @pytest.fixture(autouse=True)

@@ -36,7 +36,10 @@ def work(task):
 
 
 def steps(number, size, stage="count"):
-    return [Step(stage, f"shard {index}", f"key-{index}", work, size) for index in range(number)]
+    return [
+        Step(f"shard {index}", f"key-{index}", work, size, "tokens" if stage == "train" else "bytes")
+        for index in range(number)
+    ]
 
 
 def count_shards(run, listener):
@@ -131,7 +134,7 @@ def test_compiling_is_charged_to_its_stage(run):
     with function_listener(None) as listener:
         run = Run(run.workspace, run.budget, listener=listener)
         with run.stage("count") as count:
-            run.execute([Step("count", "shard", "key", lambda task: {"sum": numba.njit(lambda: 1 + 1)()})])
+            run.execute([Step("shard", "key", lambda task: {"sum": numba.njit(lambda: 1 + 1)()})])
         with run.stage("merge") as merge:
             pass
     assert 0 < count.facts["compile_seconds"] <= count.wall_seconds + 1e-4 and merge.facts == {}

@@ -43,6 +43,7 @@ def make_log(stages, *, workers=4, cores=4, memory=8 * GB, facts=None, between=0
             free[worker] += timing.wall_seconds + between
         cpu = sum(timing.cpu_seconds for timing in fresh)
         log.stages[name] = StageLog(name, clock, max(free) - clock, cpu, 500 * MB, records, (facts or {}).get(name, {}))
+        log.stages[name].unit = "tokens" if name == "train" else "bytes"
         clock = max(free)
     log.started = time.time() - clock
     for stage in log.stages.values():

@@ -7,7 +7,7 @@ from tests.report.logs import healthy, make_log
 from tests.report.small_tokenizers import byte_level
 from tokenmill.cli.main import main
 from tokenmill.job import make_job
-from tokenmill.report.report import report_outputs
+from tokenmill.report.report import build_report, report_outputs
 from tokenmill.workspace.publish import publish
 
 BOTH = ["--tokenizer", "bytes.json", "--tokenizer", "pairs.json", "--no-open"]
@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
     byte_level(("a", "b")).save("pairs.json")
     log = make_log(healthy())
     log.warnings.append("mind the gap")
-    publish(Path("out"), {"report": report_outputs(log, make_job({}))})
+    publish(Path("out"), {"report": report_outputs(build_report(log, make_job({})))})
 
 
 def test_compare_prints_each_source_and_writes_one_page(capsys):

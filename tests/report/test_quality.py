@@ -6,15 +6,14 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.report.small_tokenizers import byte_fallback, byte_level, lowercase_words
-from tokenmill.job import make_job
+from tests.stages import perform, plan_of
 from tokenmill.report import quality
 from tokenmill.report.comparison import provenance, short_names, verdict
 from tokenmill.report.report import report_outputs
 from tokenmill.report.sampling import sample_documents, spread_shards
 from tokenmill.report.tokenizer_measures import Excerpt, QualityMeter
 from tokenmill.selection.reading import ShardReader
-from tokenmill.selection.select import select_documents
-from tokenmill.sources.download import download
+from tokenmill.tasks.train import TrainResult
 from tokenmill.tokenizer.loading import load_trained
 
 
@@ -30,15 +29,15 @@ def pieces(measures):
 def selected(run, folder, sources, **options):
     for name, texts in sources.items():
         (folder / name).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    job = make_job({"sources": [str(folder / name) for name in sources], **options})
-    return job, select_documents(run, job, download(run, job, job.sources))
+    plan = plan_of(run, [folder / name for name in sources], **options)
+    return plan, perform(run, plan, "download", "select")
 
 
-def assessed(run, job, corpus, *tokenizers):
-    with run.stage("train") as stage:
-        pass
-    quality.assess(run, job, corpus, [load_trained(tokenizer) for tokenizer in tokenizers])
-    return stage.facts.get("quality")
+def assessed(run, plan, results, *tokenizers):
+    bases = [load_trained(tokenizer) for tokenizer in tokenizers]
+    return (
+        perform(run, plan, "evaluate", earlier=[*results.stages, TrainResult(bases, bases[0], [])]).stages[-1].quality
+    )
 
 
 def test_measures_of_a_byte_level_tokenizer():
@@ -87,7 +86,7 @@ def test_a_split_shows_all_its_text_and_tokens(tokenizer):
 def test_a_sample_is_bounded_and_reaches_all_through_the_corpus(run, tmp_path):
     texts = [f"{number} {'ਪ word ' * 20}" for number in range(4000)]
     _, corpus = selected(run, tmp_path, {"a.jsonl": texts}, shard_size="400kB")
-    sample = sample_documents(spread_shards(corpus.training, 40_000), 40_000)
+    sample = sample_documents(spread_shards(corpus.corpus.training, 40_000), 40_000)
     assert 38_000 < sum(excerpt.size for excerpt in sample) < 42_000
     assert {excerpt.text for excerpt in sample} < set(texts)
     assert {int(excerpt.text.split()[0]) // 500 for excerpt in sample} == set(range(8))
@@ -104,7 +103,9 @@ def test_only_held_out_text_is_called_held_out(run, tmp_path):
     texts = [f"document {number}" for number in range(400)]
     job, corpus = selected(run, tmp_path, {"a.jsonl": texts}, validation=0.2)
     result = assessed(run, job, corpus, byte_level())
-    held = [text for shard in corpus.splits["validation"] for b in ShardReader(shard) for text in b[0].to_pylist()]
+    held = [
+        text for shard in corpus.corpus.splits["validation"] for b in ShardReader(shard) for text in b[0].to_pylist()
+    ]
     assert result["overall"] == {"documents": len(held), "bytes": sum(map(len, held))}
     assert "held-out text" in provenance(result)
     for validation in (0, 1e-9):
@@ -119,7 +120,13 @@ def test_each_source_and_size_reaches_the_page(run, tmp_path):
     assert [[source["bytes_per_token"] for source in t["sources"]] for t in result["tokenizers"]] == [[1, 1], [2, 1]]
     assert [source["name"][-7:] for source in result["sources"]] == ["a.jsonl", "c.jsonl"]
     assert "(257) needs 25.0% fewer tokens than" in verdict(result)
-    page = report_outputs(run.log, job)["report.html"].decode()
+    page = report_outputs(
+        publish_results(
+            run,
+            replace(job, job=job.job.model_copy(update={"out": str(tmp_path / "out")})),
+            evaluated(run, job, corpus, *tokenizers),
+        )
+    )["report.html"].decode()
     assert "Compression against size" in page and page.count("<circle") == 6
 
 
@@ -147,12 +154,6 @@ def test_an_unchanged_rerun_measures_nothing(run, tmp_path, monkeypatch):
         assert assessed(run, job, corpus, byte_level()) == first
     assert assessed(run, job, corpus, byte_level(("a", "b"))) != first
     assert assessed(run, *selected(run, tmp_path, {"a.jsonl": ["edited"]}), byte_level()) != first
-    assert run.log.stages["train"].records == []
-
-
-def test_a_run_that_trained_nothing_gets_no_train_stage(run, tmp_path):
-    quality.assess(run, *selected(run, tmp_path, {"a.jsonl": ["abab"]}), [load_trained(byte_level())])
-    assert "train" not in run.log.stages
 
 
 def test_a_tokenizer_that_cannot_encode_does_not_fail_the_run(run, tmp_path):

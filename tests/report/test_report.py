@@ -12,7 +12,7 @@ from rich.console import Console
 from tests.report.logs import HOSTILE, healthy, hostile_report, make_log, report_of, task
 from tokenmill.job import make_job
 from tokenmill.report.markdown import artifacts
-from tokenmill.report.report import report_outputs
+from tokenmill.report.report import build_report, report_outputs
 from tokenmill.report.run_page import run_page
 from tokenmill.report.summary import stage_named
 from tokenmill.report.terminal import print_report
@@ -54,7 +54,7 @@ def test_a_stage_counts_only_this_runs_work():
 def test_the_cpu_time_of_other_processes_counts():
     log = make_log({"count": [task(2), task(2)]})
     log.stages["count"].cpu_seconds = 0.1
-    assert json.loads(report_outputs(log, make_job({}))["report.json"])["cpu_seconds"] == 4
+    assert json.loads(report_outputs(build_report(log, make_job({})))["report.json"])["cpu_seconds"] == 4
 
 
 def test_stragglers():
@@ -86,7 +86,7 @@ def test_ten_thousand_tasks_make_a_small_report():
     files = [{"name": f"{number}.gz", "bytes": 1, "seconds": 1} for number in range(10_000)]
     log = make_log({"select": tasks}, facts={"select": {"unsplittable": files}})
     log.warnings += [f"warning {number}" for number in range(10_000)]
-    outputs = report_outputs(log, make_job({"sources": [file["name"] for file in files]}))
+    outputs = report_outputs(build_report(log, make_job({"sources": [file["name"] for file in files]})))
     assert all(len(content) < 60_000 and b"the slowest" in content for content in outputs.values())
     report = json.loads(outputs["report.json"])
     activity = stage_named(report, "select")["activity"]
@@ -98,7 +98,7 @@ def test_ten_thousand_tasks_make_a_small_report():
 def test_secrets_stay_out():
     sources = ["https://me:hunter2@127.0.0.1/a.jsonl", "https://127.0.0.1/b.jsonl?X-Amz-Signature=hunter2"]
     job = make_job({"sources": sources, "dask": "tls://me:hunter2@127.0.0.1:8786"})
-    for content in report_outputs(make_log(healthy()), job).values():
+    for content in report_outputs(build_report(make_log(healthy()), job)).values():
         assert b"hunter2" not in content and b"127.0.0.1/b.jsonl" in content
 
 

@@ -6,12 +6,17 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.job import make_job
-from tokenmill.selection.reading import ShardReader, settle_rows
-from tokenmill.selection.select import select_documents
-from tokenmill.selection.shards import Corpus, SourceFile
+from tests.stages import perform, plan_of
+from tokenmill.flows.outcome import check_rows
+from tokenmill.selection.accounting import RowCount, RowTotals
+from tokenmill.selection.reading import ShardReader
+from tokenmill.selection.select import check_selection
+from tokenmill.sources.download import FetchedFiles
 from tokenmill.sources.folders import local_file
+from tokenmill.tasks import Plan, Results, StageResult
+from tokenmill.tasks.download import DownloadResult
 from tokenmill.workspace.budget import plan_budget
+from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.store import Workspace
 
@@ -19,13 +24,20 @@ from tokenmill.workspace.store import Workspace
 @dataclass
 class Selected:
     run: Run
-    corpus: Corpus
+    plan: Plan
+    results: Results
+
+    @property
+    def corpus(self):
+        return self.results.corpus
 
     def table(self, shards=None):
         shards = self.corpus.splits["train"] if shards is None else shards
         readers = [ShardReader(shard, keep=True) for shard in shards]
         batches = [batch for reader in readers for batch in reader]
-        settle_rows(self.run, shards, [reader.tally for reader in readers])
+        rows = [RowCount(reader.shard.source, 0, reader.tally, reader.shard.position) for reader in readers]
+        self.results = Results((*self.results.stages, StageResult(rows=rows)))
+        check_rows(self.plan, self.results)
         return pa.Table.from_batches(batches)
 
     def texts(self, shards=None):
@@ -33,7 +45,9 @@ class Selected:
 
     @property
     def facts(self):
-        return self.run.log.stages["select"].facts
+        rows = RowTotals.of(self.results.rows)
+        totals = {"read": rows.read, "kept": rows.kept, "dropped": rows.dropped}
+        return self.run.log.stages["select"].facts | {"rows": totals}
 
     @property
     def warnings(self):
@@ -52,7 +66,10 @@ class Selected:
 def select(*paths, workers=1, **settings):
     run = Run(Workspace.open(), plan_budget(None, workers))
     files = [SourceFile(path, str(path), path.stat().st_size, 0, stamp=local_file(str(path)).stamp) for path in paths]
-    return Selected(run, select_documents(run, make_job(settings), files))
+    plan = plan_of(run, "files", **settings)
+    check_selection(plan.sources[0])
+    downloaded = DownloadResult(FetchedFiles(files, {}, {}), ["files"])
+    return Selected(run, plan, perform(run, plan, "select", earlier=[downloaded]))
 
 
 def texts(*paths, **settings):

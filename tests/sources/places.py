@@ -7,13 +7,11 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.job import make_job
-from tokenmill.sources.arguments import listed_sources
-from tokenmill.sources.download import download
+from tests.stages import perform, plan_of
 
 
 def fetch(run, source, hub_token=None, **settings):
-    return download(run, make_job(settings), listed_sources(source), hub_token)
+    return perform(run, plan_of(run, source, hub_token=hub_token, **settings), "download").stages[0].fetched.files
 
 
 def contents(files):

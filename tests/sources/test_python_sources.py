@@ -10,10 +10,14 @@ import tokenmill
 from tests.sources.places import fetch
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.sources import python_objects as spool
-from tokenmill.sources.arguments import listed_sources
+from tokenmill.sources.arguments import listed_sources as as_sources
 
 TEXTS = [f"ਪੰਜਾਬੀ text\nnumber {number}" for number in range(700)]
 COLUMNS = {"id": list(range(700)), "text": TEXTS, "score": [0.5] * 700}
+
+
+def listed_sources(source):
+    return [getattr(item, "path", item) for item in as_sources(source)]
 
 
 def dataset():

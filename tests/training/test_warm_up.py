@@ -9,7 +9,7 @@ from collections import Counter
 from tests.training.texts import TRAINING
 from tokenmill.tokenizer.loading import load_base
 from tokenmill.training.families import Limits, Means, train_models
-from tokenmill.training.stage import warm_up
+from tokenmill.training.trainer import warm_up
 from tokenmill.counting.table import WordTable
 
 

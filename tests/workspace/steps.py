@@ -13,8 +13,8 @@ def write(content, task):
 
 
 def writing(content=b"hello", stage="count"):
-    return Step(stage, f"{len(content)} bytes", make_key(content.hex()), partial(write, content), len(content))
+    return Step(f"{len(content)} bytes", make_key(content.hex()), partial(write, content), len(content), stage=stage)
 
 
 def doing(work, key="work", stage="count"):
-    return Step(stage, key, make_key(key), work)
+    return Step(key, make_key(key), work, stage=stage)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.workspace.steps import doing, write, writing
 from tokenmill.cli.main import main
+from tokenmill.flows.chain import STAGES
 from tokenmill.workspace.leases import running_since
 from tokenmill.workspace.pruning import list_entries, prune
 from tokenmill.workspace.publish import publish
@@ -21,7 +22,7 @@ def last_used(space, step, days):
 
 
 def stored(space):
-    return [entry.path.name for entry in list_entries(space)]
+    return [entry.path.name for entry in list_entries(space, STAGES)]
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def test_outputs_and_a_users_files_are_left_alone(space, tmp_path):
     for path in theirs:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
-    prune(space, max_size=0)
+    prune(space, STAGES, max_size=0)
     assert stored(space) == [] and all(path.exists() for path in theirs)
     assert (tmp_path / "ids").read_bytes() == b"n" * 10_000
 
@@ -78,15 +79,15 @@ def test_outputs_and_a_users_files_are_left_alone(space, tmp_path):
 def test_what_a_running_job_has_used_is_spared_until_it_ends(space, run):
     with run, run.stage("select"):
         run.execute([OLD])
-        assert [entry.path.name for entry in prune(space, max_size=0).in_use] == stored(space) == [OLD.key]
-    prune(space, max_size=0)
+        assert [entry.path.name for entry in prune(space, STAGES, max_size=0).in_use] == stored(space) == [OLD.key]
+    prune(space, STAGES, max_size=0)
     assert stored(space) == []
 
 
 def test_a_step_that_is_being_built_is_spared_even_without_a_lease(space):
     def work(task):
         facts = write(b"x", task)
-        prune(space, max_size=0)
+        prune(space, STAGES, max_size=0)
         return facts
 
     assert space.complete(doing(work)).path("data").read_bytes() == b"x"
@@ -102,7 +103,7 @@ def test_what_a_killed_job_left_is_pruned(space):
     (space.root / "partial" / f"count-{'1' * 32}").mkdir()
     (space.root / "partial" / f"download-{'2' * 32}.resume").write_bytes(b"half")
     assert running_since(space.root) == []
-    assert len(prune(space, max_size=0).removed) == 5
+    assert len(prune(space, STAGES, max_size=0).removed) == 5
     assert not [path for path in space.root.rglob("*") if path.is_file()]
 
 
@@ -111,7 +112,7 @@ def test_runs_never_lose_a_step_to_constant_pruning(space, run):
 
     def keep_pruning():
         while not ended.is_set():
-            removed.extend(prune(space, max_size=0).removed)
+            removed.extend(prune(space, STAGES, max_size=0).removed)
 
     pruner = threading.Thread(target=keep_pruning)
     pruner.start()

@@ -119,6 +119,6 @@ def test_a_file_that_is_hashed_as_it_is_written_passes_verification(tmp_path):
                 file.writelines(pieces)
         return {}
 
-    step = Step("count", "shard", "key", work)
+    step = Step("shard", "key", work, stage="count")
     assert Workspace.open(tmp_path).complete(step).files["large"].size == 100_008
     assert Workspace.open(tmp_path, verify=True).load(step)

@@ -5,7 +5,7 @@ added at the end leaves the earlier shards and all that was made from them cache
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -18,7 +18,7 @@ import xxhash
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.strings import offsets_of, text_bytes
 from tokenmill.job import SelectSettings
-from tokenmill.selection.accounting import drop_rows, settle_rows
+from tokenmill.selection.accounting import RowCount, reading_counts
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.shards import Corpus, Mask, Shard
 from tokenmill.workspace.keys import make_key
@@ -31,30 +31,47 @@ _VIEWS = {"train": (UNSAMPLED, SAMPLED), "validation": (VALIDATION,), "sample": 
 _SORT_BYTES_PER_DOCUMENT = 128
 
 
-def apply_masks(run: Run, settings: SelectSettings, shards: list[Shard]) -> Corpus:
+@dataclass(frozen=True)
+class MaskedCorpus:
+    corpus: Corpus
+    rows: list[RowCount]
+    documents: dict[str, int] | None = None  # in each split and in the sample, if there are masks
+
+
+def apply_masks(run: Run, settings: SelectSettings, shards: list[Shard]) -> MaskedCorpus:
     if not settings.deduplicate and not settings.validation and settings.sample == 1:
-        return Corpus({"train": shards}, shards)
+        splits = _by_split(shards)
+        return MaskedCorpus(Corpus(splits, splits.get("train", [])), [])
     hashed = run.execute([_hash_step(shard, settings.deduplicate) for shard in shards])
-    settle_rows(run, shards, [record.facts["tally"] for record in hashed])
+    rows = reading_counts(shards, hashed)
     choices = settings.model_dump(include={"deduplicate", "validation", "sample", "seed"})
     key = make_key("masks", MASK_VERSION, [record.key for record in hashed], choices)
-    work = partial(_write_masks, [record.folder for record in hashed], settings, run.budget.per_worker)
-    (masks,) = run.execute([Step("select", "duplicates and splits", key, work)])
-    drop_rows(run, {"duplicate": masks.facts["duplicates"]})
-    views = {
-        name: [
-            _masked(shard, Mask(masks.path(f"{shard.position}.mask"), roles), facts[name])
-            for shard, facts in zip(shards, masks.facts["shards"], strict=True)
-            if facts[name]["rows"]
-        ]
-        for name, roles in _VIEWS.items()
-    }
-    _check_views(run, settings, {name: sum(shard.rows for shard in view) for name, view in views.items()})
-    return Corpus({name: views[name] for name in ("train", "validation") if views[name]}, views["sample"])
+    work = partial(_write_masks, [record.folder for record in hashed], SelectSettings(**choices), run.budget.per_worker)
+    (masks,) = run.execute([Step("duplicates and splits", key, work)])
+    views: dict[str, list[Shard]] = {name: [] for name in _VIEWS}
+    for shard, record, facts in zip(shards, hashed, masks.facts["shards"], strict=True):
+        copies = shard.rows - sum(record.facts["tally"].values()) - facts["train"]["rows"] - facts["validation"]["rows"]
+        rows.append(RowCount(shard.source, dropped={"duplicate": copies}))
+        for name, roles in _VIEWS.items():
+            if facts[name]["rows"]:
+                masked = _masked(shard, Mask(masks.path(f"{shard.position}.mask"), roles), facts[name])
+                views[name].append(replace(masked, made_by=(masks.key,)))
+    documents = {name: sum(shard.rows for shard in view) for name, view in views.items()}
+    if any(documents.values()):
+        _check_views(run, settings, documents)
+    held_out = [
+        replace(shard, split="validation") if shard.split == "train" else shard for shard in views["validation"]
+    ]
+    splits = _by_split(sorted(views["train"] + held_out, key=lambda shard: shard.position))
+    return MaskedCorpus(Corpus(splits, [shard for shard in views["sample"] if shard.split == "train"]), rows, documents)
+
+
+def _by_split(shards: list[Shard]) -> dict[str, list[Shard]]:
+    names = sorted({shard.split for shard in shards}, key=lambda name: (name != "train", name != "validation", name))
+    return {name: [shard for shard in shards if shard.split == name] for name in names}
 
 
 def _check_views(run: Run, settings: SelectSettings, rows: dict[str, int]) -> None:
-    run.log.stages["select"].facts["documents"] = rows
     if not rows["train"]:
         raise TokenmillError(f"All {rows['validation']:,} documents fell to the validation split. Lower --validation.")
     if not rows["sample"]:
@@ -70,7 +87,7 @@ def _masked(shard: Shard, mask: Mask, facts: dict[str, Any]) -> Shard:
 
 def _hash_step(shard: Shard, deduplicate: bool) -> Step:
     key = make_key("hashes", MASK_VERSION, shard.key, deduplicate)
-    return Step("select", f"hash {shard.label}", key, partial(_hash_documents, shard, deduplicate), shard.text_bytes)
+    return shard.step(key, partial(_hash_documents, shard, deduplicate), "hash")
 
 
 def _hash_documents(shard: Shard, deduplicate: bool, context: StepContext) -> dict[str, Any]:

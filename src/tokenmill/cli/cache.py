@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import TokenmillError
+from tokenmill.flows.chain import STAGES
 from tokenmill.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
@@ -40,8 +41,8 @@ def main(arguments: argparse.Namespace) -> None:
     workspace = Workspace(root)
     with explain_os_errors(root, "--workspace"):
         if older_than is not None or max_size is not None:
-            _print_pruned(prune(workspace, older_than, max_size, arguments.dry_run), arguments.dry_run)
-        entries = list_entries(workspace)
+            _print_pruned(prune(workspace, STAGES, older_than, max_size, arguments.dry_run), arguments.dry_run)
+        entries = list_entries(workspace, STAGES)
     print(f"Workspace {printable(str(root))}" + ("" if entries else " is empty."))
     if entries:
         _print_table(entries)
@@ -84,7 +85,6 @@ def _amount(entries: list["Entry"]) -> str:
 
 def _print_table(entries: list["Entry"]) -> None:
     from tokenmill.workspace.pruning import UNFINISHED
-    from tokenmill.workspace.timings import STAGES
 
     groups = {stage: [entry for entry in entries if entry.stage == stage] for stage in (*STAGES, UNFINISHED)}
     print(f"\n{'stage':<10}{'steps':>9}{'size':>11}{'in outputs':>12}  last used")

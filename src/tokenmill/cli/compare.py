@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="BASE",
         help="A Hub model id, a folder or a tokenizer.json. Repeat it for each. A run's --out means all its sizes.",
     )
-    add("--sample-size", default="2MB", metavar="SIZE", help="The text to judge on, in all. Default: 2MB.")
+    add("--sample-size", default="2MB", metavar="SIZE", help="The text to measure on, in all. Default: 2MB.")
     add("--config", metavar="JOB.yaml", help="A job file, for its sources and its validation split. Options win.")
     add("--no-open", action="store_true", help="Do not open the page in a browser.")
     add_job_options(parser, "select")
@@ -40,34 +41,34 @@ def main(arguments: argparse.Namespace) -> None:
     if not arguments.tokenizers:
         raise TokenmillError("Name the tokenizers to compare, like --tokenizer out/tokenizer --tokenizer gpt2.")
 
+    from tokenmill.flows.chain import run_chain
+    from tokenmill.flows.plan import make_plan
     from tokenmill.progress.displays import terminal_listener
     from tokenmill.report.browser import show_page
-    from tokenmill.report.quality import judge
+    from tokenmill.report.quality import measure_quality
     from tokenmill.report.quality_page import comparison_page
     from tokenmill.report.terminal import print_comparison
-    from tokenmill.selection.select import select_documents
-    from tokenmill.sources.download import download
-    from tokenmill.workspace.budget import plan_budget
+    from tokenmill.tasks.download import DownloadResult
     from tokenmill.workspace.publish import check_out, publish
     from tokenmill.workspace.run import Run
-    from tokenmill.workspace.store import Workspace
 
-    out, budget = Path(job.out).expanduser(), plan_budget(job.memory, job.workers)
+    out = Path(job.out).expanduser()
     check_out(out, ("compare.json", "compare.html"))
-    if size * _SAMPLE_COPIES > budget.working:
+    plan = replace(make_plan("select", job, 0, saves=False), flow="compare")
+    if size * _SAMPLE_COPIES > plan.budget.working:
         raise TokenmillError(f"A sample of {arguments.sample_size} does not fit in memory. Lower --sample-size.")
-    workspace = Workspace.open(job.workspace, job.verify)
-    with terminal_listener() as listener, Run(workspace, budget, listener=listener) as run:
+    with terminal_listener() as listener, Run(plan.workspace, plan.budget, listener=listener) as run:
         with listener.waiting("Loading the tokenizers"):
             tokenizers = [base for name in arguments.tokenizers for base in _load(name)]
-        corpus = select_documents(run, job, download(run, job, job.sources))
-        shards = corpus.splits.get("validation", []) if job.validation else corpus.splits["train"]
-        with listener.waiting("Encoding the sample"):
-            quality = judge(run, job, shards, tokenizers, size, held_out=None)
+        results = run_chain(run, plan)
+        split = "validation" if job.validation or "validation" in results.corpus.splits else "train"
+        with run.stage("evaluate"):
+            names, shards = results.of(DownloadResult).labels, results.corpus.splits.get(split, [])
+            quality = measure_quality(run, names, tokenizers, size, shards, held_out=None)
     if not quality:
         remedy = "Raise --validation, or leave it out." if job.validation else "Check the sources and --column."
         raise TokenmillError(f"There is no document to compare the tokenizers on. {remedy}")
-    quality["split"] = "validation" if job.validation else None
+    quality["split"] = split if split == "validation" else None
     outputs = {"compare.json": json.dumps(quality).encode(), "compare.html": comparison_page(quality).encode()}
     publish(out, {"comparison": outputs})
     print_comparison(quality)
@@ -91,7 +92,7 @@ def _sample_size(text: str) -> int:
     except ValueError as error:
         raise TokenmillError(f"--sample-size: {error}") from None
     if size < _LEAST_SAMPLE_BYTES:
-        raise TokenmillError(f"A sample of {text} is too small to judge on. Use --sample-size 10kB or more.")
+        raise TokenmillError(f"A sample of {text} is too small to measure on. Use --sample-size 10kB or more.")
     return size
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, near_miss
 
 INTERRUPTED = 130
 
@@ -16,6 +16,7 @@ COMMANDS = {
     "select": ("stages", "turn sources into Parquet shards of documents"),
     "train": ("stages", "train a new tokenizer"),
     "extend": ("stages", "add tokens to a tokenizer, keeping its ids"),
+    "prune": ("stages", "cut a tokenizer down to the tokens that a corpus needs"),
     "tokenize": ("stages", "tokenize a corpus with an existing tokenizer"),
     "export": ("export", "write a tokenized dataset for Megatron, nanotron or llm.c"),
     "compare": ("compare", "set tokenizers side by side on your text"),
@@ -90,7 +91,6 @@ def _answer_without_command(argv: list[str]) -> int:
 
 
 def _not_known(kind: str, word: str, known: list[str]) -> str:
-    from difflib import get_close_matches
-
-    nearest = get_close_matches(word, known, n=1, cutoff=0.7)
-    return f"there is no {kind} {word}" + (f"; the nearest is {nearest[0]}" if nearest else "")
+    names = {name.lstrip("-"): name for name in known}
+    nearest = near_miss(word.lstrip("-"), names)
+    return f"there is no {kind} {word}" + (f"; the nearest is {names[nearest]}" if nearest else "")

@@ -5,47 +5,66 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tokenmill.job import Job, RunSettings, SelectSettings, Settings, SourceSettings, TokenizeSettings, TrainSettings
+from tokenmill.job import (
+    CleanSettings,
+    ExampleSettings,
+    Job,
+    RunSettings,
+    SelectSettings,
+    Settings,
+    SourceSettings,
+    TokenizeSettings,
+    TrainSettings,
+    unused_settings,
+)
 from tokenmill.units import format_bytes
 
-_GROUPS: dict[str, type[Settings]] = {
+GROUPS: dict[str, type[Settings]] = {
     "sources": SourceSettings,
     "selecting documents": SelectSettings,
+    "cleaning": CleanSettings,
+    "examples for fine-tuning": ExampleSettings,
     "training": TrainSettings,
     "tokenizing": TokenizeSettings,
     "running": RunSettings,
 }
-_TRAINING, _TOKENIZING = set(TrainSettings.model_fields), set(TokenizeSettings.model_fields)
-_UNUSED = {
-    "run": set(),
-    "select": _TRAINING | _TOKENIZING | {"sample"},
-    "train": _TOKENIZING | {"new_tokens"},
-    "extend": (_TOKENIZING - {"tokenizer"}) | {"like", "vocab_size", "limit_alphabet"},
-    "tokenize": _TRAINING | {"sample"},
-}
-_REPEATED = ("column", "special_tokens")  # their values may hold commas
+_REPEATED = ("column", "special_tokens", "decontaminate")  # their values may hold commas
 _METAVARS = {
     "BASE": ("like", "tokenizer"),
     "DIR": ("out", "workspace"),
     "SIZE": ("memory", "shard_size", "max_table_size"),
     "SHARE": ("validation", "sample"),
     "NAME": ("encoding", "column", "hub_config", "hub_split", "hub_revision"),
-    "NAMES": ("keep",),
-    "SQL": ("where",),
+    "COLUMN": ("chat", "tools", "prompt", "completion", "pair", "target", "label"),
+    "NAMES": ("keep", "language", "stop_words"),
+    "NAME=N,...": ("quality_thresholds",),
+    "FILE": ("chat_template",),
+    "FILE:FUNCTION": ("transform",),
+    "RULES": ("quality",),
+    "SOURCE": ("decontaminate",),
+    "TEXT": ("prefix",),
+    "S,S": ("shares",),
+    "SQL": ("where", "query"),
     "TOKEN": ("special_tokens",),
     "W,W": ("weights",),
-    "ADDRESS": ("dask",),
+    "ADDRESS": ("dask", "ray"),
 }
 
 
 def add_job_options(parser: argparse.ArgumentParser, command: str) -> None:
-    for title, settings in _GROUPS.items():
+    for title, settings in GROUPS.items():
         group = parser.add_argument_group(title)
-        for name, field in settings.model_fields.items():
+        for name, field in own_fields(settings).items():
             if name == "sources":
                 group.add_argument("sources", nargs="*", metavar="SOURCE", help=field.description)
-            elif name not in _UNUSED[command]:
+            elif name not in unused_settings(command) | {"cluster"}:  # a section of a job file
                 group.add_argument(f"--{name.replace('_', '-')}", **_option(name, field))
+
+
+def own_fields(settings: type[Settings]) -> dict[str, FieldInfo]:
+    """Without those that it inherits from another group."""
+    others = {name for base in settings.__bases__ if base in GROUPS.values() for name in base.model_fields}  # type: ignore[attr-defined]
+    return {name: field for name, field in settings.model_fields.items() if name not in others}
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -55,13 +74,15 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def used_settings(settings: dict[str, Any], command: str) -> dict[str, Any]:
     """One job file serves all commands: each takes its own part."""
-    return {name: value for name, value in settings.items() if name not in _UNUSED[command]}
+    return {name: value for name, value in settings.items() if name not in unused_settings(command)}
 
 
 def _option(name: str, field: FieldInfo) -> dict[str, Any]:
     text = (field.description or "").replace("%", "%%")
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction, "help": text + " Default: on." * field.default}
+    if name == "near_duplicates":
+        return {"nargs": "?", "const": True, "metavar": "SIMILARITY", "help": text}
     if name in _REPEATED:
         text += " Repeat it for several."
     elif field.default and "Default:" not in text:

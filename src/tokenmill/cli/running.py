@@ -60,9 +60,9 @@ def run_flow(name: str, job: Job) -> None:
         with ExitStack() as showing:
             listener = showing.enter_context(terminal_listener())
             with _importing():
-                from tokenmill.flows.plan import make_plan
+                from tokenmill.flows.plan import PREFECT_BYTES, make_plan
 
-                plan = make_plan(name, job, SERVER_BYTES if server else 0)
+                plan = make_plan(name, job, PREFECT_BYTES + (SERVER_BYTES if server else 0))
                 with listener.waiting("Loading Prefect"):
                     import prefect.flow_engine
                     import prefect.task_engine  # noqa: F401

@@ -1,4 +1,4 @@
-"""The commands that run a flow: run, select, train, extend and tokenize."""
+"""The commands that run a flow: run, select, train, extend, prune and tokenize."""
 
 import argparse
 import os
@@ -35,10 +35,9 @@ def job_of(arguments: argparse.Namespace) -> Job:
     elif arguments.command == "run" and "sources" not in settings:
         settings = _DEMO | {"sources": [str(_sample())]} | settings
     job = make_job(settings)
-    changes: dict[str, object] = {"sources": [hide_secrets(source) for source in job.sources]}
     if job.out.startswith("~"):  # a shell leaves it alone in --out=~/results
-        changes["out"] = os.path.expanduser(job.out)
-    return job.model_copy(update=changes)
+        job = job.model_copy(update={"out": os.path.expanduser(job.out)})
+    return job.with_paths([hide_secrets(path) for path in job.paths])
 
 
 def _sample() -> Path:

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.units import MB
 
 if TYPE_CHECKING:
-    from tokenmill.flows.plan import Plan
     from tokenmill.progress.displays import Display
+    from tokenmill.tasks import Plan
     from tokenmill.tokenizer.base import Base
 
 _COMPILER_BYTES = 500 * MB
@@ -32,18 +32,18 @@ def warm_up(plan: "Plan", display: "Display") -> None:
 
     def on_compiling() -> None:
         stack.enter_context(display.waiting("Compiling the kernels (only once)"))
-        if plan.learns and has_room and package != "training":
+        if plan.learns and has_room and stage != "train":
             compilers.append(stack.enter_context(_second_compiler(plan.tokenizer)))
 
     with display.waiting("Loading the kernels"), ExitStack() as stack, _at_first_compilation(on_compiling):
-        for package in ["counting"] * plan.learns + ["encoding"] * plan.tokenizes + ["training"] * plan.learns:
-            if package == "training" and compilers:
+        for stage in ["count"] * plan.learns + ["tokenize"] * plan.tokenizes + ["train"] * plan.learns:
+            if stage == "train" and compilers:
                 compilers[0].wait()  # if it has failed, they are compiled here
-            _load(package, plan.tokenizer)
+            _load(stage, plan.tokenizer)
 
 
-def _load(package: str, base: "Base") -> None:
-    import_module(f"tokenmill.{package}.stage").warm_up(base)
+def _load(stage: str, base: "Base") -> None:
+    import_module(f"tokenmill.tasks.{stage}").warm_up(base)
 
 
 def _at_first_compilation(call: Callable[[], None]) -> Any:
@@ -80,5 +80,5 @@ def _exit_with_parent() -> None:
 if __name__ == "__main__":
     given = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    _load("training", given)
+    _load("train", given)
     os._exit(0)

@@ -1,6 +1,6 @@
 """The weights of sources. They multiply the counts, so a new mix reads no text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tokenmill.errors import TokenmillError
 from tokenmill.selection.shards import Shard
@@ -17,6 +17,15 @@ def whole_weights(weights: Sequence[float], shards: Sequence[Shard]) -> tuple[in
     scaled = [round(weight / least * _UNIT) for weight in weights]
     unit = _UNIT if any(weight % _UNIT for weight in scaled) else 1
     return unit, [scaled[shard.source] * unit // _UNIT for shard in shards]
+
+
+def weights_of_shares(shares: Sequence[float | None], shards: Iterable[tuple[int, int]]) -> list[float]:
+    """The weights that give each source its share of the bytes. `shards` has each shard's source and bytes."""
+    sizes = [0] * len(shares)
+    for source, size in shards:
+        sizes[source] += size
+    weights = [share / size if share and size else 0 for share, size in zip(shares, sizes, strict=True)]
+    return weights if any(weights) else []
 
 
 def check_weights(weights: Sequence[float], sources: int) -> None:

@@ -14,8 +14,17 @@ DATASET_FORMAT = 1
 INFO_NAME = "tokenmill.json"
 
 
+class SourceInfo(BaseModel):
+    """One source's run of documents in a split."""
+
+    name: str
+    rows: int
+    tokens: int
+    share: float | None = None  # of the tokens, in the default mix
+
+
 class TokenInfo(BaseModel):
-    """What a loader or an export needs of the tokenizer."""
+    """What a loader or an export needs to know beside the ids."""
 
     format_version: int = DATASET_FORMAT
     tokenizer: str  # its name, for people
@@ -29,6 +38,8 @@ class TokenInfo(BaseModel):
     mask_id: int | None = None
     padding_side: str = "right"
     model_max_length: int | None = None
+    tokenizer_folder: str | None = None  # relative to the dataset's
+    sources: dict[str, list[SourceInfo]] = {}  # of each split, in the order of its documents
 
 
 def dataset_files(splits: Mapping[str, Sequence[tuple[Path, str]]], info: TokenInfo) -> dict[str, Path | bytes]:

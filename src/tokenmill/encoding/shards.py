@@ -11,14 +11,18 @@ import pyarrow as pa
 
 from tokenmill.dataset.layout import ids_type
 from tokenmill.encoding.encoder import Encoded, FastEncoder, SlowEncoder, Tables, splitting_for_ids
-from tokenmill.encoding.markers import Layout
+from tokenmill.encoding.markers import Layout, plan_layout
+from tokenmill.job import make_job
 from tokenmill.kernels.strings import Strings, arrow_numbers, offsets_of_lengths, strings_of_texts
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.shards import Shard
+from tokenmill.splitting.chunk_table import warm_up_growth
 from tokenmill.splitting.documents import for_each_batch
-from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.base import Base, dump_spec
+from tokenmill.units import MB
 from tokenmill.workspace.steps import StepContext
 
+ENCODING_VERSION = 2  # raise it when anything in this package changes a result
 TOKENS_NAME = "tokens.arrow"
 _CHECKED_SHARE = 0.0003  # even this shows in the time, since `tokenizers` is so much slower
 _LEAST_CHECKED_BYTES = 256
@@ -115,3 +119,18 @@ def shared_encoder(base: Base, layout: Layout) -> ShardEncoder:
 def release_encoder() -> None:
     with _sharing:
         _shared.clear()
+
+
+def warm_up(base: Base) -> None:
+    """Load the kernels that tokenizing needs, or compile them. `base` may be yet untrained."""
+    warm_up_growth()
+    model = base.spec["model"]
+    vocab = [["?", 0.0]] if model["type"] == "Unigram" else {"?": 0}
+    tiny = model | {"vocab": vocab, "merges": [], "unk_id": 0, "unk_token": "?"}
+    stand_in = Base(base.name, dump_spec(base.spec | {"model": tiny}))
+    if fast := ShardEncoder(stand_in, plan_layout(stand_in, make_job({}))[0]).fast():
+        fast(strings_of_texts([" ".join(["café", *base.added_tokens[:1]])]), 100 * MB)
+
+
+def tokenize_shard(base: Base, layout: Layout, memory: int, shard: Shard, context: StepContext) -> dict[str, Any]:
+    return shared_encoder(base, layout)(shard, memory, context)

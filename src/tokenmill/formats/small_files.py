@@ -13,8 +13,8 @@ from numba import types
 from tokenmill.formats.inputs import explain_damage
 from tokenmill.kernels.jit import borrowing
 from tokenmill.kernels.strings import offsets_of_lengths
-from tokenmill.selection.shards import SourceFile
 from tokenmill.units import MB
+from tokenmill.workspace.inputs import SourceFile
 
 SMALL_FILE_BYTES = 1 * MB
 _MANY_FILES = 200  # fewer do not repay loading the kernel

@@ -12,8 +12,6 @@ from tokenmill.workspace.run import Listener
 from tokenmill.workspace.steps import Step
 from tokenmill.workspace.timings import StageLog
 
-TOKEN_STAGES = ("train",)  # their steps advance by the tokens learned; all others by bytes
-
 
 @dataclass
 class Meter:
@@ -28,6 +26,7 @@ class Meter:
     tasks: int = 0
     finished: int = 0
     cached: int = 0
+    unit: str = "bytes"
 
     @property
     def done(self) -> int:
@@ -66,7 +65,7 @@ class Meter:
         return [f"{self._amount(self.done)} in {format_seconds(seconds)}", f"{self._amount(self.done / seconds)}/s"]
 
     def _amount(self, size: float) -> str:
-        return counted(round(size), "token") if self.name in TOKEN_STAGES else format_bytes(size)
+        return counted(round(size), "token") if self.unit == "tokens" else format_bytes(size)
 
 
 class MeteredListener(Listener):
@@ -86,6 +85,7 @@ class MeteredListener(Listener):
 
     def planned(self, steps: Sequence[Step]) -> None:
         with self._lock:
+            self._current.unit = steps[0].unit
             self._current.tasks += len(steps)
             self._current.total += sum(step.size for step in steps)
 

@@ -1,6 +1,5 @@
-"""Judging tokenizers on a sample of each source. The result is cached in the workspace, like any step's."""
+"""Measuring tokenizers on a sample of each source."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -8,13 +7,10 @@ from typing import Any
 
 import tokenizers as tokenizers_library
 
-from tokenmill.errors import TokenmillError
-from tokenmill.job import Job
 from tokenmill.report.comparison import Quality
-from tokenmill.report.report import source_names
 from tokenmill.report.sampling import sample_documents, spread_shards
 from tokenmill.report.tokenizer_measures import QualityMeter
-from tokenmill.selection.shards import Corpus, Shard
+from tokenmill.selection.shards import Shard
 from tokenmill.sources.secrets import without_secrets
 from tokenmill.tokenizer.base import Base
 from tokenmill.units import KB
@@ -25,29 +21,18 @@ from tokenmill.workspace.steps import Step, StepContext
 
 QUALITY_FORMAT = 1
 RUN_SAMPLE_BYTES = 250 * KB
-_MOST_SOURCES = 8  # more, as from a shell's glob, are judged as one
+_MOST_SOURCES = 8  # more, as from a shell's glob, are measured as one
 _ALL = -1
 
 
-def assess(run: Run, job: Job, corpus: Corpus, tokenizers: list[Base]) -> None:
-    """Add the quality of newly trained tokenizers to the report. A run that trained none is left as it is."""
-    if "train" not in run.log.stages:
-        return
-    with run.stage("train") as stage:
-        started = time.perf_counter()
-        held_out = corpus.splits.get("validation", [])
-        try:
-            quality = judge(run, job, held_out, tokenizers, RUN_SAMPLE_BYTES, held_out=True) or judge(
-                run, job, corpus.training, tokenizers, RUN_SAMPLE_BYTES, held_out=False
-            )
-        except TokenmillError as error:  # the tokenizers are trained, and worth having
-            run.warn(f"The report has no tokenizer quality. {error}")
-        else:
-            stage.facts |= {"quality": quality, "quality_seconds": round(time.perf_counter() - started, 4)}
-
-
-def judge(
-    run: Run, job: Job, shards: Sequence[Shard], tokenizers: Sequence[Base], size: int, held_out: bool | None
+def measure_quality(
+    run: Run,
+    names: Sequence[str],
+    tokenizers: Sequence[Base],
+    size: int,
+    shards: Sequence[Shard],
+    held_out: bool | None,
+    after: tuple[str, ...] = (),
 ) -> Quality | None:
     """Measure on about `size` bytes, shared evenly by the sources. None if the shards hold no document.
 
@@ -63,11 +48,11 @@ def judge(
         [tokenizer.key for tokenizer in tokenizers],
         [(source, [shard.key for shard in group]) for source, group in chosen.items()],
     )
-    # Not a task of the run: after a function call that judged nothing, a flow still shows every task as cached.
-    facts = run.workspace.complete(Step("train", "quality", key, partial(_measure, chosen, tokenizers, size))).facts
+    inputs = tuple(file for group in chosen.values() for shard in group for file in shard.inputs)
+    work = partial(_measure, chosen, tokenizers, size)
+    facts = run.execute([Step("tokenizer quality", key, work, after=after, inputs=inputs)])[0].facts
     if not facts["sources"]:
         return None
-    names = source_names(run.log, job)
     return {
         "format_version": QUALITY_FORMAT,
         "held_out": held_out,
@@ -100,5 +85,5 @@ def _measure(
     }
 
 
-def _source_name(names: list[str], position: int) -> str:
+def _source_name(names: Sequence[str], position: int) -> str:
     return f"All {len(names):,} sources" if position == _ALL else shorten(without_secrets(names[position]), 100)

@@ -2,10 +2,11 @@
 
 import json
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from tokenmill.job import Job
+from tokenmill.job import ClusterSettings, Job
 from tokenmill.report.advice import advise
 from tokenmill.report.run_page import run_page
 from tokenmill.report.stage_figures import stage_figures
@@ -18,13 +19,15 @@ REPORT_FORMAT = 1
 _MOST_ITEMS = 50
 
 
-def build_report(log: RunLog, job: Job) -> Report:
+def build_report(log: RunLog, job: Job, totals: Mapping[str, dict[str, Any]] | None = None) -> Report:
+    """`totals` are figures of the whole run, by the stage among whose facts the report's format lists them."""
     seconds = max(time.time() - log.started, sum(stage.wall_seconds for stage in log.stages.values()))
     stages = [stage_figures(stage, log.started, seconds) for stage in log.stages.values()]
     advice = advise(stages, job, log.budget)
     for stage in stages:
-        stage["facts"] = {name: _bounded(fact) for name, fact in stage["facts"].items()}
-    sources = source_names(log, job)
+        facts = stage["facts"] | (totals or {}).get(stage["name"], {})
+        stage["facts"] = {name: _bounded(fact) for name, fact in facts.items()}
+    sources = _source_names(log, job)
     more_warnings = len(log.warnings) - _MOST_ITEMS
     return {
         "format_version": REPORT_FORMAT,
@@ -43,21 +46,34 @@ def build_report(log: RunLog, job: Job) -> Report:
     }
 
 
-def report_outputs(log: RunLog, job: Job) -> Outputs:
-    report = build_report(log, job)
+def report_outputs(report: Report) -> Outputs:
     return {"report.json": json.dumps(report).encode(), "report.html": run_page(report).encode()}
 
 
-def source_names(log: RunLog, job: Job) -> list[str]:
-    """The Python functions take their sources beside the job, so only the download stage knows them."""
+def _source_names(log: RunLog, job: Job) -> list[str]:
     download = log.stages.get("download")
-    return download.facts.get("sources", job.sources) if download else job.sources
+    return download.facts.get("sources", job.paths) if download else job.paths
 
 
 def _settings(job: Job) -> dict[str, Any]:
     """Those that differ from the defaults."""
-    settings = job.model_dump(exclude_defaults=True, exclude={"sources"})
-    return {name: without_secrets(v) if isinstance(v, str) else _bounded(v) for name, v in settings.items()}
+    defaults = {name: field.default for name, field in Job.model_fields.items() if name != "sources"}
+    return {name: _shown(value) for name, default in defaults.items() if (value := getattr(job, name)) != default}
+
+
+def _shown(setting: Any) -> Any:
+    """A setting as JSON, without its secrets. A Python object is shown by its name."""
+    if isinstance(setting, str):
+        return without_secrets(setting)
+    if isinstance(setting, ClusterSettings):
+        return setting.model_dump(exclude_unset=True, exclude={"setup"})  # shell lines may hold secrets
+    if isinstance(setting, list):
+        return [_shown(item) for item in _bounded(setting)]
+    return (
+        setting
+        if isinstance(setting, int | float | dict | None)
+        else getattr(setting, "__name__", type(setting).__name__)
+    )
 
 
 def _bounded(value: Any) -> Any:

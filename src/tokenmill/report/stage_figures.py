@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tokenmill.progress.meters import TOKEN_STAGES
 from tokenmill.wording import shorten
 from tokenmill.workspace.records import Record, TaskTiming
 from tokenmill.workspace.timings import StageLog
@@ -13,14 +12,13 @@ _LONGEST_LABEL = 200
 _STRAGGLER_FACTOR = 3
 _STRAGGLER_LEAST_SECONDS = 1
 _SCRAP_SHARE = 0.1  # of the mean task's bytes
-_UNEVEN_STAGES = ("merge", "train")  # their tasks are of different kinds
 _ACTIVITY_STEPS = 100
 
 
 def stage_figures(stage: StageLog, run_started: float, run_seconds: float) -> dict[str, Any]:
     slowest_first = sorted((r for r in stage.records if not r.cached), key=lambda r: -r.timing.wall_seconds)
     timings = [record.timing for record in slowest_first]
-    in_bytes = stage.name not in TOKEN_STAGES
+    in_bytes = stage.unit == "bytes"
     size = sum(timing.bytes for timing in timings) if in_bytes else 0
     busy = sum(timing.wall_seconds for timing in timings)
     read = sum(timing.read_seconds for timing in timings)
@@ -28,7 +26,7 @@ def stage_figures(stage: StageLog, run_started: float, run_seconds: float) -> di
     # The stage's own meter misses tasks in other processes; the tasks' meters miss thread pools.
     cpu = max(stage.cpu_seconds, sum(timing.cpu_seconds for timing in timings))
     listed = sorted(slowest_first[:MOST_LISTED_TASKS], key=lambda record: record.timing.started)
-    stragglers = [] if stage.name in _UNEVEN_STAGES else _stragglers(slowest_first)
+    stragglers = _stragglers(slowest_first) if in_bytes else []
     return {
         "name": stage.name,
         "start_seconds": round(stage.started - run_started, 4),

@@ -88,7 +88,7 @@ def notes(report: Report) -> list[tuple[str, str]]:
 
 def delays(report: Report) -> list[tuple[str, str]]:
     """The notes that explain a stage's time."""
-    return [note for find in (_compiling, _stragglers, _judging, _crowding) for note in find(report)]
+    return [note for find in (_compiling, _stragglers, _crowding) for note in find(report)]
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
@@ -154,12 +154,6 @@ def _compiling(report: Report) -> Iterator[tuple[str, str]]:
     if sum(spent.values()) >= _LEAST_DELAY_SECONDS:
         parts = ", ".join(f"{format_seconds(seconds)} of {name}" for name, seconds in spent.items() if seconds)
         yield "First run", f"{parts} went to compiling kernels, which later runs reuse"
-
-
-def _judging(report: Report) -> Iterator[tuple[str, str]]:
-    seconds = stage_facts(report, "train").get("quality_seconds", 0)
-    if seconds >= _LEAST_DELAY_SECONDS:
-        yield "Judging", f"{format_seconds(seconds)} of the train stage went to measuring quality"
 
 
 def _crowding(report: Report) -> Iterator[tuple[str, str]]:

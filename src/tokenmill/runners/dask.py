@@ -103,7 +103,7 @@ def _plan_budget(job: Job, workers: dict[str, Any]) -> Budget:
 def _check_workers(client: Any, job: Job, workspace: Workspace) -> None:
     """Only a file written just now proves that a folder is the same one, and not another with the same path."""
     proof = workspace.root / "leases" / f"{uuid.uuid4().hex}.proof"
-    paths = [os.path.abspath(source) for source in job.sources if os.path.exists(source)]
+    paths = [os.path.abspath(source) for source in job.paths if os.path.exists(source)]
     api = urlsplit(get_current_settings().api.url or "")
     host = socket.gethostname() if api.hostname in ("127.0.0.1", "localhost", "::1", None) else None
     with explain_os_errors(workspace.root, "--workspace"):

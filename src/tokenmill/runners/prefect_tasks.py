@@ -1,6 +1,7 @@
 """The task of each stage. All do the same: have the workspace complete its steps, and say how they went."""
 
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from prefect import Task, get_run_logger
@@ -16,14 +17,6 @@ from tokenmill.workspace.steps import Cancelled, ProgressCallback, Step
 from tokenmill.workspace.store import Workspace
 
 _LONGEST_NAME = 120
-_DESCRIPTIONS = {
-    "download": "Fetch a remote file.",
-    "select": "Turn rows of the sources into a shard of documents.",
-    "count": "Split a shard into words and count them.",
-    "merge": "Add up the counts into one word table.",
-    "train": "Learn a vocabulary from the word table.",
-    "tokenize": "Turn a shard into token ids.",
-}
 
 
 class StepBatch:
@@ -70,7 +63,7 @@ def task_of(stage: str) -> Task[Any, State]:
     return Task(
         complete_steps,
         name=stage,
-        description=_DESCRIPTIONS.get(stage),
+        description=import_module(f"tokenmill.tasks.{stage}").__doc__,
         task_run_name="{order.name}",
         cache_policy=NO_CACHE,
         persist_result=False,

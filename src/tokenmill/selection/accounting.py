@@ -1,11 +1,12 @@
 """Rows read = rows kept + rows dropped, by reason."""
 
-from collections.abc import Mapping, Sequence
-from weakref import WeakKeyDictionary
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tokenmill.errors import TokenmillError
 from tokenmill.selection.shards import Shard
-from tokenmill.workspace.run import Run
+from tokenmill.workspace.records import Record
 
 _REMEDIES = {
     "null": "Check --column.",
@@ -16,40 +17,54 @@ _REMEDIES = {
     "too_long": "Raise --max-length.",
 }
 
-# The positions of the shards whose tallies each run has already counted.
-_settled: WeakKeyDictionary[Run, set[int]] = WeakKeyDictionary()
+
+@dataclass(frozen=True)
+class RowCount:
+    """The rows of one source that were read, and those that were dropped for each reason."""
+
+    source: int
+    read: int = 0
+    dropped: Mapping[str, int] = field(default_factory=dict)
+    # Each stage that reads a shard meets the same null and empty texts. Counts that name one shard count once.
+    shard: int | None = None
 
 
-def open_account(run: Run, kept: int, dropped: Mapping[str, int]) -> None:
-    read = kept + sum(dropped.values())
-    run.log.stages["select"].facts["rows"] = {"read": read, "kept": read, "dropped": {}}
-    _settled[run] = set()
-    drop_rows(run, dropped)
+def reading_counts(shards: Sequence[Shard], records: Sequence[Record]) -> list[RowCount]:
+    """What the steps that read these shards stored as `tally`."""
+    return [
+        RowCount(shard.source, dropped=record.facts["tally"], shard=shard.position)
+        for shard, record in zip(shards, records, strict=True)
+    ]
 
 
-def settle_rows(run: Run, shards: Sequence[Shard], tallies: Sequence[Mapping[str, int]]) -> None:
-    """Count what reading the shards dropped, once for each shard however often it is read."""
-    settled = _settled[run]
-    for shard, tally in zip(shards, tallies, strict=True):
-        if shard.position not in settled:
-            settled.add(shard.position)
-            drop_rows(run, tally)
+@dataclass(frozen=True)
+class RowTotals:
+    read: int
+    dropped: dict[str, int]
+
+    @classmethod
+    def of(cls, counts: Iterable[RowCount]) -> "RowTotals":
+        distinct = {(at,) if count.shard is None else count.shard: count for at, count in enumerate(counts)}.values()
+        dropped: Counter[str] = Counter()
+        for count in distinct:
+            dropped.update(count.dropped)
+        return cls(sum(count.read for count in distinct), dict(+dropped))
+
+    @property
+    def kept(self) -> int:
+        return self.read - sum(self.dropped.values())
+
+    def check_any_kept(self, subject: str, files: str) -> None:
+        if not self.read:
+            raise TokenmillError(f"{subject} is empty: there are no rows in {files}. Name files that hold text.")
+        if not self.kept:
+            reasons = ", ".join(f"{reason.replace('_', ' ')}: {count:,}" for reason, count in self.dropped.items())
+            remedy = _REMEDIES.get(max(self.dropped, key=self.dropped.__getitem__), "Loosen that rule.")
+            raise TokenmillError(f"{subject} is empty: every row of {files} was dropped ({reasons}). {remedy}")
 
 
-def drop_rows(run: Run, dropped: Mapping[str, int]) -> None:
-    """Move rows from kept to dropped, and refuse a corpus in which none is left."""
-    rows = run.log.stages["select"].facts["rows"]
-    for reason, count in dropped.items():
-        if count:
-            rows["kept"] -= count
-            rows["dropped"][reason] = rows["dropped"].get(reason, 0) + count
-    if not rows["kept"]:
-        raise _empty_corpus(run.log.stages["select"].facts.get("files", "the sources"), rows["dropped"])
-
-
-def _empty_corpus(files: str, dropped: Mapping[str, int]) -> TokenmillError:
-    if not dropped:
-        return TokenmillError(f"The corpus is empty: there are no rows in {files}. Name files that hold text.")
-    reasons = ", ".join(f"{reason.replace('_', ' ')}: {count:,}" for reason, count in dropped.items())
-    remedy = _REMEDIES[max(dropped, key=dropped.__getitem__)]
-    return TokenmillError(f"The corpus is empty: every row of {files} was dropped ({reasons}). {remedy}")
+def totals_by_source(counts: Iterable[RowCount], sources: int) -> list[RowTotals]:
+    groups: list[list[RowCount]] = [[] for _ in range(sources)]
+    for count in counts:
+        groups[count.source].append(count)
+    return [RowTotals.of(group) for group in groups]

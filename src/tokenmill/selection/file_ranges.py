@@ -13,7 +13,7 @@ from tokenmill.formats.inputs import Input, Layout, Observer, identify
 from tokenmill.formats.small_files import SMALL_FILE_BYTES, read_small
 from tokenmill.formats.strings import is_utf8
 from tokenmill.job import SelectSettings
-from tokenmill.selection.shards import SourceFile
+from tokenmill.workspace.inputs import SourceFile
 
 # Each has `layout_of` and `chunks`. Those that can be cut by bytes have `next_row`, and
 # those whose files declare no types have `survey` and `with_types`.

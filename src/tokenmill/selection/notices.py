@@ -17,8 +17,9 @@ from tokenmill.workspace.steps import Step, StepContext
 _LARGE_BYTES = 32 * MB
 
 
-def report_findings(run: Run, units: Sequence[ShardPlan], records: Sequence[Record]) -> None:
-    facts = run.log.stages["select"].facts
+def report_findings(run: Run, units: Sequence[ShardPlan], records: Sequence[Record]) -> dict[str, Any]:
+    """Give the warnings, and return the figures for the report."""
+    facts: dict[str, Any] = {}
     done = list(zip(units, records, strict=True))
     facts["unsplittable"] = [
         {"name": unit.label, "bytes": unit.pieces[0].file.size, "seconds": record.timing.wall_seconds}
@@ -33,6 +34,7 @@ def report_findings(run: Run, units: Sequence[ShardPlan], records: Sequence[Reco
         facts["skipped_file"] = str(path)
         rows = "1 malformed row was" if skipped == 1 else f"{skipped:,} malformed rows were"
         run.warn(f"{rows} skipped, and saved to {path}")
+    return facts
 
 
 def _warn(run: Run, done: Sequence[tuple[ShardPlan, Record]]) -> None:
@@ -55,7 +57,7 @@ def _save_skipped(run: Run, done: Sequence[tuple[ShardPlan, Record]]) -> Path:
             lists.append((record.path(SKIPPED_NAME), names, lines_before))
             keys.append((record.key, names, lines_before))
         lines_before += record.facts["lines"]
-    step = Step("select", "skipped rows", make_key("skipped", SELECT_VERSION, keys), partial(_join_skipped, lists))
+    step = Step("skipped rows", make_key("skipped", SELECT_VERSION, keys), partial(_join_skipped, lists))
     return run.execute([step])[0].path(SKIPPED_NAME)
 
 

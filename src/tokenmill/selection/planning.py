@@ -18,10 +18,11 @@ from tokenmill.formats.small_files import SMALL_FILE_BYTES
 from tokenmill.formats.strings import BATCH_BYTES
 from tokenmill.job import SelectSettings
 from tokenmill.selection.file_ranges import READERS, FileRange, decoded, open_piece
-from tokenmill.selection.shards import RowGroups, Shard, SourceFile
+from tokenmill.selection.shards import RowGroups, Shard
 from tokenmill.selection.writing import MOST_SHARD_ROWS
 from tokenmill.sources.fingerprints import Hasher
 from tokenmill.units import KB, MB
+from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.keys import make_key
 
 SELECT_VERSION = 1
@@ -169,6 +170,8 @@ def _pointing_shards(settings: SelectSettings, files: list[SourceFile], key: str
             shard.parts,
             shard.rows,
             kept=shard.kept,
+            split=files[0].split,
+            inputs=tuple(files),
         )
         for position, shard in enumerate(found)
     ]

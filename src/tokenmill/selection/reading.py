@@ -9,11 +9,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.formats import parquet
 from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, explain_damage, too_large
 from tokenmill.formats.strings import all_utf8, as_mask, invalid_rows, offsets_of, slices
-from tokenmill.selection.accounting import settle_rows
 from tokenmill.selection.shards import RowGroups, Shard
 from tokenmill.units import MB
-
-__all__ = ["ShardReader", "settle_rows"]
 
 _MOST_BATCH_BYTES = 4 * MB
 
@@ -21,7 +18,7 @@ _MOST_BATCH_BYTES = 4 * MB
 class ShardReader:
     """Batches with the column `text`, then the kept columns if `keep`. A text is valid UTF-8, never null or empty.
 
-    A batch may be a slice: mind its arrays' `offset`. After iteration, give `tally` to `settle_rows`.
+    A batch may be a slice: mind its arrays' `offset`. A step stores `tally` for `reading_counts`.
     """
 
     def __init__(self, shard: Shard, keep: bool = False) -> None:

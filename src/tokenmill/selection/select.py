@@ -1,34 +1,34 @@
-"""The select stage: from source files to shards of documents."""
+"""From source files to shards of documents."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.cleaning.masks import apply_masks
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import schemas
 from tokenmill.formats.conditions import named_columns
 from tokenmill.formats.decoding import check_encoding
 from tokenmill.formats.inputs import Observer
 from tokenmill.formats.strings import text_bytes
-from tokenmill.job import SelectSettings
-from tokenmill.selection.accounting import open_account, settle_rows
+from tokenmill.job import SelectSettings, Source
+from tokenmill.selection.accounting import RowCount, reading_counts
 from tokenmill.selection.file_ranges import READERS, decoded, needs_survey, open_piece
 from tokenmill.selection.notices import report_findings
 from tokenmill.selection.planning import SELECT_VERSION, ShardPlan, file_groups, plan_group
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.shard_building import build_shards, survey
-from tokenmill.selection.shards import Corpus, RowGroups, Shard, SourceFile
+from tokenmill.selection.shards import Corpus, RowGroups, Shard
 from tokenmill.selection.writing import ShardWriter
 from tokenmill.sources.fingerprints import Hasher
 from tokenmill.units import TB
+from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.publish import Outputs
 from tokenmill.workspace.records import Record
@@ -38,33 +38,39 @@ from tokenmill.workspace.steps import Step, StepContext
 Plan = Sequence[Shard | ShardPlan]  # of one file, or of one group of small files
 
 
-def select_documents(run: Run, job: SelectSettings, files: Sequence[SourceFile]) -> Corpus:
-    settings = _checked(job)
-    with run.stage("select") as stage:
-        stage.facts["files"] = files[0].name if len(files) == 1 else f"{len(files):,} files"
-        planned = [item for plan in _with_types(run, settings, _plans(run, settings, files)) for item in plan]
-        units = [item for item in planned if isinstance(item, ShardPlan)]
-        records = run.execute(
-            [Step("select", u.label, u.key, partial(build_shards, u, settings), u.size) for u in units]
-        )
-        report_findings(run, units, records)
-        shards = _numbered(list(_shards(planned, iter(records))))
-        dropped = sum((Counter(record.facts["dropped"]) for record in records), Counter())
-        open_account(run, sum(shard.rows for shard in shards), dropped)
-        pointed = {part.column for item in planned if isinstance(item, Shard) for part in item.parts}
-        stage.facts["columns"] = sorted(pointed.union(*(record.facts["columns"] for record in records)))
-        return apply_masks(run, settings, shards)
+@dataclass(frozen=True)
+class SelectedShards:
+    shards: list[Shard]  # in the order of the files
+    rows: list[RowCount]
+    findings: dict[str, Any]  # for the report
 
 
-def shard_outputs(run: Run, corpus: Corpus) -> Outputs:
+def select_documents(run: Run, sources: Sequence[Source], files: Sequence[SourceFile]) -> SelectedShards:
+    settings = [source.selection for source in sources]
+    planned = [item for plan in _with_types(run, settings, _plans(run, settings, files)) for item in plan]
+    units = [item for item in planned if isinstance(item, ShardPlan)]
+    records = run.execute([_plan_step(unit, unit.label, unit.key, build_shards, settings) for unit in units])
+    findings = report_findings(run, units, records)
+    shards = _numbered(list(_shards(planned, iter(records))))
+    rows = [RowCount(shard.source, shard.rows) for shard in shards]
+    for unit, record in zip(units, records, strict=True):
+        dropped = record.facts["dropped"]
+        rows.append(RowCount(unit.pieces[0].file.source, sum(dropped.values()), dropped))
+    pointed = {part.column for item in planned if isinstance(item, Shard) for part in item.parts}
+    findings["columns"] = sorted(pointed.union(*(record.facts["columns"] for record in records)))
+    return SelectedShards(shards, rows, findings)
+
+
+def _plan_step(unit: ShardPlan, label: str, key: str, work: Callable[..., Any], settings: list[SelectSettings]) -> Step:
+    files = tuple(piece.file for piece in unit.pieces)
+    return Step(label, key, partial(work, unit, settings[files[0].source]), unit.size, inputs=files)
+
+
+def shard_outputs(run: Run, corpus: Corpus) -> tuple[Outputs, list[RowCount]]:
     """The files of `tokenmill select`. The order of their names is the order of the documents."""
     shards = [(split, shard) for split, members in corpus.splits.items() for shard in members]
     unwritten = [shard for _, shard in shards if not _is_written(shard)]
-    records = []
-    if unwritten:
-        with run.stage("select"):
-            records = run.execute([_copy_step(shard) for shard in unwritten])
-            settle_rows(run, unwritten, [record.facts["tally"] for record in records])
+    records = run.execute([_copy_step(shard) for shard in unwritten])
     copies = iter(records)
     paths: dict[str, list[Any]] = {split: [] for split in corpus.splits}
     for split, shard in shards:
@@ -74,44 +80,46 @@ def shard_outputs(run: Run, corpus: Corpus) -> Outputs:
         f"{'' if split == 'train' else f'{split}/'}part-{position:0{max(5, len(str(len(files))))}}.parquet": path
         for split, files in paths.items()
         for position, path in enumerate(files)
-    }
+    }, reading_counts(unwritten, records)
 
 
-def _checked(job: SelectSettings) -> SelectSettings:
-    """The job's settings for selection alone, as they travel to the tasks."""
+def check_selection(job: SelectSettings) -> None:
+    """Refuse settings that cannot work, before any file is read."""
     if job.encoding:
         check_encoding(job.encoding)
     if job.where:
         named_columns(job.where)
     if job.min_length and job.max_length and job.min_length > job.max_length:
         raise TokenmillError(f"--min-length {job.min_length} is above --max-length {job.max_length}. Swap them.")
-    return SelectSettings(**job.model_dump(include=set(SelectSettings.model_fields)))
 
 
-def _plans(run: Run, settings: SelectSettings, files: Sequence[SourceFile]) -> list[Plan]:
+def _plans(run: Run, settings: list[SelectSettings], files: Sequence[SourceFile]) -> list[Plan]:
     planners = ThreadPoolExecutor(run.budget.workers, thread_name_prefix="planner")
     hashers = ThreadPoolExecutor(run.budget.workers, thread_name_prefix="hasher")
     try:
-        plan = partial(plan_group, Hasher(run.workspace, hashers), settings, len(files) == 1)
-        return list(planners.map(plan, file_groups(files, settings.shard_size)))
+        hasher = Hasher(run.workspace, hashers)
+        groups = [
+            group
+            for (source, _), members in groupby(files, lambda file: (file.source, file.split))
+            for group in file_groups(list(members), settings[source].shard_size)
+        ]
+        return list(planners.map(lambda g: plan_group(hasher, settings[g[0].source], len(files) == 1, g), groups))
     finally:
         hashers.shutdown(cancel_futures=True)
         planners.shutdown(cancel_futures=True)
 
 
-def _with_types(run: Run, settings: SelectSettings, plans: list[Plan]) -> list[Plan]:
+def _with_types(run: Run, settings: list[SelectSettings], plans: list[Plan]) -> list[Plan]:
     """Give all ranges of a CSV or JSON file the types that the whole file needs, so that no cut changes a value."""
     surveyed = {}
     for position, plan in enumerate(plans):
         units = [item for item in plan if isinstance(item, ShardPlan)]
         if units and (layout := units[0].pieces[0].layout) and layout.choice.typed:
-            input = decoded(open_piece(units[0].pieces[0], settings, Observer()))
+            input = decoded(open_piece(units[0].pieces[0], settings[units[0].pieces[0].file.source], Observer()))
             if needs_survey(input, layout):
                 surveyed[position] = (input, layout, units)
     steps = [
-        Step(
-            "select", f"types of {unit.label}", make_key("types", unit.key), partial(survey, unit, settings), unit.size
-        )
+        _plan_step(unit, f"types of {unit.label}", make_key("types", unit.key), survey, settings)
         for _, _, units in surveyed.values()
         for unit in units
     ]
@@ -135,7 +143,9 @@ def _shards(planned: Sequence[Shard | ShardPlan], records: Iterator[Record]) -> 
             part = RowGroups(record.path(file["name"]), item.label, kept=tuple(kept.names))
             label = item.label if len(files) == 1 else f"{item.label} #{position + 1}"
             key = make_key(SELECT_VERSION, record.files[file["name"]].hash)
-            yield Shard(key, label, item.pieces[0].file.source, file["bytes"], (part,), file["rows"], kept=kept)
+            first = item.pieces[0].file
+            shard = Shard(key, label, first.source, file["bytes"], (part,), file["rows"], kept=kept)
+            yield replace(shard, split=first.split, made_by=(record.key,))
 
 
 def _numbered(shards: list[Shard]) -> list[Shard]:
@@ -158,7 +168,7 @@ def _is_written(shard: Shard) -> bool:
 
 def _copy_step(shard: Shard) -> Step:
     key = make_key("copy", SELECT_VERSION, shard.key)
-    return Step("select", f"write {shard.label}", key, partial(_copy, shard), shard.text_bytes)
+    return shard.step(key, partial(_copy, shard), "write")
 
 
 def _copy(shard: Shard, context: StepContext) -> dict[str, Any]:

@@ -1,28 +1,12 @@
-"""What the corpus stages hand on: source files, then shards."""
+"""Shards of documents, which selection makes and the later stages read."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 
-
-class Stamp(NamedTuple):
-    """Beside its size, what shows that a local file is not as it was."""
-
-    changed_ns: int
-    modified_ns: int
-    inode: int
-
-
-@dataclass(frozen=True, slots=True)
-class SourceFile:
-    path: Path  # on a local disk; its suffixes say the format
-    name: str  # for people: the path as given, or a URL without its secrets
-    size: int
-    source: int  # the position of its source in the job
-    hash: str | None = None  # known for downloads; other files are hashed when they are selected
-    stamp: Stamp | None = None  # of those others, when they were listed
+from tokenmill.workspace.inputs import SourceFile
+from tokenmill.workspace.steps import Step, Work
 
 
 @dataclass(frozen=True)
@@ -56,9 +40,17 @@ class Shard:
     position: int = 0  # in the corpus; the masked shards of the same parts share it
     kept: pa.Schema = pa.schema([])
     mask: Mask | None = None
+    split: str = "train"  # that its files were given
+    inputs: tuple[SourceFile, ...] = ()  # the users' files that reading it opens
+    made_by: tuple[str, ...] = ()  # the keys of the steps that made it
+
+    def step(self, key: str, work: Work, verb: str = "", after: tuple[str, ...] = ()) -> Step:
+        """A step that reads this shard."""
+        label = f"{verb} {self.label}" if verb else self.label
+        return Step(label, key, work, self.text_bytes, after=self.made_by + after, inputs=self.inputs)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    splits: dict[str, list[Shard]]  # `train`, and `validation` if asked for
+    splits: dict[str, list[Shard]]  # each in the order of the sources
     training: list[Shard]  # what the tokenizer learns from: the train split, or a sample of it

@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.formats.file_types import known_format
+from tokenmill.job import Source
 
 _ITEMS_JUDGED = 1000
 _FEW_ITEMS = 20  # as many names as people type
@@ -16,8 +17,13 @@ _LONGEST_NAME = 4096
 _LONGEST_FILE_NAME = 255
 
 
-def listed_sources(source: Any) -> list[Any]:
-    """Names become strings. A list of texts, rows or batches is one source; any other list holds several."""
+def listed_sources(source: Any) -> list[str | Source]:
+    """Names become strings, and objects become a `Source`."""
+    return [item if isinstance(item, str | Source) else Source(item) for item in _listed(source)]
+
+
+def _listed(source: Any) -> list[Any]:
+    """A list of texts, rows or batches is one source; any other list holds several."""
     if not isinstance(source, list | tuple):
         return [_checked(source)]
     if not source:
@@ -32,6 +38,9 @@ def listed_sources(source: Any) -> list[Any]:
 
 
 def _checked(source: Any) -> Any:
+    if isinstance(source, Source):
+        _checked(source.path)
+        return source
     if isinstance(source, str | os.PathLike):
         return os.fsdecode(source)
     if callable(source) and not isinstance(source, Iterable):

@@ -9,7 +9,7 @@ from typing import Any
 import fsspec
 
 from tokenmill.errors import TokenmillError
-from tokenmill.job import Job
+from tokenmill.job import Source
 from tokenmill.sources.folders import is_glob, is_hidden, readable_names
 from tokenmill.sources.remote import RemoteFile, Transient, changed, retried
 from tokenmill.sources.secrets import scrub, without_secrets
@@ -49,7 +49,7 @@ class BucketReader:
             return self.filesystem.info(self.path)
 
 
-def bucket_files(run: Run, job: Job, url: str, name: str) -> list[RemoteFile]:
+def bucket_files(run: Run, job: Source, url: str, name: str) -> list[RemoteFile]:
     """An object, the objects under a prefix, or those that match a glob."""
     scheme = url.partition("://")[0]
     _check_scheme(scheme, url, name)

@@ -1,78 +1,81 @@
-"""The download stage: from sources to files on a local disk. Clients are imported only when a source needs them."""
+"""From sources to files on a local disk. Clients are imported only when a source needs them."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
-from tokenmill.errors import TokenmillError
 from tokenmill.formats.file_types import known_format
 from tokenmill.gc_pause import no_collections
-from tokenmill.job import Job
-from tokenmill.selection.shards import SourceFile
+from tokenmill.job import Source
 from tokenmill.sources.folders import LocalFile, local_files
 from tokenmill.sources.python_objects import spool
 from tokenmill.sources.remote import RemoteFile
 from tokenmill.sources.secrets import expand_references, guard_client_logs, is_url, unhide, without_secrets
 from tokenmill.sources.transfer import fetch_files
-from tokenmill.workspace.records import Record
+from tokenmill.workspace.inputs import SourceFile
+from tokenmill.workspace.records import Record, TaskTiming
 from tokenmill.workspace.run import Run
 
 _LOOKUPS_AT_ONCE = 8
 
 
-def download(run: Run, job: Job, sources: list[Any], hub_token: str | None = None) -> list[SourceFile]:
+@dataclass(frozen=True)
+class FetchedFiles:
+    files: list[SourceFile]  # in the order of the sources
+    hub_commits: dict[str, str]  # the commit that was read of each Hub data set
+    iterables: dict[str, TaskTiming]  # what reading each Python object cost
+
+
+def download(run: Run, sources: Sequence[Source], hub_token: str | None = None) -> FetchedFiles:
     """Every name is looked up before anything is fetched or iterated, so that a mistake shows at once."""
-    if not sources:
-        raise TokenmillError("There is no source. Give a file, a folder, a glob, a URL or a Hub data set id.")
-    with run.stage("download") as stage:
-        stage.facts["sources"] = names = [_name(source, position) for position, source in enumerate(sources)]
-        found = _find(run, job, sources, hub_token)
-        remote = [file for files in found.values() for file in files if isinstance(file, RemoteFile)]
-        records = iter(fetch_files(run, job, remote) if remote else ())
-        result = []
-        for position, source in enumerate(sources):
-            if position not in found:
-                result.append(_stored(spool(run, job, source, names[position]), names[position], position))
-            with no_collections():
-                result += [_source_file(file, records, position) for file in found.get(position, ())]
-        return result
+    found = _find(run, sources, hub_token)
+    remote = [(sources[at], file) for at, files in found.items() for file in files if isinstance(file, RemoteFile)]
+    records = iter(fetch_files(run, remote) if remote else ())
+    files, iterables = [], {}
+    for position, source in enumerate(sources):
+        if position not in found:
+            name = source_label(source, position)
+            record, iterables[name] = spool(run, source, source.path, name)
+            files.append(_stored(record, name, position, source.split))
+        with no_collections():
+            files += [_source_file(file, records, position, source.split) for file in found.get(position, ())]
+    return FetchedFiles(files, dict(file.hub_commit for _, file in remote if file.hub_commit), iterables)
 
 
-def _source_file(file: LocalFile | RemoteFile, fetched: Iterator[Record], position: int) -> SourceFile:
+def source_label(source: Source, position: int) -> str:
+    """The source as the user wrote it, without its secrets."""
+    if isinstance(source.path, str):
+        return without_secrets(source.path)
+    return f"source {position + 1} ({type(source.path).__name__})"
+
+
+def _source_file(file: LocalFile | RemoteFile, fetched: Iterator[Record], position: int, split: str) -> SourceFile:
     if isinstance(file, RemoteFile):
-        return _stored(next(fetched), file.name, position)
-    return SourceFile(Path(file.path).absolute(), file.path, file.size, position, stamp=file.stamp)
+        return _stored(next(fetched), file.name, position, split)
+    return SourceFile(Path(file.path).absolute(), file.path, file.size, position, stamp=file.stamp, split=split)
 
 
-def _name(source: Any, position: int) -> str:
-    if isinstance(source, str | os.PathLike):
-        return without_secrets(os.fsdecode(source))
-    return f"source {position + 1} ({type(source).__name__})"
-
-
-def _stored(record: Record, name: str, position: int) -> SourceFile:
+def _stored(record: Record, name: str, position: int, split: str) -> SourceFile:
     [(file_name, file)] = record.files.items()
-    return SourceFile(record.path(file_name), name, file.size, position, file.hash)
+    return SourceFile(record.path(file_name), name, file.size, position, file.hash, split=split)
 
 
-def _find(run: Run, job: Job, sources: list[Any], token: str | None) -> dict[int, Sequence[LocalFile | RemoteFile]]:
+def _find(run: Run, sources: Sequence[Source], token: str | None) -> dict[int, Sequence[LocalFile | RemoteFile]]:
     found: dict[int, Sequence[LocalFile | RemoteFile]] = {}
     web: dict[int, tuple[str, str]] = {}
     for position, source in enumerate(sources):
-        if not isinstance(source, str | os.PathLike):
+        if not isinstance(given := source.path, str):
             continue
-        given = os.fsdecode(source)
         place = given if os.path.lexists(given) else expand_references(given := unhide(given))
         if os.path.lexists(place) or not (is_url(place) or _may_be_hub_id(place)):
-            found[position] = local_files(run, job, place)
+            found[position] = local_files(run, source, place)
         elif place.startswith("file://"):
-            found[position] = local_files(run, job, unquote(place.removeprefix("file://")))
-        elif (files := _listed_remote(run, job, place, without_secrets(given), token)) is not None:
+            found[position] = local_files(run, source, unquote(place.removeprefix("file://")))
+        elif (files := _listed_remote(run, source, place, without_secrets(given), token)) is not None:
             found[position] = files
         else:
             web[position] = (place, without_secrets(given))
@@ -86,7 +89,7 @@ def _may_be_hub_id(source: str) -> bool:
     return bool(has_the_form) and not os.path.isdir(source.partition("/")[0])
 
 
-def _listed_remote(run: Run, job: Job, place: str, name: str, token: str | None) -> list[RemoteFile] | None:
+def _listed_remote(run: Run, job: Source, place: str, name: str, token: str | None) -> list[RemoteFile] | None:
     """None for a plain web address."""
     guard_client_logs()
     if is_url(place) and not place.lower().startswith(("http://", "https://", "hf://")):

@@ -12,9 +12,9 @@ import xxhash
 
 from tokenmill.formats.inputs import explain_damage
 from tokenmill.formats.small_files import read_ahead, read_small
-from tokenmill.selection.shards import SourceFile
 from tokenmill.units import KB, MB
 from tokenmill.workspace.files import explain_os_errors, write_atomically
+from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.store import Workspace
 

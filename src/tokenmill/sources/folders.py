@@ -12,8 +12,8 @@ from typing import NamedTuple
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.file_types import known_format
 from tokenmill.gc_pause import no_collections
-from tokenmill.job import Job
-from tokenmill.selection.shards import Stamp
+from tokenmill.job import Source
+from tokenmill.workspace.inputs import Stamp
 from tokenmill.workspace.publish import OWN_FOLDER, published
 from tokenmill.workspace.run import Run
 
@@ -42,7 +42,7 @@ def is_hidden(relative_path: str) -> bool:
     return _HIDDEN.search(relative_path) is not None
 
 
-def local_files(run: Run, job: Job, source: str) -> list[LocalFile]:
+def local_files(run: Run, job: Source, source: str) -> list[LocalFile]:
     """A path that exists is taken literally, even if it could be a glob."""
     path = source if os.path.lexists(source) else os.path.expanduser(source)
     try:
@@ -66,7 +66,7 @@ def local_files(run: Run, job: Job, source: str) -> list[LocalFile]:
     return [file for file in found if file.path in readable]
 
 
-def readable_names(run: Run, job: Job, source: str, names: list[str]) -> list[str]:
+def readable_names(run: Run, job: Source, source: str, names: list[str]) -> list[str]:
     """Those of the files found in `source` that hold documents. The others are named in a warning."""
     if names and re.search(r"[*?][^/]*\.\w+$", source):  # *.md says which files are meant
         return names
@@ -124,7 +124,7 @@ def _is_workspace(folder: str | Path) -> bool:
     return all(os.path.isdir(os.path.join(folder, name)) for name in ("hashes", "locks", "partial"))
 
 
-def _walk(run: Run, job: Job, folder: str, own: set[str], ancestors: tuple[str, ...]) -> Iterator[LocalFile]:
+def _walk(run: Run, job: Source, folder: str, own: set[str], ancestors: tuple[str, ...]) -> Iterator[LocalFile]:
     real = os.path.realpath(folder)
     if real in ancestors or _is_workspace(folder):  # links can form a loop
         return
@@ -145,7 +145,7 @@ def _walk(run: Run, job: Job, folder: str, own: set[str], ancestors: tuple[str, 
             yield local_file(entry.path)
 
 
-def _saved_dataset(run: Run, job: Job, folder: str) -> Iterator[LocalFile]:
+def _saved_dataset(run: Run, job: Source, folder: str) -> Iterator[LocalFile]:
     """A `save_to_disk` folder. Only the files that it lists count: `map` leaves cache files beside them."""
     try:
         if (index := Path(folder, "dataset_dict.json")).exists():
@@ -157,7 +157,7 @@ def _saved_dataset(run: Run, job: Job, folder: str) -> Iterator[LocalFile]:
         yield local_file(os.path.join(folder, name))
 
 
-def chosen_split(run: Run, job: Job, name: str, splits: list[str]) -> str:
+def chosen_split(run: Run, job: Source, name: str, splits: list[str]) -> str:
     if job.hub_split not in splits:
         raise TokenmillError(
             f'{name} has no split "{job.hub_split}". Its splits: {", ".join(splits)}. Choose one with --hub-split.'
@@ -177,7 +177,7 @@ def _glob(pattern: str) -> tuple[Path, list[str]]:
     return start, sorted(matches, key=lambda match: match.split(os.sep))
 
 
-def _matched_files(run: Run, job: Job, start: Path, matches: list[str]) -> Iterator[LocalFile]:
+def _matched_files(run: Run, job: Source, start: Path, matches: list[str]) -> Iterator[LocalFile]:
     own = _own_files(start, is_named=True)
     skipped: dict[str, bool] = {}  # by folder
     walked: tuple[str, ...] = ()

@@ -14,7 +14,7 @@ from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url
 from huggingface_hub.utils import build_hf_headers
 
 from tokenmill.errors import TokenmillError
-from tokenmill.job import Job
+from tokenmill.job import Source
 from tokenmill.sources.folders import chosen_split, is_hidden, missing_path, readable_names
 from tokenmill.sources.http import HttpReader, raise_if_transient
 from tokenmill.sources.remote import RemoteFile, Transient, retried
@@ -54,14 +54,13 @@ def hub_source(url: str) -> HubSource | None:
     return None
 
 
-def hub_files(run: Run, job: Job, source: HubSource) -> list[RemoteFile]:
+def hub_files(run: Run, job: Source, source: HubSource) -> list[RemoteFile]:
     source = replace(source, revision=source.revision or job.hub_revision or "main")
     commit = _commit(source)
     source = replace(source, revision=commit, may_be_path=False)
     key = make_key(_LISTING_VERSION, constants.ENDPOINT, source.id, commit, source.path, job.hub_config)
-    step = Step("download", f"{source.id} (list of files)", key, partial(_list, source, job.hub_config))
+    step = Step(f"{source.id} (list of files)", key, partial(_list, source, job.hub_config))
     facts = run.execute([step])[0].facts
-    run.log.stages["download"].facts.setdefault("hub_commits", {})[source.id] = commit
     if source.path is None:
         paths = facts["splits"][chosen_split(run, job, source.id, list(facts["splits"]))]
     elif source.path in facts["files"]:
@@ -76,7 +75,9 @@ def _remote_file(source: HubSource, path: str, headers: dict[str, str], size: in
     """The version is the file's own hash, so that a new commit costs only the files that it changed."""
     name = f"hf://datasets/{source.id}/{path}"
     url = hf_hub_url(source.id, path, repo_type="dataset", revision=source.revision, endpoint=constants.ENDPOINT)
-    return RemoteFile(name, path.rpartition("/")[2], size, make_key("hub", blob), HttpReader(name, url, headers))
+    reader = HttpReader(name, url, headers)
+    commit = (source.id, str(source.revision))
+    return RemoteFile(name, path.rpartition("/")[2], size, make_key("hub", blob), reader, hub_commit=commit)
 
 
 def _api(source: HubSource) -> HfApi:

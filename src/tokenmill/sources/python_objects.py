@@ -13,13 +13,13 @@ import pyarrow.parquet as pq
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.columns import needed_columns
-from tokenmill.job import Job
+from tokenmill.job import Source
 from tokenmill.sources.folders import chosen_split
 from tokenmill.sources.transfer import adopt
 from tokenmill.units import MB
 from tokenmill.workspace.files import explain_os_errors
 from tokenmill.workspace.keys import hash_file
-from tokenmill.workspace.records import Record
+from tokenmill.workspace.records import Record, TaskTiming
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.steps import StepContext
 
@@ -30,7 +30,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _END = object()
 
 
-def spool(run: Run, job: Job, source: Any, name: str) -> Record:
+def spool(run: Run, job: Source, source: Any, name: str) -> tuple[Record, TaskTiming]:
+    """The stored copy, and what reading the object cost."""
     root = run.workspace.root
     with tempfile.TemporaryDirectory(prefix="spool-", dir=root / "partial") as folder:
         path = Path(folder, "documents.parquet")
@@ -44,12 +45,10 @@ def spool(run: Run, job: Job, source: Any, name: str) -> Record:
                 with explain_os_errors(root, "--workspace"):
                     writer.write_table(conformed)
                 meter.advance(size=table.nbytes)
-        reading = {"name": name, "bytes": meter.timing.bytes, "seconds": meter.timing.read_seconds}
-        run.log.stages["download"].facts.setdefault("iterables", []).append(reading)
-        return adopt(run, path, hash_file(path), name)
+        return adopt(run, path, hash_file(path), name), meter.timing
 
 
-def _tables(run: Run, job: Job, source: Any, name: str) -> Iterator[pa.Table]:
+def _tables(run: Run, job: Source, source: Any, name: str) -> Iterator[pa.Table]:
     if _is(source, "datasets", "DatasetDict", "IterableDatasetDict"):
         source = source[chosen_split(run, job, name, [str(split) for split in source])]
     if _is(source, "datasets", "Dataset", "IterableDataset"):
@@ -74,7 +73,7 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, pa.Table | pa.RecordBatch) or any(_is(value, m, "DataFrame") for m in ("pandas", "polars"))
 
 
-def _dataset_batches(job: Job, dataset: Any, name: str) -> Iterable[Any]:
+def _dataset_batches(job: Source, dataset: Any, name: str) -> Iterable[Any]:
     if getattr(dataset, "format", {}).get("type") == "custom":  # its transform may make the text
         return dataset.iter(_BATCH_ROWS)
     if dataset.features is None:
@@ -83,7 +82,7 @@ def _dataset_batches(job: Job, dataset: Any, name: str) -> Iterable[Any]:
     return dataset.select_columns(list(columns)).with_format("arrow").iter(_BATCH_ROWS)
 
 
-def _text_tables(run: Run, job: Job, items: Iterable[Any], name: str) -> Iterator[pa.Table]:
+def _text_tables(run: Run, job: Source, items: Iterable[Any], name: str) -> Iterator[pa.Table]:
     """Groups end by their texts alone, so that the same texts give the same file however they were batched."""
     texts: list[str | None] = []
     size = 0
@@ -116,7 +115,7 @@ def _texts(items: Iterable[Any], name: str) -> Iterator[str | None]:
                 )
 
 
-def _text_table(run: Run, job: Job, texts: list[str | None], name: str) -> pa.Table:
+def _text_table(run: Run, job: Source, texts: list[str | None], name: str) -> pa.Table:
     """The column takes the name that the job asks for, which may be meant for the job's other sources."""
     try:
         column = pa.array(texts, pa.large_string())
@@ -161,7 +160,7 @@ def _table(columns: Any, name: str) -> pa.Table:
         raise TokenmillError(f"The rows of {name} do not make a table: {error}. Yield only the texts.") from None
 
 
-def _needed(job: Job, tables: Iterator[pa.Table], name: str) -> Iterator[pa.Table]:
+def _needed(job: Source, tables: Iterator[pa.Table], name: str) -> Iterator[pa.Table]:
     columns = None
     for table in tables:
         columns = columns or list(needed_columns(table.schema, job, name))

@@ -51,6 +51,7 @@ class RemoteFile:
     version: str | None  # a key that changes with the content; None if the server gives nothing to go by
     reader: Reader = field(repr=False)
     has_ranges: bool = True
+    hub_commit: tuple[str, str] | None = None  # the id of its Hub data set, and the commit that was read
 
 
 class Retries:

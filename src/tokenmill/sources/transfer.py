@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.columns import needed_columns
-from tokenmill.job import Job
+from tokenmill.job import Source
 from tokenmill.sources import remote_columns
 from tokenmill.sources.remote import Changed, RemoteFile, Transient, read_range, retried
 from tokenmill.sources.secrets import guard_client_logs
@@ -24,10 +24,11 @@ _FOOTER_NAME = "footer.parquet"
 _LONGEST_NAME_BYTES = 200
 
 
-def fetch_files(run: Run, job: Job, files: list[RemoteFile]) -> list[Record]:
+def fetch_files(run: Run, wanted: Sequence[tuple[Source, RemoteFile]]) -> list[Record]:
     """One record for each file, which holds its local copy."""
+    files = [file for _, file in wanted]
     footers = _footers(run, files)
-    steps = [_step(run, job, file, footers.get(position)) for position, file in enumerate(files)]
+    steps = [_step(run, job, file, footers.get(position)) for position, (job, file) in enumerate(wanted)]
     records = run.execute(steps)
     return [record if file.version else _by_content(run, record) for file, record in zip(files, records, strict=True)]
 
@@ -35,7 +36,7 @@ def fetch_files(run: Run, job: Job, files: list[RemoteFile]) -> list[Record]:
 def adopt(run: Run, path: Path, content_hash: str, label: str) -> Record:
     """Move a file of the workspace to the place that its content gives it, unless a copy is there already."""
     key = make_key(_VERSION, "content", content_hash, path.name)
-    return run.execute([Step("download", label, key, partial(_move_in, path))])[0]
+    return run.execute([Step(label, key, partial(_move_in, path))])[0]
 
 
 def _move_in(path: Path, context: StepContext) -> dict[str, Any]:
@@ -54,7 +55,7 @@ def _by_content(run: Run, record: Record) -> Record:
 def _footers(run: Run, files: list[RemoteFile]) -> dict[int, Path]:
     """Footers come first, so that a wrong column is refused before any data is fetched."""
     steps = {
-        position: Step("download", f"{file.name} (schema)", make_key(_VERSION, file.version), partial(_footer, file))
+        position: Step(f"{file.name} (schema)", make_key(_VERSION, file.version), partial(_footer, file))
         for position, file in enumerate(files)
         if file.file_name.lower().endswith((".parquet", ".pq")) and file.has_ranges and file.version and file.size
     }
@@ -78,7 +79,7 @@ def _footer(file: RemoteFile, context: StepContext) -> dict[str, Any]:
     return {}
 
 
-def _step(run: Run, job: Job, file: RemoteFile, footer: Path | None) -> Step:
+def _step(run: Run, job: Source, file: RemoteFile, footer: Path | None) -> Step:
     excerpt = None
     if footer:
         excerpt = remote_columns.plan_excerpt(
@@ -87,7 +88,7 @@ def _step(run: Run, job: Job, file: RemoteFile, footer: Path | None) -> Step:
     key = make_key(_VERSION, file.version or uuid.uuid4().hex, file.file_name, excerpt and excerpt.columns)
     size = sum(end - start for start, end in excerpt.spans) if excerpt else file.size or 0
     unfinished = run.workspace.root / "partial" / f"download-{key}.resume"  # outlives a failed or killed run
-    return Step("download", file.name, key, partial(_fetch, file, excerpt, unfinished, size), size)
+    return Step(file.name, key, partial(_fetch, file, excerpt, unfinished, size), size)
 
 
 def _fetch(

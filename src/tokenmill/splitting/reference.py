@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from tokenmill.gc_pause import no_collections
 from tokenmill.kernels.strings import Strings, offsets_of_lengths, strings, texts_of
-from tokenmill.tokenizer.backend import parse_backend
+from tokenmill.tokenizer.backend import encoding_error, parse_backend
 from tokenmill.tokenizer.base import Base, dump_spec
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
 from tokenmill.units import MB
@@ -54,7 +54,10 @@ def groups(source: Strings, chosen: np.ndarray, memory: int) -> Iterator[tuple[n
 
 def encode(tokenizer: Tokenizer, texts: Sequence[str], markers: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """All the ids, and the offsets of each text's."""
-    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=markers)
+    try:
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=markers)
+    except Exception as error:  # `tokenizers` raises nothing narrower
+        raise encoding_error(error) from None
     with no_collections():
         rows = [encoding.ids for encoding in encodings]
     offsets = offsets_of_lengths(np.fromiter(map(len, rows), np.int64, len(rows)))

@@ -7,18 +7,17 @@ the record as used, so either the mark is seen here, or the run finds no record 
 import re
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tokenmill.workspace.leases import running_since
 from tokenmill.workspace.store import RECORD_NAME, Workspace
-from tokenmill.workspace.timings import STAGES
 
 UNFINISHED = "unfinished"
 _HIDDEN_RECORD = "record.pruned"
 _KEY = re.compile(r"[0-9a-f]{32}")
-_PARTIAL = re.compile(rf"(?:{'|'.join(STAGES)})-[0-9a-f]{{32}}(?:\.resume)?|spool-\w+")
 _CLOCK_TICK_NS = 20 * 10**6
 
 
@@ -39,10 +38,11 @@ class Pruned:
     in_use: list[Entry]  # due to go, but spared for a running job
 
 
-def list_entries(workspace: Workspace) -> list[Entry]:
+def list_entries(workspace: Workspace, stages: Sequence[str]) -> list[Entry]:
     """The least recently used come first."""
-    found = [(stage, path) for stage in STAGES for path in _named(workspace.root / stage, _KEY)]
-    found += [(UNFINISHED, path) for path in _named(workspace.root / "partial", _PARTIAL)]
+    unfinished = re.compile(rf"(?:{'|'.join(stages)})-[0-9a-f]{{32}}(?:\.resume)?|spool-\w+")
+    found = [(stage, path) for stage in stages for path in _named(workspace.root / stage, _KEY)]
+    found += [(UNFINISHED, path) for path in _named(workspace.root / "partial", unfinished)]
     entries = []
     for stage, path in found:
         with suppress(FileNotFoundError):  # finished or pruned meanwhile
@@ -51,10 +51,14 @@ def list_entries(workspace: Workspace) -> list[Entry]:
 
 
 def prune(
-    workspace: Workspace, older_than: float | None = None, max_size: int | None = None, dry_run: bool = False
+    workspace: Workspace,
+    stages: Sequence[str],
+    older_than: float | None = None,
+    max_size: int | None = None,
+    dry_run: bool = False,
 ) -> Pruned:
     """Remove what was last used over `older_than` seconds ago, then the least recently used down to `max_size`."""
-    entries = list_entries(workspace)
+    entries = list_entries(workspace, stages)
     cutoff = 0 if older_than is None else time.time_ns() - int(older_than * 10**9)
     left = sum(entry.size for entry in entries)
     result = Pruned([], [])

@@ -1,9 +1,10 @@
-"""A run: what every stage function is given. It executes steps and keeps the log."""
+"""A run: what the stages and the engines are given. It executes steps and keeps the log."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Protocol, Self
 
 from tokenmill.workspace.budget import Budget
@@ -76,6 +77,8 @@ class Run:
         self._executor = executor
         self._listener = listener or Listener()
         self._held = ExitStack()
+        self._stage = StageLog("", 0)
+        self._last_keys: tuple[str, ...] = ()
 
     def __enter__(self) -> Self:
         self._held.enter_context(lease(self.workspace.root))
@@ -87,14 +90,19 @@ class Run:
     @contextmanager
     def stage(self, name: str) -> Iterator[StageLog]:
         """Time a stage, its planning included. Stages do not nest; entering one again adds to it."""
-        stage = self.log.stages.setdefault(name, StageLog(name, time.time()))
+        stage = self._stage = self.log.stages.setdefault(name, StageLog(name, time.time()))
         self._listener.stage_started(name)
         with measure(stage):
             yield stage
         self._listener.stage_finished(stage)
 
     def execute(self, steps: Sequence[Step]) -> list[Record]:
-        """Complete the steps in parallel, inside their stage. The records come in the order of the steps."""
+        """Complete the steps in parallel, as part of the current stage. The records come in the order of the steps."""
+        if not steps:
+            return []
+        stage = self._stage
+        steps = [replace(step, stage=stage.name, after=step.after or self._last_keys) for step in steps]
+        self._last_keys, stage.unit = tuple(step.key for step in steps), steps[0].unit
         finished: dict[int, Record] = {}
         # The largest go first, so that the workers end at about the same time.
         order = sorted(range(len(steps)), key=lambda index: -steps[index].size)
@@ -109,7 +117,6 @@ class Run:
         self._executor(self.workspace, queue, self.budget.workers, ProgressCallback(self._listener.advanced), done)
         records = [finished[index] for index in range(len(steps))]
         for record in records:
-            stage = self.log.stages[record.stage]
             stage.records.append(record)
             if record.remote and not record.cached:
                 stage.cpu_seconds += record.timing.cpu_seconds

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
+from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.keys import HashedFile
 from tokenmill.workspace.records import TaskTiming
 
@@ -78,12 +79,18 @@ class StepContext:
             start = time.perf_counter()
 
 
+Work = Callable[[StepContext], dict[str, Any]]
+
+
 @dataclass(frozen=True)
 class Step:
-    """`work` fills the task's folder and returns JSON facts. It must pickle: use `partial` on a module's function."""
+    """`work` fills the step's folder and returns JSON facts. It must pickle: use `partial` on a module's function."""
 
-    stage: str
     label: str  # for people; never holds a secret
     key: str
-    work: Callable[[StepContext], dict[str, Any]] = field(repr=False)
-    size: int = 0  # about what `Task.advance` will add up to, in bytes
+    work: Work = field(repr=False)
+    size: int = 0  # about what `StepContext.advance` will add up to
+    unit: Literal["bytes", "tokens"] = "bytes"  # of `size`
+    after: tuple[str, ...] = ()  # the keys of the steps whose results it uses; default: the run's last batch of steps
+    inputs: tuple[SourceFile, ...] = field(default=(), repr=False)  # the users' files that it reads
+    stage: str = ""  # the run fills it in

@@ -12,7 +12,6 @@ import psutil
 from tokenmill.workspace.budget import Budget
 from tokenmill.workspace.records import Record
 
-STAGES = ("download", "select", "count", "merge", "train", "tokenize")
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_PER_CHILD_SEARCH = 20  # listing the children reads all of /proc
 
@@ -26,6 +25,7 @@ class StageLog:
     peak_memory_bytes: int = 0
     records: list[Record] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)  # JSON values, shown in the report
+    unit: str = "bytes"  # in which its steps measure their progress
 
 
 @dataclass

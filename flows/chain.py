@@ -1,0 +1,48 @@
+"""The stages, in their order. The functions, the commands and the deployments all run this chain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tokenmill.tasks import Plan, Results
+
+if TYPE_CHECKING:
+    from tokenmill.workspace.run import Run
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str  # of its module in tasks/, which is imported only if the stage runs
+    when: Callable[[Plan], bool] = lambda plan: True
+
+
+CHAIN = (
+    Stage("download"),
+    Stage("select"),
+    Stage("count", when=lambda plan: plan.learns),
+    Stage("merge", when=lambda plan: plan.learns),
+    Stage("train", when=lambda plan: plan.learns),
+    Stage("tokenize", when=lambda plan: plan.tokenizes),
+    Stage("evaluate", when=lambda plan: plan.learns and plan.saves),
+)
+STAGES = tuple(stage.name for stage in CHAIN)
+
+
+def run_chain(run: Run, plan: Plan) -> Results:
+    from tokenmill.flows.outcome import check_rows
+
+    for warning in plan.warnings:
+        run.warn(warning)
+    results = Results()
+    for stage in CHAIN:
+        if stage.when(plan):
+            perform = import_module(f"tokenmill.tasks.{stage.name}").perform
+            with run.stage(stage.name) as log:
+                result = perform(run, plan, results)
+                log.facts |= result.facts()
+            results = Results((*results.stages, result))
+            check_rows(plan, results)
+    return results

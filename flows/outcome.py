@@ -1,0 +1,61 @@
+"""What the results of the stages add up to: the count of rows, the report and the output folder."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.selection.accounting import RowTotals, totals_by_source
+from tokenmill.tasks import CorpusResult, Plan, Results
+from tokenmill.tasks.download import DownloadResult
+from tokenmill.workspace.publish import publish
+from tokenmill.workspace.run import Run
+
+if TYPE_CHECKING:
+    from tokenmill.report.summary import Report
+
+
+def check_rows(plan: Plan, results: Results) -> None:
+    """Refuse a corpus of which nothing is left, or a source of it that the user named or gave a share."""
+    if not results.find(CorpusResult):
+        return
+    downloaded = results.of(DownloadResult)
+    RowTotals.of(results.rows).check_any_kept("The corpus", _files(results))
+    for position, totals in enumerate(totals_by_source(results.rows, len(plan.sources))):
+        given, source = plan.job.sources[position], plan.sources[position]
+        if source.share or (not isinstance(given, str) and given.model_fields_set != {"path"}):
+            totals.check_any_kept(f"Source {source.name}", downloaded.labels[position])
+
+
+def publish_results(run: Run, plan: Plan, results: Results) -> "Report":
+    """Write all outputs and the report together."""
+    from tokenmill.report.report import build_report, report_outputs
+
+    report = build_report(run.log, plan.job, _totals(plan, results))
+    parts = {part: files for result in results.stages for part, files in result.outputs.items()}
+    publish(Path(plan.job.out), parts | {"report": report_outputs(report)})
+    return report
+
+
+def _totals(plan: Plan, results: Results) -> dict[str, dict[str, Any]]:
+    by_source = zip(plan.sources, totals_by_source(results.rows, len(plan.sources)), strict=True)
+    totals: dict[str, dict[str, Any]] = {
+        "select": {
+            "files": _files(results),
+            "rows": _figures(RowTotals.of(results.rows)),
+            "rows_by_source": [{"name": source.name} | _figures(rows) for source, rows in by_source],
+        }
+    }
+    if plan.learns:
+        from tokenmill.tasks.evaluate import EvaluateResult
+
+        if quality := results.of(EvaluateResult).quality:
+            totals["train"] = {"quality": quality}
+    return totals
+
+
+def _figures(rows: RowTotals) -> dict[str, Any]:
+    return {"read": rows.read, "kept": rows.kept, "dropped": rows.dropped}
+
+
+def _files(results: Results) -> str:
+    files = results.of(DownloadResult).fetched.files
+    return files[0].name if len(files) == 1 else f"{len(files):,} files"

@@ -1,0 +1,94 @@
+"""The keywords of the Python functions, so that an editor completes them. job.py says what each one means."""
+
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict
+
+Folder = str | PathLike[str]
+Names = str | Sequence[str]
+
+
+class SourceOptions(TypedDict, total=False):
+    """What a `Source` may set for itself."""
+
+    hub_config: str
+    hub_split: str
+    hub_revision: str
+    keep: Names
+    where: str
+    query: str
+    transform: str | Callable[[str], str | None]
+    format: Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text"]
+    encoding: str
+    document: Literal["line", "paragraph", "file"]
+    min_length: int
+    max_length: int
+    deduplicate: bool
+    validation: float
+    sample: float
+    seed: int
+    on_error: Literal["stop", "skip"]
+    shard_size: int | str
+    column: Names
+    chat: str
+    tools: str
+    prompt: str
+    completion: str
+    pair: str
+    target: str
+    prefix: str
+    label: str
+    near_duplicates: bool | float
+    quality: Literal["gopher", "fineweb"]
+    quality_thresholds: Mapping[str, float]
+    stop_words: Names
+    language: Names
+    decontaminate: Any
+
+
+class SelectOptions(SourceOptions, total=False):
+    """What every function takes."""
+
+    shares: Sequence[float]
+    workspace: Folder
+    workers: int
+    memory: int | str
+    verify: bool
+    progress: bool
+    hub_token: str
+
+
+class _LearnOptions(SelectOptions, total=False):
+    special_tokens: Names
+    new_special_tokens: Sequence[Any]
+    length: int
+    min_frequency: int
+    max_token_length: int
+    weights: Sequence[float]
+    max_table_size: int | str
+
+
+class _NewVocabularyOptions(_LearnOptions, total=False):
+    limit_alphabet: int
+
+
+class ExtendOptions(_LearnOptions, total=False):
+    out: Folder
+
+
+class TrainOptions(_NewVocabularyOptions, total=False):
+    out: Folder
+
+
+class TokenizeOptions(SelectOptions, total=False):
+    add_special_tokens: bool
+    add_eos: bool
+    split_special_tokens: bool
+    dtype: Literal["auto", "uint16", "int32", "int64"]
+    loss: Literal["assistant", "last", "all"]
+    chat_template: Folder
+
+
+class RunOptions(_NewVocabularyOptions, TokenizeOptions, total=False):
+    vocab_size: int | str | Sequence[int | str]
+    new_tokens: int | str

@@ -1,0 +1,39 @@
+"""Split a shard into words, and count them."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import tokenizers
+
+from tokenmill.counting.shards import WORDS_VERSION, count_shard, shared_counter, splitting_rules, warm_up
+from tokenmill.errors import TokenmillError
+from tokenmill.selection.accounting import reading_counts
+from tokenmill.selection.shards import Shard
+from tokenmill.splitting.tiers import Splitting
+from tokenmill.tasks import Plan, Results, StageResult
+from tokenmill.workspace.keys import make_key
+from tokenmill.workspace.records import Record
+from tokenmill.workspace.run import Run
+
+__all__ = ["CountResult", "perform", "warm_up"]
+
+
+@dataclass(frozen=True)
+class CountResult(StageResult):
+    counts: list[tuple[Shard, Record]]
+    splitting: Splitting
+
+    def facts(self) -> dict[str, Any]:
+        return self.splitting.facts
+
+
+def perform(run: Run, plan: Plan, earlier: Results) -> CountResult:
+    shards, rules = earlier.corpus.training, splitting_rules(plan.tokenizer)
+    if not shards:
+        raise TokenmillError("No source is in the train split, so there is nothing to learn from. Add one that is.")
+    splitting = shared_counter(rules).splitting
+    key = make_key(WORDS_VERSION, tokenizers.__version__, rules)
+    work = partial(count_shard, rules, run.budget.per_worker)
+    records = run.execute([shard.step(make_key(key, shard.key), partial(work, shard)) for shard in shards])
+    return CountResult(list(zip(shards, records, strict=True)), splitting, rows=reading_counts(shards, records))

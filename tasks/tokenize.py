@@ -1,0 +1,118 @@
+"""Turn a shard into token ids."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tokenmill.counting.shards import WORDS_VERSION
+from tokenmill.dataset.layout import SourceInfo, TokenInfo, dataset_files
+from tokenmill.encoding.markers import plan_layout
+from tokenmill.encoding.shards import ENCODING_VERSION, TOKENS_NAME, release_encoder, tokenize_shard, warm_up
+from tokenmill.selection.accounting import reading_counts
+from tokenmill.selection.shards import Shard
+from tokenmill.tasks import Plan, Results, StageResult
+from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.saving import TOKENIZER_NAME, tokenizer_files
+from tokenmill.workspace.keys import make_key
+from tokenmill.workspace.publish import published
+from tokenmill.workspace.records import Record
+from tokenmill.workspace.run import Run
+
+__all__ = ["TokenizeResult", "perform", "warm_up"]
+
+TokenShards = list[tuple[Shard, Record]]
+
+
+@dataclass(frozen=True)
+class TokenizeResult(StageResult):
+    splits: dict[str, TokenShards]
+    info: TokenInfo
+    dtype: str
+
+    def facts(self) -> dict[str, Any]:
+        records = [record for split in self.splits.values() for _, record in split]
+        facts = {name: records[0].facts[name] for name in ("tier", "splitter", "tier_reason")}
+        facts |= {name: _total(records, name) for name in ("documents", "tokens", "special_tokens_in_text")}
+        return facts | {
+            "redone_shards": _total(records, "redone"),
+            "cache_resets": _total([record for record in records if not record.cached], "cache_resets"),
+            "dtype": self.dtype,
+            "sources": self.info.model_dump()["sources"],
+        }
+
+
+def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
+    base, made_by = _tokenizer(plan, earlier)
+    shards = [shard for split in earlier.corpus.splits.values() for shard in split]
+    layout, info = plan_layout(base, plan.job)
+    key = make_key(ENCODING_VERSION, WORDS_VERSION, tokenizers.__version__, base.key, astuple(layout))
+    work = partial(tokenize_shard, base, layout, run.budget.per_worker)
+    try:
+        records = run.execute([s.step(make_key(key, s.key), partial(work, s), after=made_by) for s in shards])
+    finally:
+        release_encoder()
+    in_order = iter(records)
+    splits = {name: [(shard, next(in_order)) for shard in split] for name, split in earlier.corpus.splits.items()}
+    folder, files = ("tokenizer", {}) if plan.learns else _tokenizer_copy(run, Path(plan.job.out), base)
+    info = info.model_copy(
+        update={
+            "tokenizer": Path(base.name).name if os.path.isabs(base.name) else base.name,
+            "tokenizer_folder": os.path.relpath(folder, "dataset").replace(os.sep, "/"),
+            "sources": {name: _sources(plan, name, split) for name, split in splits.items()},
+        }
+    )
+    stored = dataset_files({name: _token_files(split) for name, split in splits.items()}, info)
+    outputs = {"dataset": files | {f"dataset/{name}": content for name, content in stored.items()}}
+    return TokenizeResult(splits, info, layout.dtype, rows=reading_counts(shards, records), outputs=outputs)
+
+
+def _tokenizer(plan: Plan, earlier: Results) -> tuple[Base, tuple[str, ...]]:
+    """The tokenizer, and the key of the step that made it, if one did."""
+    if not plan.learns:
+        return plan.tokenizer, ()
+    from tokenmill.tasks.train import TrainResult
+
+    trained = earlier.of(TrainResult)
+    return trained.tokenizers[-1], (trained.records[-1].key,)
+
+
+def _tokenizer_copy(run: Run, out: Path, base: Base) -> tuple[str, dict[str, Path | bytes]]:
+    """The folder in `out` that holds the dataset's tokenizer, and the files to write there.
+
+    A tokenizer that was trained into `out`, or that the user saved there, is never replaced.
+    """
+    folder = "tokenizer"
+    if (out / folder).exists() and published(out).get(f"{folder}/{TOKENIZER_NAME}") != "dataset":
+        with suppress(OSError, ValueError):
+            if json.loads((out / folder / TOKENIZER_NAME).read_bytes()) == base.spec:
+                return folder, {}
+        run.warn(f"{out / folder} holds another tokenizer, so the dataset's own is in {out / 'dataset' / folder}.")
+        folder = f"dataset/{folder}"
+    return folder, {f"{folder}/{name}": content for name, content in tokenizer_files(base).items()}
+
+
+def _sources(plan: Plan, split: str, shards: TokenShards) -> list[SourceInfo]:
+    infos = []
+    for position, members in groupby(shards, lambda member: member[0].source):
+        source, records = plan.sources[position], [record for _, record in members]
+        rows, tokens = _total(records, "documents"), _total(records, "tokens")
+        share = source.share if split == "train" else None
+        infos.append(SourceInfo(name=str(source.name), rows=rows, tokens=tokens, share=share))
+    return infos
+
+
+def _token_files(shards: TokenShards) -> list[tuple[Path, str]]:
+    """An empty split keeps one file, for its columns."""
+    records = [record for _, record in shards if record.facts["documents"]] or [shards[0][1]]
+    return [(record.path(TOKENS_NAME), record.files[TOKENS_NAME].hash) for record in records]
+
+
+def _total(records: list[Record], fact: str) -> int:
+    return sum(record.facts[fact] for record in records)

@@ -1,0 +1,101 @@
+"""Learn a vocabulary from the word table."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tokenmill.job import Job
+from tokenmill.tasks import Plan, Results, StageResult
+from tokenmill.tasks.merge import MergeResult
+from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.saving import tokenizer_files
+from tokenmill.training.families import Limits, TrainingResources
+from tokenmill.training.trainer import (
+    EXTENDED_NAME,
+    NEW_TOKENS_NAME,
+    TRAINING_VERSION,
+    extend_base,
+    train_sizes,
+    warm_up,
+)
+from tokenmill.workspace.keys import make_key
+from tokenmill.workspace.records import Record
+from tokenmill.workspace.run import Run
+from tokenmill.workspace.steps import Step
+
+__all__ = ["TrainResult", "perform", "warm_up"]
+
+
+@dataclass(frozen=True)
+class TrainResult(StageResult):
+    tokenizers: list[Base]  # those that the report compares; the last is the job's result
+    base: Base
+    records: list[Record]
+
+    def facts(self) -> dict[str, Any]:
+        sizes = [size for record in self.records for size in record.facts["vocab_sizes"]]
+        model = self.base.spec["model"]["type"]
+        return self.records[-1].facts | {"base": self.base.name, "model": model, "vocab_sizes": sizes}
+
+
+def perform(run: Run, plan: Plan, earlier: Results) -> TrainResult:
+    learn = _extend if plan.job.new_tokens else _train
+    return learn(run, plan.job, plan.tokenizer, earlier.of(MergeResult))
+
+
+def _train(run: Run, job: Job, base: Base, words: MergeResult) -> TrainResult:
+    """One tokenizer for each of the job's sizes, in ascending order."""
+    sizes, kind = sorted(set(job.vocab_size)), base.spec["model"]["type"]
+    if job.limit_alphabet and base.byte_level:
+        run.warn("--limit-alphabet has no effect on a byte-level base: its alphabet is always the 256 bytes.")
+    trained, records = [], []
+    # Unigram trains each size anew. One at a time, since each may use all the memory.
+    for group in [[size] for size in sizes] if kind == "Unigram" else [sizes]:
+        label = f"{kind}, {' and '.join(f'{size:,}' for size in group)} tokens"
+        work = partial(train_sizes, base, words.table, group, _limits(job), _resources(run))
+        step = Step(label, _key(job, base, words, group), work, group[-1], "tokens", after=(words.record.key,))
+        records += run.execute([step])
+        trained += [_read(f"tokenizer-{size}", records[-1].path(f"{size}.json"), base) for size in group]
+    return TrainResult(trained, base, records, outputs={"tokenizer": _files(trained)})
+
+
+def _extend(run: Run, job: Job, base: Base, words: MergeResult) -> TrainResult:
+    """The base with `job.new_tokens` more tokens. Its outputs tell which old ids each new token is made of."""
+    count = job.new_tokens or 0
+    key = _key(job, base, words, "extend", count, base.new_special_tokens)
+    work = partial(extend_base, base, words.table, count, _limits(job), _resources(run))
+    [record] = run.execute([Step(f"BPE, {count:,} new tokens", key, work, count, "tokens")])
+    extended = _read(f"{base.name}, extended", record.path(EXTENDED_NAME), base)
+    files = _files([extended]) | {f"tokenizer/{NEW_TOKENS_NAME}": record.path(NEW_TOKENS_NAME).read_bytes()}
+    return TrainResult([base, extended], base, [record], outputs={"tokenizer": files})
+
+
+def _files(trained: Sequence[Base]) -> dict[str, bytes]:
+    """The largest as `tokenizer`; and if there are several, each in a folder of its name."""
+    folders = {tokenizer.name: tokenizer for tokenizer in trained} if len(trained) > 1 else {}
+    return {
+        f"{folder}/{name}": content
+        for folder, tokenizer in (folders | {"tokenizer": trained[-1]}).items()
+        for name, content in tokenizer_files(tokenizer).items()
+    }
+
+
+def _limits(job: Job) -> Limits:
+    return Limits(job.min_frequency, job.max_token_length, job.limit_alphabet)
+
+
+def _resources(run: Run) -> TrainingResources:
+    return TrainingResources(run.budget.working, run.budget.workers)
+
+
+def _key(job: Job, base: Base, words: MergeResult, *wanted: Any) -> str:
+    versions = TRAINING_VERSION, tokenizers.__version__
+    return make_key(versions, words.table_hash, base.json, astuple(_limits(job)), wanted)
+
+
+def _read(name: str, path: Path, base: Base) -> Base:
+    return Base(name, path.read_bytes().decode(), base.config)

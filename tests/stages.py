@@ -1,0 +1,25 @@
+"""Running the first stages of the chain, for tests of what they hand on."""
+
+from importlib import import_module
+
+from tokenmill.flows.outcome import check_rows
+from tokenmill.job import make_job
+from tokenmill.sources.arguments import listed_sources
+from tokenmill.tasks import Plan, Results
+
+
+def plan_of(run, source, base=None, hub_token=None, **settings):
+    job = make_job({"sources": listed_sources(source), **settings})
+    sources = job.resolved_sources()
+    return Plan("train", job, sources, run.workspace, run.budget, base, True, False, hub_token=hub_token)
+
+
+def perform(run, plan, *stages, earlier=()):
+    results = Results(tuple(earlier))
+    for name in stages:
+        with run.stage(name) as log:
+            result = import_module(f"tokenmill.tasks.{name}").perform(run, plan, results)
+            log.facts |= result.facts()
+        results = Results((*results.stages, result))
+        check_rows(plan, results)
+    return results
