@@ -12,9 +12,11 @@ def number_tokens(tokens: Iterable[str]) -> dict[str, int]:
 
 
 def assemble(base: Base, model: dict[str, Any]) -> str:
-    """The base's tokenizer.json with `model`, whose vocabulary holds every token that the pipeline names."""
+    """The base's tokenizer.json with `model`. Added tokens that its vocabulary lacks get the ids after it."""
     vocabulary = model["vocab"]
     ids = vocabulary if isinstance(vocabulary, dict) else number_tokens(piece for piece, _ in vocabulary)
+    outside = [token for token in base.added_tokens if token not in ids]
+    ids = ids | {token: len(vocabulary) + number for number, token in enumerate(outside)}
     added = [token | {"id": ids[token["content"]]} for token in base.spec["added_tokens"]]
     post_processor = _renumbered(base.spec["post_processor"], ids)
     return dump_spec(base.spec | {"added_tokens": added, "post_processor": post_processor, "model": model})

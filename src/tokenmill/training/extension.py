@@ -15,9 +15,10 @@ from tokenmill.counting.table import WordTable
 from tokenmill.tokenizer.base import Base, dump_spec
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, unspell_bytes
 from tokenmill.training.alphabet import count_characters
-from tokenmill.training.families import Limits, Model, Progress, TrainingResources
+from tokenmill.training.families import Limits, Model, TrainingResources
 from tokenmill.training.initial_vocabulary import BYTE_TOKENS, affixes, falls_back_to_bytes, most_frequent_first
 from tokenmill.training.merges import learn_merges
+from tokenmill.training.progress import Progress
 from tokenmill.training.truncation import cut_to_size
 
 
@@ -28,7 +29,7 @@ class Extension(NamedTuple):
 
 
 def extend_model(
-    base: Base, table: WordTable, new_tokens: int, limits: Limits, means: TrainingResources, on_progress: Progress
+    base: Base, table: WordTable, new_tokens: int, limits: Limits, resources: TrainingResources, on_progress: Progress
 ) -> Extension:
     model = base.spec["model"]
     # Added tokens move into the model's vocabulary: outside it, `tokenizers` would renumber them to follow the new.
@@ -51,7 +52,7 @@ def extend_model(
         min_frequency=limits.min_frequency,
         max_token_length=limits.max_token_length,
         forbidden=old_ids,  # a new way to an old token would let old merges follow a new one
-        memory=means.memory,
+        memory=resources.memory,
         on_progress=on_progress,
     )
     tokens, merges = cut_to_size(learned, len(start), old_size + new_tokens, characters)

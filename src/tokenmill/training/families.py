@@ -1,6 +1,6 @@
 """Training each family of model. A result is the `model` section of a tokenizer.json."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -23,10 +23,10 @@ from tokenmill.training.initial_vocabulary import (
     reserved_tokens,
 )
 from tokenmill.training.merges import learn_merges
+from tokenmill.training.progress import Progress
 from tokenmill.training.truncation import cut_to_size
 
 Model = dict[str, Any]
-Progress = Callable[[int], None]
 
 # So low that Unigram spells out text that looks like a reserved token, as it must when special tokens count as text.
 _RESERVED_SCORE = -1000.0
@@ -51,19 +51,29 @@ class TrainingResources:
 
 
 def train_models(
-    base: Base, table: WordTable, sizes: Sequence[int], limits: Limits, means: TrainingResources, on_progress: Progress
+    base: Base,
+    table: WordTable,
+    sizes: Sequence[int],
+    limits: Limits,
+    resources: TrainingResources,
+    on_progress: Progress,
 ) -> Iterator[Model]:
     """One model for each of the ascending `sizes`."""
     kind = base.spec["model"]["type"]
     if kind == "Unigram":
-        return (_train_unigram(base, table, size, limits, means, on_progress) for size in sizes)
+        return (_train_unigram(base, table, size, limits, resources, on_progress) for size in sizes)
     if kind == "WordLevel":
         return _train_word_level(base, table, sizes, limits, on_progress)
-    return _train_by_merging(base, table, sizes, limits, means, on_progress)
+    return _train_by_merging(base, table, sizes, limits, resources, on_progress)
 
 
 def _train_by_merging(
-    base: Base, table: WordTable, sizes: Sequence[int], limits: Limits, means: TrainingResources, on_progress: Progress
+    base: Base,
+    table: WordTable,
+    sizes: Sequence[int],
+    limits: Limits,
+    resources: TrainingResources,
+    on_progress: Progress,
 ) -> Iterator[Model]:
     """BPE and WordPiece. The smaller sizes are cut from the largest."""
     counts = count_characters(table, base.byte_level)
@@ -87,7 +97,7 @@ def _train_by_merging(
         min_frequency=limits.min_frequency,
         max_token_length=limits.max_token_length,
         forbidden=forbidden_tokens(base),
-        memory=means.memory,
+        memory=resources.memory,
         on_progress=on_progress,
     )
     for size in sizes:
@@ -99,7 +109,7 @@ def _train_by_merging(
 
 
 def _train_unigram(
-    base: Base, table: WordTable, size: int, limits: Limits, means: TrainingResources, on_progress: Progress
+    base: Base, table: WordTable, size: int, limits: Limits, resources: TrainingResources, on_progress: Progress
 ) -> Model:
     from tokenmill.training.unigram import learn_pieces
 
@@ -119,8 +129,8 @@ def _train_unigram(
         max_token_length=limits.max_token_length,
         min_frequency=limits.min_frequency,
         forbidden=reserved,
-        workers=means.workers,
-        memory=means.memory,
+        workers=resources.workers,
+        memory=resources.memory,
         on_progress=on_progress,
     )
     scores = dict.fromkeys(reserved, _RESERVED_SCORE) | {piece: round(s, _SCORE_DECIMALS) for piece, s in pieces}

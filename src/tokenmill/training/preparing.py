@@ -12,7 +12,9 @@ from tokenmill.training.initial_vocabulary import distinct, falls_back_to_bytes,
 def prepare_base(base: Base, job: Job, *, pruning: bool = False) -> Base:
     """Add the job's special tokens, so that counting cuts them out, and check the job's sizes."""
     if pruning:
-        return base.with_file_steps()
+        base = base.with_file_steps()
+        _check_prunable(base, job)
+        return base
     base = _with_special_tokens(base.with_file_steps(), job.special_tokens)
     if job.new_tokens:
         _check_extensible(base, job.new_tokens)
@@ -62,4 +64,26 @@ def _check_extensible(base: Base, new_tokens: int) -> None:
         raise TokenmillError(
             f"The {len(base.new_special_tokens)} new special tokens count among the {new_tokens} new tokens. "
             "Raise --new-tokens."
+        )
+
+
+def _check_prunable(base: Base, job: Job) -> None:
+    from tokenmill.training.pruning.reach import required_tokens
+
+    if base.spec["model"]["type"] == "WordLevel":
+        raise TokenmillError(
+            f"{base.name} is a WordLevel model, which cannot spell a word once its token is gone. Only BPE, WordPiece "
+            "and Unigram can be pruned. Train a smaller one instead, with `tokenmill train --like`."
+        )
+    if job.special_tokens or job.new_tokens:
+        raise TokenmillError("Pruning only removes tokens. To add some, extend the pruned tokenizer afterwards.")
+    if max(job.vocab_size) > (size := len(base.token_ids())):
+        raise TokenmillError(
+            f"{base.name} has {size:,} tokens, so it cannot be pruned to {max(job.vocab_size):,}. Lower --vocab-size, "
+            "or add tokens with `tokenmill extend`."
+        )
+    if min(job.vocab_size) < (least := len(required_tokens(base))):
+        raise TokenmillError(
+            f"A vocabulary of {min(job.vocab_size):,} is too small for {base.name}: it has to keep its special, added "
+            f"and byte tokens, and the characters without which text would be lost. The least is --vocab-size {least}."
         )

@@ -4,7 +4,8 @@ The candidates are the tokens of a BPE vocabulary several times too large. Expec
 words gives them probabilities, and the pieces that would be missed least are pruned, a share at a time.
 """
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
@@ -19,6 +20,7 @@ from tokenmill.training.merges import learn_merges
 from tokenmill.training.pieces.lattice import expected_counts
 from tokenmill.training.pieces.matches import STRETCH, Matches, find_matches, renumber
 from tokenmill.training.pieces.model import Model
+from tokenmill.training.progress import Progress, scaled
 
 _DEFAULT_LONGEST = 16  # as in `tokenizers` and sentencepiece
 _CANDIDATES_PER_PIECE = 3  # a fourth takes a third more time, for a text 0.05% shorter
@@ -40,7 +42,7 @@ def learn_pieces(
     forbidden: Collection[str],
     workers: int,
     memory: int,
-    on_progress: Callable[[int], None],
+    on_progress: Progress,
 ) -> list[tuple[str, float]]:
     """At most `size` pieces with their log probabilities, the likeliest first. All of `alphabet` is among them.
 
@@ -49,17 +51,22 @@ def learn_pieces(
     """
     if size < len(alphabet):
         raise TokenmillError(f"{size:,} pieces cannot hold {len(alphabet):,} characters. Raise --vocab-size.")
+    most_candidates = size + min((_CANDIDATES_PER_PIECE - 1) * (size - len(alphabet)), _MOST_SPARE_CANDIDATES)
+    first_share = size // 3  # about the share of the time that finding the candidates takes
+    # The first merges are the slowest by far, since their pairs are everywhere.
+    on_candidates = scaled(on_progress, first_share, most_candidates - len(alphabet), math.log1p)
     learned = learn_merges(
         table,
         tokens=alphabet,
-        vocab_size=size + min((_CANDIDATES_PER_PIECE - 1) * (size - len(alphabet)), _MOST_SPARE_CANDIDATES),
+        vocab_size=most_candidates,
         byte_level=byte_level,
         min_frequency=min_frequency,
         max_token_length=min(max_token_length or _DEFAULT_LONGEST, STRETCH),
         forbidden=forbidden,
         memory=memory,
-        on_progress=lambda made: on_progress(0),
+        on_progress=on_candidates,
     )
+    on_candidates(most_candidates)  # the text may have run out of pairs
     totals = count_characters(table, byte_level).total
     counts = [totals.get(character, 0) for character in alphabet] + learned.counts
     # What was seen once says nothing about new text. It only fills a vocabulary that would fall short.
@@ -68,7 +75,7 @@ def learn_pieces(
     model = Model(learned.tokens[:candidates], counts[:candidates], byte_level, most_nodes)
     del learned, counts
     with ThreadPoolExecutor(_affordable_workers(table, byte_level, model, workers, memory)) as pool:
-        _train(model, _cut_blocks(table), byte_level, size, pool, on_progress)
+        _train(model, _cut_blocks(table), byte_level, size, pool, scaled(on_progress, size - first_share, size))
     return model.scored()
 
 
@@ -101,20 +108,21 @@ def _train(
     byte_level: bool,
     size: int,
     pool: ThreadPoolExecutor,
-    on_progress: Callable[[int], None],
+    on_progress: Progress,
 ) -> None:
+    sizes = _shrinking_sizes(len(model), size)
+    on_blocks = scaled(on_progress, size, len(blocks) * (1 + _STEPS * len(sizes)))
     matches: list[Matches] = []
     for found in pool.map(partial(find_matches, byte_level=byte_level, trie=model.trie), blocks):
         matches.append(found)
-        on_progress(0)
-    sizes = _shrinking_sizes(len(model), size)
-    for done, kept in enumerate(sizes):
+        on_blocks(1)
+    for kept in sizes:
         if kept < len(model):
             list(pool.map(partial(renumber, new_numbers=model.prune(kept)), (block.longest for block in matches)))
         for _ in range(_STEPS):
             counts = np.zeros(len(model.pieces))
             for expected in pool.map(partial(expected_counts, pieces=model.pieces, longest=model.longest), matches):
                 counts += expected
-                on_progress(0)
+                on_blocks(1)
             model.fit(counts)
-        on_progress(size * (done + 1) // len(sizes) - size * done // len(sizes))
+    on_blocks(1)  # an empty table has no blocks

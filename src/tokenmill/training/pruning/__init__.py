@@ -1,0 +1,1 @@
+"""Cutting a trained vocabulary down to the tokens that a corpus uses most."""

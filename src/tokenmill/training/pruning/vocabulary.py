@@ -1,0 +1,130 @@
+"""Choosing the tokens that stay, and making a tokenizer of them. They keep their order, so the ids only close up."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tokenmill.counting.table import WordTable
+from tokenmill.splitting import reference
+from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.merge_trees import find_builds
+from tokenmill.training.assembling import assemble, number_tokens
+from tokenmill.training.families import Model
+from tokenmill.training.progress import Progress, scaled
+from tokenmill.training.pruning.reach import outside_words, required_tokens
+from tokenmill.training.pruning.usage import count_tokens
+
+_KEPT_SHARE = 0.75  # in each round, for WordPiece and Unigram
+
+
+class Pruned(NamedTuple):
+    json: str  # the tokenizer.json
+    new_ids: list[int | None]  # by old id
+    unreachable: int  # tokens that only stay because the size asks for more than can be reached
+    old_tokens: int  # what the corpus takes with the old vocabulary
+    new_tokens: int
+
+
+def prune_vocabulary(base: Base, table: WordTable, sizes: Sequence[int], on_progress: Progress) -> Iterator[Pruned]:
+    """One tokenizer for each size. Each lies between the number of required tokens and the base's own size.
+
+    What `on_progress` is given adds up to the sum of the sizes.
+    """
+    model, old_ids, required = base.spec["model"], base.token_ids(), required_tokens(base)
+    is_bpe = model["type"] == "BPE"
+    passes = 1 + sum(1 if is_bpe else len(_shrinking_sizes(len(old_ids), size)) for size in sizes)
+    on_words = scaled(on_progress, sum(sizes), passes * len(table.counts))
+    old_counts = count_tokens(model, table, base.byte_level, on_words)
+    unused = [token for token, count in old_counts.items() if not count and token not in required]
+    unreachable = outside_words(base, unused)
+    if is_bpe:
+        ranked, unreachable = _rank_merged_tokens(model, old_counts, unreachable)
+    elif model["type"] == "Unigram":
+        unreachable |= _outscored(model, unused)
+    for size in sizes:
+        counts, optional = old_counts, [token for token in old_counts if token not in required]
+        for round_size in [size] if is_bpe else _shrinking_sizes(len(old_ids), size):
+            if is_bpe:
+                optional = [token for token in ranked if token not in required]
+            else:
+                optional = _rank_by_count(model, optional, counts, unreachable)
+            del optional[round_size - len(required) :]
+            kept = required.union(optional)
+            smaller = _with_only(base, kept)
+            counts = count_tokens(smaller, table, base.byte_level, on_words)
+        new_ids: list[int | None] = [None] * (max(old_ids.values()) + 1)
+        for new_id, old_id in enumerate(sorted(old_ids[token] for token in kept)):
+            new_ids[old_id] = new_id
+        totals = round(sum(old_counts.values())), round(sum(counts.values()))
+        yield Pruned(assemble(base, smaller), new_ids, len(unreachable.intersection(optional)), *totals)
+
+
+def _rank_merged_tokens(model: Model, counts: dict[str, float], outside: set[str]) -> tuple[list[str], set[str]]:
+    """All tokens, the most useful first, and those that cannot be reached. Each comes after the parts it is built of.
+
+    Without a token, the text is one token longer for each time that its merge takes place, whether it then stays or
+    is merged on. That number is never lower for a part, so any beginning of this order is a whole vocabulary.
+    """
+    builds, vocab = find_builds(model), model["vocab"]
+    unreachable = {
+        token
+        for token, build in builds.items()
+        if token in outside or (build.rank is None and build.length != 1 and not model["ignore_merges"])
+    }
+    by_length = sorted(vocab, key=lambda token: builds[token].length)
+    made = dict(counts)
+    for token in reversed(by_length):
+        if builds[token].length > 1 and token not in unreachable:
+            for part in filter(vocab.__contains__, builds[token].parts):
+                made[part] += made[token]
+                unreachable.discard(part)
+    # Among tokens that the corpus needs equally, the one that was learned first was the commonest in the old corpus.
+    learned_at: dict[str, int] = {}
+    for token in by_length:
+        parts, rank, length = builds[token]
+        own = -1 if length == 1 else len(model["merges"]) if rank is None else rank
+        learned_at[token] = max([own, *(learned_at.get(part, -1) for part in parts)])
+        if length == 1 and model["byte_fallback"]:  # without an id, a character takes one token for each byte
+            made[token] *= max(1, len(token.encode()) - 1)
+    ranked = sorted(by_length, key=lambda token: (token in unreachable, -made[token], learned_at[token]))
+    return ranked, unreachable
+
+
+def _rank_by_count(model: Model, tokens: list[str], counts: dict[str, float], unreachable: set[str]) -> list[str]:
+    """Among tokens that are used equally, the better score or the lower id was the commoner in the old corpus."""
+    vocab = model["vocab"]
+    rarity = vocab if isinstance(vocab, dict) else {token: -score for token, score in vocab}
+    return sorted(tokens, key=lambda token: (token in unreachable, -counts[token], rarity[token]))
+
+
+def _outscored(model: Model, tokens: list[str]) -> set[str]:
+    """The Unigram tokens that always lose to some way of spelling them with others."""
+    _, offsets = reference.encode(reference.build({}, model), tokens)
+    return {token for token, length in zip(tokens, offsets[1:] - offsets[:-1], strict=True) if length != 1}
+
+
+def _shrinking_sizes(old_size: int, size: int) -> list[int]:
+    """Other tokens take over the work of those that go, so the counts are taken again after each round."""
+    sizes = [max(size, int(old_size * _KEPT_SHARE))]
+    while sizes[-1] > size:
+        sizes.append(max(size, int(sizes[-1] * _KEPT_SHARE)))
+    return sizes
+
+
+def _with_only(base: Base, kept: Collection[str]) -> Model:
+    model = base.spec["model"]
+    if model["type"] == "Unigram":
+        ids = base.token_ids()  # of a token that is listed twice, only the last id is in use
+        vocab = [entry for number, entry in enumerate(model["vocab"]) if entry[0] in kept and ids[entry[0]] == number]
+        unknown = base.unknown_token and [token for token, _ in vocab].index(base.unknown_token)
+        return model | {"vocab": vocab, "unk_id": unknown}
+    changed: dict[str, Any] = {
+        "vocab": number_tokens(token for token in sorted(model["vocab"], key=model["vocab"].get) if token in kept)
+    }
+    if model["type"] == "BPE":
+        skipped = len(model["continuing_subword_prefix"] or "")
+        changed["merges"] = [
+            (left, right)
+            for left, right in model["merges"]
+            if left in kept and right in kept and left + right[skipped:] in kept
+        ]
+    return model | changed
