@@ -2,9 +2,15 @@
 
 from collections.abc import Iterable
 
+from tokenmill.wording import printable
+
 
 class TokenmillError(Exception):
     """A mistake that the user can mend. The message says what, where and what to do."""
+
+    def __init__(self, message: str = "") -> None:
+        # A file's name may hold a terminal escape, and Python prints an uncaught error as it is.
+        super().__init__("\n".join(map(printable, message.split("\n"))))
 
 
 class TokenmillWarning(UserWarning):

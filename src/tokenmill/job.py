@@ -12,16 +12,22 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     WithJsonSchema,
+    field_validator,
     model_serializer,
     model_validator,
 )
 
 from tokenmill.errors import TokenmillError, near_miss
 from tokenmill.units import MB, parse_bytes, parse_vocab_size
+from tokenmill.wording import shorten
 
 if TYPE_CHECKING:
     from tokenmill.options import SourceOptions
+
+_LARGEST_NUMBER = 10**18
+_PATHS = {"sources", "path", "decontaminate", "out", "workspace", "like", "tokenizer", "chat_template", "transform"}
 
 
 def _listed(value: Any) -> Any:
@@ -76,6 +82,19 @@ class Settings(BaseModel):
                 remedy = f'Did you mean "{nearest}"?' if nearest else "`tokenmill run --help` lists the settings."
                 raise ValueError(f'There is no setting "{key}". {remedy}')
         return values
+
+    @field_validator("*")
+    @classmethod
+    def _refuse_absurd_values(cls, value: Any, field: ValidationInfo) -> Any:
+        """Compiled code takes 64-bit numbers, and only a file's name may hold bytes that are not text."""
+        for item in value if type(value) is list and field.field_name not in _PATHS else [value]:
+            if type(item) is int and abs(item) > _LARGEST_NUMBER and field.field_name != "seed":
+                raise ValueError(f"The largest number is {_LARGEST_NUMBER:,}.")
+            if isinstance(item, str) and field.field_name not in _PATHS and re.search("[\ud800-\udfff]", item):
+                raise ValueError("It is not valid text. Write it in UTF-8.")
+            if isinstance(item, str) and field.field_name in _PATHS and "\0" in item:
+                raise ValueError("A path cannot hold a NUL character.")
+        return value
 
 
 class HubSettings(Settings):
@@ -413,7 +432,9 @@ def _names(sources: list[Source]) -> list[str]:
 def _first_problem(error: ValidationError) -> str:
     problem = error.errors()[0]
     message = problem["msg"].removeprefix("Value error, ")
-    return f"{problem['loc'][0]} cannot be {problem['input']!r}: {message.rstrip('.')}." if problem["loc"] else message
+    if not problem["loc"]:
+        return message
+    return f"{problem['loc'][0]} cannot be {shorten(repr(problem['input']), 100)}: {message.rstrip('.')}."
 
 
 def make_job(settings: Mapping[str, Any], origin: str | None = None) -> Job:

@@ -9,7 +9,7 @@ _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 def parse_bytes(size: str | int) -> int:
     """`4GB` and `4g` are 4 * 10**9 bytes; `4GiB` is 4 * 2**30."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
-    if not match:
+    if not match or len(match[1].partition(".")[0]) > 18:
         raise ValueError(f'"{size}" is not a size. Write it like 500MB or 4GB.')
     number, unit, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** _POWERS[unit or ""])

@@ -47,7 +47,7 @@ def test_run_has_an_option_for_every_setting(capsys):
     with pytest.raises(SystemExit):
         main(["run", "--help"])
     text = capsys.readouterr().out
-    assert [name for name in Job.model_fields if f"--{name.replace('_', '-')}" not in text] == ["sources"]
+    assert [name for name in Job.model_fields if f"--{name.replace('_', '-')}" not in text] == ["sources", "cluster"]
 
 
 def test_options_and_sources_may_come_in_any_order(job_of):

@@ -2,7 +2,7 @@
 
 import time
 
-from tokenmill.job import make_job
+from tokenmill.job import Job, make_job
 from tokenmill.report.report import build_report
 from tokenmill.units import GB, MB
 from tokenmill.workspace.budget import LIBRARY_BYTES, Budget
@@ -81,4 +81,4 @@ def hostile_report(text=HOSTILE):
     }
     log = make_log(stages, facts=facts)
     log.warnings.append(text)
-    return build_report(log, make_job({"sources": [text], "where": text, "special_tokens": [text]}))
+    return build_report(log, Job.model_construct(sources=[text], where=text, special_tokens=[text]))

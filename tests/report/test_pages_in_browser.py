@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -7,8 +8,10 @@ from playwright.sync_api import sync_playwright
 from tests.report.logs import HOSTILE, hostile_report
 from tests.report.small_tokenizers import byte_level, lowercase_words
 from tokenmill.cli.main import main
-from tokenmill.report.run_page import run_page
+from tokenmill.report.pages import run_page
 from tokenmill.report.summary import stage_facts
+
+pytestmark = pytest.mark.system
 
 HOSTILE_NAME = '<img src=x onerror="ran=1">\'&lt;'
 
@@ -71,3 +74,23 @@ def test_the_page_follows_the_theme_and_fits_a_phone(browser, pages):
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         timeline = page.get_by_role("img", name="When each stage and task ran").bounding_box()
         assert timeline["width"] > 250 and timeline["x"] + timeline["width"] < 390
+
+
+def test_the_names_in_a_chart_do_not_cover_each_other(browser, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("x x x")
+    tokenizers = {"one": byte_level(), "two": byte_level(("a", "b")), "three": byte_level(("b", "c"))}
+    for name, tokenizer in (tokenizers | {"words": lowercase_words("x")}).items():
+        tokenizer.save(f"{name}.json")
+    assert (
+        main(["compare", "a.txt", *(f"--tokenizer={name}.json" for name in [*tokenizers, "words"]), "--no-open"]) == 0
+    )
+    page = browser.new_page()
+    page.goto((tmp_path / "out/compare.html").as_uri())
+    boxes = [label.bounding_box() for label in page.locator(".point-name text").all()]
+    assert len(boxes) == 4
+    for a, b in itertools.combinations(boxes, 2):
+        assert any(
+            a[at] + a[size] <= b[at] + 2 or b[at] + b[size] <= a[at] + 2
+            for at, size in (("x", "width"), ("y", "height"))
+        )

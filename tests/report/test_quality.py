@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tests.report.small_tokenizers import byte_fallback, byte_level, lowercase_words
 from tests.stages import perform, plan_of
 from tokenmill.report import quality
-from tokenmill.report.comparison import provenance, short_names, verdict
-from tokenmill.report.report import report_outputs
+from tokenmill.report.comparison import provenance, short_names, tokenizer_names, verdict
+from tokenmill.report.pages import comparison_page
 from tokenmill.report.sampling import sample_documents, spread_shards
 from tokenmill.report.tokenizer_measures import Excerpt, QualityMeter
 from tokenmill.selection.reading import ShardReader
@@ -120,19 +120,27 @@ def test_each_source_and_size_reaches_the_page(run, tmp_path):
     assert [[source["bytes_per_token"] for source in t["sources"]] for t in result["tokenizers"]] == [[1, 1], [2, 1]]
     assert [source["name"][-7:] for source in result["sources"]] == ["a.jsonl", "c.jsonl"]
     assert "(257) needs 25.0% fewer tokens than" in verdict(result)
-    page = report_outputs(
-        publish_results(
-            run,
-            replace(job, job=job.job.model_copy(update={"out": str(tmp_path / "out")})),
-            evaluated(run, job, corpus, *tokenizers),
-        )
-    )["report.html"].decode()
+    page = comparison_page(result)
     assert "Compression against size" in page and page.count("<circle") == 6
 
 
 def test_short_names_still_tell_tokenizers_apart():
     names = ["openai-community/gpt2", "a/model", "b/model", "out/tokenizer"]
     assert short_names({"tokenizers": [{"name": name} for name in names]}) == ["gpt2", *names[1:]]
+
+
+@pytest.mark.parametrize("ending", ["", "/tokenizer", "-with-a-long-ending-that-they-share/tokenizer.json"])
+def test_long_names_keep_what_differs(ending):
+    names = [f"/experiments/{'long' * 12}/x/2026-12-26-{model}-baseline{ending}" for model in ("llama3", "gpt2")]
+    result = {"tokenizers": [{"name": name, "vocab_size": 9} for name in names]}
+    for first, second in (short_names(result), tokenizer_names(result)):
+        assert "llama3" in first and "gpt2" in second and len(first) <= 36
+
+
+def test_a_winner_that_changes_the_text_is_flagged(run, tmp_path):
+    result = assessed(run, *selected(run, tmp_path, {"a.jsonl": ["It IS"]}), lowercase_words("it", "is"), byte_level())
+    assert "fewer tokens" in verdict(result) and "But it is lossy: 0% of the documents" in verdict(result)
+    assert 'class="best"' not in comparison_page(result)
 
 
 def test_many_sources_are_judged_as_one(run, tmp_path):

@@ -12,8 +12,8 @@ from rich.console import Console
 from tests.report.logs import HOSTILE, healthy, hostile_report, make_log, report_of, task
 from tokenmill.job import make_job
 from tokenmill.report.markdown import artifacts
+from tokenmill.report.pages import run_page
 from tokenmill.report.report import build_report, report_outputs
-from tokenmill.report.run_page import run_page
 from tokenmill.report.summary import stage_named
 from tokenmill.report.terminal import print_report
 from tokenmill.units import MB
@@ -62,7 +62,7 @@ def test_stragglers():
         {"count": [task(1), task(1.2), task(9, label="late"), task(1)], "merge": [task(0.01), task(0.5)]}
     )
     assert [[entry["label"] for entry in stage["stragglers"]] for stage in report["stages"]] == [["late"], []]
-    assert "Stragglers: in count: late (9.00 s)" in printed(report)
+    assert "Unusually slow tasks: in count: late (9.00 s)" in printed(report)
 
 
 def test_full_shards_do_not_straggle_behind_a_small_validation_split():
@@ -70,10 +70,9 @@ def test_full_shards_do_not_straggle_behind_a_small_validation_split():
     assert stage_named(report_of({"tokenize": tasks}), "tokenize")["stragglers"] == []
 
 
-def test_time_spent_compiling_and_judging_is_told_apart_from_training():
-    page = run_page(report_of(healthy(), facts={"train": {"compile_seconds": 1, "quality_seconds": 2}}))
-    assert page.count("1.00 s of train went to compiling kernels") == 1
-    assert page.count("2.00 s of the train stage went to measuring quality") == 1
+def test_time_spent_compiling_is_told_apart_from_training():
+    page = run_page(report_of(healthy(), facts={"train": {"compile_seconds": 1}}))
+    assert page.count("1.00 s of train went to compiling") == 1
 
 
 def test_a_busy_machine_is_noted():
@@ -120,7 +119,7 @@ def test_the_closing_table_fits_80_columns_and_tells_the_run():
     assert "count 0.81 s <1% 8 0 988 4.0 10% 80% 10% 500.0 MB" in [" ".join(line.split()) for line in lines]
     assert "The slowest stage was train: 1 h 06 min" in text
     assert "1,200 read = 1,000 kept + 200 dropped (150 empty, 50 too short)" in text
-    assert "tier 1, compiled scanner (gpt2)" in text
+    assert "by compiled code" in text
 
 
 def test_a_cached_run_says_so():

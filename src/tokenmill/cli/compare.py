@@ -45,8 +45,8 @@ def main(arguments: argparse.Namespace) -> None:
     from tokenmill.flows.plan import make_plan
     from tokenmill.progress.displays import terminal_listener
     from tokenmill.report.browser import show_page
+    from tokenmill.report.pages import comparison_page
     from tokenmill.report.quality import measure_quality
-    from tokenmill.report.quality_page import comparison_page
     from tokenmill.report.terminal import print_comparison
     from tokenmill.tasks.download import DownloadResult
     from tokenmill.workspace.publish import check_out, publish

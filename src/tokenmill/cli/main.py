@@ -44,9 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except TokenmillError as error:
-        from tokenmill.wording import printable
-
-        print("Error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        print("Error:", error, file=sys.stderr)
         return 1
     except BrokenPipeError:  # as in `tokenmill cache | head -1`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

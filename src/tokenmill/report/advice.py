@@ -211,7 +211,7 @@ def _tier_3(run: _Evidence) -> Iterator[Advice]:
     yield Advice(
         "tier_3",
         stage["name"],
-        "This tokenizer takes the slowest path (tier 3)",
+        "This tokenizer takes the slowest path",
         f"Every document went through the tokenizers library{f' ({reason})' if reason else ''}. The {stage['name']} "
         f"stage ran at {format_rate(stage['bytes_per_second'])} and took {format_share(stage['share'])} of the run.",
         f"The result is exact. If you are free to choose, give {option} a tokenizer with a compiled splitter, "
@@ -221,7 +221,7 @@ def _tier_3(run: _Evidence) -> Iterator[Advice]:
 
 def _memory(run: _Evidence) -> Iterator[Advice]:
     budget, signs = run.budget, []
-    wanted = budget.workers if run.job.dask else run.job.workers or budget.cores
+    wanted = budget.workers if run.job.on_cluster else run.job.workers or budget.cores
     enough = budget.total
     if budget.workers < wanted:
         signs.append(f"only {budget.workers} of {wanted} workers could run")
@@ -247,7 +247,7 @@ def _memory(run: _Evidence) -> Iterator[Advice]:
 
 def _idle_cores(run: _Evidence) -> Iterator[Advice]:
     workers, cores = run.budget.workers, min(run.budget.cores, run.budget.working // LEAST_WORKER_BYTES)
-    if run.job.dask or workers != run.job.workers or workers >= cores:
+    if run.job.on_cluster or workers != run.job.workers or workers >= cores:
         return
     bound = [
         stage

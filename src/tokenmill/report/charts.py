@@ -1,13 +1,15 @@
 """The SVG charts. Their colours work on light and dark alike, since Prefect shows them without our style sheet."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
-from tokenmill.report.markup import Content, Markup, tag
+from markupsafe import Markup, escape
+
+from tokenmill.report.comparison import Quality, groups, short_names
 from tokenmill.report.summary import Report
 from tokenmill.units import format_bytes
-from tokenmill.wording import format_seconds
+from tokenmill.wording import format_seconds, printable
 
 BLUE, AMBER, TEAL, VIOLET, RED, GREY = "#4c7fe8", "#e39b1b", "#22a699", "#a06be0", "#e0524d", "#7d8797"
 SERIES = (BLUE, AMBER, TEAL, VIOLET, RED, "#6aa832", "#d965ab", "#2fa3d1", "#a8793e")
@@ -19,6 +21,22 @@ _ROW_GAP = 10
 _LANE_HEIGHT = 13
 _LEAST_ROW, _MOST_ROW = 22, 78
 _TIME_STEPS = (15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600)
+_LABEL_HEIGHT, _CHARACTER_WIDTH = 15, 7.5
+
+Content: TypeAlias = "str | None | Iterable[Content]"
+
+
+def tag(name: str, /, *content: Content, **attributes: str | float) -> Markup:
+    """An SVG element in which plain strings are text. `class_` stands for `class`, and `font_size` for `font-size`."""
+    texts = {key: value if isinstance(value, str) else f"{round(value, 2):g}" for key, value in attributes.items()}
+    written = "".join(f' {key.rstrip("_").replace("_", "-")}="{_render(text)}"' for key, text in texts.items())
+    return Markup(f"<{name}{written}>{_render(content)}</{name}>")
+
+
+def _render(content: Content) -> str:
+    if isinstance(content, str):
+        return content if isinstance(content, Markup) else escape(printable(content))
+    return "".join(map(_render, content or ()))
 
 
 def timeline(report: Report) -> Markup:
@@ -108,8 +126,15 @@ class Point(NamedTuple):
     value: float
 
 
-def compression(series: Sequence[Sequence[Point]]) -> Markup:
+def compression(quality: Quality) -> Markup:
     """Bytes per token against vocabulary size, on a logarithmic axis. It needs two sizes at least."""
+    series = [
+        [
+            Point(name, tokenizer["pipeline"], tokenizer["vocab_size"], measures["bytes_per_token"])
+            for name, tokenizer, measures in zip(short_names(quality), quality["tokenizers"], group, strict=True)
+        ]
+        for _, _, group in groups(quality)
+    ]
     height, top, margin = 320, 30, 40
     bottom = height - _AXIS_HEIGHT - 30
     sizes = sorted({point.size for point in series[0]})
@@ -136,11 +161,20 @@ def compression(series: Sequence[Sequence[Point]]) -> Markup:
     for points, colour in zip(series, SERIES, strict=False):
         marks += _curves(sorted((xs[point.size], y(point.value), point) for point in points), colour)
     if len({point.pipeline for point in series[0]}) > 1:  # sizes alone would not tell whose a point is
-        for point in series[0]:
-            x = xs[point.size]
-            anchor, shift = ("start", 10) if x < _WIDTH * 0.75 else ("end", -10)
-            marks.append(tag("g", _label(point.name, x + shift, y(point.value) - 7, anchor), class_="point-name"))
+        marks += _point_names((y(point.value), xs[point.size], point.name) for point in series[0])
     return _svg("Bytes per token against vocabulary size", height, marks)
+
+
+def _point_names(points: Iterable[tuple[float, float, str]]) -> Iterator[Markup]:
+    """Each name lies beside its point, or below the names that it would cover."""
+    placed: list[tuple[float, float, float]] = []
+    for point_y, point_x, name in sorted(points):
+        anchor, shift = ("start", 10) if point_x < _WIDTH * 0.65 else ("end", -10)
+        width, x, y = len(name) * _CHARACTER_WIDTH, point_x + shift, point_y - 7
+        left = x if anchor == "start" else x - width
+        y = max([y, *(below + _LABEL_HEIGHT for start, end, below in placed if start < left + width and left < end)])
+        placed.append((left, left + width, y))
+        yield tag("g", _rule(point_x, point_y, x, y - 4), _label(name, x, y, anchor), class_="point-name")
 
 
 def _curves(placed: list[tuple[float, float, Point]], colour: str) -> Iterator[Markup]:

@@ -1,5 +1,7 @@
-"""Judged tokenizers in words and table cells, for the terminal and the page alike."""
+"""Measured tokenizers in words and table cells, for the terminal and the page alike."""
 
+import os
+import re
 from pathlib import PurePath
 from typing import Any
 
@@ -19,12 +21,23 @@ MEASURES = {
 }
 MEASURE_COLUMNS = (*list(MEASURES)[:-1], "Length p50", "Length p90", "Length p99")
 _LOSSY_UNKNOWN_SHARE = 0.01
-_TELLING_NOTHING = ("", "tokenizer", "tokenizer.json")
+_LEAST_ROUND_TRIP_SHARE = 0.99
+_GENERIC_NAMES = ("", "tokenizer", "tokenizer.json")
 
 
 def is_lossy(measures: dict[str, Any]) -> bool:
     """One unknown token can stand for a whole sentence, so such a tokenizer's few tokens are no merit."""
     return measures["unknown_share"] >= _LOSSY_UNKNOWN_SHARE
+
+
+def changes_text(measures: dict[str, Any]) -> bool:
+    """Dropping capitals, accents or spaces saves tokens too."""
+    return measures["round_trip_share"] < _LEAST_ROUND_TRIP_SHARE
+
+
+def is_best(measures: dict[str, Any], group: list[dict[str, Any]]) -> bool:
+    fair = [other["bytes_per_token"] for other in group if not is_lossy(other)]
+    return not (is_lossy(measures) or changes_text(measures)) and measures["bytes_per_token"] == max(fair) > min(fair)
 
 
 def verdict(quality: Quality) -> str:
@@ -34,14 +47,18 @@ def verdict(quality: Quality) -> str:
     if not ranked:
         return f"{'Each' if several else 'The'} tokenizer loses text to unknown tokens."
     (best, name), *others = ranked
+    warning = ""
+    if changes_text(best):
+        warning = f" But it is lossy: {format_share(best['round_trip_share'])} of the documents survive a round trip."
     if not others and several:
-        return f"Only {name} has under {_LOSSY_UNKNOWN_SHARE:.0%} unknown tokens."
+        return f"Only {name} has under {_LOSSY_UNKNOWN_SHARE:.0%} unknown tokens.{warning}"
     if not others:
-        return f"{name} gets {best['bytes_per_token']:.2f} bytes per token."
+        return f"{name} gets {best['bytes_per_token']:.2f} bytes per token.{warning}"
     runner_up, other_name = others[0]
     if best["tokens"] == runner_up["tokens"]:
         return f"{name} and {other_name} need the same number of tokens."
-    return f"{name} needs {format_share(1 - best['tokens'] / runner_up['tokens'], 1)} fewer tokens than {other_name}."
+    saved = format_share(1 - best["tokens"] / runner_up["tokens"], 1)
+    return f"{name} needs {saved} fewer tokens than {other_name}.{warning}"
 
 
 def provenance(quality: Quality) -> str:
@@ -67,17 +84,34 @@ def groups(quality: Quality) -> list[tuple[str, str, list[dict[str, Any]]]]:
 
 
 def tokenizer_names(quality: Quality) -> list[str]:
-    return [f"{shorten(tokenizer['name'], 32)} ({tokenizer['vocab_size']:,})" for tokenizer in quality["tokenizers"]]
+    names = _fitted([tokenizer["name"] for tokenizer in quality["tokenizers"]], 32)
+    return [
+        f"{name} ({tokenizer['vocab_size']:,})" for name, tokenizer in zip(names, quality["tokenizers"], strict=True)
+    ]
 
 
 def short_names(quality: Quality) -> list[str]:
     """The last part of each path or Hub id, where that tells the tokenizers apart."""
     names = [tokenizer["name"] for tokenizer in quality["tokenizers"]]
     tails = [PurePath(name).name for name in names]
-    return [
-        shorten(tail if tails.count(tail) == 1 and tail not in _TELLING_NOTHING else name, 24)
-        for name, tail in zip(names, tails, strict=True)
-    ]
+    telling = [tails.count(tail) == 1 and tail not in _GENERIC_NAMES for tail in tails]
+    return _fitted([tail if tells else name for name, tail, tells in zip(names, tails, telling, strict=True)], 28)
+
+
+def _fitted(names: list[str], most: int) -> list[str]:
+    """Names of at most `most` characters. Each keeps the place where it departs from the name that is most like it."""
+    fitted = []
+    for name in names:
+        shared = max((len(os.path.commonprefix([name, other])) for other in names if other != name), default=0)
+        # It starts at a folder if the difference then still shows, and else at a word.
+        starts = [match.end() for mark in (r"[/\\]", r"[\W_]") for match in re.finditer(mark, name[:shared])]
+        start = next((start for start in starts if shared - start < most // 2), max(shared - most // 4, 0))
+        if len(name) <= most or not start:
+            fitted.append(shorten(name, most))
+        else:
+            rest = name[start:]
+            fitted.append(f"…{rest}" if len(rest) < most else f"…{rest[: most - 2]}…")
+    return fitted
 
 
 def measure_cells(measures: dict[str, Any]) -> list[str]:

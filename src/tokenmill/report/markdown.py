@@ -38,7 +38,7 @@ def _timeline(report: Report) -> str:
     return _blocks(
         "## Timeline",
         f"![When each stage and task ran](data:image/svg+xml;base64,{image})",
-        "A pale band is a stage, and a bar is a task. The slowest stage is amber, and stragglers are red.",
+        "A pale band is a stage, and a bar is a task. The slowest stage is amber, and unusually slow tasks are red.",
     )
 
 

@@ -3,12 +3,14 @@
 import json
 import time
 from collections.abc import Mapping
+from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
 from tokenmill.job import ClusterSettings, Job
+from tokenmill.report import sections
 from tokenmill.report.advice import advise
-from tokenmill.report.run_page import run_page
+from tokenmill.report.pages import run_page
 from tokenmill.report.stage_figures import stage_figures
 from tokenmill.report.summary import Report
 from tokenmill.sources.secrets import without_secrets
@@ -29,7 +31,7 @@ def build_report(log: RunLog, job: Job, totals: Mapping[str, dict[str, Any]] | N
         stage["facts"] = {name: _bounded(fact) for name, fact in facts.items()}
     sources = _source_names(log, job)
     more_warnings = len(log.warnings) - _MOST_ITEMS
-    return {
+    report: Report = {
         "format_version": REPORT_FORMAT,
         "started": datetime.fromtimestamp(log.started, UTC).isoformat(timespec="seconds"),
         "wall_seconds": round(seconds, 4),
@@ -44,6 +46,9 @@ def build_report(log: RunLog, job: Job, totals: Mapping[str, dict[str, Any]] | N
         "budget": {"memory_bytes": log.budget.total, "workers": log.budget.workers, "cores": log.budget.cores},
         "stages": stages,
     }
+    advisers = (section.advice for section in sections.modules().values() if hasattr(section, "advice"))
+    advice += [asdict(found) for adviser in advisers for found in adviser(report)]
+    return report
 
 
 def report_outputs(report: Report) -> Outputs:

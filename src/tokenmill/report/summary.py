@@ -3,16 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tokenmill.report import sections
 from tokenmill.report.stage_figures import ratio, task_seconds
 from tokenmill.units import MB, format_bytes
-from tokenmill.wording import counted, format_seconds, format_share
+from tokenmill.wording import counted, format_count, format_seconds, format_share
 
 Report = dict[str, Any]
 
 STAGE_COLUMNS = ("Stage", "Time", "Share", "Tasks", "Cached", "MB/s", "Cores", "Read", "Compute", "Write", "Memory")
-TASK_PARTS = ("read_seconds", "compute_seconds", "write_seconds")
 NO_ADVICE = "The measurements show nothing to change."
-_TIERS = {1: "compiled scanner", 2: "safe cuts", 3: "tokenizers on every document"}
+_SPLITTERS = {
+    1: "compiled code (the fastest way)",
+    2: "the tokenizers library, once for each distinct stretch of text",
+    3: "the tokenizers library, on every document (the slowest way)",
+}
 _LEAST_OTHER_SHARE = 0.02
 _LEAST_QUEUED_SHARE = 0.25
 _LEAST_DELAY_SECONDS = 1
@@ -75,15 +79,43 @@ def _stage_cells(stage: dict[str, Any]) -> dict[str, str]:
     }
     if rate := stage["bytes_per_second"] / MB:
         cells["MB/s"] = f"{rate:,.0f}" if rate >= 10 else f"{rate:.1f}" if rate >= 0.1 else "<0.1"
-    if busy := task_seconds(stage):
-        shares = (f"{stage[part] / busy:.0%}" for part in TASK_PARTS)
+    if task_seconds(stage):
+        shares = (f"{share:.0%}" for share in task_shares(stage))
         cells.update(zip(("Read", "Compute", "Write"), shares, strict=True))
     return cells
 
 
+def task_shares(stage: dict[str, Any]) -> list[float]:
+    """Of reading, computing and writing in the time of the stage's tasks."""
+    return [ratio(stage[f"{part}_seconds"], task_seconds(stage)) for part in ("read", "compute", "write")]
+
+
+def totals(report: Report) -> Iterator[tuple[str, str, str]]:
+    """The main figures, as (name, value, note)."""
+    budget, seconds = report["budget"], report["wall_seconds"]
+    yield "Wall time", format_seconds(seconds), f"{format_seconds(report['cpu_seconds'])} of CPU"
+    yield "Cores used", f"{ratio(report['cpu_seconds'], seconds):.1f}", f"with {counted(budget['workers'], 'worker')}"
+    yield "Peak memory", format_bytes(report["peak_memory_bytes"]), f"of {format_bytes(budget['memory_bytes'])}"
+    if rows := stage_facts(report, "select").get("rows"):
+        yield "Documents", format_count(rows["kept"]), f"{format_count(rows['read'] - rows['kept'])} rows dropped"
+    if "tokens" in (dataset := stage_facts(report, "tokenize")):
+        yield "Tokens", format_count(dataset["tokens"]), f"as {dataset['dtype']}"
+    if quality := stage_facts(report, "train").get("quality"):
+        last = quality["tokenizers"][-1]
+        yield "Bytes per token", f"{last['overall']['bytes_per_token']:.2f}", f"at size {last['vocab_size']:,}"
+
+
+def settings(report: Report) -> Iterator[tuple[str, str]]:
+    for name, value in report["settings"].items():
+        if name in ("memory", "shard_size", "max_table_size"):
+            value = format_bytes(value)
+        yield name, ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
 def notes(report: Report) -> list[tuple[str, str]]:
     """What the run did, as (subject, sentence)."""
-    return [note for find in (_rows, _tiers, _words, _quality, _tokens) for note in find(report)] + delays(report)
+    finders = [_rows, _tiers, _words, _quality, _tokens, *(section.notes for section in sections.modules().values())]
+    return [note for find in finders for note in find(report)] + delays(report)
 
 
 def delays(report: Report) -> list[tuple[str, str]]:
@@ -104,13 +136,12 @@ def _tiers(report: Report) -> Iterator[tuple[str, str]]:
     for name in ("count", "tokenize"):
         facts = stage_facts(report, name)
         if tier := facts.get("tier"):
-            splitter = f" ({facts['splitter']})" if tier == 1 and facts.get("splitter") else ""
             reason = f": {facts['tier_reason'].rstrip('.')}" if facts.get("tier_reason") else ""
-            tiers[name] = f"tier {tier}, {_TIERS[tier]}{splitter}{reason}"
+            tiers[name] = f"by {_SPLITTERS[tier]}{reason}"
     if len(set(tiers.values())) == 1:
-        yield "Splitting", next(iter(tiers.values()))
+        yield "Split into words", next(iter(tiers.values()))
     else:
-        yield from (("Splitting", f"to {name}, {text}") for name, text in tiers.items())
+        yield from (("Split into words", f"to {name}, {text}") for name, text in tiers.items())
 
 
 def _words(report: Report) -> Iterator[tuple[str, str]]:
@@ -138,7 +169,7 @@ def _tokens(report: Report) -> Iterator[tuple[str, str]]:
     if special := facts.get("special_tokens_in_text"):
         parts.append(f"{counted(special, 'special token')} spelled out in the text")
     if redone := facts.get("redone_shards"):
-        parts.append(f"{counted(redone, 'shard')} redone on tier 3")
+        parts.append(f"{counted(redone, 'shard')} redone by the tokenizers library")
     yield "Dataset", "; ".join(parts)
 
 
@@ -146,7 +177,7 @@ def _stragglers(report: Report) -> Iterator[tuple[str, str]]:
     for stage in report["stages"]:
         if stage["stragglers"]:
             tasks = (f"{task['label']} ({format_seconds(task['wall_seconds'])})" for task in stage["stragglers"])
-            yield "Stragglers", f"in {stage['name']}: {', '.join(tasks)}"
+            yield "Unusually slow tasks", f"in {stage['name']}: {', '.join(tasks)}"
 
 
 def _compiling(report: Report) -> Iterator[tuple[str, str]]:
