@@ -1,0 +1,1 @@
+"""Tokenizing examples for fine-tuning: chats, prompts with completions, pairs, translations and labelled texts."""

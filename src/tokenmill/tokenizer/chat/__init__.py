@@ -1,0 +1,1 @@
+"""Chat templates: from a row's messages to the model's text, and to the spans of it that the assistant writes."""
