@@ -1,9 +1,9 @@
-"""Turn a shard into token ids."""
+"""Turn a shard of documents, or of examples for fine-tuning, into token ids."""
 
 import json
 import os
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -13,7 +13,8 @@ import tokenizers
 
 from tokenmill.counting.shards import WORDS_VERSION
 from tokenmill.dataset.layout import SourceInfo, TokenInfo, dataset_files
-from tokenmill.encoding.markers import plan_layout
+from tokenmill.encoding.examples.settings import kind_of
+from tokenmill.encoding.markers import Layout, plan_layout
 from tokenmill.encoding.shards import ENCODING_VERSION, TOKENS_NAME, release_encoder, tokenize_shard, warm_up
 from tokenmill.selection.accounting import reading_counts
 from tokenmill.selection.shards import Shard
@@ -35,6 +36,7 @@ class TokenizeResult(StageResult):
     splits: dict[str, TokenShards]
     info: TokenInfo
     dtype: str
+    examples: dict[str, Any] | None = None  # their figures for the report
 
     def facts(self) -> dict[str, Any]:
         records = [record for split in self.splits.values() for _, record in split]
@@ -45,6 +47,7 @@ class TokenizeResult(StageResult):
             "cache_resets": _total([record for record in records if not record.cached], "cache_resets"),
             "dtype": self.dtype,
             "sources": self.info.model_dump()["sources"],
+            **({"examples": self.examples} if self.examples else {}),
         }
 
 
@@ -53,11 +56,15 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
     shards = [shard for split in earlier.corpus.splits.values() for shard in split]
     layout, info = plan_layout(base, plan.job)
     key = make_key(ENCODING_VERSION, WORDS_VERSION, tokenizers.__version__, base.key, astuple(layout))
-    work = partial(tokenize_shard, base, layout, run.budget.per_worker)
-    try:
-        records = run.execute([s.step(make_key(key, s.key), partial(work, s), after=made_by) for s in shards])
-    finally:
-        release_encoder()
+    examples = None
+    if kind_of(plan.sources[0]) == "documents":
+        work = partial(tokenize_shard, base, layout, run.budget.per_worker)
+        try:
+            records = run.execute([s.step(make_key(key, s.key), partial(work, s), after=made_by) for s in shards])
+        finally:
+            release_encoder()
+    else:
+        records, info, examples = _tokenize_examples(run, plan, shards, layout, info, key)
     in_order = iter(records)
     splits = {name: [(shard, next(in_order)) for shard in split] for name, split in earlier.corpus.splits.items()}
     folder, files = ("tokenizer", {}) if plan.learns else _tokenizer_copy(run, Path(plan.job.out), base)
@@ -70,7 +77,46 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
     )
     stored = dataset_files({name: _token_files(split) for name, split in splits.items()}, info)
     outputs = {"dataset": files | {f"dataset/{name}": content for name, content in stored.items()}}
-    return TokenizeResult(splits, info, layout.dtype, rows=reading_counts(shards, records), outputs=outputs)
+    return TokenizeResult(splits, info, layout.dtype, examples, rows=reading_counts(shards, records), outputs=outputs)
+
+
+def _tokenize_examples(
+    run: Run, plan: Plan, shards: list[Shard], layout: Layout, info: TokenInfo, key: str
+) -> tuple[list[Record], TokenInfo, dict[str, Any]]:
+    """The shards' records, what the loader must know of the examples, and their figures."""
+    from tokenmill.encoding.examples.labels import settle_labels, survey_labels
+    from tokenmill.encoding.examples.lengths import summary_of
+    from tokenmill.encoding.examples.notices import notices_of
+    from tokenmill.encoding.examples.plan import EXAMPLES_VERSION, plan_examples
+    from tokenmill.encoding.examples.shards import SourceRules, release_tools, tokenize_examples
+
+    base, kinds = plan.tokenizer, {kind_of(source) for source in plan.sources}
+    examples = plan_examples("chat" if "chat" in kinds else kinds.pop(), base, layout, plan.job, info.eos_id)
+    if plan.sources[0].label:
+        surveys = [
+            s.step(make_key("labels", EXAMPLES_VERSION, s.key), partial(survey_labels, s), "labels of") for s in shards
+        ]
+        examples = replace(examples, labels=settle_labels(record.facts for record in run.execute(surveys)))
+    steps = []
+    for shard in shards:
+        source = plan.sources[shard.source]
+        rules = SourceRules(source.prefix or "", source.on_error == "stop", source.split == "train")
+        work = partial(tokenize_examples, base, examples, rules, run.budget.per_worker, shard)
+        steps.append(shard.step(make_key(key, examples.key, astuple(rules), shard.key), work))
+    try:
+        records = run.execute(steps)
+    finally:
+        release_tools()
+    for notice in notices_of(base, examples, [record.facts for record in records]):
+        run.warn(notice)
+    kind = "chat" if _total(records, "chats") else examples.kind
+    names = list(examples.labels.names or ()) if examples.labels else []
+    prefix, suffix = ([], []) if kind == "chat" else examples.outer_markers
+    info = info.model_copy(
+        update={"kind": kind, "label_names": names or None, "prefix_ids": prefix, "suffix_ids": suffix}
+    )
+    figures = {"kind": kind, "count": _total(records, "documents"), "classes": len(names), "class_names": names[:50]}
+    return records, info, figures | summary_of((record.facts["lengths"] for record in records), examples.has_loss)
 
 
 def _tokenizer(plan: Plan, earlier: Results) -> tuple[Base, tuple[str, ...]]:

@@ -38,7 +38,9 @@ class ExampleEncoder:
         if self._masks:
             learned = self._masks(texts, [example.spans for example in examples], first, memory)
             return self._with_loss(examples, first, learned)
-        second = first if plan.kind == "labelled" else self._encode(_strings([each.second for each in examples]), memory)
+        second = (
+            first if plan.kind == "labelled" else self._encode(_strings([each.second for each in examples]), memory)
+        )
         if plan.kind == "target":
             labels = self._whole(second, second)[0]
             return Columns({"input_ids": self._whole(first, first)[0], "labels": labels}, labels.lengths)
@@ -59,7 +61,9 @@ class ExampleEncoder:
         text_at = next(index for index, part in enumerate(parts) if part is text)
         # The markers after a completion end it, so they are learned. Those before the prompt are not.
         masks = [
-            Ragged(learned, text.lengths) if part is text else part.filled(index > text_at or self._plan.loss == "all", np.bool_)
+            Ragged(learned, text.lengths)
+            if part is text
+            else part.filled(index > text_at or self._plan.loss == "all", np.bool_)
             for index, part in enumerate(parts)
         ]
         ids, mask = side_by_side(parts), side_by_side(masks)

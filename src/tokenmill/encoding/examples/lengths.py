@@ -53,7 +53,9 @@ def summary_of(tallies: Iterable[Mapping[str, Any]], has_loss: bool) -> dict[str
     tokens = sum(length * count for counter in (lengths, targets) for length, count in counter.items())
     learned = sum(tally["learned"] for tally in tallies)
     cuts = np.sum([tally["cuts"] for tally in tallies], axis=0).tolist()
-    rows = [{"max_length": limit, **dict(zip(_CUTS, row, strict=True))} for limit, row in zip(LIMITS, cuts, strict=True)]
+    rows = [
+        {"max_length": limit, **dict(zip(_CUTS, row, strict=True))} for limit, row in zip(LIMITS, cuts, strict=True)
+    ]
     return {
         "learned_tokens": learned if has_loss else None,
         "learned_share": learned / tokens if has_loss and tokens else None,

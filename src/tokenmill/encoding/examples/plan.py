@@ -48,6 +48,19 @@ class ExamplePlan:
         return make_key(EXAMPLES_VERSION, astuple(self.layout), settings, self.template_key, labels)
 
     @property
+    def has_loss(self) -> bool:
+        """Whether the dataset gets the column `labels`."""
+        return self.kind in ("chat", "completion", "target")
+
+    @property
+    def outer_markers(self) -> tuple[list[int], list[int]]:
+        """The ids that every example starts with, and ends with, unless it is a chat."""
+        ids = [place.id for place in self.places]
+        texts = [at for at, number in enumerate(ids) if number in (FIRST_TEXT, SECOND_TEXT)]
+        suffix = ids[texts[-1] + 1 :]
+        return ids[: texts[0]], suffix if self.eos is None or suffix[-1:] == [self.eos] else [*suffix, self.eos]
+
+    @property
     def bare_layout(self) -> Layout:
         """For encoding a text without any marker."""
         return replace(self.layout, add_special_tokens=False, prefix=(), suffix=(), repeats_text=False, added_eos=None)
@@ -66,7 +79,9 @@ def plan_examples(kind: Kind, base: Base, layout: Layout, job: Job, eos_id: int 
     # As the tokenizer's own call does. GPT-2 would add token types to its embeddings, and DistilBERT refuses them.
     has_token_types = kind == "pair" and "token_type_ids" in base.config.get("model_input_names", ())
     eos = eos_id if job.add_eos else None
-    return ExamplePlan(kind, layout, places, has_token_types, eos, job.loss, template, template_key, bool(job.chat_template))
+    return ExamplePlan(
+        kind, layout, places, has_token_types, eos, job.loss, template, template_key, bool(job.chat_template)
+    )
 
 
 def _tried_template(base: Base, job: Job) -> tuple[TemplateSource, str]:

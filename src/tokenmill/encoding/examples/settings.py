@@ -30,7 +30,9 @@ def check_examples(job: Job, sources: Sequence[Source], trains: bool) -> None:
                 "A dataset holds one kind of row: tokenize them into two folders."
             )
         if bool(other.label) != bool(first.label):
-            raise TokenmillError(f"Only one of the sources {first.name} and {other.name} has a label. Give one to both.")
+            raise TokenmillError(
+                f"Only one of the sources {first.name} and {other.name} has a label. Give one to both."
+            )
     has_turns = kind_of(first) in ("chat", "completion")
     if not has_turns and (job.loss != "assistant" or job.chat_template):
         option = "--chat-template" if job.chat_template else "--loss"

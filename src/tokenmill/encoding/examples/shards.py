@@ -94,7 +94,9 @@ class _ShardWork:
         facts = self._tools.texts.splitting.facts | {"redone": encoder.fell_back, "cache_resets": 0, **self._totals}
         return facts | {"notices": dict(+self._notices), "lengths": self._lengths.facts()} | self._reader.save(context)
 
-    def _tokenize(self, batch: pa.RecordBatch, first: int, encoder: ExampleEncoder) -> tuple[int, pa.RecordBatch | None]:
+    def _tokenize(
+        self, batch: pa.RecordBatch, first: int, encoder: ExampleEncoder
+    ) -> tuple[int, pa.RecordBatch | None]:
         """Takes rows until it has enough text. Gives their number, and the dataset's rows for those that stay."""
         texts = batch.column(0).to_pylist()
         examples, positions, labels, count = self._read(texts, first)
@@ -151,14 +153,16 @@ class _ShardWork:
 
     def _count(self, columns: Columns, stays: np.ndarray, texts: pa.Array, chats: int) -> None:
         self._lengths.add(columns, stays, has_target=self._tools.plan.kind == "target")
-        self._totals.update(documents=len(texts), tokens=int(columns.lists["input_ids"].lengths[stays].sum()), chats=chats)
+        self._totals.update(
+            documents=len(texts), tokens=int(columns.lists["input_ids"].lengths[stays].sum()), chats=chats
+        )
         if pattern := self._tools.special_pattern:
             self._totals["special_tokens_in_text"] += pc.sum(pc.count_substring_regex(texts, pattern)).as_py() or 0
 
 
 def _schema(plan: ExamplePlan, kept: pa.Schema) -> pa.Schema:
     fields = [pa.field("input_ids", ids_type(plan.layout.dtype))]
-    if plan.kind in ("chat", "completion", "target"):
+    if plan.has_loss:
         fields.append(pa.field("labels", pa.list_(pa.int64() if plan.layout.dtype == "int64" else pa.int32())))
     if plan.has_token_types:
         fields.append(pa.field("token_type_ids", pa.list_(pa.int8())))

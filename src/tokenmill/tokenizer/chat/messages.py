@@ -111,7 +111,9 @@ def _settle_fields(message: Message, name: str, number: int) -> None:
         raise BadExample(f"message {number} has no content")
     elif not isinstance(content, str | None) and message["role"] not in ("tool", "ipython"):
         raise BadExample(f"the content of message {number} is {shown(content)}, not a text or a list of parts")
-    if any(not isinstance(message.get(key, 1), int | float) or message.get(key, 1) not in (0, 1) for key in _LEARN_KEYS):
+    if any(
+        not isinstance(message.get(key, 1), int | float) or message.get(key, 1) not in (0, 1) for key in _LEARN_KEYS
+    ):
         raise BadExample(f"message {number} has a weight other than 0 or 1. A message is either learned or not")
 
 
@@ -124,7 +126,9 @@ def _tool_call(call: Any, number: int) -> dict[str, Any]:
 
 
 def _tools(value: Any) -> Tools:
-    tools = [_parsed(tool, "one of its tools") if isinstance(tool, str) else tool for tool in _listed(value, "its tools")]
+    tools = [
+        _parsed(tool, "one of its tools") if isinstance(tool, str) else tool for tool in _listed(value, "its tools")
+    ]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadExample(f"its tools are {shown(value)}, not a list of JSON schemas")
     return tools or None  # some templates announce tools even for an empty list
@@ -137,7 +141,11 @@ def _alpaca_messages(row: dict[str, Any]) -> list[Message]:
     parts = (row["chat"], row.get("input", row.get("context")))
     question = "\n\n".join(_text(part) for part in parts if part not in (None, ""))
     turns = [*history, (question, _text(row.get("output", row.get("response"))))]
-    return [{"role": role, "content": text} for turn in turns for role, text in zip(("user", "assistant"), turn, strict=True)]
+    return [
+        {"role": role, "content": text}
+        for turn in turns
+        for role, text in zip(("user", "assistant"), turn, strict=True)
+    ]
 
 
 def _text(value: Any) -> str:

@@ -54,7 +54,11 @@ class Outlines:
         roles, texts = [], []
         for message in messages:
             role, content = message["role"], message.get("content")
-            if len(message) != 2 or type(content) is not str or (role == "assistant" and content[:1] in self._prompt_starts):
+            if (
+                len(message) != 2
+                or type(content) is not str
+                or (role == "assistant" and content[:1] in self._prompt_starts)
+            ):
                 return None
             roles.append(role)
             texts.append(content)
@@ -80,7 +84,9 @@ class Outlines:
                     parts[index] = parts[index].replace(core, _blank(numbers.setdefault(core, len(numbers))), 1)
             return "".join(parts)
 
-        shape = [{key: blanked(value) if key in _TEXT_KEYS else value for key, value in each.items()} for each in messages]
+        shape = [
+            {key: blanked(value) if key in _TEXT_KEYS else value for key, value in each.items()} for each in messages
+        ]
         rest = self._prompt_starts - {"", " ", "\n", "<"}
         if rest and any(core[0] in rest for core in numbers):
             return None

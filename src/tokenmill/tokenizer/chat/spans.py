@@ -118,7 +118,9 @@ class SpanFinder:
 class _Search:
     """The search in one chat."""
 
-    def __init__(self, finder: SpanFinder, marker: Marker, messages: list[Message], tools: Tools, whole: Marked) -> None:
+    def __init__(
+        self, finder: SpanFinder, marker: Marker, messages: list[Message], tools: Tools, whole: Marked
+    ) -> None:
         self._finder, self._marker, self._messages, self._tools, self._whole = finder, marker, messages, tools, whole
         self._turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         self._marks: dict[int, list[Mark]] = {}
@@ -151,12 +153,18 @@ class _Search:
         is_last = turn + len(results) == len(self._messages) - 1
         return [
             Span(turn, self._start(before)[1], self._end([*before, calls], own[-2], False)),
-            Span(turn, self._start([*before, calls, *results])[1], self._end([*before, message, *results], own[-1], is_last)),
+            Span(
+                turn,
+                self._start([*before, calls, *results])[1],
+                self._end([*before, message, *results], own[-1], is_last),
+            ),
         ]
 
     def _context(self, turn: int) -> list[Message]:
         """The messages before the turn, less the middle of a long chat, or the work would grow with its square."""
-        earlier = [number for number in self._turns if number < turn and self._messages[number - 1]["role"] != "assistant"]
+        earlier = [
+            number for number in self._turns if number < turn and self._messages[number - 1]["role"] != "assistant"
+        ]
         if len(earlier) < 2 or turn - 1 not in self._marks:
             return self._messages[:turn]
         return self._messages[: earlier[0]] + self._messages[earlier[-1] : turn]

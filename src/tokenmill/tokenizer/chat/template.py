@@ -21,15 +21,6 @@ from tokenmill.tokenizer.settings import complete_settings
 
 Spans = list[tuple[int, int]]  # in characters, in order
 
-# What becomes of a chat without being asked for. Each is counted, and told to the user with this sentence.
-NOTICES = {
-    "tools_left_out": "have tools, but the chat template does not write them",
-    "tool_calls_left_out": "have tool calls, but the chat template does not write them",
-    "reasoning_left_out": "have reasoning, but the chat template does not write it",
-    "arguments_rewritten": "have a tool call whose arguments were turned into the form that the chat template reads "
-    "(an object, or JSON text)",
-}
-
 
 @dataclass(frozen=True)
 class TemplateSource:
@@ -52,7 +43,9 @@ def template_source(base: Base, file: str | None) -> TemplateSource:
     name = f"The chat template {file}" if file else f"The chat template of {base.name}"
     sources = {"default": found} if isinstance(found, str) else found
     if "default" not in sources:
-        raise TokenmillError(f"{name} comes as {', '.join(sources)}, with no default. Pass one as --chat-template FILE.")
+        raise TokenmillError(
+            f"{name} comes as {', '.join(sources)}, with no default. Pass one as --chat-template FILE."
+        )
     tokens = {role: token for role, token in base.config.items() if role.endswith("_token")}
     used = {use: sources[use] for use in ("default", "tool_use") if use in sources}
     added = [token for token in base.added_tokens if any(token in text for text in (*used.values(), *tokens.values()))]
@@ -90,7 +83,7 @@ class ChatTemplate:
         return self._plain.trial_text
 
     def __call__(self, chat: Chat, notices: Counter[str]) -> tuple[str, Spans]:
-        """Raises BadExample."""
+        """Raises BadExample. `notices` counts what the template leaves out, and what was rewritten for it."""
         messages, tools, first_learned = chat
         variant = self._with_tools if tools else self._plain
         turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
@@ -103,7 +96,11 @@ class ChatTemplate:
         chosen = turns[-1:] if self._loss == "last" else turns
         learned = {turn for turn in chosen if turn >= first_learned and is_learned(messages[turn])}
         if self._loss != "all":
-            return text, [(start, end) for turn, start, end in variant.spans(chat._replace(messages=messages), text) if turn in learned]
+            return text, [
+                (start, end)
+                for turn, start, end in variant.spans(chat._replace(messages=messages), text)
+                if turn in learned
+            ]
         if all(is_learned(messages[turn]) for turn in turns):
             return text, [(0, len(text))]
         spans = variant.spans(chat._replace(messages=messages), text)
