@@ -5,7 +5,7 @@ import pytest
 
 from tests.selection.selecting import jsonl, parquet, select, write
 from tokenmill import TokenmillError
-from tokenmill.cleaning import masks
+from tokenmill.cleaning import hashes
 from tokenmill.selection.select import shard_outputs
 
 DISTINCT = [f"document {number}" for number in range(1000)]
@@ -28,7 +28,7 @@ def views(selected):
 
 @pytest.mark.parametrize("bytes_per_document", [128, 10**8], ids=["one pass", "many passes"])
 def test_the_first_copy_stays(paths, monkeypatch, bytes_per_document):
-    monkeypatch.setattr(masks, "_SORT_BYTES_PER_DOCUMENT", bytes_per_document)
+    monkeypatch.setattr(hashes, "_SORT_BYTES_PER_DOCUMENT", bytes_per_document)
     selected = select(*paths, deduplicate=True, keep="id", shard_size="8kB")
     assert selected.table().to_pydict() == {"text": DISTINCT, "id": [*range(1, 601), *[-1] * 400]}
     assert selected.facts["rows"] == {"read": 1122, "kept": 1000, "dropped": {"null": 1, "empty": 1, "duplicate": 120}}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 HASHES = 112
 SHINGLE_WORDS = 5
 LEAST_THRESHOLD = 0.3
+SIGNATURES_NAME, SIGNED_NAME = "signatures.bin", "signed.bin"
 _DEFAULT_WIDTH = 8
 _AGREEMENT = 0.62
 

@@ -17,6 +17,8 @@ from tokenmill.errors import TokenmillError
 ENGLISH_STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
 SHORT_LINE_LENGTH = "short_line_length"
 _SHORT_LINE_CHARACTERS = 30
+_WORDS, _STOP_WORDS = "words", "different stop words"
+_BINS = 40
 
 Thresholds = Mapping[str, float | None]  # None turns a rule off
 
@@ -100,8 +102,8 @@ _GOPHER_REPETITION = (
     ),
 )
 _GOPHER_QUALITY = (
-    Rule("gopher_short_doc", "min_doc_words", 50, "words", _count(Signal.REAL_WORDS), is_minimum=True, most=math.inf),
-    Rule("gopher_long_doc", "max_doc_words", 100_000, "words", _count(Signal.REAL_WORDS), most=math.inf),
+    Rule("gopher_short_doc", "min_doc_words", 50, _WORDS, _count(Signal.REAL_WORDS), is_minimum=True, most=math.inf),
+    Rule("gopher_long_doc", "max_doc_words", 100_000, _WORDS, _count(Signal.REAL_WORDS), most=math.inf),
     Rule("gopher_below_avg_threshold", "min_avg_word_length", 3, "mean word length", _mean_word_length,
          is_minimum=True, most=math.inf),
     Rule("gopher_above_avg_threshold", "max_avg_word_length", 10, "mean word length", _mean_word_length,
@@ -116,7 +118,7 @@ _GOPHER_QUALITY = (
          _ratio(Signal.ELLIPSIS_LINES, Signal.LINES)),
     Rule("gopher_below_alpha_threshold", "max_non_alpha_words_ratio", 0.8, "share of words with a letter",
          _ratio(Signal.WORDS_WITH_LETTER, Signal.WORDS), is_minimum=True),
-    Rule("gopher_enough_stop_words", "min_stop_words", 2, "different stop words", _count(Signal.STOP_WORDS),
+    Rule("gopher_enough_stop_words", "min_stop_words", 2, _STOP_WORDS, _count(Signal.STOP_WORDS),
          is_minimum=True, most=math.inf),
 )
 _FINEWEB_QUALITY = (
@@ -186,3 +188,21 @@ def first_broken_rules(signals: Signals, thresholds: Thresholds) -> np.ndarray:
     for rule, limit in reversed(active_rules(thresholds)):
         broken[rule.drops(rule.measure(signals, thresholds), limit)] = RULES.index(rule)
     return broken
+
+
+def histogram_edges(thresholds: Thresholds) -> dict[str, np.ndarray]:
+    """The bins of each signal that a rule looks at. They show its thresholds, and the last takes all that is above."""
+    highest: dict[str, float] = {}
+    for rule, limit in active_rules(thresholds):
+        highest[rule.meaning] = max(highest.get(rule.meaning, 0), limit, rule.default)
+    shares = {rule.meaning for rule in RULES if rule.most == 1}
+    edges = {}
+    for meaning, limit in highest.items():
+        if meaning == _WORDS:
+            edges[meaning] = np.geomspace(1, 10 ** math.ceil(math.log10(2 * limit)), _BINS + 1)
+        elif meaning == _STOP_WORDS:
+            edges[meaning] = np.linspace(0, top := max(2 * math.ceil(limit), 10), min(top, _BINS) + 1)
+        else:
+            top = 1 if meaning in shares and limit >= 0.25 else 4 * limit if limit < 1 else 2 * limit
+            edges[meaning] = np.linspace(0, top, _BINS + 1)
+    return edges

@@ -1,0 +1,201 @@
+"""The one step that sees the whole corpus: it decides which copies go, and writes each shard's mask.
+
+Documents are numbered through all shards, and only those that no other rule has dropped take part. So a document is
+never lost as the copy of one that is gone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from tokenmill.cleaning.bands import Bands
+from tokenmill.cleaning.hashes import draw, link_exact_copies
+from tokenmill.cleaning.verdicts import (
+    DUPLICATE,
+    NEAR_DUPLICATE,
+    SAMPLED,
+    UNSAMPLED,
+    VALIDATION,
+    count_reasons,
+    stays,
+)
+from tokenmill.workspace.steps import StepContext
+
+VIEWS = {"train": (UNSAMPLED, SAMPLED), "validation": (VALIDATION,), "sample": (SAMPLED,)}
+VERDICTS_NAME = "verdicts.bin"
+_BYTES_PER_DOCUMENT = 13
+_LARGEST_CLUSTERS = 10
+
+
+class Choices(NamedTuple):
+    """What the settings of its source ask of a shard."""
+
+    deduplicate: bool
+    validation: float
+    sample: float
+    seed: int
+    bands: Bands | None = None  # of its near copies
+    held_out: bool = False  # its files were given as another split than train
+
+
+@dataclass(frozen=True)
+class ShardFacts:
+    """The folders of the steps that have looked at a shard."""
+
+    choices: Choices
+    sizes: Path
+    hashes: Path | None
+    signatures: Path | None
+    judged: Path | None  # by the rules that need no other document
+
+
+def compares_texts(choices: Sequence[Choices]) -> bool:
+    """Whether exact copies must be found: to drop them all, or to keep those of held-out documents out of train."""
+    draws = {(choice.validation, choice.seed) if choice.validation else None for choice in choices}
+    is_given = any(choice.held_out for choice in choices)
+    may_leak = len(draws) > 1 or (is_given and any(choice.validation or choice.bands for choice in choices))
+    return may_leak or any(choice.deduplicate for choice in choices)
+
+
+def write_masks(shards: Sequence[ShardFacts], memory: int, context: StepContext) -> dict[str, Any]:
+    corpus = _Corpus(shards, memory, context)
+    choices = [shard.choices for shard in shards]
+    deduplicates = any(choice.deduplicate for choice in choices)
+    if deduplicates:
+        corpus.drop_exact_copies()
+    for bands in sorted({choice.bands for choice in choices if choice.bands}):  # the strictest first
+        corpus.drop_near_copies(bands)
+    if not deduplicates and compares_texts(choices):
+        corpus.drop_exact_copies()
+    described = [corpus.write(position) for position in range(len(shards))]
+    return {"shards": described, "clusters": corpus.largest_clusters()}
+
+
+class _Corpus:
+    def __init__(self, shards: Sequence[ShardFacts], memory: int, context: StepContext) -> None:
+        self._shards, self._context = shards, context
+        self._starts = [0, *accumulate(len(np.load(shard.sizes / "sizes.npy", mmap_mode="r")) for shard in shards)]
+        self._spans = [slice(*bounds) for bounds in pairwise(self._starts)]
+        self._size = self._starts[-1]  # as the number of a document, it stands for none
+        self._in_memory, self._spare_memory = self._size * _BYTES_PER_DOCUMENT < memory // 2, memory // 2
+        self._verdicts = self._array(np.uint8)
+        number = np.int32 if self._size < 2**31 else np.int64
+        self._firsts, self._keepers, self._originals = (self._array(number) for _ in range(3))
+        for shard, span in zip(shards, self._spans, strict=True):
+            _set_first_verdicts(shard, self._verdicts[span])
+
+    def _array(self, dtype: Any) -> np.ndarray:
+        """A value for each document. If memory is short, it lies in a file, which is gone when the array is."""
+        if self._in_memory:
+            return np.empty(self._size, dtype)
+        with TemporaryFile(dir=self._context.folder) as file:
+            return np.asarray(np.memmap(file, dtype, "w+", shape=self._size))
+
+    def drop_exact_copies(self) -> None:
+        hashed = [(shard.hashes, span) for shard, span in zip(self._shards, self._spans, strict=True) if shard.hashes]
+        link_exact_copies(hashed, self._verdicts, self._unlinked(), self._spare_memory, self._context)
+        self._drop_copies([shard.choices.deduplicate for shard in self._shards], DUPLICATE)
+
+    def drop_near_copies(self, bands: Bands) -> None:
+        from tokenmill.cleaning.clusters import link_near_copies
+
+        pairs = zip(self._shards, self._spans, strict=True)
+        signed = [(shard.signatures, span) for shard, span in pairs if shard.signatures]
+        link_near_copies(signed, bands, self._verdicts, self._unlinked(), self._spare_memory, self._context)
+        self._drop_copies([shard.choices.bands == bands for shard in self._shards], NEAR_DUPLICATE)
+
+    def _unlinked(self) -> np.ndarray:
+        for span in self._spans:
+            self._firsts[span] = np.arange(span.start, span.stop)
+        return self._firsts
+
+    def _drop_copies(self, asks: Sequence[bool], reason: int) -> None:
+        """A cluster keeps its first document, or the first that was given as held out.
+
+        The others go if their source asks for that. Those in train also go if a held-out one is left in the cluster.
+        """
+        self._keepers.fill(self._size)
+        self._keep_held_out([shard.choices.held_out for shard in self._shards])
+        for span, does_ask in zip(self._spans, asks, strict=True):
+            if does_ask:
+                firsts = self._firsts[span]
+                keepers = np.where(self._keepers[firsts] < self._size, self._keepers[firsts], firsts)
+                is_other = keepers != np.arange(span.start, span.stop)
+                self._drop(span, stays(self._verdicts[span]) & is_other, reason, keepers)
+        if all(asks):
+            return
+        self._keep_held_out([bool(shard.choices.validation) for shard in self._shards])
+        for span in self._spans:
+            keepers, verdicts = self._keepers[self._firsts[span]], self._verdicts[span]
+            self._drop(span, stays(verdicts) & (verdicts != VALIDATION) & (keepers < self._size), reason, keepers)
+
+    def _keep_held_out(self, chosen: Sequence[bool]) -> None:
+        """Note for each cluster its first held-out document in the chosen shards."""
+        for span, is_chosen in zip(self._spans, chosen, strict=True):
+            if is_chosen:
+                documents = span.start + np.flatnonzero(self._verdicts[span] == VALIDATION)
+                np.minimum.at(self._keepers, self._firsts[documents], documents.astype(self._keepers.dtype))
+
+    def _drop(self, span: slice, goes: np.ndarray, reason: int, originals: np.ndarray) -> None:
+        self._verdicts[span][goes], self._originals[span][goes] = reason, originals[goes]
+
+    def _copies(self, span: slice) -> tuple[np.ndarray, np.ndarray]:
+        """A shard's dropped copies, and their originals. An original that went later hands on to its own."""
+        copies = np.flatnonzero((self._verdicts[span] == DUPLICATE) | (self._verdicts[span] == NEAR_DUPLICATE))
+        originals = self._originals[span][copies]
+        while (is_gone := ~stays(self._verdicts[originals])).any():
+            originals[is_gone] = self._originals[originals[is_gone]]
+        return copies, originals
+
+    def _places(self, documents: np.ndarray) -> np.ndarray:
+        """Two rows: each document's shard, and its number in that."""
+        starts = np.array(self._starts)
+        shards = starts.searchsorted(documents, "right") - 1
+        return np.stack((shards, documents - starts[shards]))
+
+    def write(self, position: int) -> dict[str, Any]:
+        verdicts, folder = self._verdicts[self._spans[position]], self._context.folder
+        verdicts.tofile(folder / f"{position}.mask")
+        copies, originals = self._copies(self._spans[position])
+        if len(copies):
+            np.save(folder / f"{position}.originals.npy", np.column_stack((copies, *self._places(originals))))
+        sizes = np.load(self._shards[position].sizes / "sizes.npy")
+        views = {name: _describe(np.isin(verdicts, roles), sizes) for name, roles in VIEWS.items()}
+        return views | {"dropped": count_reasons(verdicts)}
+
+    def largest_clusters(self) -> list[dict[str, int]]:
+        """The documents that stand for the most dropped copies."""
+        counts = self._keepers
+        counts.fill(0)
+        for span in self._spans:
+            np.add.at(counts, self._copies(span)[1], counts.dtype.type(1))
+        largest = np.empty(0, np.int64)
+        for span in self._spans:
+            largest = np.concatenate((largest, span.start + np.flatnonzero(counts[span])))
+            largest = largest[np.argsort(-counts[largest], kind="stable")[:_LARGEST_CLUSTERS]]
+        places = zip(*self._places(largest).tolist(), counts[largest].tolist(), strict=True)
+        return [{"shard": shard, "document": document, "copies": copies} for shard, document, copies in places]
+
+
+def _set_first_verdicts(shard: ShardFacts, verdicts: np.ndarray) -> None:
+    """Those that follow from one shard alone."""
+    choices = shard.choices
+    verdicts.fill(VALIDATION if choices.held_out else SAMPLED)
+    if shard.hashes and choices.sample < 1:
+        verdicts[draw(shard.hashes, "sample", choices.seed) >= choices.sample] = UNSAMPLED
+    if shard.hashes and choices.validation:
+        verdicts[draw(shard.hashes, "validation", choices.seed) < choices.validation] = VALIDATION
+    if shard.judged:
+        judged = np.fromfile(shard.judged / VERDICTS_NAME, np.uint8)
+        np.copyto(verdicts, judged, where=~stays(judged))
+
+
+def _describe(chosen: np.ndarray, sizes: np.ndarray) -> dict[str, Any]:
+    mask = None if chosen.all() else xxhash.xxh3_128_hexdigest(chosen.tobytes())
+    return {"rows": int(np.count_nonzero(chosen)), "bytes": int(sizes[chosen].sum()), "mask": mask}
