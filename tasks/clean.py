@@ -14,6 +14,7 @@ from tokenmill.cleaning.measuring import (
     Texts,
     index_step,
     language_step,
+    load_kernels,
     overlap_step,
     quality_step,
     signature_step,
@@ -71,6 +72,11 @@ def perform(run: Run, plan: Plan, earlier: Results) -> CleanResult:
         "clusters": masked.clusters,
     }
     return CleanResult(figures, corpus=masked.corpus, rows=masked.rows)
+
+
+def warm_up(sources: Sequence[Source]) -> None:
+    compares_words = any(source.near_duplicates or source.decontaminate for source in sources)
+    load_kernels(any(source.quality for source in sources), compares_words)
 
 
 def _measure(

@@ -156,3 +156,12 @@ def _index(benchmarks: Sequence[Sequence[Shard]], memory: int, context: StepCont
         for shards in benchmarks
     ]
     return {"benchmarks": write_index(items, RUN_WORDS, memory, context.folder)}
+
+
+def load_kernels(quality: bool, words: bool) -> None:
+    """Those that take more than a moment to compile."""
+    texts = pa.Array.from_buffers(pa.string(), 1, [None, pa.py_buffer(np.array([0, 1], np.int32)), pa.py_buffer(b"a")])
+    if quality:
+        _quality([])(texts, 0)
+    if words:
+        _signatures()(texts, 0)

@@ -1,0 +1,132 @@
+"""What the clean stage dropped: a funnel, each signal's histogram, the languages, the benchmarks and the clusters."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from markupsafe import Markup
+
+from tokenmill.report.advice import Advice
+from tokenmill.report.charts import BLUE, GREY, RED, tag
+from tokenmill.report.summary import Report, stage_facts, stage_named
+from tokenmill.wording import counted, format_seconds, format_share
+
+_WIDTH, _HEIGHT, _MARGIN, _TOP, _BOTTOM = 300, 112, 14, 16, 92
+_LISTED = 5
+_LEAST_COSTLY_SECONDS = 10
+
+
+class FunnelRow(NamedTuple):
+    name: str
+    dropped: int
+    left: int
+
+
+def notes(report: Report) -> Iterator[tuple[str, str]]:
+    facts = stage_facts(report, "clean")
+    found: dict[str, int] = {}
+    for source in facts.get("sources", ()):
+        for code, count in source.get("language", {}).get("found", {}).items():
+            found[code] = found.get(code, 0) + count
+    if found:
+        commonest = sorted(found.items(), key=lambda item: -item[1])[:_LISTED]
+        yield "Languages", ", ".join(f"{code} {format_share(n / sum(found.values()))}" for code, n in commonest)
+    if benchmarks := facts.get("benchmarks"):
+        hit = sorted(((name, of["hits"]) for name, of in benchmarks.items() if of["hits"]), key=lambda item: -item[1])
+        listed = [f"{name} in {counted(hits, 'document')}" for name, hits in hit[:_LISTED]]
+        listed += [f"{len(hit) - _LISTED:,} more"] if len(hit) > _LISTED else []
+        yield (
+            "Benchmarks",
+            f"found {', '.join(listed)}"
+            if hit
+            else f"no document overlaps the {counted(len(benchmarks), 'benchmark')}",
+        )
+
+
+def advice(report: Report) -> Iterator[Advice]:
+    stage = stage_named(report, "clean")
+    if not stage:
+        return
+    for source in stage["facts"].get("sources", ()):
+        yield from _one_rule_dominates(source)
+    identifying = [task for task in stage["task_list"] if task["label"].startswith("identify ")]
+    seconds = sum(task["wall_seconds"] for task in identifying)
+    if (
+        seconds >= _LEAST_COSTLY_SECONDS
+        and stage["name"] == report["slowest_stage"]
+        and 2 * seconds >= sum(task["wall_seconds"] for task in stage["task_list"])
+    ):
+        yield Advice(
+            "slow_language",
+            "clean",
+            "Finding the languages took most of the time",
+            f"The clean stage took {format_seconds(stage['wall_seconds'])}, most of it for the language model.",
+            "If the source has a column with the language, use --where on that instead of --language. "
+            "Otherwise keep the --workspace: the languages are stored, and another choice of them reads no text.",
+        )
+
+
+def _one_rule_dominates(source: dict[str, Any]) -> Iterator[Advice]:
+    """Rules that drop most of a source have a warning. This is for one rule that does nearly all of the dropping."""
+    quality = source.get("quality")
+    if not quality or quality["dropped"] < 100 or not 0.25 <= quality["dropped"] / quality["judged"] <= 0.5:
+        return
+    worst = max((rule for signal in quality["signals"] for rule in signal["rules"]), key=lambda rule: rule["failing"])
+    if worst["failing"] >= 0.8 * quality["dropped"]:
+        yield Advice(
+            "one_rule_dominates",
+            "clean",
+            f"One quality rule drops much of {source['name']}",
+            f"{format_share(worst['failing'] / quality['judged'])} of its documents fail "
+            f"{worst['threshold']}={worst['limit']:g}, and the other rules add little.",
+            f"Look at them with tokenmill show OUT --dropped {worst['reason']}. If they are good text, change "
+            f"{worst['threshold']} in --quality-thresholds: the signals are stored, so no text is measured again.",
+        )
+
+
+def funnel(report: Report) -> list[FunnelRow]:
+    """The reasons in the order in which they apply: selection's, then cleaning's, then those of tokenizing."""
+    rows, order = stage_facts(report, "select")["rows"], stage_facts(report, "clean")["reasons"]
+    reasons = list(rows["dropped"])
+    first = next((at for at, reason in enumerate(reasons) if reason in order), len(reasons))
+    later = [reason for reason in reasons[first:] if reason not in order]
+    funnel = [FunnelRow("rows read", 0, rows["read"])]
+    for reason in (*reasons[:first], *(reason for reason in order if reason in reasons), *later):
+        funnel.append(FunnelRow(reason, rows["dropped"][reason], funnel[-1].left - rows["dropped"][reason]))
+    return [*funnel, FunnelRow("rows kept", 0, rows["kept"])]
+
+
+def clusters(report: Report) -> list[dict[str, Any]]:
+    return list(report.get("provenance", {}).get("clusters") or stage_facts(report, "clean")["clusters"])
+
+
+def histogram(signal: dict[str, Any]) -> Markup:
+    """Bars beyond a threshold are red. Heights go by the square root, so that the rare values near one show."""
+    edges, counts, rules = signal["edges"], signal["counts"], signal["rules"]
+    scale = math.log if edges[0] else float  # the bins of a count of words start at 1, and grow
+    span = (_WIDTH - 2 * _MARGIN) / (scale(edges[-1]) - scale(edges[0]))
+
+    def x(value: float) -> float:
+        return _MARGIN + (scale(max(value, edges[0])) - scale(edges[0])) * span
+
+    marks = [tag("line", x1=_MARGIN, x2=_WIDTH - _MARGIN, y1=_BOTTOM, y2=_BOTTOM, stroke=GREY, opacity=0.4)]
+    for low, high, count in zip(edges, edges[1:], counts, strict=False):
+        if count:
+            middle, height = (low + high) / 2, max((_BOTTOM - _TOP) * math.sqrt(count / max(counts)), 1)
+            fails = any(middle < rule["limit"] if rule["is_minimum"] else middle > rule["limit"] for rule in rules)
+            values = f"{_number(low)} and above" if high == edges[-1] else f"{_number(low)} to {_number(high)}"
+            title = tag("title", f"{values}: {counted(count, 'document')}")
+            box = {"x": x(low), "y": _BOTTOM - height, "width": x(high) - x(low) - 1, "height": height}
+            marks.append(tag("rect", title, fill=RED if fails else BLUE, **box))
+    for rule in rules:
+        at = x(rule["limit"])
+        marks.append(tag("line", x1=at, x2=at, y1=_TOP - 2, y2=_BOTTOM, stroke=RED, stroke_dasharray="3 2"))
+        marks.append(tag("text", _number(rule["limit"]), x=at, y=_TOP - 5, text_anchor="middle", fill=RED))
+    for edge, anchor in ((edges[0], "start"), (edges[len(edges) // 2], "middle"), (edges[-1], "end")):
+        marks.append(tag("text", _number(edge), x=x(edge), y=_HEIGHT - 5, text_anchor=anchor, fill=GREY))
+    description = f"How many documents have each value of: {signal['name']}"
+    return tag("svg", marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=description, font_size=11)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
