@@ -103,4 +103,9 @@ def _base(work: set[str], job: Job, like: Any, tokenizer: Any) -> Base | None:
         return base
     from tokenmill.training.preparing import prepare_base
 
-    return prepare_base(base, job, pruning=work == {"prune"})
+    base = prepare_base(base, job, pruning=work == {"prune"})
+    if job.superwords:
+        from tokenmill.training.superwords.phases import check_superwords
+
+        check_superwords(base, min(job.vocab_size), job.superwords)
+    return base

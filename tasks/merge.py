@@ -19,6 +19,7 @@ from tokenmill.workspace.steps import Step
 @dataclass(frozen=True)
 class MergeResult(StageResult):
     record: Record
+    weights: list[float]  # of each source; empty if all count the same
 
     @property
     def table(self) -> Path:
@@ -43,4 +44,4 @@ def perform(run: Run, plan: Plan, earlier: Results) -> MergeResult:
     key = make_key(sorted((record.key, weight) for record, weight in used), unit, most_bytes)
     size = sum(file.size for record, _ in used for file in record.files.values())
     [record] = run.execute([Step(f"counts of {counted(len(shards), 'shard')}", key, merge, size)])
-    return MergeResult(record)
+    return MergeResult(record, by_source)

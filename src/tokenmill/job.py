@@ -266,6 +266,8 @@ class TrainSettings(Settings):
     """One weight per source, like 1,3. It multiplies that source's word counts."""
     max_table_size: Bytes = 96 * MB
     """The most text in the word table; a larger table is reduced, with a warning."""
+    superwords: float = Field(0, ge=0, lt=1)
+    """The share of the vocabulary that may span several words (SuperBPE), like 0.2."""
     new_tokens: VocabSize | None = None
     """Extend the tokenizer by this many tokens."""
 
@@ -401,7 +403,7 @@ def unused_settings(flow: str) -> set[str]:
         "run": set(),
         "select": training | tokenizing | {"sample", "shares"},
         "train": tokenizing | {"new_tokens"},
-        "extend": (tokenizing - {"tokenizer"}) | {"like", "vocab_size", "limit_alphabet"},
+        "extend": (tokenizing - {"tokenizer"}) | {"like", "vocab_size", "limit_alphabet", "superwords"},
         "prune": (training | tokenizing) - {"tokenizer", "vocab_size", "weights", "max_table_size"},
         "tokenize": training | {"sample"},
     }[flow]

@@ -70,6 +70,7 @@ class _LearnOptions(SelectOptions, total=False):
 
 class _NewVocabularyOptions(_LearnOptions, total=False):
     limit_alphabet: int
+    superwords: float
 
 
 class ExtendOptions(_LearnOptions, total=False):

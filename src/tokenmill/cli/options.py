@@ -33,7 +33,7 @@ _METAVARS = {
     "BASE": ("like", "tokenizer"),
     "DIR": ("out", "workspace"),
     "SIZE": ("memory", "shard_size", "max_table_size"),
-    "SHARE": ("validation", "sample"),
+    "SHARE": ("validation", "sample", "superwords"),
     "NAME": ("encoding", "column", "hub_config", "hub_split", "hub_revision"),
     "COLUMN": ("chat", "tools", "prompt", "completion", "pair", "target", "label"),
     "NAMES": ("keep", "language", "stop_words"),

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -12,6 +13,7 @@ import pyarrow as pa
 from tokenmill.dataset.layout import ids_type
 from tokenmill.encoding.encoder import Encoded, FastEncoder, SlowEncoder, Tables, splitting_for_ids
 from tokenmill.encoding.markers import Layout, plan_layout
+from tokenmill.encoding.superwords import SuperwordEncoder, SuperwordTables, has_superwords
 from tokenmill.job import make_job
 from tokenmill.kernels.strings import Strings, arrow_numbers, offsets_of_lengths, strings_of_texts
 from tokenmill.selection.reading import ShardReader
@@ -27,6 +29,7 @@ TOKENS_NAME = "tokens.arrow"
 _CHECKED_SHARE = 0.0003  # even this shows in the time, since `tokenizers` is so much slower
 _LEAST_CHECKED_BYTES = 256
 
+CachingEncoder = FastEncoder | SuperwordEncoder
 Encode = Callable[[Strings, int], Encoded]
 
 
@@ -36,16 +39,21 @@ class ShardEncoder:
     def __init__(self, base: Base, layout: Layout) -> None:
         self.layout, self.splitting = layout, splitting_for_ids(base, layout)
         self.slow = SlowEncoder(base, layout)
-        self._tables = Tables(base, layout, self.splitting) if self.splitting.family else None
-        self._idle: SimpleQueue[FastEncoder] = SimpleQueue()
+        self._facts, self._idle = self.splitting.facts, SimpleQueue[CachingEncoder]()
+        self._new_encoder: Callable[[], CachingEncoder | None] = lambda: None
+        if self.splitting.family:
+            self._new_encoder = partial(FastEncoder, Tables(base, layout, self.splitting))
+        elif has_superwords(base, layout):
+            self._facts = SuperwordTables.facts
+            self._new_encoder = partial(SuperwordEncoder, SuperwordTables(base, layout))
 
-    def fast(self) -> FastEncoder | None:
+    def fast(self) -> CachingEncoder | None:
         with suppress(Empty):
             return self._idle.get_nowait()
-        return FastEncoder(self._tables) if self._tables else None
+        return self._new_encoder()
 
     def __call__(self, shard: Shard, memory: int, context: StepContext) -> dict[str, Any]:
-        facts = self.splitting.facts | {"redone": False, "cache_resets": 0}
+        facts = self._facts | {"redone": False, "cache_resets": 0}
         if fast := self.fast():
             fast.cache_resets = 0
             written, sample = self._write(shard, fast, memory, context)

@@ -61,7 +61,7 @@ def encode_words(model: Bpe, words: Strings, ids: np.ndarray, lengths: np.ndarra
         else:
             count = _spell(model, words.data, start, end, ids[used:])
             if count >= _LONG - 1:
-                count = _merge_by_queue(model, ids[used:], count, scratch)
+                count = merge_by_queue(model, ids[used:], count, scratch)
             elif count > _SHORT:
                 count = _merge_by_search(model, ids[used:], count, pending, _LONG)
             elif count > 1:
@@ -127,7 +127,7 @@ def _merge_by_search(model: Bpe, symbols: np.ndarray, count: int, pending: np.nd
 
 
 @borrowing
-def _merge_by_queue(model: Bpe, symbols: np.ndarray, count: int, scratch: np.ndarray) -> int:
+def merge_by_queue(model: Bpe, symbols: np.ndarray, count: int, scratch: np.ndarray) -> int:
     """The symbols are a linked list. A queue entry is rank << 32 | place, and is stale unless `pending` agrees."""
     before, after, pending = scratch[:count], scratch[count : 2 * count], scratch[2 * count : 3 * count]
     queue, waiting = scratch[3 * count :], 0

@@ -1,5 +1,6 @@
 """How the merge loop divides its memory. More of it saves recounts, and changes nothing else."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -32,14 +33,19 @@ def plan_memory(
     table: WordTable, runs: Runs, byte_level: bool, vocab_size: int, new_tokens: int, given_merges: int, memory: int
 ) -> MemoryPlan:
     cells = table_length(table, byte_level) + len(table.counts) + 1
+    beside = sum(array.nbytes for array in runs) + runs.weights.nbytes
+    if given_merges:
+        beside += given_merges * _BYTES_PER_GIVEN_MERGE + 32 * int(np.diff(table.offsets).max())
+    return plan_for_cells(cells, vocab_size, new_tokens, lambda needed: spare_memory(table, needed + beside, memory))
+
+
+def plan_for_cells(cells: int, vocab_size: int, new_tokens: int, spare_beside: Callable[[int], int]) -> MemoryPlan:
+    """`spare_beside` tells how much memory is left beside so many bytes, and refuses if they do not fit."""
     least_positions, ample_positions = cells // 3 + _BLOCK, 2 * cells + _BLOCK
     keep = min(max(3 * new_tokens // 2, cells // 512), _MOST_PAIRS)
     pair_bytes = pair_capacity(keep, vocab_size) * _BYTES_PER_PAIR
     needed = 4 * (cells + least_positions) + cells // 4 + pair_bytes + vocab_size * _BYTES_PER_TOKEN
-    needed += sum(array.nbytes for array in runs) + runs.weights.nbytes + _COUNTING_BYTES
-    if given_merges:
-        needed += given_merges * _BYTES_PER_GIVEN_MERGE + 32 * int(np.diff(table.offsets).max())
-    spare = spare_memory(table, needed, memory)
+    spare = spare_beside(needed + _COUNTING_BYTES)
     most = keep
     while most < _MOST_PAIRS and pair_capacity(2 * most, vocab_size) * _BYTES_PER_PAIR - pair_bytes <= spare // 3:
         most *= 2
