@@ -1,4 +1,4 @@
-"""Learn a vocabulary from the word table."""
+"""Learn a vocabulary from the word table, or extend or prune one."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -12,11 +12,10 @@ from tokenmill.job import Job
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.merge import MergeResult
 from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.saving import tokenizer_files
+from tokenmill.tokenizer.saving import ID_MAP_NAME, NEW_TOKENS_NAME, tokenizer_files
 from tokenmill.training.families import Limits, TrainingResources
 from tokenmill.training.trainer import (
     EXTENDED_NAME,
-    NEW_TOKENS_NAME,
     TRAINING_VERSION,
     extend_base,
     train_sizes,
@@ -37,12 +36,15 @@ class TrainResult(StageResult):
     records: list[Record]
 
     def facts(self) -> dict[str, Any]:
-        sizes = [size for record in self.records for size in record.facts["vocab_sizes"]]
+        sizes = [size for record in self.records for size in record.facts.get("vocab_sizes", [])]
         model = self.base.spec["model"]["type"]
-        return self.records[-1].facts | {"base": self.base.name, "model": model, "vocab_sizes": sizes}
+        facts = {name: value for record in self.records for name, value in record.facts.items()}
+        return facts | {"base": self.base.name, "model": model, "vocab_sizes": sizes}
 
 
 def perform(run: Run, plan: Plan, earlier: Results) -> TrainResult:
+    if plan.flow == "prune":
+        return _prune(run, plan, earlier)
     learn = _extend if plan.job.new_tokens else _train
     return learn(run, plan.job, plan.tokenizer, earlier.of(MergeResult))
 
@@ -72,6 +74,30 @@ def _extend(run: Run, job: Job, base: Base, words: MergeResult) -> TrainResult:
     extended = _read(f"{base.name}, extended", record.path(EXTENDED_NAME), base)
     files = _files([extended]) | {f"tokenizer/{NEW_TOKENS_NAME}": record.path(NEW_TOKENS_NAME).read_bytes()}
     return TrainResult([base, extended], base, [record], outputs={"tokenizer": files})
+
+
+def _prune(run: Run, plan: Plan, earlier: Results) -> TrainResult:
+    """The base, cut down to the job's size. Its outputs map the old ids to the new."""
+    from tokenmill.training.pruning.cost import measure_cost
+    from tokenmill.training.pruning.step import PRUNED_NAME, PRUNING_VERSION, prune_base
+
+    job, base, words, corpus = plan.job, plan.tokenizer, earlier.of(MergeResult), earlier.corpus
+    [size] = job.vocab_size
+    key = _key(job, base, words, "prune", PRUNING_VERSION, size)
+    label = f"{base.spec['model']['type']}, pruned to {size:,} tokens"
+    records = run.execute([Step(label, key, partial(prune_base, base, words.table, size), size, "tokens")])
+    pruned = _read(f"{base.name}, pruned", records[0].path(PRUNED_NAME), base)
+    if plan.saves:
+        validation = corpus.splits.get("validation", [])
+        is_weighted = job.weights or any(source.share for source in plan.sources)
+        # A document can be taken out of the word table again only if it was counted once.
+        shards = validation or ([] if is_weighted else corpus.training)
+        work = partial(measure_cost, base, pruned, shards, None if validation else words.table)
+        key = make_key(key, "cost", bool(validation), [shard.key for shard in shards])
+        inputs = tuple(dict.fromkeys(stamp for shard in shards for stamp in shard.inputs))
+        records += run.execute([Step("the cost of pruning", key, work, size, "tokens", inputs=inputs)])
+    files = _files([pruned]) | {f"tokenizer/{ID_MAP_NAME}": records[0].path(ID_MAP_NAME).read_bytes()}
+    return TrainResult([base, pruned], base, records, outputs={"tokenizer": files})
 
 
 def _files(trained: Sequence[Base]) -> dict[str, bytes]:

@@ -23,6 +23,8 @@ _CHOICES = "a Hub model id, a tokenizer's folder or a tokenizer.json"
 # With one of these, transformers may load something other than the folder's tokenizer.json says.
 _OVERRIDING_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json", "additional_chat_templates")
 _OVERRIDING_SETTINGS = ("added_tokens_decoder", "auto_map", "fast_tokenizer_files", "post_processor")
+# Without their files, the classes for T5, mBART, Splinter and others make up one such token beside the special ones.
+_MADE_UP_TOKENS = {"▁", ".", "<eos>", "[START_REF]"}
 
 
 def load_base(like: Any) -> Base:
@@ -59,8 +61,8 @@ def load_trained(like: Any) -> Base:
 
 
 def _has_vocabulary(base: Base) -> bool:
-    """Without their files, some classes of transformers make up one token beside the special ones, such as T5's ▁."""
-    return len(base.token_ids().keys() - {*base.added_tokens, base.unknown_token}) > 1
+    learned = base.token_ids().keys() - {*base.added_tokens, base.unknown_token}
+    return len(learned) > 1 or bool(learned - _MADE_UP_TOKENS)
 
 
 def _load(like: Any, choices: str) -> Base:

@@ -11,6 +11,9 @@ from tokenmill.tokenizer.base import Base
 
 TOKENIZER_NAME = "tokenizer.json"
 CONFIG_NAME = "tokenizer_config.json"
+NEW_TOKENS_NAME = "new_tokens.json"  # beside an extended tokenizer: the old ids that each new token is made of
+ID_MAP_NAME = "id_map.json"  # beside a pruned tokenizer: the new id of each old one
+NEW_TOKENS_FORMAT = ID_MAP_FORMAT = 1
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # the name that transformers 4 knows too
 # Beside the config.json of some models, such as Qwen2, AutoTokenizer takes the model's class whatever we name. That
 # class would build its own pipeline, and add its own token for each role that is not mentioned. With these settings it

@@ -75,8 +75,6 @@ def _check_prunable(base: Base, job: Job) -> None:
             f"{base.name} is a WordLevel model, which cannot spell a word once its token is gone. Only BPE, WordPiece "
             "and Unigram can be pruned. Train a smaller one instead, with `tokenmill train --like`."
         )
-    if job.special_tokens or job.new_tokens:
-        raise TokenmillError("Pruning only removes tokens. To add some, extend the pruned tokenizer afterwards.")
     if max(job.vocab_size) > (size := len(base.token_ids())):
         raise TokenmillError(
             f"{base.name} has {size:,} tokens, so it cannot be pruned to {max(job.vocab_size):,}. Lower --vocab-size, "

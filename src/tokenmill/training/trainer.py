@@ -9,6 +9,7 @@ from typing import Any
 from tokenmill.counting.table import WordTable, read_table
 from tokenmill.gc_pause import no_collections
 from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.saving import NEW_TOKENS_FORMAT, NEW_TOKENS_NAME
 from tokenmill.training.assembling import assemble
 from tokenmill.training.bpe.pairs import warm_up_pruning
 from tokenmill.training.extension import extend_model
@@ -19,8 +20,6 @@ from tokenmill.units import GB
 from tokenmill.workspace.steps import StepContext
 
 TRAINING_VERSION = 1  # raise it when anything in this package changes a result
-NEW_TOKENS_FORMAT = 1
-NEW_TOKENS_NAME = "new_tokens.json"
 EXTENDED_NAME = "extended.json"
 _MANY_CUT_MARKS = 0.02  # of all words
 
@@ -34,12 +33,12 @@ def warm_up(base: Base) -> None:
 
 
 def train_sizes(
-    base: Base, table_path: Path, sizes: list[int], limits: Limits, means: TrainingResources, context: StepContext
+    base: Base, table_path: Path, sizes: list[int], limits: Limits, resources: TrainingResources, context: StepContext
 ) -> dict[str, Any]:
     table = _read_words(table_path, context, "The multilingual preset keeps them together: try --like multilingual.")
     reached = []
     with no_collections():
-        models = train_models(base, table, sizes, limits, means, partial(context.advance, 0))
+        models = train_models(base, table, sizes, limits, resources, partial(context.advance, 0))
         for size, model in zip(sizes, models, strict=True):
             reached.append(len(model["vocab"]))
             if reached[-1] < size:
@@ -49,11 +48,11 @@ def train_sizes(
 
 
 def extend_base(
-    base: Base, table_path: Path, count: int, limits: Limits, means: TrainingResources, context: StepContext
+    base: Base, table_path: Path, count: int, limits: Limits, resources: TrainingResources, context: StepContext
 ) -> dict[str, Any]:
     table = _read_words(table_path, context, "An extension has to keep the pattern; a new tokenizer can have another.")
     with no_collections():
-        model, old_size, new_tokens = extend_model(base, table, count, limits, means, partial(context.advance, 0))
+        model, old_size, new_tokens = extend_model(base, table, count, limits, resources, partial(context.advance, 0))
     if len(new_tokens) < count:
         context.warn(f"The vocabulary gained {len(new_tokens):,} tokens, not {count:,}. {_shortfall_advice(limits)}")
     _write(context, EXTENDED_NAME, assemble(base, model))

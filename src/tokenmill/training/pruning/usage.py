@@ -41,6 +41,7 @@ def count_tokens(model: Model, table: WordTable, byte_level: bool, on_progress: 
             ids, offsets = reference.encode(slow_tokenizer(), texts_of(words, failed))
             counts += np.bincount(ids, np.repeat(word_counts[failed], np.diff(offsets)), len(counts))
         on_progress(words.size)
+    counts = np.maximum(counts, 0)  # a table may have words taken away, with negative counts
     return dict(zip(token_ids, counts[list(token_ids.values())].tolist(), strict=True))
 
 

@@ -1,6 +1,6 @@
 """Choosing the tokens that stay, and making a tokenizer of them. They keep their order, so the ids only close up."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from tokenmill.counting.table import WordTable
@@ -24,38 +24,29 @@ class Pruned(NamedTuple):
     new_tokens: int
 
 
-def prune_vocabulary(base: Base, table: WordTable, sizes: Sequence[int], on_progress: Progress) -> Iterator[Pruned]:
-    """One tokenizer for each size. Each lies between the number of required tokens and the base's own size.
-
-    What `on_progress` is given adds up to the sum of the sizes.
-    """
+def prune_vocabulary(base: Base, table: WordTable, size: int, on_progress: Progress) -> Pruned:
+    """`size` is at least the number of required tokens. What `on_progress` is given adds up to it."""
     model, old_ids, required = base.spec["model"], base.token_ids(), required_tokens(base)
-    is_bpe = model["type"] == "BPE"
-    passes = 1 + sum(1 if is_bpe else len(_shrinking_sizes(len(old_ids), size)) for size in sizes)
-    on_words = scaled(on_progress, sum(sizes), passes * len(table.counts))
-    old_counts = count_tokens(model, table, base.byte_level, on_words)
-    unused = [token for token, count in old_counts.items() if not count and token not in required]
-    unreachable = outside_words(base, unused)
-    if is_bpe:
-        ranked, unreachable = _rank_merged_tokens(model, old_counts, unreachable)
-    elif model["type"] == "Unigram":
-        unreachable |= _outscored(model, unused)
-    for size in sizes:
-        counts, optional = old_counts, [token for token in old_counts if token not in required]
-        for round_size in [size] if is_bpe else _shrinking_sizes(len(old_ids), size):
-            if is_bpe:
-                optional = [token for token in ranked if token not in required]
-            else:
-                optional = _rank_by_count(model, optional, counts, unreachable)
-            del optional[round_size - len(required) :]
-            kept = required.union(optional)
-            smaller = _with_only(base, kept)
-            counts = count_tokens(smaller, table, base.byte_level, on_words)
-        new_ids: list[int | None] = [None] * (max(old_ids.values()) + 1)
-        for new_id, old_id in enumerate(sorted(old_ids[token] for token in kept)):
-            new_ids[old_id] = new_id
-        totals = round(sum(old_counts.values())), round(sum(counts.values()))
-        yield Pruned(assemble(base, smaller), new_ids, len(unreachable.intersection(optional)), *totals)
+    sizes = [size] if model["type"] == "BPE" else _shrinking_sizes(len(old_ids), size)
+    on_words = scaled(on_progress, size, (1 + len(sizes)) * len(table.counts))
+    counts = count_tokens(model, table, base.byte_level, on_words)
+    old_tokens = round(sum(counts.values()))
+    optional = [token for token in counts if token not in required]
+    unused = [token for token in optional if not counts[token]]
+    unreachable = outside_words(base, unused) | (_outscored(model, unused) if model["type"] == "Unigram" else set())
+    for round_size in sizes:
+        if model["type"] == "BPE":
+            ranked, unreachable = _rank_merged_tokens(model, counts, unreachable)
+        else:
+            ranked = _rank_by_count(model, optional, counts, unreachable)
+        optional = [token for token in ranked if token not in required][: round_size - len(required)]
+        smaller = _with_only(base, required.union(optional))
+        counts = count_tokens(smaller, table, base.byte_level, on_words)
+    new_ids: list[int | None] = [None] * (max(old_ids.values()) + 1)
+    for new_id, old_id in enumerate(sorted(old_ids[token] for token in [*required, *optional])):
+        new_ids[old_id] = new_id
+    filled = len(unreachable.intersection(optional))
+    return Pruned(assemble(base, smaller), new_ids, filled, old_tokens, round(sum(counts.values())))
 
 
 def _rank_merged_tokens(model: Model, counts: dict[str, float], outside: set[str]) -> tuple[list[str], set[str]]:
