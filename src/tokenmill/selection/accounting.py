@@ -9,10 +9,14 @@ from tokenmill.selection.shards import Shard
 from tokenmill.workspace.records import Record
 
 _REMEDIES = {
-    "null": "Check --column.",
-    "empty": "Check --column.",
+    "null": "Check that --column, --chat or --prompt names the right column.",
+    "empty": "Check that --column, --chat or --prompt names the right column.",
     "malformed": "Run without --on-error skip to see why.",
     "where": "Loosen --where.",
+    "query": "Loosen the query's WHERE.",
+    "transform": "The transform must return the text that it keeps.",
+    "transform_error": "Run without --on-error skip to see why.",
+    "nothing_to_learn": "Check --loss, and the messages' weights.",
     "too_short": "Lower --min-length.",
     "too_long": "Raise --max-length.",
 }
@@ -30,11 +34,13 @@ class RowCount:
 
 
 def reading_counts(shards: Sequence[Shard], records: Sequence[Record]) -> list[RowCount]:
-    """What the steps that read these shards stored as `tally`."""
-    return [
-        RowCount(shard.source, dropped=record.facts["tally"], shard=shard.position)
-        for shard, record in zip(shards, records, strict=True)
-    ]
+    """What the steps that read these shards left out, as `ShardReader.save` stored it."""
+    counts = []
+    for shard, record in zip(shards, records, strict=True):
+        counts.append(RowCount(shard.source, dropped=record.facts["tally"], shard=shard.position))
+        if dropped := record.facts.get("dropped"):
+            counts.append(RowCount(shard.source, dropped=dropped))
+    return counts
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Reading a shard's documents: the hot path of counting and tokenizing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +10,11 @@ from tokenmill.errors import TokenmillError
 from tokenmill.formats import parquet
 from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, explain_damage, too_large
 from tokenmill.formats.strings import all_utf8, as_mask, invalid_rows, offsets_of, slices
+from tokenmill.selection.drops import DropLog
+from tokenmill.selection.origins import Origins
 from tokenmill.selection.shards import RowGroups, Shard
 from tokenmill.units import MB
+from tokenmill.workspace.steps import StepContext
 
 _MOST_BATCH_BYTES = 4 * MB
 
@@ -18,18 +22,18 @@ _MOST_BATCH_BYTES = 4 * MB
 class ShardReader:
     """Batches with the column `text`, then the kept columns if `keep`. A text is valid UTF-8, never null or empty.
 
-    A batch may be a slice: mind its arrays' `offset`. A step stores `tally` for `reading_counts`.
+    A batch may be a slice: mind its arrays' `offset`. Documents are numbered from 0 as they are yielded. A step ends
+    with `save`, so that the rows which reading or the step left out are counted and can be traced.
     """
 
     def __init__(self, shard: Shard, keep: bool = False) -> None:
         self.shard = shard
         self.kept = shard.kept if keep else pa.schema([])
-        self.tally = {"null": 0, "empty": 0}
+        self._start()
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
-        self.tally = {"null": 0, "empty": 0}
-        mask = self.shard.mask
-        chosen = np.isin(np.fromfile(mask.path, np.uint8), mask.roles) if mask else None
+        self._start()
+        chosen = self._chosen()
         position = 0
         for part in self.shard.parts:
             for batch in self._read(part):
@@ -37,7 +41,48 @@ class ShardReader:
                 if chosen is not None and not chosen[start:position].all():
                     batch = batch.filter(as_mask(chosen[start:position]))
                 if len(batch):
+                    self._yielded += len(batch)
                     yield from slices(batch, _MOST_BATCH_BYTES)
+
+    @property
+    def tally(self) -> dict[str, int]:
+        """The null and empty texts so far. Only a source's own files have any."""
+        return {"null": 0, "empty": 0} | self.blanks.counts
+
+    def drop(
+        self,
+        numbers: Sequence[int],
+        reason: str,
+        texts: Sequence[str] | None = None,
+        details: Sequence[str] | None = None,
+    ) -> None:
+        """Note that the step leaves these documents out of its result."""
+        self._dropped.setdefault(reason, []).extend(numbers)
+        for index, text in enumerate(texts or ()):
+            self._drops.add_text(int(numbers[index]), reason, text, details[index] if details else None)
+
+    def place(self, number: int) -> str:
+        """A document's file and row, for a message."""
+        chosen = self._chosen()
+        document = number if chosen is None else np.flatnonzero(chosen)[number]
+        origins = Origins(self.shard.row_log(self.blanks.finish()))
+        return str(origins.places(origins.entries(np.array([self.shard.first_document + document])))[0])
+
+    def save(self, context: StepContext) -> dict[str, Any]:
+        """Store what was left out. Returns facts for the step's record."""
+        self._drops.add(self._yielded, {reason: np.array(numbers) for reason, numbers in self._dropped.items()})
+        logs = {"blanks": self.blanks, "drops": self._drops}
+        stored = {name: log.finish().save(context.folder, name) for name, log in logs.items() if log.counts}
+        return {"tally": self.tally, "dropped": self._drops.counts} | stored
+
+    def _start(self) -> None:
+        self.blanks, self._drops = DropLog(), DropLog()
+        self._dropped: dict[str, list[int]] = {}
+        self._yielded = 0
+
+    def _chosen(self) -> np.ndarray | None:
+        mask = self.shard.mask
+        return np.isin(np.fromfile(mask.path, np.uint8), mask.roles) if mask else None
 
     def _read(self, part: RowGroups) -> Iterator[pa.RecordBatch]:
         kept = part.kept if self.kept.names else ()
@@ -65,10 +110,17 @@ class ShardReader:
                 "Mend it, or pass --on-error skip."
             )
         if sizes.all():
+            self.blanks.add(len(batch))
             return batch
-        self.tally["null"] += texts.null_count
-        self.tally["empty"] += int(np.count_nonzero(sizes == 0)) - texts.null_count
+        is_null = as_flags(texts.is_null())
+        self.blanks.add(len(batch), {"null": np.flatnonzero(is_null), "empty": np.flatnonzero((sizes == 0) & ~is_null)})
         return batch.filter(as_mask(sizes > 0))
+
+
+def as_flags(values: pa.Array) -> np.ndarray:
+    """Booleans without nulls. Arrow's own conversion would first import pandas."""
+    bits = np.unpackbits(np.frombuffer(values.buffers()[1], np.uint8), bitorder="little")
+    return bits[values.offset : values.offset + len(values)].view(bool)
 
 
 def check_unchanged(part: RowGroups) -> None:

@@ -1,0 +1,113 @@
+"""Where rows came from: their files, and their numbers in those files.
+
+Selection logs one entry for each row that it read, or one for each document if a query made several of the row.
+Entries mostly follow each other in one file, so they are stored as runs: a plain file of any length is one run.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.selection.drops import KEPT, CompressedBuffer, Drops, Stored, content_of, decompressed
+
+Run = tuple[int, int, int]  # the file's position, the first row, and the number of rows
+
+
+class Place(NamedTuple):
+    file: str
+    row: int  # from 0
+
+    def __str__(self) -> str:
+        return f"{self.file}, row {self.row} (counted from 0)"
+
+
+@dataclass(frozen=True)
+class RowLog:
+    """The rows that one step of selection read, or that a shard points at."""
+
+    source: int
+    files: tuple[str, ...]
+    runs: Stored | tuple[Run, ...]
+    drops: Drops
+    first_row: int = 0  # if the step read a range of one file: the rows before it
+    members: Stored | None = None  # [position in `files`, path] of each file inside an archive; they follow `files`
+
+
+class RunWriter:
+    def __init__(self) -> None:
+        self._buffer = CompressedBuffer()
+        self._open: list[int] = []  # the last run, which may still grow
+
+    def add(self, file: int, first_row: int, count: int) -> None:
+        last = self._open
+        if last and last[0] == file and last[1] + last[2] == first_row:
+            last[2] += count
+        elif count:
+            self._close()
+            self._open = [file, first_row, count]
+
+    def add_rows(self, files: np.ndarray, rows: np.ndarray) -> None:
+        if len(rows):
+            starts = np.flatnonzero(np.r_[True, (np.diff(rows) != 1) | (np.diff(files) != 0)])
+            runs = np.column_stack((files[starts], rows[starts], np.diff(starts, append=len(rows))))
+            self._close()
+            self._buffer.write(runs.astype("<i8").tobytes())
+
+    def finish(self) -> bytes | None:
+        self._close()
+        return self._buffer.finish()
+
+    def _close(self) -> None:
+        if self._open:
+            self._buffer.write(b"".join(number.to_bytes(8, "little") for number in self._open))
+            self._open = []
+
+
+class Origins:
+    """A `RowLog`, read for looking things up."""
+
+    def __init__(self, log: RowLog) -> None:
+        self.log = log
+        runs = log.runs if isinstance(log.runs, tuple) else np.frombuffer(decompressed(log.runs), "<i8")
+        self._runs = np.asarray(runs, np.int64).reshape(-1, 3)
+
+    @cached_property
+    def verdicts(self) -> np.ndarray:
+        return self.log.drops.read_verdicts()
+
+    def entries(self, documents: np.ndarray) -> np.ndarray:
+        """The entries that gave the step's documents with these numbers."""
+        return self._kept[documents] if self.log.drops.counts else documents
+
+    def positions(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each entry, its file's position and its row."""
+        return locate_in_runs(self._runs, entries, self.log.first_row)
+
+    def places(self, entries: np.ndarray) -> list[Place]:
+        files, rows = self.positions(entries)
+        return [Place(self.name(file), row) for file, row in zip(files.tolist(), rows.tolist(), strict=True)]
+
+    def name(self, file: int) -> str:
+        outer, member = self.member(file)
+        return self.log.files[outer] + member
+
+    def member(self, file: int) -> tuple[int, str]:
+        """The position in `log.files` of the file or of the archive that holds it, and its path in that archive."""
+        return (file, "") if file < len(self.log.files) else self._members[file - len(self.log.files)]
+
+    @cached_property
+    def _members(self) -> list[tuple[int, str]]:
+        return [(outer, member) for outer, member in json.loads(content_of(self.log.members or b"[]"))]
+
+    @cached_property
+    def _kept(self) -> np.ndarray:
+        return np.flatnonzero(self.verdicts == KEPT)
+
+
+def locate_in_runs(runs: np.ndarray, entries: np.ndarray, first_row: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    starts = np.cumsum(runs[:, 2]) - runs[:, 2]
+    found = starts.searchsorted(entries, "right") - 1
+    return runs[found, 0], runs[found, 1] + (entries - starts[found]) + first_row
