@@ -10,6 +10,7 @@ import tokenizers
 
 from tokenmill.job import Job
 from tokenmill.tasks import Plan, Results, StageResult
+from tokenmill.tasks.count import CountResult
 from tokenmill.tasks.merge import MergeResult
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.saving import ID_MAP_NAME, NEW_TOKENS_NAME, tokenizer_files
@@ -43,6 +44,8 @@ class TrainResult(StageResult):
 
 
 def perform(run: Run, plan: Plan, earlier: Results) -> TrainResult:
+    if plan.job.superwords:
+        return _train_superwords(run, plan.job, plan.tokenizer, earlier.of(CountResult), earlier.of(MergeResult))
     if plan.flow == "prune":
         return _prune(run, plan, earlier)
     learn = _extend if plan.job.new_tokens else _train
@@ -62,6 +65,24 @@ def _train(run: Run, job: Job, base: Base, words: MergeResult) -> TrainResult:
         step = Step(label, _key(job, base, words, group), work, group[-1], "tokens", after=(words.record.key,))
         records += run.execute([step])
         trained += [_read(f"tokenizer-{size}", records[-1].path(f"{size}.json"), base) for size in group]
+    return TrainResult(trained, base, records, outputs={"tokenizer": _files(trained)})
+
+
+def _train_superwords(run: Run, job: Job, base: Base, counted: CountResult, words: MergeResult) -> TrainResult:
+    """Each size has its own point at which the merges begin to span words, so each is trained anew."""
+    from tokenmill.training.superwords.phases import SUPERWORDS_VERSION, train_superwords
+    from tokenmill.training.superwords.sample import SAMPLE_NAME, sample_steps
+
+    sizes = [(shard, record.timing.bytes) for shard, record in counted.counts]
+    samples = run.execute(sample_steps(sizes, words.weights, job.seed))
+    paths, keys = [record.path(SAMPLE_NAME) for record in samples], tuple(record.key for record in samples)
+    trained, records = [], []
+    for size in sorted(set(job.vocab_size)):
+        key = _key(job, base, words, SUPERWORDS_VERSION, keys, size, job.superwords)
+        work = partial(train_superwords, base, words.table, paths, size, job.superwords, _limits(job), _resources(run))
+        step = Step(f"SuperBPE, {size:,} tokens", key, work, size, "tokens", after=(words.record.key, *keys))
+        records += run.execute([step])
+        trained.append(_read(f"tokenizer-{size}", records[-1].path(f"{size}.json"), base))
     return TrainResult(trained, base, records, outputs={"tokenizer": _files(trained)})
 
 
