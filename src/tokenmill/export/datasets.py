@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from tokenmill.dataset.documents import Documents, find_dataset, split_names
 from tokenmill.dataset.layout import read_info
+from tokenmill.dataset.mixing import Mix, MixSetting, choose_mix, mixed_documents
 from tokenmill.dataset.shuffling import indices, permutation
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.export.token_files import LLMC_FILE_TOKENS, LlmC, Megatron, Nanotron, Writer
@@ -21,6 +23,7 @@ from tokenmill.workspace.publish import OWN_FOLDER, check_out, publish
 
 _WRITERS: dict[str, type[Writer]] = {"megatron": Megatron, "nanotron": Nanotron, "llm.c": LlmC}
 _OTHER_NAMES = {"datatrove": "nanotron", "llmc": "llm.c"}
+DATASET_FORMATS = (*_WRITERS, *_OTHER_NAMES)
 
 
 def export(
@@ -28,6 +31,8 @@ def export(
     out: str | os.PathLike[str],
     *,
     format: str,
+    mix: MixSetting = None,
+    epoch_tokens: int | str | None = None,
     shuffle: bool = False,
     seed: int = 0,
     add_eos: bool = False,
@@ -40,6 +45,9 @@ def export(
 
     Args:
         format: "megatron", "nanotron" (or "datatrove") or "llm.c".
+        mix: Each source's share of the train split's tokens. Default: the shares of the job. False writes each
+            document once.
+        epoch_tokens: How many tokens to write of the train split. Default: as many as it has.
         shuffle: Shuffle the documents of the train split, by `seed`.
         add_eos: End each document with EOS, unless the dataset does already. For llm.c, EOS always comes before it.
         file_tokens: For llm.c, the most tokens in one file. Default: 100 million.
@@ -47,24 +55,39 @@ def export(
     """
     kind = _checked_format(format, file_tokens, tokenizer_name)
     seed, dataset_dir, out = whole_number("seed", seed), find_dataset(dataset_dir), Path(out).expanduser()
+    if read_info(dataset_dir).kind != "documents":
+        warnings.warn(
+            f"{dataset_dir} holds examples, and the {kind} format has a place for their input_ids only. "
+            "A model that trains on these files gets no labels or loss masks.",
+            TokenmillWarning,
+            stacklevel=2,
+        )
     if kind == "nanotron" and not tokenizer_name:
         tokenizer_name = _loadable_tokenizer(dataset_dir)
     writers = []
     for split in split_names(dataset_dir):
         documents = Documents(dataset_dir, split)
+        drawn = choose_mix(documents, mix, epoch_tokens, by_default=True) if split == "train" else None
         if len(documents):  # the readers cannot map an empty file
-            writers.append(_WRITERS[kind](documents, add_eos, file_tokens or LLMC_FILE_TOKENS, tokenizer_name or ""))
+            writer = _WRITERS[kind](documents, add_eos, file_tokens or LLMC_FILE_TOKENS, tokenizer_name or "")
+            writer.order = _order(writer, drawn, seed if shuffle and split == "train" else None)
+            writers.append(writer)
     if not writers:
         raise TokenmillError(f"{dataset_dir} has no documents to export. Tokenize some text first.")
     names = [name for writer in writers for name in writer.names()]
     check_out(out, names)
     with explain_os_errors(out, "--out"), _drafts(out) as drafts:
         for writer in writers:
-            count = len(writer.documents)
-            shuffled = shuffle and writer.split == "train"
-            writer.write(drafts, permutation(count, seed, "export") if shuffled else indices(count))
+            writer.write(drafts)
         publish(out, {f"export {kind}": {name: drafts / name for name in names}})
     return [out / name for name in names]
+
+
+def _order(writer: Writer, mix: Mix | None, seed: int | None) -> np.ndarray:
+    documents = writer.documents
+    if mix:
+        return mixed_documents(mix, writer.lengths, documents.source_bounds, seed)
+    return indices(len(documents)) if seed is None else permutation(len(documents), seed, "export")
 
 
 def _checked_format(format: str, file_tokens: int | None, tokenizer_name: str | None) -> str:

@@ -25,14 +25,23 @@ class Writer(ABC):
         self.file_tokens, self.tokenizer_name = file_tokens, tokenizer_name
         self.before, self.trimmed, self.after = self.markers(add_eos)
         self._added = len(self.before) - self.trimmed + len(self.after)
-        self.tokens = int(documents.lengths.sum(dtype=np.int64)) + self._added * len(documents)
+        self.order = np.empty(0, np.uint32)  # the documents to write
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of all documents, as they are written."""
+        return (self.documents.lengths.astype(np.int32) + self._added).view(np.uint32)
+
+    @property
+    def tokens(self) -> int:
+        return sum(int(lengths.sum()) for lengths in self.length_blocks())
 
     @abstractmethod
     def names(self) -> list[str]:
         """The files that `write` makes."""
 
     @abstractmethod
-    def write(self, folder: Path, order: np.ndarray) -> None: ...
+    def write(self, folder: Path) -> None: ...
 
     @property
     def dtype(self) -> np.dtype:
@@ -41,23 +50,23 @@ class Writer(ABC):
     def markers(self, add_eos: bool) -> tuple[list[int], int, list[int]]:
         return [], 0, eos_to_add(self.info) if add_eos else []
 
-    def length_blocks(self, order: np.ndarray) -> Iterator[np.ndarray]:
-        for start in range(0, len(order), _BLOCK_DOCUMENTS):
-            yield self.documents.lengths[order[start : start + _BLOCK_DOCUMENTS]].astype(np.int64) + self._added
+    def length_blocks(self) -> Iterator[np.ndarray]:
+        for start in range(0, len(self.order), _BLOCK_DOCUMENTS):
+            yield self.documents.lengths[self.order[start : start + _BLOCK_DOCUMENTS]].astype(np.int64) + self._added
 
-    def end_blocks(self, order: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def end_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The documents' lengths, and where they end among all tokens."""
         total = 0
-        for lengths in self.length_blocks(order):
+        for lengths in self.length_blocks():
             ends = total + np.cumsum(lengths)
             yield lengths, ends
             total = int(ends[-1])
 
-    def token_blocks(self, order: np.ndarray) -> Iterator[np.ndarray]:
+    def token_blocks(self) -> Iterator[np.ndarray]:
         stored = self.documents.dtype
         before, after = np.array(self.before, stored).data, np.array(self.after, stored).data
-        for start in range(0, len(order), _BLOCK_DOCUMENTS):
-            documents = order[start : start + _BLOCK_DOCUMENTS]
+        for start in range(0, len(self.order), _BLOCK_DOCUMENTS):
+            documents = self.order[start : start + _BLOCK_DOCUMENTS]
             lengths = self.documents.lengths[documents].astype(np.int64) - self.trimmed
             slices = self.documents.slices(documents, np.zeros_like(lengths), lengths)
             cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // _BLOCK_TOKENS)) + 1
@@ -67,9 +76,9 @@ class Writer(ABC):
                     parts = [part for ids in parts for part in (before, ids, after) if len(part)]
                 yield np.frombuffer(b"".join(parts), stored).astype(self.dtype, copy=False)
 
-    def write_tokens(self, path: Path, order: np.ndarray) -> None:
+    def write_tokens(self, path: Path) -> None:
         with open(path, "wb") as file:
-            for block in self.token_blocks(order):
+            for block in self.token_blocks():
                 file.write(block.data)
 
 
@@ -81,19 +90,19 @@ class Megatron(Writer):
     def names(self) -> list[str]:
         return [f"{self.split}.bin", f"{self.split}.idx"]
 
-    def write(self, folder: Path, order: np.ndarray) -> None:
+    def write(self, folder: Path) -> None:
         tokens, index = self.names()
-        self.write_tokens(folder / tokens, order)
+        self.write_tokens(folder / tokens)
         with open(folder / index, "wb") as file:
-            self.write_index(file, order)
+            self.write_index(file)
 
-    def write_index(self, file: BinaryIO, order: np.ndarray) -> None:
+    def write_index(self, file: BinaryIO) -> None:
         """Each document is one sequence."""
-        count, type_code = len(order), 8 if self.dtype.itemsize == 2 else 4
+        count, type_code = len(self.order), 8 if self.dtype.itemsize == 2 else 4
         file.write(struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, type_code, count, count + 1))
-        for lengths in self.length_blocks(order):
+        for lengths in self.length_blocks():
             file.write(lengths.astype("<i4").data)
-        for lengths, ends in self.end_blocks(order):
+        for lengths, ends in self.end_blocks():
             file.write(((ends - lengths) * self.dtype.itemsize).astype("<i8").data)
         for start in range(0, count + 1, _BLOCK_DOCUMENTS):
             file.write(np.arange(start, min(start + _BLOCK_DOCUMENTS, count + 1), dtype="<i8").data)
@@ -105,17 +114,17 @@ class Nanotron(Writer):
     def names(self) -> list[str]:
         return [f"{self.split}/tokens.ds{suffix}" for suffix in ("", ".index", ".metadata")]
 
-    def write(self, folder: Path, order: np.ndarray) -> None:
+    def write(self, folder: Path) -> None:
         tokens, index, metadata = (folder / name for name in self.names())
         tokens.parent.mkdir()
-        self.write_tokens(tokens, order)
+        self.write_tokens(tokens)
         with open(index, "wb") as file:
-            self.write_index(file, order)
+            self.write_index(file)
         name = re.sub(r"[|\r\n]", " ", self.tokenizer_name)  # these separate the fields
         metadata.write_bytes(f"{name}|{self.dtype.itemsize}\n{self.tokens}\n{_readable(self.tokens)}".encode())
 
-    def write_index(self, file: BinaryIO, order: np.ndarray) -> None:
-        for _, ends in self.end_blocks(order):
+    def write_index(self, file: BinaryIO) -> None:
+        for _, ends in self.end_blocks():
             file.write(ends.astype("<u8").data)
 
 
@@ -133,8 +142,8 @@ class LlmC(Writer):
     def names(self) -> list[str]:
         return [f"{self.split}_{number:06}.bin" for number in range(-(-self.tokens // self.file_tokens))]
 
-    def write(self, folder: Path, order: np.ndarray) -> None:
-        blocks, block, names = self.token_blocks(order), np.empty(0, self.dtype), self.names()
+    def write(self, folder: Path) -> None:
+        blocks, block, names = self.token_blocks(), np.empty(0, self.dtype), self.names()
         each, over = divmod(self.tokens, len(names))
         for number, name in enumerate(names):
             missing = each + (number < over)

@@ -1,19 +1,30 @@
-"""From pieces of documents to the arrays of one batch."""
+"""From spans of documents to the arrays of one batch."""
 
-from typing import Any
+import warnings
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.dataset.documents import Documents
+from tokenmill.dataset.documents import IGNORED, Documents, is_list
 from tokenmill.dataset.shuffling import random_stream
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, TokenmillWarning
+from tokenmill.loader.examples import LABELS_PER_TOKEN, ExampleRows, Rows
 from tokenmill.loader.options import Options
-from tokenmill.loader.rows import Pieces
-
-IGNORED = -100  # the label that PyTorch's cross-entropy skips
+from tokenmill.loader.rows import Spans
 
 Batch = dict[str, Any]
+
+_COLUMN_PADDING = {"labels": IGNORED, "special_tokens_mask": 1}
+
+
+class PackedRows(NamedTuple):
+    """The sequences that fill some packed rows. A sequence is an example, or as much of a document as a row holds."""
+
+    spans: Spans
+    starts: np.ndarray  # of each sequence, counted through all the rows
+    lengths: np.ndarray
+    rows: int
 
 
 class Collator:
@@ -22,22 +33,25 @@ class Collator:
         self._pad_id = next(token for token in (self._info.pad_id, self._info.eos_id, 0) if token is not None)
         # Padding on the left would shift a causal model's positions, and have it predict a token from padding.
         self._pad_left = self._info.padding_side == "left" and options.objective != "causal"
-        self._columns = {} if options.pack else _column_types(documents, options)
+        self._has_labels = self._info.kind in LABELS_PER_TOKEN
         self._masker = Masker(documents, options) if options.objective == "masked" else None
+        columns = [] if options.pack or not len(documents) else _chosen_columns(documents, options)
+        self._per_token = {name: documents.has_number_lists(name) for name in columns if documents.is_per_token(name)}
+        self._per_row = {name: _tensor_type(documents, name) for name in columns if name not in self._per_token}
+        if options.objective == "none" and self._per_row.get("label", True) is None:
+            message = (
+                f'The column "label" of {documents.name} is not a number in every row, so the batches have no labels. '
+                "Tokenize with --label label, or call the Dataset's class_encode_column."
+            )
+            warnings.warn(message, TokenmillWarning, stacklevel=6)
 
-    def padded(self, pieces: Pieces, prefix: list[int], suffix: list[int], key: tuple[int, ...]) -> Batch:
-        """One row for each piece. `key` seeds the masked objective."""
-        lengths = pieces.sizes + (len(prefix) + len(suffix))
-        multiple = self._options.pad_to_multiple_of
-        width = -(-int(lengths.max()) // multiple) * multiple
+    def padded(self, rows: Rows, numbers: np.ndarray, key: tuple[int, ...]) -> Batch:
+        """The rows with these numbers. `key` seeds the masked objective."""
+        spans, lengths = rows.spans(numbers), rows.lengths[numbers].astype(np.int64)
+        shape = count, width = len(lengths), self._width(lengths)
         margins = width - lengths if self._pad_left else 0
-        shape = (len(lengths), width)
-        bodies = np.arange(0, shape[0] * width, width) + (margins + len(prefix))
-        ids = self._gathered(pieces, bodies, shape[0] * width).reshape(shape)
-        for offset, marker in enumerate(prefix, -len(prefix)):
-            ids.put(bodies + offset, marker)
-        for offset, marker in enumerate(suffix):
-            ids.put(bodies + pieces.sizes + offset, marker)
+        places = _places(spans, np.arange(0, count * width, width) + margins)
+        ids = self._ids(spans, places, count * width).reshape(shape)
         # By length, not by id: the pad token may be a real EOS too. Rows are alike, so few columns have padding.
         shortest = int(lengths.min())
         is_padding = np.arange(shortest, width) >= lengths[:, None]
@@ -45,46 +59,98 @@ class Collator:
         (mask[:, ::-1] if self._pad_left else mask)[:, shortest:][is_padding] = 0
         batch: Batch = {"input_ids": ids, "attention_mask": mask}
         if self._masker:
-            in_body = _spans(bodies % width, pieces.sizes, width)
+            in_body = _ranges(np.broadcast_to(margins + rows.prefix, count), lengths - rows.prefix - rows.suffix, width)
             batch["labels"] = self._masker.mask(ids, in_body, random_stream(*key, "mask"))
+        elif isinstance(rows, ExampleRows) and (targets := rows.target_spans(numbers)):
+            batch["labels"] = self._targets(targets, count)
+        elif self._has_labels:
+            batch["labels"] = self._stored_labels(spans, places, ids.ravel()).reshape(shape)
         elif self._options.objective == "causal":
             batch["labels"] = labels = ids.copy()
             labels[:, shortest:][is_padding] = IGNORED
-        return self._with_columns(batch, pieces.documents)
+        for name, is_numeric in self._per_token.items():
+            if is_numeric:
+                batch[name] = self._gathered(name, spans, places, ids.size, _COLUMN_PADDING.get(name, 0)).reshape(shape)
+            else:
+                batch[name] = self._cut_lists(name, spans, count)
+        return self._with_row_columns(batch, spans.documents[:: len(spans.documents) // count])
 
-    def packed(self, pieces: Pieces, width: int) -> Batch:
-        """The pieces end to end. transformers keeps them apart only with no attention mask and no cache."""
-        tokens = int(pieces.sizes.sum())
-        starts = np.cumsum(pieces.sizes) - pieces.sizes
-        ids = self._gathered(pieces, starts, -(-tokens // width) * width)
-        # What is left of the last row counts as one more document.
-        origins = np.repeat(np.append(starts, tokens), np.append(pieces.sizes, len(ids) - tokens))
-        arrays = {"input_ids": ids, "position_ids": np.arange(len(ids)) - origins}
-        if self._options.objective == "causal":
+    def packed(self, packed: PackedRows, width: int) -> Batch:
+        """transformers keeps the sequences apart only with no attention mask and no cache."""
+        size, stops = packed.rows * width, packed.starts + packed.lengths
+        places = _places(packed.spans, packed.starts)
+        ids = self._ids(packed.spans, places, size)
+        # The padding after a sequence, if there is any, counts as one more sequence.
+        edges = np.append(np.column_stack([packed.starts, stops]), size)
+        sizes = np.diff(edges)
+        positions = np.arange(size)
+        positions -= np.repeat(edges[:-1], sizes)
+        arrays = {"input_ids": ids, "position_ids": positions}
+        if self._has_labels:
+            arrays["labels"] = self._stored_labels(packed.spans, places, ids)
+        elif self._options.objective == "causal":
             arrays["labels"] = labels = ids.copy()
-            labels[starts] = labels[tokens:] = IGNORED
+            for gap in np.flatnonzero(sizes[1::2]) * 2 + 1:
+                labels[edges[gap] : edges[gap + 1]] = IGNORED
+        if self._options.objective == "causal":
+            arrays["labels"][packed.starts] = IGNORED  # or it would be predicted from the sequence before
         return {**{name: array.reshape(-1, width) for name, array in arrays.items()}, "use_cache": False}
 
-    def _gathered(self, pieces: Pieces, positions: np.ndarray, size: int) -> np.ndarray:
-        """`size` ids: the pieces at `positions`, and padding between them."""
-        target = np.full(size, self._pad_id, self._documents.dtype)
-        stops = pieces.starts + pieces.sizes
-        if self._options.add_eos:
-            stored = self._documents.lengths[pieces.documents]
-            target[(positions + pieces.sizes - 1)[stops > stored]] = self._info.eos_id
-            stops = np.minimum(stops, stored)
-        slices = self._documents.slices(pieces.documents, pieces.starts, stops)
-        view = target.data
-        for position, ids in zip(positions.tolist(), slices, strict=True):
-            view[position : position + len(ids)] = ids
-        return target.astype(np.int64, copy=False)
+    def _width(self, lengths: np.ndarray) -> int:
+        multiple = self._options.pad_to_multiple_of
+        return -(-int(lengths.max()) // multiple) * multiple
 
-    def _with_columns(self, batch: Batch, documents: np.ndarray) -> Batch:
-        for name, dtype in self._columns.items():
+    def _ids(self, spans: Spans, places: np.ndarray, size: int) -> np.ndarray:
+        ids = self._gathered("input_ids", spans, places, size, self._pad_id)
+        if self._options.add_eos:
+            past_the_end = spans.starts + spans.sizes > self._documents.lengths[spans.documents]
+            ids[(places + spans.sizes - 1)[past_the_end]] = self._info.eos_id
+        return ids
+
+    def _stored_labels(self, spans: Spans, places: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        if masks := [self._gathered(name, spans, places, len(ids), 0) for name in self._documents.loss_masks]:
+            return np.where(np.logical_and.reduce(masks), ids, IGNORED)
+        return self._gathered("labels", spans, places, len(ids), IGNORED)
+
+    def _targets(self, spans: Spans, count: int) -> np.ndarray:
+        """Padded to their own longest, and always on the right, since a decoder reads them."""
+        width = self._width(spans.sizes.reshape(count, -1).sum(axis=1))
+        places = _places(spans, np.arange(0, count * width, width))
+        return self._gathered("labels", spans, places, count * width, IGNORED).reshape(count, width)
+
+    def _gathered(self, column: str, spans: Spans, places: np.ndarray, size: int, padding: int) -> np.ndarray:
+        """`size` numbers: the spans of `column` at `places`, and padding between them."""
+        stops = spans.starts + spans.sizes
+        if self._options.add_eos and self._info.kind == "documents":
+            stops = np.minimum(stops, self._documents.lengths[spans.documents])
+        slices = self._documents.slices(spans.documents, spans.starts, stops, column)
+        stored = self._documents.lists(column).dtype
+        # Copying between memoryviews is fastest, but needs one type, and the stored one may not hold the padding.
+        holds_padding = stored.kind not in "iu" or np.iinfo(stored).min <= padding <= np.iinfo(stored).max
+        target = np.full(size, padding, stored if holds_padding else np.int64)
+        view: Any = target.data if holds_padding else target
+        for place, numbers in zip(places.tolist(), slices, strict=True):
+            view[place : place + len(numbers)] = numbers
+        return target.astype(np.float32 if stored.kind == "f" else np.int64, copy=False)
+
+    def _cut_lists(self, column: str, spans: Spans, count: int) -> list[list[Any]]:
+        """For a column that has a value for each token but makes no tensor, such as word ids with nulls."""
+        documents = spans.documents[:: len(spans.documents) // count]
+        starts = spans.starts.reshape(count, -1) + self._documents.margins(documents)[:, None]
+        rows = zip(self._documents.values(column, documents), starts, spans.sizes.reshape(count, -1), strict=True)
+        return [
+            [value for start, size in zip(row_starts, sizes, strict=True) for value in values[start : start + size]]
+            for values, row_starts, sizes in rows
+        ]
+
+    def _with_row_columns(self, batch: Batch, documents: np.ndarray) -> Batch:
+        for name, dtype in self._per_row.items():
             values = self._documents.values(name, documents)
             batch[name] = values if dtype is None else np.array(values, dtype)
-        if self._columns.get("label") and "labels" not in batch:
+        if self._per_row.get("label") and "labels" not in batch:
             batch["labels"] = batch["label"].copy()  # the name under which a model takes it
+            if self._info.label_names:
+                batch["labels"][batch["labels"] < 0] = IGNORED  # a ClassLabel is -1 where the class is unknown
         return batch
 
 
@@ -95,7 +161,7 @@ class Masker:
         info = documents.info
         if info.mask_id is None:
             raise TokenmillError(
-                f"The masked objective needs a mask token, and the tokenizer of {documents.folder.parent} has none. "
+                f"The masked objective needs a mask token, and the tokenizer of {documents.name} has none. "
                 "Tokenize with one that has, such as the bert preset."
             )
         self._mask_id, self._probability = info.mask_id, options.mask_probability
@@ -117,34 +183,55 @@ class Masker:
         return labels
 
 
-def _spans(starts: np.ndarray, sizes: np.ndarray, width: int) -> np.ndarray:
+def _places(spans: Spans, row_starts: np.ndarray) -> np.ndarray:
+    """Where each span goes, given where each row starts."""
+    if len(spans.sizes) == len(row_starts):
+        return row_starts
+    sizes = spans.sizes.reshape(len(row_starts), -1)
+    return (row_starts[:, None] + np.cumsum(sizes, axis=1) - sizes).ravel()
+
+
+def _ranges(starts: np.ndarray, sizes: np.ndarray, width: int) -> np.ndarray:
     """For each row, True in `sizes` places from `starts` on."""
     places = np.arange(width, dtype=np.int32)
-    spans = places < (starts + sizes).astype(np.int32)[:, None]
-    return spans & (places >= starts[:, None]) if starts.any() else spans
+    ranges = places < (starts + sizes).astype(np.int32)[:, None]
+    return ranges & (places >= starts[:, None]) if starts.any() else ranges
 
 
-def _column_types(documents: Documents, options: Options) -> dict[str, type | None]:
-    """The columns to pass through, each with the type of its tensor, or None for a list."""
-    kept = documents.kept_columns
-    ours = {"attention_mask"} if options.objective == "none" else {"attention_mask", "labels"}
-    types: dict[str, type | None] = {}
-    for name in kept if options.columns is None else options.columns:
+def _chosen_columns(documents: Documents, options: Options) -> list[str]:
+    """The columns to pass through. Those that a model needs of an example come along unasked."""
+    kept, kind = documents.kept_columns, documents.info.kind
+    chosen = list(kept if options.columns is None else options.columns)
+    for name in chosen:
         if name not in kept:
             raise TokenmillError(
-                f'{documents.folder} has no column "{name}". Its kept columns: {", ".join(kept) or "none"}. '
+                f'{documents.name} has no column "{name}". Its kept columns: {", ".join(kept) or "none"}. '
                 f"Tokenize with --keep {name}."
             )
-        if name in ours:
-            raise TokenmillError(
-                f'The column "{name}" of {documents.folder} would replace the batch\'s own. '
-                "List the columns that you want, as in columns=[], or choose another objective."
-            )
-        types[name] = None if documents.has_nulls(name) else _tensor_type(kept[name])
-    return types
+    if kind in (*LABELS_PER_TOKEN, "target"):  # the collator makes their labels
+        chosen = [name for name in chosen if name != "labels"]
+    elif kind != "documents" and options.objective == "none":
+        chosen += [name for name in ("label", "labels") if name in kept]
+    if kind == "pair" and "token_type_ids" in kept:
+        chosen.append("token_type_ids")
+    ours = {"attention_mask"} if options.objective == "none" else {"attention_mask", "labels"}
+    for name in ours.intersection(chosen):
+        raise TokenmillError(
+            f'The column "{name}" of {documents.name} would replace the batch\'s own. '
+            "List the columns that you want, as in columns=[], or choose another objective."
+        )
+    return list(dict.fromkeys(chosen))
 
 
-def _tensor_type(column: pa.DataType) -> type | None:
+def _tensor_type(documents: Documents, name: str) -> type | None:
+    """The type of the column's tensor, or None if it stays a list."""
+    column = documents.kept_columns[name]
+    if documents.has_nulls(name):
+        return None
+    if is_list(column):  # a multi-label classifier takes one float for each class
+        is_label = name in ("label", "labels") and pa.types.is_floating(column.value_type)
+        is_even = is_label and documents.has_number_lists(name) and np.ptp(documents.list_lengths(name)) == 0
+        return np.float32 if is_even else None
     if pa.types.is_boolean(column) or (pa.types.is_integer(column) and column != pa.uint64()):
         return np.int64
     return np.float32 if pa.types.is_floating(column) or pa.types.is_decimal(column) else None

@@ -3,11 +3,11 @@
 It is no `DataLoader`: the frameworks rebuild those, and share their rows among the ranks a second time.
 """
 
+import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,13 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tokenmill.dataset.documents import Documents
+from tokenmill.dataset.layout import TokenInfo
+from tokenmill.dataset.mixing import MixSetting, SourceShare, choose_mix
 from tokenmill.errors import TokenmillError, TokenmillWarning
+from tokenmill.loader.accelerate_hooks import StepBatches, StepSampler, announced_pass
 from tokenmill.loader.collating import Batch
-from tokenmill.loader.epochs import EpochSegment, PackedEpochs, PaddedEpochs, RankOfWorld
+from tokenmill.loader.epochs import EpochSegment, RankOfWorld, make_epochs
+from tokenmill.loader.inputs import open_split
 from tokenmill.loader.options import Options, whole_number
 from tokenmill.loader.ranks import launched_place
 from tokenmill.loader.rows import Counts
@@ -28,18 +32,32 @@ class Loader(IterableDataset):
     """See `data_loader`."""
 
     batch_sampler = None  # Lightning reads it on whatever has a sampler
+    dataset, collate_fn = StepBatches(), itemgetter(0)  # for accelerate: see StepSampler
 
-    def __init__(self, dataset_dir: Path, split: str, options: Options, place: RankOfWorld | None) -> None:
-        self._dataset_dir, self._split, self._options = dataset_dir, split, options
-        self._given_place = place
+    def __init__(
+        self,
+        dataset: Any,
+        split: str,
+        options: Options,
+        *,
+        place: RankOfWorld | None,
+        tokenizer: TokenInfo | None,
+        mix: MixSetting,
+        epoch_tokens: int | str | None,
+    ) -> None:
+        self._dataset, self._split, self._tokenizer, self._given_place = dataset, split, tokenizer, place
         self._inherited_place: RankOfWorld | None = None
         self._position = Position()
         self._resuming = False  # the next pass starts at the position, not at the start of its epoch
         self._epoch_was_set = False
         self._lightning_lead = 0  # how far its epoch numbers are ahead of ours
         self._loaded_end: int | None = None  # the epoch at whose end the loaded state was saved
-        documents = self._open()
-        self._fingerprint = documents.fingerprint
+        documents = open_split(dataset, split, tokenizer, options)
+        self._name, self._fingerprint = documents.name, documents.fingerprint
+        self._options = options.for_rows(documents.info.kind)
+        self._mix = choose_mix(documents, mix, epoch_tokens, by_default=not options.held_out)
+        self._epochs = make_epochs(documents, self._options, self._mix)
+        self.label_names = documents.info.label_names
         self._check_rows(documents)
 
     @property
@@ -47,14 +65,18 @@ class Loader(IterableDataset):
         return self._epochs.counts
 
     @property
+    def mix(self) -> list[SourceShare]:
+        """Each source's tokens, its share of an epoch, and how often an epoch goes through it. Empty without a mix."""
+        return list(self._epochs.parts)
+
+    @property
     def epoch(self) -> int:
         """The epoch in progress, or else the next one."""
         return self._position.epoch + self._position.finished
 
     @property
-    def sampler(self) -> SimpleNamespace:
-        """Lightning calls `loader.sampler.set_epoch`."""
-        return SimpleNamespace(set_epoch=self._follow_lightning)
+    def sampler(self) -> StepSampler:
+        return StepSampler(self.__len__, self._pass, self._follow_lightning)
 
     @property
     def place(self) -> RankOfWorld:
@@ -69,22 +91,29 @@ class Loader(IterableDataset):
         return len(bounds) - 1 - int(bounds[-1] - bounds[-2] <= rank)
 
     def __iter__(self) -> Iterator[Batch]:
-        # A generator, since Lightning calls iter() before it sets the epoch.
+        return self._pass()
+
+    def _pass(self, first_step: int | None = None) -> Iterator[Batch]:
+        """A generator, since Lightning calls iter() before it sets the epoch."""
         place, worker = self.place, get_worker_info()
         self._check_steps(self._epochs.bounds(place.world_size))
         if self._position.finished or not self._resuming:
             self._position = Position(self.epoch, world_size=place.world_size)
+        if first_step is not None and not self._position.segments:
+            self._position = replace(self._position, step=first_step)
         start, self._resuming = self._position, False
         offset, stride = (worker.id, worker.num_workers) if worker else (0, 1)
         if worker and not offset and self._options.shuffle and not self._epoch_was_set:
             _warn("Inside a DataLoader's workers, every epoch has the same order unless you call loader.set_epoch.")
-        steps = len(self._epochs.bounds(place.world_size, start.epoch, start.legs)) - 1
-        batches = self._epochs.batches(place, start.epoch, start.step + offset, stride, start.legs)
-        for taken, batch in enumerate(batches, 1):
-            # A worker counts whole rounds of all workers. It must not resume in the next epoch while others have more.
-            step = start.step + taken * stride
-            self._position = Position(start.epoch, step, step == steps and stride == 1, place.world_size, start.legs)
-            yield {name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in batch.items()}
+        steps = len(self._epochs.bounds(place.world_size, start.epoch, start.segments)) - 1
+        batches = self._epochs.batches(place, start.epoch, start.step + offset, stride, start.segments)
+        with announced_pass() as announced:
+            for taken, batch in enumerate(batches, 1):
+                # A worker counts whole rounds of all workers. It must not start the next epoch while others have more.
+                step = start.step + taken * stride
+                announced.end_of_dataloader = finished = step == steps and stride == 1
+                self._position = Position(start.epoch, step, finished, place.world_size, start.segments)
+                yield {name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in batch.items()}
         if self._position.epoch == start.epoch:
             self._position = replace(self._position, finished=True)
 
@@ -104,10 +133,10 @@ class Loader(IterableDataset):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`. The number of ranks may differ, if the global batch does not."""
         position, world_size = restored_position(state, self._settings()), self.place.world_size
-        leg = EpochSegment(position.world_size, position.step)
+        segment = EpochSegment(position.world_size, position.step)
         changed = position.world_size != world_size and position.step and not position.finished
-        if changed and (position.legs or not self._epochs.same_steps(leg, world_size)):
-            position = replace(position, step=0, legs=(*position.legs, leg))
+        if changed and (position.segments or not self._epochs.same_steps(segment, world_size, position.epoch)):
+            position = replace(position, step=0, segments=(*position.segments, segment))
         self._position, self._resuming = replace(position, world_size=world_size), True
         self._lightning_lead = state.get("lightning_lead", 0)
         self._loaded_end = position.epoch if position.finished else None
@@ -119,8 +148,11 @@ class Loader(IterableDataset):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        if self._open().fingerprint != self._fingerprint:
-            raise TokenmillError(f"{self._dataset_dir} has changed since this loader was made. Make a new one.")
+        documents = open_split(self._dataset, self._split, self._tokenizer, self._options)
+        if documents.fingerprint != self._fingerprint:
+            raise TokenmillError(f"{self._name} has changed since this loader was made. Make a new one.")
+        with warnings.catch_warnings(action="ignore", category=TokenmillWarning):  # the original gave them
+            self._epochs = make_epochs(documents, self._options, self._mix)
 
     def _follow_lightning(self, epoch: int) -> None:
         """A run under max_steps that resumes from a checkpoint of an epoch's end takes its next epoch number early.
@@ -129,22 +161,22 @@ class Loader(IterableDataset):
         number on one batch or none. Either way the loader goes on where it is, and stays one number behind.
         """
         position = self._position
-        cut_short = self._resuming and (position.legs or 0 < position.step < len(self))
+        cut_short = self._resuming and (position.segments or 0 < position.step < len(self))
         false_start = self._loaded_end == position.epoch - 1 and position.step <= 1
         if (cut_short or false_start) and not position.finished and epoch - self._lightning_lead == position.epoch + 1:
             self._lightning_lead += 1
             self._resuming, self._loaded_end = True, None
         self.set_epoch(max(epoch - self._lightning_lead, 0))
 
-    def _open(self) -> Documents:
-        documents = Documents(self._dataset_dir, self._split)
-        self._epochs = (PackedEpochs if self._options.pack else PaddedEpochs)(documents, self._options)
-        return documents
-
     def _settings(self) -> dict[str, Any]:
         """All that gives a position its meaning."""
-        options = self._options
+        options, parts = self._options, self._epochs.parts
+        mix = {
+            "mix": {part.name: round(part.share, 12) for part in parts if part.share},
+            "epoch_tokens": round(sum(part.epochs * part.tokens for part in parts)),
+        }
         return {
+            **(mix if parts else {}),
             "dataset": self._fingerprint,
             **{name: getattr(options, name) for name in ("seed", "shuffle", "pack", "objective", "add_eos")},
             "truncate": options.truncate,
@@ -156,27 +188,30 @@ class Loader(IterableDataset):
     def _check_rows(self, documents: Documents) -> None:
         if not self.counts.rows:
             raise TokenmillError(
-                f"{documents.folder} gives no row: its {len(documents):,} documents are too few or too short. "
-                "Tokenize more text" + (", or lower max_length." if self._options.pack else ".")
+                f"{documents.name} gives no row: its {len(documents):,} documents are too few or too short. "
+                ("Raise epoch_tokens" if self._mix and self._mix.epoch_tokens else "Tokenize more text")
+                + (", or lower max_length." if self._options.pack else ".")
             )
         limit = documents.info.model_max_length
         if limit and not self._options.max_length and self._epochs.longest > limit:
             _warn(
-                f"{documents.folder} has rows of up to {self._epochs.longest:,} tokens, and its tokenizer is for "
-                f"models that take {limit:,}. Pass max_length={limit} to split them."
+                f"{documents.name} has rows of up to {self._epochs.longest:,} tokens, and its tokenizer is for "
+                f"models that take {limit:,}. Pass max_length={limit}."
             )
 
     def _check_steps(self, bounds: np.ndarray) -> None:
         if len(bounds) < 2:
             raise TokenmillError(
-                f"{self._dataset_dir / self._split} gives {self.counts.rows:,} rows, too few for one step of "
+                f"{self._name} gives {self.counts.rows:,} rows, too few for one step of "
                 f"{self._epochs.step_size(self.place.world_size)}. Use smaller batches or fewer ranks."
             )
 
 
 def unshared(loader: Loader) -> Loader:
     """A loader like this one that gives each process all the rows."""
-    return Loader(loader._dataset_dir, loader._split, loader._options, RankOfWorld(0, 1))
+    alone = copy.copy(loader)
+    alone._given_place, alone._position, alone._resuming = RankOfWorld(0, 1), Position(), False
+    return alone
 
 
 def _warn(message: str) -> None:

@@ -1,10 +1,10 @@
 """`data_loader`. This module imports without PyTorch."""
 
-import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal
 
-from tokenmill.loader.extras import require
+from tokenmill.errors import TokenmillError
 from tokenmill.loader.options import Options
 
 if TYPE_CHECKING:
@@ -12,19 +12,23 @@ if TYPE_CHECKING:
 
 
 def data_loader(
-    dataset_dir: str | os.PathLike[str],
+    dataset_dir: Any = None,
     *,
+    dataset: Any = None,
     split: str = "train",
     batch_size: int | None = None,
     max_tokens: int | None = None,
     max_length: int | None = None,
     truncate: bool = False,
     pad_to_multiple_of: int | None = None,
-    pack: bool = False,
-    objective: str | None = "causal",
+    pack: bool | Literal["whole"] = False,
+    objective: str | None = "auto",
     mask_probability: float = 0.15,
     add_eos: bool = False,
     columns: Sequence[str] | None = None,
+    mix: Mapping[str, float] | str | bool | None = None,
+    epoch_tokens: int | str | None = None,
+    tokenizer: Any = None,
     shuffle: bool | None = None,
     seed: int = 0,
     rank: int | None = None,
@@ -39,25 +43,33 @@ def data_loader(
     The loader shares the rows among the ranks by itself: add no `DistributedSampler` and no `DataLoader`.
 
     Args:
-        dataset_dir: The folder OUT/dataset.
-        split: "train" or "validation".
+        dataset_dir: The folder OUT/dataset or its address, a tokenized Dataset or DatasetDict, or its saved folder.
+        dataset: Another name for `dataset_dir`.
+        split: "train", "validation", or another split that the dataset has.
         batch_size: Rows in a batch, on each rank. Give this or `max_tokens`.
         max_tokens: The most tokens in a batch, padding included, on each rank.
-        max_length: The most tokens in a row. A longer document is split into several rows.
-        truncate: Cut a longer document instead, and count what is lost in `loader.counts`.
+        max_length: The most tokens in a row. A longer document is split, and a longer example is left out.
+        truncate: Cut a longer document or example instead, and count what is lost in `loader.counts`.
         pad_to_multiple_of: Round a batch's width up to a multiple of this.
-        pack: Fill rows of `max_length` with documents end to end, kept apart by `position_ids`.
-        objective: "causal", "masked", or "none" for no labels but a kept column's.
+        pack: Fill rows of `max_length` with documents end to end, kept apart by `position_ids`. With "whole", no
+            document goes on in another row. Examples are always packed whole.
+        objective: "causal", "masked", or "none" for no labels but a kept column's. "auto" is causal for documents
+            and chats, and gives pairs, targets and labelled texts their own labels.
         mask_probability: The share of tokens that the masked objective predicts.
         add_eos: End each document with EOS, unless the dataset does already.
         columns: The kept columns to pass through. Default: all.
+        mix: Each source's share of the tokens, like {"web": 0.6, "code": 0.4}. Default: for the train split, the
+            shares of the job. False takes each document once.
+        epoch_tokens: The tokens in an epoch, over all ranks. Default: as many as the split has.
+        tokenizer: A transformers tokenizer or its name, for the pad, EOS and mask tokens of a Dataset.
         shuffle: Default: only the train split. Unshuffled rows come in the dataset's order.
         seed: The seed of the order and the masks. It must be the same on all ranks.
         rank: This process's place among `world_size`. Default: that of `torch.distributed`, when iterated.
         world_size: How many processes share the rows.
     """
     require("torch", "tokenmill.data_loader")
-    from tokenmill.dataset.documents import find_dataset
+    from tokenmill.dataset.foreign import tokenizer_info
+    from tokenmill.loader.inputs import resolve_dataset
     from tokenmill.loader.iterable import Loader
     from tokenmill.loader.ranks import given_place
 
@@ -67,12 +79,30 @@ def data_loader(
         max_length=max_length,
         truncate=bool(truncate),
         pad_to_multiple_of=1 if pad_to_multiple_of is None else pad_to_multiple_of,
-        pack=bool(pack),
+        pack=pack if isinstance(pack, str) else bool(pack),
         objective="none" if objective is None else objective,
         mask_probability=mask_probability,
         add_eos=bool(add_eos),
         columns=[columns] if isinstance(columns, str) else columns,
         shuffle=split == "train" if shuffle is None else bool(shuffle),
         seed=seed,
+        held_out=split != "train",
     )
-    return Loader(find_dataset(dataset_dir), split, options, given_place(rank, world_size))
+    place, info = given_place(rank, world_size), None if tokenizer is None else tokenizer_info(tokenizer)
+    resolved = resolve_dataset(given_dataset(dataset_dir, dataset))
+    return Loader(resolved, split, options, place=place, tokenizer=info, mix=mix, epoch_tokens=epoch_tokens)
+
+
+def given_dataset(dataset_dir: Any, dataset: Any) -> Any:
+    if (dataset_dir is None) == (dataset is None):
+        raise TokenmillError("Give one dataset: the folder OUT/dataset, or a tokenized datasets.Dataset.")
+    return dataset if dataset_dir is None else dataset_dir
+
+
+def require(package: str, feature: str) -> None:
+    """PyTorch and Lightning are optional."""
+    if find_spec(package) is None:
+        raise TokenmillError(
+            f"{feature} needs the package {package}, which is not installed. Run `pip install {package}`, "
+            f"or install tokenmill with its [{package}] extra."
+        )

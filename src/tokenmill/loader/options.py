@@ -3,12 +3,12 @@
 import copy
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 
 from tokenmill.errors import TokenmillError
 
-OBJECTIVES = ("causal", "masked", "none")
+OBJECTIVES = ("auto", "causal", "masked", "none")
 
 
 def whole_number(name: str, value: object, least: int | None = None) -> int:
@@ -27,13 +27,14 @@ class Options:
     max_length: int | None = None
     truncate: bool = False
     pad_to_multiple_of: int = 1
-    pack: bool = False
+    pack: bool | str = False
     objective: str = "causal"
     mask_probability: float = 0.15
     add_eos: bool = False
     columns: Sequence[str] | None = None
     shuffle: bool = True
     seed: int = 0
+    held_out: bool = False  # the split is not the one to train on
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "max_tokens", "max_length", "pad_to_multiple_of"):
@@ -49,6 +50,22 @@ class Options:
         limits = [limit for limit in (self.max_length, self.max_tokens) if limit]
         return min(limits) // self.pad_to_multiple_of * self.pad_to_multiple_of if limits else None
 
+    @property
+    def same_epochs(self) -> bool:
+        """Whether a mix draws the same rows in every epoch, so that scores can be compared."""
+        return self.held_out and not self.shuffle
+
+    def for_rows(self, kind: str) -> "Options":
+        """With the objective that suits this kind of rows. Examples are never split, so they are packed whole."""
+        objective = self.objective
+        if objective == "auto":
+            objective = "causal" if kind in ("documents", "chat", "completion") else "none"
+        elif kind == "target" and objective == "causal":
+            objective = "none"
+        if objective == "masked" and kind in ("chat", "completion", "target"):
+            raise TokenmillError("These examples have labels, which the masked objective would replace. Leave it out.")
+        return replace(self, objective=objective, pack="whole" if self.pack and kind != "documents" else self.pack)
+
     def shared_by(self, world_size: int, world_size_now: int) -> "Options":
         """The options with which `world_size` ranks have the global batch that these give `world_size_now`."""
         other = copy.copy(self)
@@ -61,20 +78,24 @@ class Options:
             raise TokenmillError(f'There is no objective {self.objective!r}. Choose "causal", "masked" or "none".')
         if not isinstance(self.mask_probability, Real) or not 0 < self.mask_probability <= 1:
             raise TokenmillError(f"mask_probability cannot be {self.mask_probability!r}. Give a share like 0.15.")
+        if self.pack not in (False, True, "whole"):
+            raise TokenmillError(f'pack cannot be {self.pack!r}. Choose True, or "whole" to split no document.')
         if self.pack and self.objective == "masked":
             raise TokenmillError(
                 "pack=True does not go with the masked objective: models like BERT would let the documents in a row "
                 "see each other. Leave pack out; batches grouped by length have little padding."
             )
         if self.pack and self.columns:
-            raise TokenmillError("A packed row holds several documents, so it has no columns. Leave out one of them.")
+            raise TokenmillError(
+                "A packed row holds several documents, so it can pass no columns on. Remove pack or columns."
+            )
 
     def _check_sizes(self) -> None:
         if (self.batch_size is None) == (self.max_tokens is None):
             raise TokenmillError("Give either batch_size (rows in a batch) or max_tokens (tokens in a batch).")
         for name in ("pack", "truncate"):
             if getattr(self, name) and self.max_length is None:
-                raise TokenmillError(f"{name}=True needs max_length, the most tokens in a row.")
+                raise TokenmillError(f"{name}={getattr(self, name)!r} needs max_length, the most tokens in a row.")
         if self.max_length and self.max_tokens and self.max_length > self.max_tokens:
             raise TokenmillError(
                 f"A row of max_length={self.max_length} does not fit a batch of max_tokens={self.max_tokens}. "

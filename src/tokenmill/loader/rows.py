@@ -1,4 +1,4 @@
-"""How documents become the rows of padded batches: whole, split or cut."""
+"""How documents and examples become rows: whole, split, cut or left out."""
 
 from typing import NamedTuple
 
@@ -15,23 +15,39 @@ _BLOCK = 1 << 16  # documents at a time, so that no temporary array is as long a
 class Counts(NamedTuple):
     """What a loader makes of its split, over all ranks."""
 
-    documents: int
-    rows: int
-    rows_left_out: int  # they have nothing to predict
-    long_documents: int  # split or cut
+    documents: int  # or examples
+    rows: int  # in one epoch
+    rows_left_out: int  # they have nothing to predict, or are examples that are too long
+    long_documents: int  # split, cut or left out
     tokens_cut: int
 
 
-class Pieces(NamedTuple):
-    """Ranges of documents. A range may end past the stored ids, on an added EOS."""
+class Spans(NamedTuple):
+    """Ranges of documents' tokens. A range may end past the stored ids, on an added EOS.
+
+    The ranges of one row follow each other, and each row has the same number of them.
+    """
 
     documents: np.ndarray
     starts: np.ndarray
     sizes: np.ndarray
 
 
-class Rows:
-    """A row is `prefix`, a piece of a document's body, and `suffix`.
+def spans_of(documents: np.ndarray, *ranges: tuple[np.ndarray | int, np.ndarray | int]) -> Spans:
+    """One row for each of `documents`, made of these (start, size) ranges."""
+    starts, sizes = np.empty((2, len(documents), len(ranges)), np.int64)
+    for number, (start, size) in enumerate(ranges):
+        starts[:, number], sizes[:, number] = start, size
+    return Spans(documents.repeat(len(ranges)), starts.ravel(), sizes.ravel())
+
+
+def check_room(limit: int | None, markers: int) -> None:
+    if limit is not None and limit <= markers:
+        raise TokenmillError(f"A row of {limit} tokens holds only the tokenizer's markers. Raise max_length.")
+
+
+class DocumentRows:
+    """A row is the tokenizer's prefix, a part of a document's body, and the suffix.
 
     An encoder expects its markers ([CLS], [SEP]) around every row. A causal model must not see an EOS where the
     document goes on, so there the markers are part of the body.
@@ -39,28 +55,35 @@ class Rows:
 
     def __init__(self, documents: Documents, options: Options) -> None:
         info = documents.info
-        eos = eos_to_add(info) if options.add_eos else []
+        eos = len(eos_to_add(info)) if options.add_eos else 0
         causal = options.objective == "causal"
-        self.prefix, self.suffix = ([], []) if causal else (info.prefix_ids, info.suffix_ids + eos)
-        self._markers = len(self.prefix) + len(self.suffix)
+        self.prefix, self.suffix = (0, 0) if causal else (len(info.prefix_ids), len(info.suffix_ids) + eos)
+        self._markers, self._added = self.prefix + self.suffix, eos
         self._stored_lengths = documents.lengths
-        self._body_change = len(eos) - self._markers
         self._least_body = 2 if causal else 0 if options.objective == "none" and self._markers else 1
         self._truncate = options.truncate
-        self._longest_body = int(documents.lengths.max(initial=0)) + self._body_change
+        longest_body = int(documents.lengths.max(initial=0)) + eos - self._markers
         limit = options.longest_row
-        if limit is not None and limit <= self._markers:
-            raise TokenmillError(f"A row of {limit} tokens holds only the tokenizer's markers. Raise max_length.")
-        self._room = max(1, self._longest_body if limit is None else min(self._longest_body, limit - self._markers))
+        check_room(limit, self._markers)
+        self._room = max(1, longest_body if limit is None else min(longest_body, limit - self._markers))
         self.longest = self._room + self._markers
         self.lengths, self._firsts, self.counts = self._lay_out()
 
-    def pieces(self, rows: np.ndarray) -> Pieces:
-        sizes = self.lengths[rows].astype(np.int64) - self._markers
+    def first_rows(self, documents: np.ndarray) -> np.ndarray:
+        """For each document, how many rows come before its own."""
+        return np.array([self._firsts[n] if n < len(self._firsts) else len(self.lengths) for n in documents], np.int64)
+
+    def spans(self, rows: np.ndarray) -> Spans:
+        lengths = self.lengths[rows].astype(np.int64)
         # A needle of another type would make NumPy convert the whole haystack.
         documents = self._firsts.searchsorted(rows.astype(self._firsts.dtype), "right") - 1
-        starts = (rows.astype(np.int64) - self._firsts[documents]) * self._room + len(self.prefix)
-        return Pieces(documents, starts, sizes)
+        starts = (rows.astype(np.int64) - self._firsts[documents]) * self._room
+        if self._markers:
+            whole = self._stored_lengths[documents].astype(np.int64) + self._added
+            if (lengths != whole).any():
+                body = (starts + self.prefix, lengths - self._markers)
+                return spans_of(documents, (0, self.prefix), body, (whole - self.suffix, self.suffix))
+        return Spans(documents, starts, lengths)
 
     def _lay_out(self) -> tuple[np.ndarray, np.ndarray, Counts]:
         """Each row's length and each document's first row."""
@@ -70,7 +93,7 @@ class Rows:
         blocks = [np.empty(0, np.min_scalar_type(self.longest))]
         rows = left_out = long_documents = cut = 0
         for start in range(0, total, _BLOCK):
-            bodies = self._stored_lengths[start : start + _BLOCK].astype(np.int64) + self._body_change
+            bodies = self._stored_lengths[start : start + _BLOCK].astype(np.int64) + (self._added - self._markers)
             long_documents += int(np.count_nonzero(bodies > self._room))
             if self._truncate:
                 cut += int(np.maximum(bodies - self._room, 0).sum())

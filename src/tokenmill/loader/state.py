@@ -13,16 +13,17 @@ STATE_FORMAT = 1  # raise it when the same settings give another order
 @dataclass(frozen=True)
 class Position:
     epoch: int = 0
-    step: int = 0  # batches handed out, in this epoch or since the last of `legs`
+    step: int = 0  # batches handed out, in this epoch or since the last of `segments`
     finished: bool = False
     world_size: int = 1
-    legs: tuple[EpochSegment, ...] = ()
+    segments: tuple[EpochSegment, ...] = ()
 
 
 def stored_state(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Plain values only, for JSON and `torch.load(weights_only=True)`."""
-    legs = [list(leg) for leg in position.legs]
-    return {"format_version": STATE_FORMAT, **vars(position), "legs": legs, "settings": dict(settings)}
+    values = {name: value for name, value in vars(position).items() if name != "segments"}
+    segments = [list(segment) for segment in position.segments]
+    return {"format_version": STATE_FORMAT, **values, "legs": segments, "settings": dict(settings)}
 
 
 def restored_position(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Position:
@@ -30,8 +31,8 @@ def restored_position(state: Mapping[str, Any], settings: Mapping[str, Any]) -> 
     try:
         if state["format_version"] != STATE_FORMAT:
             raise TokenmillError("Cannot resume: another version of tokenmill saved this loader state. Use that one.")
-        legs = tuple(EpochSegment(*leg) for leg in state["legs"])
-        position = Position(state["epoch"], state["step"], state["finished"], state["world_size"], legs)
+        segments = tuple(EpochSegment(*segment) for segment in state["legs"])
+        position = Position(state["epoch"], state["step"], state["finished"], state["world_size"], segments)
         check_settings(state["settings"], settings)
     except (KeyError, TypeError, IndexError):
         raise TokenmillError("Cannot resume: this is not what a tokenmill loader's state_dict() returns.") from None
@@ -39,7 +40,10 @@ def restored_position(state: Mapping[str, Any], settings: Mapping[str, Any]) -> 
 
 
 def check_settings(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    for name, value in settings.items():
+    """Only a loader that draws by a mix has the settings `mix` and `epoch_tokens`."""
+    unmixed = {"mix": None, "epoch_tokens": None}
+    saved = {**unmixed, **saved}
+    for name, value in {**unmixed, **settings}.items():
         if saved[name] != value:
             raise TokenmillError(
                 f"Cannot resume: the loader's {name} was {saved[name]} when its state was saved, and is {value} now, "

@@ -25,8 +25,8 @@ def bounds_in_order(lengths: np.ndarray, options: Options, world_size: int) -> n
     """Fill each step with the next rows, up to `max_tokens` on each rank."""
     bounds = [0]
     while (start := bounds[-1]) < len(lengths):
-        candidates = lengths[start : start + int(_capacity(lengths[start], options)) * world_size]
-        capacities = _capacity(np.maximum.accumulate(candidates), options) * world_size
+        candidates = lengths[start : start + int(capacity(lengths[start], options)) * world_size]
+        capacities = capacity(np.maximum.accumulate(candidates), options) * world_size
         bounds.append(start + int(np.count_nonzero(np.arange(len(candidates)) < capacities)))
     return np.array(bounds)
 
@@ -42,7 +42,7 @@ def longest_first(lengths: np.ndarray, options: Options, world_size: int) -> tup
     starts, position = [], 0
     while position < len(lengths):
         shortfall = ends.searchsorted(position, "right")
-        step_rows = int(_capacity(longest - shortfall, options)) * world_size
+        step_rows = int(capacity(longest - shortfall, options)) * world_size
         starts.append(np.arange(position, ends[shortfall], step_rows))
         position = int(starts[-1][-1]) + step_rows
     return _counting_sort(blocks, longest, ends - counts), np.concatenate([*starts, [len(lengths)]])
@@ -62,7 +62,7 @@ def _counting_sort(blocks: list[np.ndarray], longest: int, next_places: np.ndarr
     return rows
 
 
-def _capacity(widths: np.ndarray | np.integer, options: Options) -> np.ndarray:
+def capacity(widths: np.ndarray | np.integer, options: Options) -> np.ndarray:
     """How many rows of each width fit one batch."""
     multiple = options.pad_to_multiple_of
     return np.floor_divide(options.max_tokens or 0, -(-widths.astype(np.int64) // multiple) * multiple)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.extras import require
+from tokenmill.loader.loader import require
 
 require("torch", "tokenmill.TrainerMixin")
 

@@ -1,0 +1,144 @@
+"""Which rows each step of one epoch of a mix holds, for padded batches.
+
+The drawn rows are cut into windows, each of which has the mix's shares. A window is sorted by length and cut into steps,
+so a step often holds one source only. The steps are then spread, so that any run of them samples all lengths evenly.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from tokenmill.dataset.shuffling import random_stream
+from tokenmill.loader.drawing import DrawnRows, spread
+from tokenmill.loader.options import Options
+from tokenmill.loader.plan import WINDOW_STEPS
+from tokenmill.loader.steps import capacity, even_bounds, feed_every_rank
+
+LEAST_WINDOW_STEPS = 16
+_EPOCHS_COMPARED = 16
+
+
+class MixedPlan:
+    def __init__(
+        self, rows: DrawnRows | np.ndarray, lengths: np.ndarray, options: Options, world_size: int, epoch: int
+    ) -> None:
+        self._rows, self._lengths, self._options, self._world_size = rows, lengths, options, world_size
+        self._key = (options.seed, 0 if options.same_epochs else epoch)
+        # Windows and steps are multiples of this many rows. The rows that are over make one last step.
+        self._multiple = (options.batch_size or 1) * world_size
+        self._step_rows = self._multiple if options.batch_size else self._typical_step_rows()
+        self._edges = self._window_edges(rows)
+        self._sizes: list[np.ndarray] = []  # under max_tokens: each window's steps, from the longest rows on
+        if options.max_tokens:
+            self._sizes = [self._filled_steps(self._window(window)) for window in range(len(self._edges) - 1)]
+        self._set_bounds()
+
+    def steps(self, epoch: int, first: int = 0) -> Iterator[np.ndarray]:
+        """The rows of each step, from step `first` on."""
+        bounds, step = self.bounds.data, first
+        if first >= len(bounds) - 1:
+            return
+        pending, origin = np.empty(0, np.uint32), bounds[first]
+        for window, (start, stop) in enumerate(pairwise([*self._edges, len(self._rows)])):
+            if stop <= max(start, origin):
+                continue
+            rows = self._arranged(window) if window < len(self._edges) - 1 else self._rows[start:stop]
+            pending = np.concatenate([pending, rows[max(origin - start, 0) :]])
+            while step < len(bounds) - 1 and bounds[step + 1] <= stop:
+                yield pending[bounds[step] - origin : bounds[step + 1] - origin]
+                step += 1
+            pending, origin = pending[bounds[step] - origin :], bounds[step]
+
+    def rows_after(self, epoch: int, steps: int) -> np.ndarray:
+        """The rows that the epoch's first `steps` do not hold."""
+        rest = np.empty(self.bounds[-1] - self.bounds[steps], np.uint32 if len(self._lengths) < 2**32 else np.int64)
+        for start, rows in zip(self.bounds[steps:] - self.bounds[steps], self.steps(epoch, steps), strict=False):
+            rest[start : start + len(rows)] = rows
+        return np.concatenate([rest, self._rows[int(self.bounds[-1]) : len(self._rows)]])
+
+    def steps_for_any_epoch(self, later: Iterator[DrawnRows]) -> int:
+        """Under max_tokens, epochs draw other rows and so need more or fewer steps. This is enough for any of them.
+
+        It allows for six standard deviations, and for the epoch that has the most windows, each with a loose last step.
+        """
+        steps, windows = sum(map(len, self._sizes)), len(self._sizes)
+        if not steps or self._options.same_epochs:
+            return steps
+        lengths = self._lengths[self._window(int(np.diff(self._edges).argmax()))]
+        costs = 1 / (capacity(lengths, self._options) * self._world_size)  # the part of a step that a row takes
+        variance = np.var(costs - lengths * (costs.sum() / lengths.sum(dtype=np.int64))) * len(self._rows)
+        most_windows = max(len(self._window_edges(next(later))) - 1 for _ in range(_EPOCHS_COMPARED))
+        looseness = 1 + np.log(costs.max() / costs.min())
+        return steps + int(np.ceil(6 * np.sqrt(variance + windows / 4) + max(most_windows - windows, 0) * looseness))
+
+    def lengthen(self, steps: int) -> None:
+        """Halve the steps with the most rows, evenly over the windows, until there are `steps`."""
+        missing = min(steps, self._edges[-1] // self._world_size) - sum(map(len, self._sizes))
+        while missing > 0:
+            roomy = [window for window, sizes in enumerate(self._sizes) if sizes.max() > self._world_size]
+            for window in roomy[:: max(1, len(roomy) // missing)][:missing]:
+                sizes = self._sizes[window]
+                step = int(sizes.argmax())
+                half = sizes[step] // self._world_size // 2 * self._world_size
+                self._sizes[window] = np.concatenate([sizes[:step], [half, sizes[step] - half], sizes[step + 1 :]])
+                missing -= 1
+        self._set_bounds()
+
+    def _set_bounds(self) -> None:
+        total = len(self._rows)
+        if self._options.batch_size:
+            bounds = even_bounds(total, self._multiple)
+        else:
+            in_order = [sizes[self._step_order(window, len(sizes))] for window, sizes in enumerate(self._sizes)]
+            bounds = np.unique(np.append(np.cumsum(np.concatenate([[0], *in_order])), total))
+        fed = feed_every_rank(bounds, self._world_size)
+        self.bounds = bounds[:-1] if fed is None else fed
+
+    def _typical_step_rows(self) -> int:
+        mean = self._lengths[self._rows[0 : min(len(self._rows), 4096)]].mean() if len(self._rows) else 1
+        return max(int((self._options.max_tokens or 0) / mean), 1) * self._world_size
+
+    def _window_edges(self, rows: DrawnRows | np.ndarray) -> list[int]:
+        """A window ends where a source starts again. Otherwise sorting would put a row and its repeat in one batch."""
+        multiple, least = self._multiple, LEAST_WINDOW_STEPS * self._step_rows
+        total, stops = len(rows) // multiple * multiple, [0]
+        for place in rows.restarts(least).tolist() if isinstance(rows, DrawnRows) else []:
+            if stops[-1] + least / 2 <= place <= total - least / 2:
+                stops.append(round(place / multiple) * multiple)
+        edges = [0]
+        for start, stop in pairwise([*stops, total] if total else []):
+            windows, units = max(1, (stop - start) // (WINDOW_STEPS * self._step_rows)), (stop - start) // multiple
+            edges += [start + window * units // windows * multiple for window in range(1, windows + 1)]
+        return edges
+
+    def _window(self, window: int) -> np.ndarray:
+        return self._rows[self._edges[window] : self._edges[window + 1]]
+
+    def _filled_steps(self, rows: np.ndarray) -> np.ndarray:
+        step_rows = (capacity(np.sort(self._lengths[rows])[::-1], self._options) * self._world_size).data
+        bounds = [0]
+        while bounds[-1] < len(rows):
+            bounds.append(min(bounds[-1] + step_rows[bounds[-1]], len(rows)))
+        return np.diff(bounds)
+
+    def _step_order(self, window: int, steps: int) -> np.ndarray:
+        return spread(steps, random_stream(*self._key, "steps", window))
+
+    def _arranged(self, window: int) -> np.ndarray:
+        """The window's rows, step after step."""
+        options, rows = self._options, self._window(window)
+        if options.batch_size and not options.shuffle:
+            return rows
+        rows = rows[self._lengths[rows].argsort(kind="stable")[::-1]]
+        # Blur the order, or a dataset that fits one window would form the same batches in every epoch.
+        noise = random_stream(*self._key, "window", window).random_sample(len(rows))
+        if options.batch_size:
+            sizes = np.full(len(rows) // self._multiple, self._multiple)
+            blurred = np.arange(len(rows)) + noise * (self._multiple / 2 + 1)
+        else:  # rows change places only with those of which a step holds equally many
+            sizes, step_rows = self._sizes[window], capacity(self._lengths[rows], options) * self._world_size
+            blurred = np.arange(len(rows)) + noise * (step_rows / 2 + 1) + step_rows * float(len(rows))
+        rows, order = rows[blurred.argsort(kind="stable")], self._step_order(window, len(sizes))
+        shifts = (np.cumsum(sizes) - sizes)[order] - (np.cumsum(sizes[order]) - sizes[order])
+        return rows[np.arange(len(rows)) + np.repeat(shifts, sizes[order])]

@@ -1,0 +1,106 @@
+"""The plan of `pack="whole"`: each row holds several examples, and no example goes on in another row."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.dataset.mixing import SourceShare
+from tokenmill.dataset.shuffling import indices, permutation, random_stream
+from tokenmill.loader.best_fit import assign_rows
+from tokenmill.loader.collating import PackedRows
+from tokenmill.loader.drawing import Draws, spread
+from tokenmill.loader.examples import Rows
+from tokenmill.loader.options import Options
+from tokenmill.loader.packing import RowReader
+
+_ATTEMPTS = 4
+_SAMPLED_SEQUENCES = 100_000
+
+
+class Layout(NamedTuple):
+    sequences: np.ndarray
+    rows: np.ndarray  # of each sequence
+    count: int  # of rows
+
+
+class WholePacking:
+    """Every epoch must have the same number of rows, though each is packed anew.
+
+    The number is what a few trial epochs needed at most, and a little more. An epoch that needs fewer rows moves some
+    examples into rows of their own. One that needs more tries other shuffles.
+    """
+
+    drops_last_step = False
+
+    def __init__(self, sequences: Rows, draws: Draws | None, options: Options) -> None:
+        assert options.max_length
+        self._sequences, self._draws, self._options, self._width = sequences, draws, options, options.max_length
+        self.parts: list[SourceShare] = draws.parts if draws else []
+        total = draws.rows if draws else len(sequences.lengths)
+        self._latest: tuple[int, Layout] | None = None
+        self._trials = 1 if options.same_epochs else int(np.clip(_SAMPLED_SEQUENCES // max(total, 1), 1, 8))
+        needed = [self._packed(epoch, attempt=0).count for epoch in range(1, self._trials)]
+        self._latest = 0, self._packed(0, attempt=0)
+        needed.append(self._latest[1].count)
+        spare = 0 if options.same_epochs else max(needed) // 1000
+        if draws and not options.same_epochs:  # other epochs draw other examples
+            spare = 2 * spare + max(needed) - min(needed)
+        self.counts = sequences.counts._replace(rows=min(max(needed) + spare, total))
+
+    def rows(self, epoch: int, step_rows: int) -> int:
+        """Only a mix can need more than `counts.rows`, and rarely does. It gets them, so that nothing is lost."""
+        if not self._draws or epoch < self._trials:
+            return self.counts.rows
+        return max(self.counts.rows, self._layout(epoch).count)
+
+    def reader(self, epoch: int, step_rows: int) -> RowReader:
+        epoch = 0 if self._options.same_epochs else epoch
+        layout, count = self._layout(epoch), self.rows(epoch, step_rows)
+        rows = layout.rows.copy()
+        if layout.count < count:
+            movable = np.ones(len(rows), bool)
+            movable[np.unique(rows, return_index=True)[1]] = False
+            rows[np.flatnonzero(movable)[: count - layout.count]] = np.arange(layout.count, count)
+        rows = self._places(layout.sequences, rows, count, epoch)[rows]
+        firsts = np.append(0, np.cumsum(np.bincount(rows, minlength=count)))
+        return partial(self._read, layout.sequences[rows.argsort(kind="stable")], firsts)
+
+    def _read(self, in_order: np.ndarray, firsts: np.ndarray, first_row: int, stop_row: int) -> PackedRows:
+        firsts = firsts[first_row : stop_row + 1]
+        sequences = in_order[firsts[0] : firsts[-1]]
+        lengths = self._sequences.lengths[sequences].astype(np.int64)
+        starts = np.cumsum(lengths) - lengths
+        gaps = np.arange(stop_row - first_row) * self._width - starts[firsts[:-1] - firsts[0]]
+        starts += np.repeat(gaps, np.diff(firsts))
+        return PackedRows(self._sequences.spans(sequences), starts, lengths, stop_row - first_row)
+
+    def _places(self, sequences: np.ndarray, rows: np.ndarray, count: int, epoch: int) -> np.ndarray:
+        """Each row's place in the epoch. In a mix, rows that have much of one source are spread evenly."""
+        key = (self._options.seed, epoch, "whole rows")
+        order = permutation(count, *key)
+        if self._draws:
+            lengths, sources = self._sequences.lengths[sequences], self._draws.bounds.searchsorted(sequences, "right")
+            by_source = np.bincount(rows, lengths * sources) / np.bincount(rows, lengths)
+            order = order[by_source[order].argsort(kind="stable")][spread(count, random_stream(*key))]
+        places = np.empty(count, np.uint32)
+        places[order] = indices(count)
+        return places
+
+    def _layout(self, epoch: int) -> Layout:
+        if self._latest is None or self._latest[0] != epoch:
+            self._latest = None
+            for attempt in range(_ATTEMPTS):
+                if (layout := self._packed(epoch, attempt)).count <= self.counts.rows:
+                    break
+            else:
+                if not self._draws:  # a trial epoch's rows are known to fit
+                    layout = self._packed(epoch % self._trials, attempt=0)
+            self._latest = epoch, layout
+        return self._latest[1]
+
+    def _packed(self, epoch: int, attempt: int) -> Layout:
+        sequences = self._draws.epoch(epoch)[0 : self._draws.rows] if self._draws else indices(len(self._sequences.lengths))
+        random_stream(self._options.seed, epoch, attempt, "whole").shuffle(sequences)
+        rows = assign_rows(self._sequences.lengths[sequences].astype(np.int32), self._width)
+        return Layout(sequences, rows, int(rows.max(initial=-1)) + 1)
