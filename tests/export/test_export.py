@@ -189,7 +189,7 @@ def test_offsets_past_two_to_the_31_are_right(tmp_path):
     indexes = []
     for writer in (export_formats.Megatron, export_formats.Nanotron):
         indexes.append(io.BytesIO())
-        writer(documents, True, 1, "").write_index(indexes[-1], np.arange(20, dtype=np.uint32))
+        writer(documents, True, 1, "").write_index(indexes[-1])
     assert megatron_index(indexes[0].getvalue()) == ("<i4", [size + 1] * 20, [4 * n * (size + 1) for n in range(20)])
     assert np.frombuffer(indexes[1].getvalue(), "<u8").tolist() == [n * (size + 1) for n in range(1, 21)]
     assert len(export_formats.LlmC(documents, False, 2**31 - 1, "").names()) == 11

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.dataset.layout import TokenInfo, dataset_files, ids_type
+from tokenmill.dataset.layout import SourceInfo, TokenInfo, dataset_files, ids_type
 from tokenmill.workspace.keys import hash_file
 from tokenmill.workspace.publish import publish
 
@@ -40,6 +40,33 @@ def write_dataset(out, train, validation=None, *, columns=None, dtype="uint16", 
     files = dataset_files(splits, TokenInfo(**info))
     publish(out / "dataset", {"dataset": files})
     return out / "dataset"
+
+
+def write_sources(out, lengths, shares=None, **options):
+    """Sources with documents of these lengths. Every token of document n is n, counted through all sources."""
+    every = np.concatenate(list(lengths.values()))
+    ids = pa.ListArray.from_arrays(np.append(0, every.cumsum()), np.arange(len(every), dtype=np.int32).repeat(every))
+    sources = [
+        SourceInfo(name=name, rows=len(own), tokens=int(np.sum(own)), share=shares and shares[name])
+        for name, own in lengths.items()
+    ]
+    return write_dataset(out, ids, dtype="int32", vocab_size=len(every) + 1, sources={"train": sources}, **options)
+
+
+def log_normal(count, median, sigma=1.0, most=10**6, seed=0):
+    return np.random.RandomState(seed).lognormal(np.log(median), sigma, count).astype(int).clip(2, most)
+
+
+def sequences(batch):
+    """The ids of each sequence of a padded or packed causal batch, without the padding."""
+    if "attention_mask" in batch:
+        return [
+            ids[mask == 1]
+            for ids, mask in zip(batch["input_ids"].numpy(), batch["attention_mask"].numpy(), strict=True)
+        ]
+    starts = np.flatnonzero(batch["position_ids"].numpy().ravel() == 0)[1:]
+    ids, labels = (np.split(batch[name].numpy().ravel(), starts) for name in ("input_ids", "labels"))
+    return [part for part, learned in zip(ids, labels, strict=True) if part.any() or (learned != -100).any()]
 
 
 def _write_shards(stem, documents, columns, dtype):

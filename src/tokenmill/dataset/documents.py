@@ -153,7 +153,9 @@ class Documents:
         columns = self.loss_masks or ["labels"]
         places = [np.empty(0, np.uint32)]
         skips = self._stored_skips(skip)
-        for first, chunks in zip(self._firsts, zip(*(self.lists(c).chunks() for c in columns), strict=True), strict=False):
+        for first, chunks in zip(
+            self._firsts, zip(*(self.lists(c).chunks() for c in columns), strict=True), strict=False
+        ):
             values, offsets = chunks[0]
             learned = np.logical_and.reduce([mask for mask, _ in chunks]) if self.loss_masks else values != IGNORED
             places.append(first_true(learned, offsets, skips[first : first + len(offsets) - 1]).astype(np.uint32))

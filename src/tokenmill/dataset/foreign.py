@@ -11,11 +11,11 @@ import pyarrow as pa
 import xxhash
 
 from tokenmill.dataset.documents import IGNORED, Documents, first_true, is_list
-from tokenmill.dataset.layout import INFO_NAME, TokenInfo, read_info
+from tokenmill.dataset.layout import INFO_NAME, RowKind, TokenInfo, read_info
 from tokenmill.errors import TokenmillError
 
 LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and `apply_chat_template` name them
-_FINGERPRINT_ROWS = 256
+_SAMPLED_ROWS = 256
 _ROWS_TO_TELL_MARKERS = 8  # fewer rows may start with the same word by chance
 
 
@@ -43,6 +43,8 @@ class ForeignDocuments(Documents):
         self.info.label_names = getattr(dataset.features.get("label", dataset.features.get("labels")), "names", None)
         self.lengths = self._in_order(self.lengths)
         self.info.prefix_ids, self.info.suffix_ids = self._markers(at_end=False), self._markers(at_end=True)
+        if self.info.kind == "labelled" and self._has_separators():
+            self.info.kind = "pair"
         self.fingerprint = self._content_hash()
 
     @property
@@ -110,7 +112,7 @@ class ForeignDocuments(Documents):
         if any(part.any() for part in margins):
             self._margins = np.concatenate(margins)
 
-    def _kind(self, padded: bool) -> Any:
+    def _kind(self, padded: bool) -> RowKind:
         columns = self.kept_columns
         if "labels" in columns and is_list(columns["labels"]) and pa.types.is_integer(columns["labels"].value_type):
             if not self.has_number_lists("labels"):
@@ -122,9 +124,9 @@ class ForeignDocuments(Documents):
         self.loss_masks = [name for name in LOSS_MASKS if name in columns and self._numbers_per_token(name)]
         if self.loss_masks:
             return "completion"
-        if "token_type_ids" in columns and self._numbers_per_token("token_type_ids"):
-            if any(types.any() for types, _ in self.lists("token_type_ids").chunks()):
-                return "pair"
+        has_types = "token_type_ids" in columns and self._numbers_per_token("token_type_ids")
+        if has_types and any(types.any() for types, _ in self.lists("token_type_ids").chunks()):
+            return "pair"
         return "labelled" if {"label", "labels"} & columns.keys() else "documents"
 
     def _numbers_per_token(self, column: str) -> bool:
@@ -164,11 +166,19 @@ class ForeignDocuments(Documents):
                 return None
         return found.pop()
 
+    def _has_separators(self) -> bool:
+        """RoBERTa gives a pair no token types, but each row has the closing marker between its texts too."""
+        suffix = self.info.suffix_ids if self.info.tokenizer else []
+        return bool(suffix) and all(suffix[0] in ids[: -len(suffix)] for ids in self._sample())
+
+    def _sample(self) -> list[memoryview]:
+        rows = np.arange(0, len(self), 1 + len(self) // _SAMPLED_ROWS)
+        return self.slices(rows, np.zeros_like(rows), self.lengths[rows])
+
     def _content_hash(self) -> str:
         """A Dataset's own fingerprint is random after a `map` whose function cannot be hashed, so none could resume."""
         digest = xxhash.xxh3_64(np.ascontiguousarray(self.lengths))
-        sample = np.arange(0, len(self), 1 + len(self) // _FINGERPRINT_ROWS)
-        for ids in self.slices(sample, np.zeros_like(sample), self.lengths[sample]):
+        for ids in self._sample():
             digest.update(np.array(ids, "<i8"))
         return digest.hexdigest()
 
@@ -186,7 +196,9 @@ def _check_ids(table: pa.Table, name: str) -> None:
             "If `map` called the tokenizer with return_tensors, leave that out."
         )
     if ids.null_count or any(chunk.values.null_count for chunk in ids.chunks):
-        raise TokenmillError(f"In {name}, input_ids has nulls. Remove those rows with `filter`, then `flatten_indices`.")
+        raise TokenmillError(
+            f"In {name}, input_ids has nulls. Remove those rows with `filter`, then `flatten_indices`."
+        )
 
 
 def _info_beside(dataset: Any) -> TokenInfo | None:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 import pyarrow as pa
 from pydantic import BaseModel, ValidationError
@@ -12,6 +13,9 @@ from tokenmill.workspace.keys import make_key
 
 DATASET_FORMAT = 1
 INFO_NAME = "tokenmill.json"
+
+# What a row is. Every kind but "documents" is an example; "labelled" is one text with a label.
+RowKind = Literal["documents", "chat", "completion", "pair", "target", "labelled"]
 
 
 class SourceInfo(BaseModel):
@@ -40,6 +44,8 @@ class TokenInfo(BaseModel):
     model_max_length: int | None = None
     tokenizer_folder: str | None = None  # relative to the dataset's
     sources: dict[str, list[SourceInfo]] = {}  # of each split, in the order of its documents
+    kind: RowKind = "documents"
+    label_names: list[str] | None = None  # the classes of the column `label`, by number
 
 
 def dataset_files(splits: Mapping[str, Sequence[tuple[Path, str]]], info: TokenInfo) -> dict[str, Path | bytes]:
@@ -90,3 +96,9 @@ def split_files(dataset_dir: Path, split: str) -> list[Path]:
 def ids_type(dtype: str) -> pa.DataType:
     """The type of the `input_ids` column. `concatenate_datasets` joins only a plain list to what `map` makes."""
     return (pa.large_list if dtype == "uint16" else pa.list_)(pa.type_for_alias(dtype))
+
+
+def with_class_label(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
+    """With the metadata that makes `datasets` read the int64 column `label` as a ClassLabel."""
+    features = {"label": {"names": list(names), "_type": "ClassLabel"}}
+    return schema.with_metadata({"huggingface": json.dumps({"info": {"features": features}})})

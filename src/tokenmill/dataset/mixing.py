@@ -200,7 +200,9 @@ def _interleaved(sources: list[tuple[np.ndarray, np.ndarray]], lengths: np.ndarr
     order = []
     for block in range(blocks):
         spans = [slice(cut[block - 1] if block else 0, cut[block]) for cut in cuts]
-        taken = [(documents[span], ends[span], ends[-1]) for (documents, ends), span in zip(sources, spans, strict=True)]
+        taken = [
+            (documents[span], ends[span], ends[-1]) for (documents, ends), span in zip(sources, spans, strict=True)
+        ]
         times = np.concatenate([(ends - lengths[documents] / 2) / total for documents, ends, total in taken])
         order.append(np.concatenate([documents for documents, _, _ in taken])[times.argsort(kind="stable")])
     return np.concatenate(order)

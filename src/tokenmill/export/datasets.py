@@ -14,7 +14,7 @@ from filelock import FileLock
 from tokenmill.dataset.documents import Documents, find_dataset, split_names
 from tokenmill.dataset.layout import read_info
 from tokenmill.dataset.mixing import Mix, MixSetting, choose_mix, mixed_documents
-from tokenmill.dataset.shuffling import indices, permutation
+from tokenmill.dataset.shuffling import permutation
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.export.token_files import LLMC_FILE_TOKENS, LlmC, Megatron, Nanotron, Writer
 from tokenmill.loader.options import whole_number
@@ -87,7 +87,7 @@ def _order(writer: Writer, mix: Mix | None, seed: int | None) -> np.ndarray:
     documents = writer.documents
     if mix:
         return mixed_documents(mix, writer.lengths, documents.source_bounds, seed)
-    return indices(len(documents)) if seed is None else permutation(len(documents), seed, "export")
+    return writer.order if seed is None else permutation(len(documents), seed, "export")
 
 
 def _checked_format(format: str, file_tokens: int | None, tokenizer_name: str | None) -> str:
@@ -106,7 +106,8 @@ def _loadable_tokenizer(dataset_dir: Path) -> str:
     """nanotron hands this name to `AutoTokenizer`, and sizes the model by what that loads."""
     info = read_info(dataset_dir)
     named = Path(os.path.expanduser(info.tokenizer))
-    for folder in (named.parent if named.suffix == ".json" else named, dataset_dir.parent / "tokenizer"):
+    own = [dataset_dir / info.tokenizer_folder] if info.tokenizer_folder else []
+    for folder in (*own, named.parent if named.suffix == ".json" else named, dataset_dir.parent / "tokenizer"):
         if _vocab_size(folder / "tokenizer.json") == info.vocab_size:
             return str(folder.resolve())
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.json)", info.tokenizer):  # not like a Hub id

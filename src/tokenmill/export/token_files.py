@@ -11,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from tokenmill.dataset.documents import Documents, eos_to_add
+from tokenmill.dataset.shuffling import indices
 
 LLMC_FILE_TOKENS = 100_000_000
 _BLOCK_DOCUMENTS = 1 << 14
@@ -25,7 +26,7 @@ class Writer(ABC):
         self.file_tokens, self.tokenizer_name = file_tokens, tokenizer_name
         self.before, self.trimmed, self.after = self.markers(add_eos)
         self._added = len(self.before) - self.trimmed + len(self.after)
-        self.order = np.empty(0, np.uint32)  # the documents to write
+        self.order = indices(len(documents))  # the documents to write
 
     @property
     def lengths(self) -> np.ndarray:

@@ -38,7 +38,7 @@ class StepSampler(BatchSampler):
     """`loader.sampler`. Lightning calls its `set_epoch`, and `skip_first_batches` drops its first items.
 
     That function builds a DataLoader from the loader's `sampler`, `dataset` and `collate_fn`. Each item of this sampler
-    is a function that makes a step's batch, so the first one that is called starts the pass, and no skipped batch is made.
+    is a function that makes a step's batch. The first one that is called starts the pass, so no skipped batch is made.
     """
 
     def __init__(

@@ -25,7 +25,9 @@ class Draws:
         """`bounds` are the first row of each source, and the end of the last."""
         self.parts, sizes = mix.parts(source_tokens(lengths, bounds)), np.diff(bounds).tolist()
         counts = [max(round(p.epochs * size), p.share > 0) for p, size in zip(self.parts, sizes, strict=True)]
-        mix.check(self.parts, counts, [n * p.tokens / max(s, 1) for p, n, s in zip(self.parts, counts, sizes, strict=True)])
+        mix.check(
+            self.parts, counts, [n * p.tokens / max(s, 1) for p, n, s in zip(self.parts, counts, sizes, strict=True)]
+        )
         self.rows, self.bounds, self._options = sum(counts), bounds, options
         self._sources = [
             SourceRows(lengths, int(bounds[number]), sizes[number], count, (options.seed, number), options.shuffle)
@@ -54,7 +56,7 @@ class DrawnRows:
         return np.concatenate([source.take(at + start, at + stop) for source, at, (start, stop) in parts])[order]
 
     def restarts(self, least_gap: int) -> np.ndarray:
-        """About where a source starts a new pass. One that does so more often than every `least_gap` rows is ignored."""
+        """About where a source starts a new pass. One that does so more than once in `least_gap` rows is ignored."""
         places = [np.empty(0)]
         for source in self._sources:
             spacing = len(self) / source.epoch_rows
@@ -73,7 +75,8 @@ def take_turns(counts: Sequence[int], start: int, stop: int) -> tuple[list[tuple
     sizes, margin = np.array(counts), len(counts) + 1
     total = int(sizes.sum())
     lows, highs = (
-        np.ceil(place / total * sizes - 0.5).clip(0, sizes).astype(np.int64) for place in (start - margin, stop + margin)
+        np.ceil(place / total * sizes - 0.5).clip(0, sizes).astype(np.int64)
+        for place in (start - margin, stop + margin)
     )
     times = np.concatenate([(np.arange(low, high) + 0.5) / n for low, high, n in zip(lows, highs, counts, strict=True)])
     owners = np.repeat(np.arange(len(counts)), highs - lows)[times.argsort(kind="stable")]

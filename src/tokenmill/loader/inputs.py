@@ -34,7 +34,9 @@ def resolve_dataset(dataset: Any) -> Any:
 
 def splits_of(dataset: Any) -> list[str]:
     """Of a resolved dataset. A single Dataset stands for the train split."""
-    return split_names(dataset) if isinstance(dataset, Path) else list(dataset) if isinstance(dataset, dict) else ["train"]
+    return (
+        split_names(dataset) if isinstance(dataset, Path) else list(dataset) if isinstance(dataset, dict) else ["train"]
+    )
 
 
 def open_split(dataset: Any, split: str, tokenizer: TokenInfo | None, options: Options) -> Documents:
@@ -63,4 +65,6 @@ def _load_saved(path: Path) -> Any:
     try:
         return datasets.load_from_disk(str(path.absolute()), keep_in_memory=False)
     except (OSError, ValueError, KeyError) as error:
-        raise TokenmillError(f"Cannot open the data set in {path}: {error}. Save it again with save_to_disk.") from error
+        raise TokenmillError(
+            f"Cannot open the data set in {path}: {error}. Save it again with save_to_disk."
+        ) from error

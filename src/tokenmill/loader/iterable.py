@@ -32,7 +32,7 @@ class Loader(IterableDataset):
     """See `data_loader`."""
 
     batch_sampler = None  # Lightning reads it on whatever has a sampler
-    dataset, collate_fn = StepBatches(), itemgetter(0)  # for accelerate: see StepSampler
+    dataset, collate_fn, prefetch_factor = StepBatches(), itemgetter(0), None  # for accelerate: see StepSampler
 
     def __init__(
         self,
@@ -187,10 +187,10 @@ class Loader(IterableDataset):
 
     def _check_rows(self, documents: Documents) -> None:
         if not self.counts.rows:
+            remedy = "Raise epoch_tokens" if self._mix and self._mix.epoch_tokens else "Tokenize more text"
             raise TokenmillError(
                 f"{documents.name} gives no row: its {len(documents):,} documents are too few or too short. "
-                ("Raise epoch_tokens" if self._mix and self._mix.epoch_tokens else "Tokenize more text")
-                + (", or lower max_length." if self._options.pack else ".")
+                + (f"{remedy}, or lower max_length." if self._options.pack else f"{remedy}.")
             )
         limit = documents.info.model_max_length
         if limit and not self._options.max_length and self._epochs.longest > limit:

@@ -1,7 +1,7 @@
 """Which rows each step of one epoch of a mix holds, for padded batches.
 
-The drawn rows are cut into windows, each of which has the mix's shares. A window is sorted by length and cut into steps,
-so a step often holds one source only. The steps are then spread, so that any run of them samples all lengths evenly.
+The drawn rows are cut into windows, each of which has the mix's shares. A window is sorted by length and cut into
+steps, so a step often holds one source only. The steps are then spread, so that any run of them samples all lengths.
 """
 
 from collections.abc import Iterator

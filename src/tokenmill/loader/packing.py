@@ -66,8 +66,8 @@ class Packing:
 class MixedPacking(Packing):
     """Each source is an endless sequence of tokens, pass after pass, and each row is cut from one source.
 
-    So the shares hold to a row in any run of steps, however long the documents are. An epoch is a whole number of steps,
-    and the next one goes on at the next token of each source.
+    So the shares hold to a row in any run of steps, however long the documents are. An epoch is a whole number of
+    steps, and the next one goes on at the next token of each source.
     """
 
     def __init__(self, documents: Documents, options: Options, mix: Mix) -> None:

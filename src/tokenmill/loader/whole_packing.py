@@ -100,7 +100,9 @@ class WholePacking:
         return self._latest[1]
 
     def _packed(self, epoch: int, attempt: int) -> Layout:
-        sequences = self._draws.epoch(epoch)[0 : self._draws.rows] if self._draws else indices(len(self._sequences.lengths))
+        sequences = (
+            self._draws.epoch(epoch)[0 : self._draws.rows] if self._draws else indices(len(self._sequences.lengths))
+        )
         random_stream(self._options.seed, epoch, attempt, "whole").shuffle(sequences)
         rows = assign_rows(self._sequences.lengths[sequences].astype(np.int32), self._width)
         return Layout(sequences, rows, int(rows.max(initial=-1)) + 1)
