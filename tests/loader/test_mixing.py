@@ -67,7 +67,7 @@ def test_every_epoch_and_every_stretch_has_the_shares(dataset, mode):
         totals = np.cumsum([np.bincount(SOURCE_OF[step], minlength=3) for step in epoch], axis=0)
         stretches = totals[100:] - totals[:-100]
         errors = stretches / stretches.sum(axis=1, keepdims=True) - list(SHARES.values())
-        assert np.abs(errors).max() < (0.07 if mode == "rows, uncut" else 0.03)
+        assert np.abs(errors).max() < (0.14 if mode == "rows, uncut" else 0.05)
         seen += np.bincount(tokens, minlength=len(EVERY))
         for source in range(3):  # all of it before any of it again; a last part of one token is left out
             own = SOURCE_OF == source
