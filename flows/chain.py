@@ -22,6 +22,8 @@ class Stage:
 CHAIN = (
     Stage("download"),
     Stage("select"),
+    Stage("clean", when=lambda plan: plan.cleans),
+    Stage("write", when=lambda plan: plan.cleans and plan.flow == "select"),
     Stage("count", when=lambda plan: plan.learns),
     Stage("merge", when=lambda plan: plan.learns),
     Stage("train", when=lambda plan: plan.learns),

@@ -68,7 +68,9 @@ def deployable_job(path: str | Path) -> dict[str, Any]:
     settings = read_job(path)
     if not settings["sources"]:
         raise TokenmillError(f"{path} has no sources. List them under `sources:`.")
-    for source in make_job(settings).paths:
+    job = make_job(settings)
+    benchmarks = [item for source in job.resolved_sources() for item in source.decontaminate]
+    for source in job.paths + [getattr(item, "path", item) for item in benchmarks]:
         if without_secrets(source) != source:
             raise TokenmillError(
                 f"{path}: Prefect would store the password or query of {without_secrets(source)}. "

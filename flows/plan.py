@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.counting.weights import check_weights
+from tokenmill.encoding.examples.settings import check_examples
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.job_files import is_local
-from tokenmill.job import Job, Source, unused_settings
+from tokenmill.job import CleanSettings, Job, Source, unused_settings
 from tokenmill.selection.select import check_selection
 from tokenmill.sources.folders import local_files
 from tokenmill.tasks import Plan
@@ -44,11 +45,12 @@ def make_plan(
     job, warnings = _without_unused(job, flow, work)
     learns, tokenizes = bool(work - {"select", "tokenize"}), "tokenize" in work
     sources = _checked_sources(job)
+    check_examples(job, sources, learns)
     if saves:
         check_out(Path(job.out), _REPORT + _TOKENIZER * learns + _DATASET * tokenizes)
     budget = plan_budget(None if job.on_cluster else job.memory, job.workers, reserved)
     workspace = Workspace.open(job.workspace, job.verify)
-    for source in sources:
+    for source in sources + _checked_benchmarks(sources):
         if isinstance(path := source.path, str) and is_local(path) and "${" not in path and not os.path.exists(path):
             local_files(Run(workspace, budget), source, path)  # refuses all but a glob that finds something
     base = _base(work, job, job.like if like is None else like, tokenizer)
@@ -93,6 +95,16 @@ def _checked_sources(job: Job) -> list[Source]:
                 raise
             raise TokenmillError(f"Source {source.name}: {error}") from None
     return sources
+
+
+def _checked_benchmarks(sources: list[Source]) -> list[Source]:
+    """Check the settings of cleaning, and give the sources that `decontaminate` names."""
+    if not any(source.model_fields_set & set(CleanSettings.model_fields) for source in sources):
+        return []
+    from tokenmill.cleaning.settings import benchmark_sources, check_cleaning
+
+    check_cleaning(sources)
+    return [benchmark for source in sources for benchmark in benchmark_sources(source)]
 
 
 def _base(work: set[str], job: Job, like: Any, tokenizer: Any) -> Base | None:

@@ -27,6 +27,13 @@ if TYPE_CHECKING:
     from tokenmill.options import SourceOptions
 
 _LARGEST_NUMBER = 10**18
+# A source that sets one of these has said what its rows hold, and does not inherit the job's other ways to say so.
+_RIVALS = {
+    "column": {"query", "chat", "tools", "prompt", "completion"},
+    "query": {"column"},
+    "chat": {"column", "prompt", "completion"},
+    "prompt": {"column", "chat", "tools"},
+}
 _PATHS = {"sources", "path", "decontaminate", "out", "workspace", "like", "tokenizer", "chat_template", "transform"}
 
 
@@ -56,6 +63,10 @@ def _named_numbers(value: Any) -> Any:
     return {name.strip(): number for name, _, number in (part.partition("=") for part in _listed(value))}
 
 
+def _is_off(value: Any) -> bool:
+    return value is False or (isinstance(value, str) and value.lower() in ("none", "off", "no", "false"))
+
+
 def _switch_or_number(value: Any) -> Any:
     words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
     return (words[value.lower()] if value.lower() in words else float(value)) if isinstance(value, str) else value
@@ -66,6 +77,7 @@ VocabSize = Annotated[int, Field(gt=0), BeforeValidator(parse_vocab_size)]
 Listed = BeforeValidator(_listed)
 OneOrMany = BeforeValidator(_one_or_many)
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Threshold = Annotated[float | None, BeforeValidator(lambda value: None if _is_off(value) else value)]
 # Python callers may give an object here. Job files and Prefect's form give text.
 TextOrObject = Annotated[Any, WithJsonSchema({"type": "string"})]
 
@@ -108,7 +120,7 @@ class HubSettings(Settings):
 
 class ExampleSettings(Settings):
     chat: str | None = None
-    """The column that holds a chat's messages."""
+    """The column that holds a chat's messages; for Alpaca rows, instruction."""
     tools: str | None = None
     """The column that holds a chat's tools."""
     prompt: str | None = None
@@ -169,13 +181,15 @@ class SelectSettings(ExampleSettings):
 class CleanSettings(Settings):
     near_duplicates: Annotated[bool | float, BeforeValidator(_switch_or_number)] = False
     """Drop near copies of a document; the first one stays. A number, like 0.8, is the least Jaccard similarity."""
-    quality: str | None = None
-    """The rules that drop text of low quality: gopher or fineweb."""
-    quality_thresholds: Annotated[dict[str, float], BeforeValidator(_named_numbers)] = {}
-    """Other thresholds for the quality rules, by name."""
+    quality: Annotated[str | None, BeforeValidator(lambda value: "" if _is_off(value) else value)] = None
+    """The rules that drop text of low quality: gopher or fineweb. A source turns the job's off with none."""
+    quality_thresholds: Annotated[dict[str, Threshold], BeforeValidator(_named_numbers)] = {}
+    """Other thresholds for the quality rules, by name. The value off turns a rule off."""
     stop_words: Annotated[list[str], Listed] = []
     """The stop words of the quality rules. Default: eight English ones."""
-    language: Annotated[list[str], Listed] = []
+    language: Annotated[
+        list[str], BeforeValidator(lambda value: [] if value in (False, "none") else _listed(value))
+    ] = []
     """Keep only documents in these languages, like en,de."""
     decontaminate: Annotated[list[TextOrObject], BeforeValidator(_sources)] = []
     """Drop documents that share a run of 13 words with these sources."""
@@ -364,7 +378,7 @@ class Job(RunSettings, TokenizeSettings, TrainSettings, CleanSettings, SelectSet
         resolved = []
         for source, name, share in zip(sources, names, self._shares(sources, names), strict=True):
             own = source.model_fields_set
-            own = own | {"column", "query"} if own & {"column", "query"} else own  # either says what the text is
+            own = own.union(*(rivals for key, rivals in _RIVALS.items() if key in own))
             inherited = {key: value for key, value in defaults.items() if key not in own}
             resolved.append(source.model_copy(update=inherited | {"name": name, "share": share}))
         return resolved

@@ -39,8 +39,8 @@ class SourceOptions(TypedDict, total=False):
     prefix: str
     label: str
     near_duplicates: bool | float
-    quality: Literal["gopher", "fineweb"]
-    quality_thresholds: Mapping[str, float]
+    quality: Literal["gopher", "fineweb"] | str
+    quality_thresholds: Mapping[str, float | None]
     stop_words: Names
     language: Names
     decontaminate: Any

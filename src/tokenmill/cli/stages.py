@@ -37,6 +37,8 @@ def job_of(arguments: argparse.Namespace) -> Job:
     job = make_job(settings)
     if job.out.startswith("~"):  # a shell leaves it alone in --out=~/results
         job = job.model_copy(update={"out": os.path.expanduser(job.out)})
+    hidden = [hide_secrets(source) if isinstance(source, str) else source for source in job.decontaminate]
+    job = job.model_copy(update={"decontaminate": hidden}) if hidden else job
     return job.with_paths([hide_secrets(path) for path in job.paths])
 
 

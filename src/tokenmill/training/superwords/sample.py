@@ -67,7 +67,7 @@ def _take(shard: Shard, start: int, rate: float, seed: str, context: StepContext
 
 
 def _in_chosen_blocks(documents: Strings, start: int, rate: float, seed: str) -> Strings:
-    """`start` is the place of the first document in its source. A block's edge cuts a document, unless all are taken."""
+    """`start` is the first document's place in its source. A block's edge cuts a document, unless all are taken."""
     if rate >= 1:
         return documents
     size = len(documents.data)
