@@ -9,12 +9,14 @@ import pyarrow.compute as pc
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.columns import ColumnChoice
-from tokenmill.formats.conditions import condition_error
+from tokenmill.formats.conditions import condition_error, named_columns
 from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, too_large
+from tokenmill.formats.queries import check_query
 from tokenmill.formats.schemas import FieldPath, plain
 from tokenmill.formats.sql import QueryError, literal, query
 from tokenmill.formats.strings import as_mask, offsets_of
 from tokenmill.job import SelectSettings
+from tokenmill.selection.transforms import load_transform
 
 _SEPARATOR = "chr(10)"
 
@@ -90,3 +92,15 @@ def _kept(rows: pa.Table, path: FieldPath) -> pa.Array:
 
 def _whole(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def check_documents(settings: SelectSettings) -> None:
+    """Refuse a condition, a query or a transform that cannot work."""
+    if settings.where:
+        named_columns(settings.where)
+    if settings.query is not None:
+        check_query(settings.query)
+    if settings.transform is not None:
+        if settings.example_columns:
+            raise TokenmillError("A transform changes a text, and these rows give examples. Change them with --query.")
+        load_transform(settings.transform)
