@@ -11,7 +11,7 @@ from datatrove.utils import text as datatrove_text
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.cleaning.references import filters, reason_of
+from benchmarks.cleaning_peers import filters, reason_of
 from tests.texts import sample_texts
 from tokenmill.cleaning.punctuation import PUNCTUATION, SENTENCE_ENDS
 from tokenmill.cleaning.quality import ENGLISH_STOP_WORDS, RULES, Signals, first_broken_rules, thresholds_of

@@ -1,0 +1,160 @@
+"""Cleaning beside datatrove and rensa: python -m benchmarks.cleaning speed | decisions | scale
+
+speed      CPU time of a whole `select`, and of the peers' work alone, on texts that they already have in memory
+decisions  whether every document of a corpus gets datatrove's reason
+scale      time and memory of finding near copies among millions of short documents
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+CORPORA = Path(__file__).parents[1] / "data" / "corpora"
+JOBS: dict[str, dict[str, Any]] = {
+    "no cleaning": {},
+    "gopher": {"quality": "gopher"},
+    "near_duplicates": {"near_duplicates": True},
+    "language": {"language": "en"},
+}
+PEERS = {"datatrove filters": "gopher", "datatrove signatures": "near_duplicates", "rensa": "near_duplicates"}
+_WORDS, _WORD_BYTES, _FILE_ROWS, _COPY_SHARE = 20, 6, 500_000, 0.1
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def select(source: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """With an empty workspace, after a call on a few documents that loads the modules and the kernels."""
+    import tokenmill
+
+    warnings.simplefilter("ignore", tokenmill.TokenmillWarning)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        first = next(pq.ParquetFile(min(source.glob("*")) if source.is_dir() else source).iter_batches(100))
+        pq.write_table(pa.concat_tables([pa.table(first)] * 2), folder / "few.parquet")
+        tokenmill.select(folder / "few.parquet", folder / "few", workspace=folder / "a", progress=False, **settings)
+        wall, cpu = time.perf_counter(), time.process_time()
+        result = tokenmill.select(source, folder / "out", workspace=folder / "b", progress=False, **settings)
+        return {
+            "cpu_seconds": round(time.process_time() - cpu, 2),
+            "process_cpu_seconds": round(time.process_time(), 2),
+            "wall_seconds": round(time.perf_counter() - wall, 2),
+            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 // 10**6,
+            "dropped": sum(result.dropped.values()),
+        }
+
+
+def peer_seconds(source: Path, peer: str) -> float:
+    from rensa import RMinHash
+
+    from benchmarks import cleaning_peers
+
+    texts, steps = pq.read_table(source)["text"].to_pylist(), cleaning_peers.filters("gopher")
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.process_time()
+        if peer == "datatrove filters":
+            Counter(cleaning_peers.reason_of(text, steps) for text in texts)
+        elif peer == "datatrove signatures":
+            cleaning_peers.sign(texts, folder)
+        else:  # rensa takes shingles, so Python makes them, with no more normalizing than lower case
+            for words in (text.lower().split() for text in texts):
+                shingles = zip(*(words[shift:] for shift in range(5)), strict=False)
+                RMinHash(112, 0).update(list(map(" ".join, shingles)))
+        return round(time.process_time() - start, 2)
+
+
+def speed(corpus: Path, repeats: int) -> dict[str, Any]:
+    ours = {}
+    for name, settings in JOBS.items():
+        runs = sorted((in_new_process(select, corpus, settings) for _ in range(repeats)), key=lambda r: r["cpu_seconds"])
+        ours[name] = runs[len(runs) // 2]
+    peers = {}
+    for peer, job in PEERS.items():
+        seconds = in_new_process(peer_seconds, corpus, peer)
+        ratios = {f"ratio_to_{name}": round(seconds / ours[job][name], 1) for name in ours[job] if "cpu" in name}
+        peers[peer] = {"cpu_seconds": seconds} | ratios
+    return {"tokenmill": ours, "peers": peers}
+
+
+def decisions(corpus: Path, row_groups: list[int] | None) -> dict[str, Any]:
+    """`fineweb` begins with all of `gopher`, so equal reasons here mean equal decisions for both."""
+    from benchmarks.cleaning_peers import filters, reason_of
+    from tokenmill.cleaning.quality import ENGLISH_STOP_WORDS, RULES, Signals, first_broken_rules, thresholds_of
+    from tokenmill.cleaning.signals import QualityMeter
+    from tokenmill.kernels.strings import strings_of_arrow
+
+    meter, steps, thresholds = QualityMeter(ENGLISH_STOP_WORDS), filters("fineweb"), thresholds_of("fineweb", {})
+    reasons: Counter[str] = Counter()
+    different = 0
+    for batch in pq.ParquetFile(corpus).iter_batches(1000, row_groups, ["text"]):
+        counts, lengths = meter.measure(strings_of_arrow(batch["text"]))
+        broken = first_broken_rules(Signals(counts.T, lengths), thresholds)
+        for text, rule in zip(batch["text"].to_pylist(), broken, strict=True):
+            expected = reason_of(text, steps)
+            different += expected != (RULES[rule].reason if rule >= 0 else None)
+            reasons[expected or "kept"] += 1
+    return {"documents": reasons.total(), "different": different, "reasons": dict(reasons.most_common())}
+
+
+def write_documents(folder: Path, documents: int, one_cluster: bool) -> None:
+    """Random words. A tenth of the documents are an earlier one of any file, with another last word."""
+    from tokenmill.kernels.strings import offsets_of_lengths
+
+    random, stock = np.random.default_rng(0), []
+    for start in range(0, documents, _FILE_ROWS):
+        rows = min(_FILE_ROWS, documents - start)
+        letters = random.integers(ord("a"), ord("z") + 1, (rows, _WORDS, _WORD_BYTES), np.uint8)
+        letters[:, :, -1] = ord(" ")
+        stock.append(letters[: 1 if one_cluster else rows // 50].copy())
+        originals = stock[0] if one_cluster else np.concatenate(stock)
+        copies = slice(rows - int(rows * (1 if one_cluster else _COPY_SHARE)), rows)
+        letters[copies, :-1] = originals[random.integers(len(originals), size=rows - copies.start), :-1]
+        offsets = offsets_of_lengths(np.full(rows, _WORDS * _WORD_BYTES)).astype(np.int32)
+        texts = pa.Array.from_buffers(pa.string(), rows, [None, pa.py_buffer(offsets), pa.py_buffer(letters)])
+        pq.write_table(pa.table({"text": texts}), folder / f"{start:010}.parquet", 50_000, use_dictionary=False)
+
+
+def scale(documents: int, memory: str, one_cluster: bool) -> dict[str, Any]:
+    results = {}
+    for count in (documents // 10, documents):
+        with tempfile.TemporaryDirectory() as folder:
+            in_new_process(write_documents, Path(folder), count, one_cluster)
+            results[count] = in_new_process(select, Path(folder), {"near_duplicates": True, "memory": memory})
+    small, large = results.values()
+    return {**results, "ratios": {name: round(large[name] / small[name], 1) for name in ("cpu_seconds", "wall_seconds")}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    of = {function: commands.add_parser(function.__name__) for function in (speed, decisions, scale)}
+    for function, command in of.items():
+        command.set_defaults(function=function)
+        if function is not scale:
+            command.add_argument("--corpus", type=Path, default=CORPORA / "prose.parquet")
+    of[speed].add_argument("--repeats", type=int, default=3, help="of each of our jobs; the median counts")
+    of[decisions].add_argument("--row-groups", type=int, nargs="+", help="only these; default: all")
+    of[scale].add_argument("--documents", type=int, default=20_000_000, help="a tenth of them is measured too")
+    of[scale].add_argument("--memory", default="2GB")
+    of[scale].add_argument("--one-cluster", action="store_true", help="make all documents near copies of one")
+    arguments = vars(parser.parse_args())
+    print(json.dumps(arguments.pop("function")(**arguments), indent=1))
+
+
+if __name__ == "__main__":
+    main()
