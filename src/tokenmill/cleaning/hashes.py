@@ -45,7 +45,7 @@ def _hash_documents(shard: Shard, for_copies: bool, context: StepContext) -> dic
     with context.writing():
         for name, array in arrays.items():
             np.save(context.folder / name, array)
-    return {"tally": reader.tally}
+    return reader.save(context)
 
 
 def _hashes(texts: pa.Array) -> np.ndarray:

@@ -13,10 +13,11 @@ from typing import Any
 from tokenmill.cleaning.bands import bands_for
 from tokenmill.cleaning.copies import VIEWS, Choices, ShardFacts, compares_texts, write_masks
 from tokenmill.cleaning.hashes import hash_step
+from tokenmill.cleaning.verdicts import REASONS
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job, Source
 from tokenmill.selection.accounting import RowCount, reading_counts
-from tokenmill.selection.shards import Corpus, Mask, Shard
+from tokenmill.selection.shards import Corpus, Mask, Shard, Verdicts
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
@@ -100,15 +101,16 @@ def _decide(run: Run, choices: list[Choices], read: list[Record], hashed: ByShar
 
 
 def _corpus(shards: list[Shard], masks: Record) -> Corpus:
-    kept, training = [], []
+    kept, training, verdicts = [], [], []
     for shard, facts in zip(shards, masks.facts["shards"], strict=True):
-        path = masks.path(f"{shard.position}.mask")
+        path, originals = masks.path(f"{shard.position}.mask"), f"{shard.position}.originals.npy"
+        verdicts.append(Verdicts(shard, path, masks.path(originals) if originals in masks.files else None, REASONS))
         for name, roles in VIEWS.items():
             if facts[name]["rows"]:
                 split = "validation" if name == "validation" and shard.split == "train" else shard.split
                 masked = replace(_masked(shard, Mask(path, roles), facts[name]), split=split, made_by=(masks.key,))
                 (training if name == "sample" else kept).append(masked)
-    return Corpus(_by_split(kept), training)
+    return Corpus(_by_split(kept), training, tuple(verdicts))
 
 
 def _by_split(shards: list[Shard]) -> dict[str, list[Shard]]:

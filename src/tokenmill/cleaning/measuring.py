@@ -91,7 +91,7 @@ def _store(texts: Texts, start: Callable[[], Measure], names: Sequence[str], con
             sizes.append(np.diff(offsets_of(batch)).astype(np.uint32))
             count += len(batch)
     np.save(context.folder / "sizes", np.concatenate(sizes))
-    return {"tally": reader.tally, "documents": count}
+    return reader.save(context) | {"documents": count}
 
 
 def _batches(reader: ShardReader, context: StepContext) -> Iterator[pa.Array]:
