@@ -1,8 +1,17 @@
-"""A user's file, as it was when the run listed it."""
+"""A user's file, as it was when the run listed it, and holding the run to that."""
 
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from tokenmill.errors import TokenmillError
+
+_FINE_TICK_NS = 16 * 10**6
+_COARSE_TICK_NS = 2 * 10**9  # of FAT; others that keep whole seconds tick once a second
 
 
 class Stamp(NamedTuple):
@@ -22,3 +31,47 @@ class SourceFile:
     hash: str | None = None  # known for downloads; other files are hashed when they are selected
     stamp: Stamp | None = None  # of those others, when they were listed
     split: str = "train"  # of the dataset, where its documents go
+
+
+def stamp_of(stat: os.stat_result) -> Stamp:
+    return Stamp(stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino)
+
+
+def wait_until_stamps_tell(stamps: Sequence[Stamp]) -> None:
+    """A file that is written twice within one tick of its file system's clock keeps its stamp. Let that tick end."""
+    latest = max((stamp.changed_ns for stamp in stamps), default=0)
+    tick = _FINE_TICK_NS if latest % 10**9 else _COARSE_TICK_NS
+    if 0 < (wait := latest + tick - time.time_ns()) <= 2 * tick:  # a longer one only shows that two clocks differ
+        time.sleep(wait / 1e9)
+
+
+def first_changed(files: Iterable[SourceFile]) -> SourceFile | None:
+    """The first of the users' files that is no longer as it was listed."""
+    for file in files:
+        if file.stamp is not None:
+            try:
+                stat = os.stat(file.path)
+            except OSError:
+                return file
+            if (stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino) != (file.size, *file.stamp):
+                return file
+    return None
+
+
+def check_unchanged(files: Iterable[SourceFile]) -> None:
+    if file := first_changed(files):
+        what = "changed" if os.path.exists(file.path) else "was removed"
+        raise TokenmillError(
+            f"{file.name} {what} while this run was reading it, so what was read since is discarded. "
+            "Run again when nothing is writing to it."
+        ) from None
+
+
+@contextmanager
+def blaming_changes(files: Iterable[SourceFile]) -> Iterator[None]:
+    """A file that is cut while it is read looks malformed. If the block fails, name the change as the cause."""
+    try:
+        yield
+    except Exception:
+        check_unchanged(files)
+        raise

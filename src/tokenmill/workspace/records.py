@@ -3,10 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+import xxhash
+from pydantic import BaseModel, ValidationError
 
-RECORD_FORMAT = 1
+RECORD_FORMAT = 2  # format 1 had no checksum, and its steps did not check their inputs
 USE = {"label", "folder", "cached", "remote"}
+_CHECKSUM = b'{"checksum":"%s",'  # the start of a record, with the hash of the rest
+_CHECKSUM_BYTES = len(_CHECKSUM % xxhash.xxh3_64_hexdigest(b"").encode())
 
 
 class StoredFile(BaseModel):
@@ -40,6 +43,7 @@ class Record(BaseModel):
     facts: dict[str, Any]
     warnings: list[str]
     timing: TaskTiming
+    checked: bool = False  # whether its inputs, and theirs, were seen to stay the same while they were read
     label: str = ""
     folder: Path = Path()
     cached: bool = False
@@ -47,3 +51,24 @@ class Record(BaseModel):
 
     def path(self, name: str) -> Path:
         return self.folder / name
+
+    def stored(self) -> bytes:
+        rest = self.model_dump_json(exclude=USE).encode().removeprefix(b"{")
+        return _checksum(rest) + rest
+
+
+def read_record(content: bytes) -> Record | None:
+    """None if the record is damaged, or of a later format."""
+    try:
+        record = Record.model_validate_json(content)
+    except ValidationError:
+        return None
+    if record.format_version == 1 and b'"checksum"' not in content[:_CHECKSUM_BYTES]:
+        # A download read no file that the user could change.
+        return record.model_copy(update={"checked": record.stage == "download" and bool(record.files)})
+    is_whole = content[:_CHECKSUM_BYTES] == _checksum(content[_CHECKSUM_BYTES:])
+    return record if is_whole and record.format_version == RECORD_FORMAT else None
+
+
+def _checksum(rest: bytes) -> bytes:
+    return _CHECKSUM % xxhash.xxh3_64_hexdigest(rest).encode()

@@ -3,17 +3,17 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
 
 from tokenmill.workspace.files import explain_os_errors
+from tokenmill.workspace.inputs import blaming_changes, check_unchanged
 from tokenmill.workspace.keys import hash_file
-from tokenmill.workspace.records import RECORD_FORMAT, USE, Record, StoredFile
+from tokenmill.workspace.records import Record, StoredFile, read_record
 from tokenmill.workspace.steps import Cancelled, ProgressCallback, Step, StepContext
 
 RECORD_NAME = "record.json"
@@ -29,6 +29,7 @@ def default_workspace() -> Path:
 class Workspace:
     root: Path
     verify: bool = False
+    uses_unchecked: bool = False  # the run has used a result that is not `checked`, so what it makes is not either
 
     @classmethod
     def open(cls, root: str | Path | None = None, verify: bool = False) -> "Workspace":
@@ -38,18 +39,25 @@ class Workspace:
                 (path / name).mkdir(parents=True, exist_ok=True)
         return cls(path, verify)
 
+    def after(self, records: Iterable[Record]) -> "Workspace":
+        """The workspace for a run's next steps, which may use these results."""
+        return self if all(record.checked for record in records) else replace(self, uses_unchecked=True)
+
     def load(self, step: Step) -> Record | None:
-        """The step's stored result, if all its files are whole."""
+        """The step's stored result, if it and all its files are whole."""
         folder = self.root / step.stage / step.key
         try:
-            record = Record.model_validate_json((folder / RECORD_NAME).read_bytes())
-            if record.format_version != RECORD_FORMAT:
+            record = read_record((folder / RECORD_NAME).read_bytes())
+            if not record or (record.stage, record.key) != (step.stage, step.key):
+                return None
+            if self.verify and not record.checked:
                 return None
             os.utime(folder / RECORD_NAME)  # the time of last use: from here on, pruning spares the step
             if not all(self._is_whole(folder / name, file) for name, file in record.files.items()):
                 return None
-        except (OSError, ValidationError):
+        except (OSError, ValueError):
             return None
+        check_unchanged(step.inputs)  # the key may stand for a mix of two versions
         return record.model_copy(update={"label": step.label, "folder": folder, "cached": True})
 
     def complete(self, step: Step, watch: ProgressCallback | None = None) -> Record:
@@ -91,8 +99,11 @@ class Workspace:
         shutil.rmtree(partial, ignore_errors=True)  # left by a killed run
         partial.mkdir(parents=True)
         try:
-            record = _perform(step, StepContext(partial, watch))
-            (partial / RECORD_NAME).write_text(record.model_dump_json(exclude=USE))
+            with blaming_changes(step.inputs):
+                record = _perform(step, StepContext(partial, watch))
+            check_unchanged(step.inputs)
+            record.checked = not self.uses_unchecked
+            (partial / RECORD_NAME).write_bytes(record.stored())
             shutil.rmtree(folder, ignore_errors=True)
             folder.parent.mkdir(exist_ok=True)
             partial.rename(folder)
