@@ -26,6 +26,10 @@ def names(run, source, **settings):
     return [file.name for file in fetch(run, source, **settings)]
 
 
+def splits(run, source, **settings):
+    return {file.name: file.split for file in fetch(run, source, **settings)}
+
+
 def test_a_folder_is_sorted_and_says_what_it_passed_over(run, create):
     create("c/b.txt", "c/a/z.CSV", "c/a.jsonl.gz", "c/.hidden.txt", "c/.git/x.txt", "c/logo.png", "c/README.md")
     assert names(run, "c") == ["c/a/z.CSV", "c/a.jsonl.gz", "c/b.txt"]
@@ -73,18 +77,21 @@ def test_outputs_and_workspaces_inside_a_source_are_not_read(run, create, tmp_pa
 def test_the_output_of_select_is_a_source(run, tmp_path):
     shards = dict.fromkeys(["1.parquet", "0.parquet", "validation/0.parquet", "skipped.jsonl"], b"")
     publish(tmp_path / "out", {"shards": shards, "report": {"report.json": b"{}", "report.html": b""}})
+    held_out = {"out/validation/0.parquet": "validation"}
     for source in ("out", "out/*", "out/**/*.parquet"):
-        assert names(run, source) == ["out/0.parquet", "out/1.parquet"]
+        assert splits(run, source) == {"out/0.parquet": "train", "out/1.parquet": "train"} | held_out
+    assert names(run, "out/*.parquet") == names(run, "out", hub_split="train") == ["out/0.parquet", "out/1.parquet"]
     assert names(run, "out/validation") == names(run, "out/validation/*") == ["out/validation/0.parquet"]
     assert not run.log.warnings
 
 
-def test_a_saved_data_set_gives_the_files_of_one_split(run, create):
+def test_a_saved_data_set_gives_the_files_that_it_lists_with_their_splits(run, create):
     rows = datasets.Dataset.from_dict({"text": ["a", "b"]})
     datasets.DatasetDict(train=rows, test=rows).save_to_disk("saved", num_shards={"train": 2, "test": 1})
     create("saved/train/cache-123.arrow")
-    assert names(run, "saved") == [f"saved/train/data-0000{index}-of-00002.arrow" for index in range(2)]
-    assert 'only "train" is read' in run.log.warnings[0]
+    train = {f"saved/train/data-0000{index}-of-00002.arrow": "train" for index in range(2)}
+    assert splits(run, "saved") == splits(run, "saved/*") == train | {"saved/test/data-00000-of-00001.arrow": "test"}
+    assert not run.log.warnings
     assert names(run, "saved", hub_split="test") == names(run, "saved/test") == ["saved/test/data-00000-of-00001.arrow"]
     with pytest.raises(TokenmillError, match='no split "dev". Its splits: train, test'):
         fetch(run, "saved", hub_split="dev")

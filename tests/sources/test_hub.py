@@ -61,7 +61,8 @@ def hub(web, monkeypatch, tmp_path):
 
 def test_the_files_are_those_that_load_dataset_reads(run, hub):
     loaded = datasets.load_dataset("lab/news", "en", split="train", revision=hub.first_commit)
-    files = fetch(run, "lab/news", hub_config="en")
+    assert [file.split for file in fetch(run, "lab/news", hub_config="en")] == ["train", "train", "test"]
+    files = fetch(run, "lab/news", hub_config="en", hub_split="train")
     assert contents(files) == [b'{"text": "%s"}\n' % text.encode() for text in loaded["text"]] == TRAIN
     assert files[0].name == "hf://datasets/lab/news/en/train-0.jsonl"
     assert contents(fetch(run, "lab/news", hub_config="en", hub_split="test")) == [FILES["en/test-0.jsonl"]]
@@ -74,10 +75,10 @@ def test_a_new_commit_costs_its_new_files_and_an_old_one_no_request(run, hub):
     fetch(run, "lab/news", hub_config="en")
     assert len(hub.requests) == 1
     hub.push("lab/news", FILES | {"en/train-2.jsonl": b'{"text": "three"}\n'})
-    assert len(fetch(run, "lab/news", hub_config="en")) == 3
+    assert len(fetch(run, "lab/news", hub_config="en", hub_split="train")) == 3
     assert [record.cached for record in run.log.stages["download"].records[-3:]] == [True, True, False]
     hub.requests.clear()
-    assert contents(fetch(run, "lab/news", hub_config="en", hub_revision=hub.first_commit)) == TRAIN
+    assert contents(fetch(run, "lab/news", hub_config="en", hub_revision=hub.first_commit))[:2] == TRAIN
     assert not hub.requests
 
 
@@ -120,7 +121,7 @@ def test_a_gated_data_set_with_the_token_from_the_environment(run, hub, monkeypa
     with pytest.raises(TokenmillError, match="gated"):
         fetch(run, "lab/news", hub_config="en")
     monkeypatch.setenv("HF_TOKEN", "hf_opensesame")
-    assert contents(fetch(run, "lab/news", hub_config="en")) == TRAIN
+    assert contents(fetch(run, "lab/news", hub_config="en"))[:2] == TRAIN
 
 
 def test_a_busy_hub_is_asked_again(run, hub):

@@ -74,7 +74,7 @@ def test_paths_and_objects_mix():
         lambda: dataset()["text"],
         dataset,
         lambda: dataset().with_format("numpy"),
-        lambda: datasets.DatasetDict(test=dataset().select([0]), train=dataset()),
+        lambda: datasets.DatasetDict(test=dataset().select([]), train=dataset()),
         lambda: dataset().to_iterable_dataset(num_shards=3),
         lambda: dataset().rename_column("text", "old").to_iterable_dataset().map(lambda row: {"text": row["old"]}),
         lambda: dataset().iter(300),

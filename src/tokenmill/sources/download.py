@@ -2,21 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from urllib.parse import unquote
 
 from tokenmill.formats.file_types import known_format
 from tokenmill.gc_pause import no_collections
 from tokenmill.job import Source
 from tokenmill.sources.folders import LocalFile, local_files
-from tokenmill.sources.python_objects import spool
+from tokenmill.sources.footers import plan_excerpts
+from tokenmill.sources.python_objects import object_splits, store_object
 from tokenmill.sources.remote import RemoteFile
-from tokenmill.sources.secrets import expand_references, guard_client_logs, is_url, unhide, without_secrets
+from tokenmill.sources.secrets import expand_references, guard_client_logs, is_url, path_of, unhide, without_secrets
 from tokenmill.sources.transfer import fetch_files
-from tokenmill.workspace.inputs import SourceFile
+from tokenmill.workspace.inputs import SourceFile, wait_until_stamps_tell
 from tokenmill.workspace.records import Record, TaskTiming
 from tokenmill.workspace.run import Run
 
@@ -25,25 +25,47 @@ _LOOKUPS_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class FetchedFiles:
-    files: list[SourceFile]  # in the order of the sources
+    files: list[SourceFile]  # in the order of the sources, and within one by split
+    sources: list[Source]  # as given, but with the settings that a data set's card asks for
     hub_commits: dict[str, str]  # the commit that was read of each Hub data set
     iterables: dict[str, TaskTiming]  # what reading each Python object cost
 
 
+@dataclass
+class _Found:
+    """What one source stands for. Remote files and objects come with their splits."""
+
+    source: Source
+    local: list[LocalFile] = field(default_factory=list)
+    remote: list[tuple[RemoteFile, str]] = field(default_factory=list)
+    objects: list[tuple[object, str, str]] = field(default_factory=list)  # also with their names
+    web_address: tuple[str, str] | None = None  # and its name; looked up later, with the others
+    hub_commit: tuple[str, str] | None = None
+
+
 def download(run: Run, sources: Sequence[Source], hub_token: str | None = None) -> FetchedFiles:
     """Every name is looked up before anything is fetched or iterated, so that a mistake shows at once."""
-    found = _find(run, sources, hub_token)
-    remote = [(sources[at], file) for at, files in found.items() for file in files if isinstance(file, RemoteFile)]
-    records = iter(fetch_files(run, remote) if remote else ())
+    found = [_find(run, source, position, hub_token) for position, source in enumerate(sources)]
+    _probe([entry for entry in found if entry.web_address])
+    remote = [(entry.source, [file for file, _ in entry.remote]) for entry in found if entry.remote]
+    wanted = zip((file for _, files in remote for file in files), plan_excerpts(run, remote), strict=True)
+    records = iter(fetch_files(run, list(wanted)))
     files, iterables = [], {}
-    for position, source in enumerate(sources):
-        if position not in found:
-            name = source_label(source, position)
-            record, iterables[name] = spool(run, source, source.path, name)
-            files.append(_stored(record, name, position, source.split))
+    for position, entry in enumerate(found):
+        for value, split, name in entry.objects:
+            record, iterables[name] = store_object(run, entry.source, value, name)
+            files.append(_stored(record, name, position, split))
+        files += [_stored(next(records), file.name, position, split) for file, split in entry.remote]
         with no_collections():
-            files += [_source_file(file, records, position, source.split) for file in found.get(position, ())]
-    return FetchedFiles(files, dict(file.hub_commit for _, file in remote if file.hub_commit), iterables)
+            files += [
+                SourceFile(
+                    Path(file.path).absolute(), file.path, file.size, position, stamp=file.stamp, split=file.split
+                )
+                for file in entry.local
+            ]
+    wait_until_stamps_tell([file.stamp for entry in found for file in entry.local])
+    commits = dict(entry.hub_commit for entry in found if entry.hub_commit)
+    return FetchedFiles(files, [entry.source for entry in found], commits, iterables)
 
 
 def source_label(source: Source, position: int) -> str:
@@ -53,62 +75,47 @@ def source_label(source: Source, position: int) -> str:
     return f"source {position + 1} ({type(source.path).__name__})"
 
 
-def _source_file(file: LocalFile | RemoteFile, fetched: Iterator[Record], position: int, split: str) -> SourceFile:
-    if isinstance(file, RemoteFile):
-        return _stored(next(fetched), file.name, position, split)
-    return SourceFile(Path(file.path).absolute(), file.path, file.size, position, stamp=file.stamp, split=split)
-
-
 def _stored(record: Record, name: str, position: int, split: str) -> SourceFile:
     [(file_name, file)] = record.files.items()
     return SourceFile(record.path(file_name), name, file.size, position, file.hash, split=split)
 
 
-def _find(run: Run, sources: Sequence[Source], token: str | None) -> dict[int, Sequence[LocalFile | RemoteFile]]:
-    found: dict[int, Sequence[LocalFile | RemoteFile]] = {}
-    web: dict[int, tuple[str, str]] = {}
-    for position, source in enumerate(sources):
-        if not isinstance(given := source.path, str):
-            continue
-        place = given if os.path.lexists(given) else expand_references(given := unhide(given))
-        if os.path.lexists(place) or not (is_url(place) or _may_be_hub_id(place)):
-            found[position] = local_files(run, source, place)
-        elif place.startswith("file://"):
-            found[position] = local_files(run, source, unquote(place.removeprefix("file://")))
-        elif (files := _listed_remote(run, source, place, without_secrets(given), token)) is not None:
-            found[position] = files
-        else:
-            web[position] = (place, without_secrets(given))
-    found.update((position, [file]) for position, file in zip(web, _probed(list(web.values())), strict=True))
-    return dict(sorted(found.items()))
-
-
-def _may_be_hub_id(source: str) -> bool:
-    """`data/corpus` is a mistyped path, and goes to no server, if there is a folder `data`."""
-    has_the_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) and not known_format(source)
-    return bool(has_the_form) and not os.path.isdir(source.partition("/")[0])
-
-
-def _listed_remote(run: Run, job: Source, place: str, name: str, token: str | None) -> list[RemoteFile] | None:
-    """None for a plain web address."""
+def _find(run: Run, source: Source, position: int, token: str | None) -> _Found:
+    if not isinstance(given := source.path, str):
+        return _Found(source, objects=object_splits(run, source, source_label(source, position)))
+    place = given if os.path.lexists(given) else path_of(expand_references(given := unhide(given)))
+    if os.path.lexists(place) or not (is_url(place) or _may_be_hub_id(place)):
+        return _Found(source, local=local_files(run, source, place))
     guard_client_logs()
-    if is_url(place) and not place.lower().startswith(("http://", "https://", "hf://")):
+    name = without_secrets(given)
+    if is_url(place) and not re.match(r"https?://|hf://(?!buckets/)", place, re.I):
         from tokenmill.sources.buckets import bucket_files
 
-        return bucket_files(run, job, place, name)
-    from tokenmill.sources.hub import HubSource, hub_files, hub_source
+        return _Found(source, remote=bucket_files(run, source, place, name, token))
+    from tokenmill.sources.hub_client import HubSource, hub_source
 
-    source = hub_source(place) if is_url(place) else HubSource(place, may_be_path=True)
-    return hub_files(run, job, replace(source, token=token)) if source else None
+    if not (repository := hub_source(place) if is_url(place) else HubSource(place, may_be_path=True)):
+        return _Found(source, web_address=(place, name))
+    from tokenmill.sources.hub import hub_files
+
+    listed = hub_files(run, source, replace(repository, token=token))
+    return _Found(listed.source, remote=listed.files, hub_commit=(repository.id, listed.commit))
 
 
-def _probed(addresses: list[tuple[str, str]]) -> list[RemoteFile]:
-    if not addresses:
-        return []
+def _may_be_hub_id(place: str) -> bool:
+    """`data/corpus` is a mistyped path, and goes to no server, if there is a folder `data`."""
+    has_the_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", place, re.ASCII) and not known_format(place)
+    return bool(has_the_form) and not os.path.isdir(place.partition("/")[0])
+
+
+def _probe(found: list[_Found]) -> None:
+    if not found:
+        return
     from tokenmill.sources.http import http_file
 
     pool = ThreadPoolExecutor(_LOOKUPS_AT_ONCE)
     try:
-        return list(pool.map(lambda address: http_file(*address), addresses))
+        for entry, file in zip(found, pool.map(lambda entry: http_file(*entry.web_address), found), strict=True):
+            entry.remote = [(file, entry.source.split)]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

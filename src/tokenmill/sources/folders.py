@@ -2,10 +2,9 @@
 
 import difflib
 import glob
-import json
 import os
-import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,80 +12,34 @@ from tokenmill.errors import TokenmillError
 from tokenmill.formats.file_types import known_format
 from tokenmill.gc_pause import no_collections
 from tokenmill.job import Source
-from tokenmill.workspace.inputs import Stamp
-from tokenmill.workspace.publish import OWN_FOLDER, published
+from tokenmill.sources.layouts import RECORDS, Listing, data_files, is_glob, is_hidden
+from tokenmill.workspace.inputs import Stamp, stamp_of
+from tokenmill.workspace.publish import OWN_FOLDER, finish_publishing
 from tokenmill.workspace.run import Run
 
-_NAMES_SHOWN = 3
-_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX(/|\Z))")
-# What lies beside the data in a folder from the Hub or from Spark.
-_DESCRIPTIONS = re.compile(r"(readme|licen[cs]e)(\.md|\.txt|\.rst)?|dataset_infos?\.json|_success", re.I)
+_RECORD_TOPS = {record.partition("/")[0] for record in RECORDS}
 
 
 class LocalFile(NamedTuple):
-    path: str
+    path: str  # with / between folders, on every system
     size: int
     stamp: Stamp
+    split: str
 
 
-def local_file(path: str) -> LocalFile:
-    stat = os.stat(path)
-    return LocalFile(path, stat.st_size, Stamp(stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino))
-
-
-def is_glob(source: str) -> bool:
-    return any(character in source for character in "*?[")
-
-
-def is_hidden(relative_path: str) -> bool:
-    return _HIDDEN.search(relative_path) is not None
-
-
-def local_files(run: Run, job: Source, source: str) -> list[LocalFile]:
+def local_files(run: Run, source: Source, place: str) -> list[LocalFile]:
     """A path that exists is taken literally, even if it could be a glob."""
-    path = source if os.path.lexists(source) else os.path.expanduser(source)
+    path = place if os.path.lexists(place) else os.path.expanduser(place)
     try:
         if os.path.isfile(path):
-            return [local_file(path)]
-        if os.path.isdir(path):
-            with no_collections():
-                found = list(_walk(run, job, path, set(), ()))
-        elif os.path.exists(path):
-            raise TokenmillError(f"{source} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        else:
-            start, matches = _glob(path)
-            if not matches:
-                raise TokenmillError(missing_path(source))
-            found = list(_matched_files(run, job, start, matches))
+            return [_local_file(_slashed(path), source.split)]
+        with no_collections():
+            listing = _listing(place, path)
+            return [_local_file(listing.root + name, split) for name, split in data_files(run, source, listing).items()]
     except OSError as error:
         raise TokenmillError(
             f"Cannot read {error.filename}: {error.strerror}. Check the path and its rights."
         ) from None
-    readable = set(readable_names(run, job, source, [file.path for file in found]))
-    return [file for file in found if file.path in readable]
-
-
-def readable_names(run: Run, job: Source, source: str, names: list[str]) -> list[str]:
-    """Those of the files found in `source` that hold documents. The others are named in a warning."""
-    if names and re.search(r"[*?][^/]*\.\w+$", source):  # *.md says which files are meant
-        return names
-    kept: list[str] = []
-    others: list[str] = []
-    for name in names:
-        is_description = _DESCRIPTIONS.fullmatch(name.rpartition("/")[2])
-        (kept if (job.format != "auto" or known_format(name)) and not is_description else others).append(name)
-    shown = ", ".join(others[:_NAMES_SHOWN]) + (", ..." if len(others) > _NAMES_SHOWN else "")
-    if not kept:
-        if not others:
-            raise TokenmillError(f"{source} has no files to read. Hidden files and tokenmill's outputs do not count.")
-        raise TokenmillError(
-            f"{source} has no file whose name says a known format, only {shown}. "
-            "Say what they are with --format, or choose some with a glob like '**/*.md'."
-        )
-    if others:
-        count = "1 file that is" if len(others) == 1 else f"{len(others):,} files that are"
-        run.warn(f"Passed over {count} not data of a known format in {source}: {shown}")
-    return kept
 
 
 def missing_path(source: str) -> str:
@@ -105,91 +58,85 @@ def missing_path(source: str) -> str:
     return f"There is no file or folder {source}. {remedy}"
 
 
-def _own_files(folder: str | Path, is_named: bool) -> set[str]:
-    """Our outputs in `folder`. Those of `select` are a corpus, if the user named their very folder."""
-    files = published(Path(folder))
-    wanted = {name for name, part in files.items() if part == "shards" and re.fullmatch(r"[^/]*\.parquet", name)}
-    if not is_named or (wanted and _has_other_data(folder, files)):
-        wanted = set()
-    return {os.path.abspath(Path(folder, name)) for name in files.keys() - wanted}
+def _local_file(path: str, split: str) -> LocalFile:
+    stat = os.stat(path)
+    return LocalFile(path, stat.st_size, stamp_of(stat), split)
 
 
-def _has_other_data(folder: str | Path, ours: Container[str]) -> bool:
-    """Then the shards may lie beside their own source, whose text would count twice."""
-    others = (name for name in os.listdir(folder) if name not in ours and not is_hidden(name))
-    return any(known_format(name) and not _DESCRIPTIONS.fullmatch(name) for name in others)
+def _slashed(path: str) -> str:
+    """Windows takes either slash, so all that follows needs to know only one."""
+    return path.replace(os.sep, "/")
 
 
-def _is_workspace(folder: str | Path) -> bool:
+def _listing(place: str, path: str) -> Listing:
+    records: set[str] = set()
+    if is_folder := os.path.isdir(path):
+        root = _slashed(os.path.join(path, ""))
+        finish_publishing(Path(root))
+        paths = list(_walk(root, "", records, ()))
+    elif os.path.exists(path):
+        raise TokenmillError(f"{place} is a pipe or a device, which cannot be read twice. Save it to a file.")
+    else:
+        root, matches = _glob(path) if is_glob(path) else ("", [])
+        if not matches:
+            raise TokenmillError(missing_path(place))
+        paths = list(_matched_files(root, matches, records))
+        if any(record.startswith(OWN_FOLDER) for record in records):
+            records.update(_slashed(name) for name in os.listdir(root or "."))  # for what lies beside our shards
+    everything = [*paths, *records]
+    return Listing(_slashed(place), root, paths, everything, lambda name: Path(root, name).read_bytes(), not is_folder)
+
+
+def _is_workspace(folder: str) -> bool:
     return all(os.path.isdir(os.path.join(folder, name)) for name in ("hashes", "locks", "partial"))
 
 
-def _walk(run: Run, job: Source, folder: str, own: set[str], ancestors: tuple[str, ...]) -> Iterator[LocalFile]:
-    real = os.path.realpath(folder)
-    if real in ancestors or _is_workspace(folder):  # links can form a loop
+def _records_in(root: str, folder: str) -> Iterator[str]:
+    for record in RECORDS:
+        for name in glob.iglob(record, root_dir=root + folder or "."):
+            yield folder + _slashed(name)
+
+
+def _walk(root: str, folder: str, records: set[str], ancestors: tuple[str, ...]) -> Iterator[str]:
+    """The files under `root + folder`, relative to `root`. The records on the way are added to `records`."""
+    real = os.path.realpath(root + folder)
+    if real in ancestors or _is_workspace(real):  # links can form a loop
         return
-    with os.scandir(folder) as listing:
+    with os.scandir(real) as listing:
         entries = {entry.name: entry for entry in listing}
-    if OWN_FOLDER in entries:
-        own = own | _own_files(folder, is_named=not ancestors)
-    if "dataset_dict.json" in entries or {"state.json", "dataset_info.json"} <= entries.keys():
-        if own.isdisjoint(os.path.abspath(entry.path) for entry in entries.values()):
-            yield from _saved_dataset(run, job, folder)
-        return
+    if not _RECORD_TOPS.isdisjoint(entries):
+        records.update(_records_in(root, folder))
     for name, entry in sorted(entries.items()):
-        if is_hidden(name) or (own and os.path.abspath(entry.path) in own):
+        if is_hidden(name):
             continue
         if entry.is_dir():
-            yield from _walk(run, job, entry.path, own, (*ancestors, real))
+            yield from _walk(root, f"{folder}{name}/", records, (*ancestors, real))
         elif entry.is_file() or (entry.is_symlink() and known_format(name)):  # a broken link to data is an error
-            yield local_file(entry.path)
+            yield folder + name
 
 
-def _saved_dataset(run: Run, job: Source, folder: str) -> Iterator[LocalFile]:
-    """A `save_to_disk` folder. Only the files that it lists count: `map` leaves cache files beside them."""
-    try:
-        if (index := Path(folder, "dataset_dict.json")).exists():
-            folder = os.path.join(folder, chosen_split(run, job, folder, json.loads(index.read_bytes())["splits"]))
-        names = [file["filename"] for file in json.loads(Path(folder, "state.json").read_bytes())["_data_files"]]
-    except (ValueError, KeyError, TypeError):
-        raise TokenmillError(f"The index of the data set in {folder} is damaged. Save it again.") from None
-    for name in names:
-        yield local_file(os.path.join(folder, name))
-
-
-def chosen_split(run: Run, job: Source, name: str, splits: list[str]) -> str:
-    if job.hub_split not in splits:
-        raise TokenmillError(
-            f'{name} has no split "{job.hub_split}". Its splits: {", ".join(splits)}. Choose one with --hub-split.'
-        )
-    if len(splits) > 1 and "hub_split" not in job.model_fields_set:
-        run.warn(f'Of the splits of {name} ({", ".join(splits)}), only "{job.hub_split}" is read.')
-    return job.hub_split
-
-
-def _glob(pattern: str) -> tuple[Path, list[str]]:
-    """The folder that the pattern starts in, and the matches. That folder is literal, so `set[1]/*.txt` works."""
+def _glob(pattern: str) -> tuple[str, list[str]]:
+    """The folder that the pattern starts in, and the matches in it. It is literal, so `set[1]/*.txt` works."""
     start = next((folder for folder in Path(pattern).parents if os.path.isdir(folder)), Path())
-    if not is_glob(pattern):
-        return start, []
-    escaped = os.path.join(*map(glob.escape, start.parts), Path(pattern).relative_to(start))
-    matches = {match.rstrip(os.sep) for match in glob.glob(escaped, recursive=True)}
-    return start, sorted(matches, key=lambda match: match.split(os.sep))
+    finish_publishing(start)
+    found = glob.glob(str(Path(pattern).relative_to(start)), root_dir=start, recursive=True)
+    root = _slashed(os.path.join(start, "")) if start.parts else ""
+    return root, sorted({_slashed(match).rstrip("/") for match in found}, key=lambda match: match.split("/"))
 
 
-def _matched_files(run: Run, job: Source, start: Path, matches: list[str]) -> Iterator[LocalFile]:
-    own = _own_files(start, is_named=True)
-    skipped: dict[str, bool] = {}  # by folder
+def _matched_files(root: str, matches: list[str], records: set[str]) -> Iterator[str]:
+    @cache
+    def is_open(folder: str) -> bool:
+        """Whether `folder` lies in no workspace. Its records, and those above it, are noted on the way."""
+        records.update(_records_in(root, folder))
+        return not folder or (is_open(folder[: folder.rfind("/", 0, -1) + 1]) and not _is_workspace(root + folder))
+
     walked: tuple[str, ...] = ()
     for match in matches:
-        if (parent := os.path.dirname(match)) not in skipped:
-            between = [folder for folder in Path(match).parents if start in folder.parents]
-            skipped[parent] = any(map(_is_workspace, between))
-            own.update(*(_own_files(folder, is_named=False) for folder in between))
-        if skipped[parent] or match.startswith(walked) or (own and os.path.abspath(match) in own):
+        if match.startswith(walked) or not is_open(match[: match.rfind("/") + 1]):
             continue
-        if os.path.isdir(match):
-            walked = (match + os.sep,)  # ** matches a folder, and then its files too
-            yield from _walk(run, job, match, own, () if Path(match) == start else ("",))
+        if os.path.isdir(root + match):
+            walked = (match + "/",)  # ** matches a folder, and then its files too
+            yield from _walk(root, match + "/", records, ())
         else:
-            yield local_file(match)
+            yield match

@@ -1,7 +1,6 @@
 """Python objects as sources. They are read once, in bounded memory, into a Parquet file named by its content."""
 
 import re
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -14,7 +13,8 @@ import pyarrow.parquet as pq
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.columns import needed_columns
 from tokenmill.job import Source
-from tokenmill.sources.folders import chosen_split
+from tokenmill.sources.python_tables import is_instance, is_table, needed_tables
+from tokenmill.sources.splits import chosen_splits
 from tokenmill.sources.transfer import adopt
 from tokenmill.units import MB
 from tokenmill.workspace.files import explain_os_errors
@@ -30,59 +30,80 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _END = object()
 
 
-def spool(run: Run, job: Source, source: Any, name: str) -> tuple[Record, TaskTiming]:
+def object_splits(run: Run, source: Source, name: str) -> list[tuple[object, str, str]]:
+    """The objects to read, each with its split and its name."""
+    if not is_instance(source.path, "datasets", "DatasetDict", "IterableDatasetDict"):
+        return [(source.path, source.split, name)]
+    splits = {str(split): rows for split, rows in source.path.items()}
+    chosen = chosen_splits(run, source, name, list(splits))
+    return [
+        (splits[theirs], split, f"{name}[{theirs}]" if len(chosen) > 1 else name)
+        for theirs, split in chosen.items()
+        if theirs == next(iter(chosen)) or getattr(splits[theirs], "num_rows", None) != 0
+    ]
+
+
+def store_object(run: Run, source: Source, value: Any, name: str) -> tuple[Record, TaskTiming]:
     """The stored copy, and what reading the object cost."""
     root = run.workspace.root
     with tempfile.TemporaryDirectory(prefix="spool-", dir=root / "partial") as folder:
         path = Path(folder, "documents.parquet")
         meter = StepContext(Path(folder))  # the object cannot travel to a worker, so it is read outside any step
-        groups = meter.read(_grouped(_tables(run, job, source, name), name))
-        if (first := next(groups, None)) is None:
-            raise TokenmillError(f"{name} gave no documents. A generator can be read only once: make a new one.")
-        with pq.ParquetWriter(path, first.schema, use_dictionary=False, write_statistics=False) as writer:
-            for table in chain([first], groups):
-                conformed = _conformed(table, first.schema, name)
+        writer = None
+        try:
+            for table in meter.read(_grouped(_tables(run, source, value, name), name)):
                 with explain_os_errors(root, "--workspace"):
-                    writer.write_table(conformed)
+                    writer = _write(writer, path, table, name)
                 meter.advance(size=table.nbytes)
+        finally:
+            if writer:
+                writer.close()
+        if not writer:
+            raise TokenmillError(f"{name} gave no documents. A generator can be read only once: make a new one.")
         return adopt(run, path, hash_file(path), name), meter.timing
 
 
-def _tables(run: Run, job: Source, source: Any, name: str) -> Iterator[pa.Table]:
-    if _is(source, "datasets", "DatasetDict", "IterableDatasetDict"):
-        source = source[chosen_split(run, job, name, [str(split) for split in source])]
-    if _is(source, "datasets", "Dataset", "IterableDataset"):
-        source = _dataset_batches(job, source, name)
-    elif isinstance(source, Mapping) or _is_table(source):  # iterating these would give the names of the columns
-        source = [source]
-    items = iter(source)
+def _write(writer: pq.ParquetWriter | None, path: Path, table: pa.Table, name: str) -> pq.ParquetWriter:
+    """If the table needs wider types than the file has, such as a record with a new field, the file is written anew."""
+    schema = _joined([writer.schema.empty_table(), table.slice(0, 0)], name).schema if writer else table.schema
+    earlier = None
+    if writer and schema != writer.schema:
+        writer.close()
+        writer, earlier = None, path.replace(path.with_suffix(".earlier"))
+    writer = writer or pq.ParquetWriter(path, schema, use_dictionary=False, write_statistics=False)
+    if earlier:
+        with pq.ParquetFile(earlier) as file:
+            for group in range(file.num_row_groups):
+                writer.write_table(_conformed(file.read_row_group(group), schema, name))
+    writer.write_table(_conformed(table, schema, name))
+    return writer
+
+
+def _tables(run: Run, source: Source, value: Any, name: str) -> Iterator[pa.Table]:
+    if is_instance(value, "datasets", "Dataset", "IterableDataset"):
+        value = _dataset_batches(source, value, name)
+    elif isinstance(value, Mapping) or is_table(value):  # iterating these would give the names of the columns
+        value = [value]
+    items = iter(value)
     if (first := next((item for item in items if not (isinstance(item, list) and not item)), _END)) is _END:
         return iter(())
     sample = first[0] if isinstance(first, list | tuple) and first else first
-    if isinstance(sample, Mapping) or _is_table(sample):
-        return _needed(job, _row_tables(chain([first], items), name), name)
-    return _text_tables(run, job, chain([first], items), name)
+    if isinstance(sample, Mapping) or is_table(sample):
+        return _sliced(needed_tables(source, _batches(chain([first], items), source.chat, name), name))
+    return _text_tables(run, source, chain([first], items), name)
 
 
-def _is(value: Any, module: str, *classes: str) -> bool:
-    """Whoever holds such an object has imported its module, so we need not."""
-    return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in classes))
-
-
-def _is_table(value: Any) -> bool:
-    return isinstance(value, pa.Table | pa.RecordBatch) or any(_is(value, m, "DataFrame") for m in ("pandas", "polars"))
-
-
-def _dataset_batches(job: Source, dataset: Any, name: str) -> Iterable[Any]:
+def _dataset_batches(source: Source, dataset: Any, name: str) -> Iterable[Any]:
     if getattr(dataset, "format", {}).get("type") == "custom":  # its transform may make the text
         return dataset.iter(_BATCH_ROWS)
     if dataset.features is None:
         return dataset.with_format(None)
-    columns = needed_columns(dataset.features.arrow_schema, job, name)
-    return dataset.select_columns(list(columns)).with_format("arrow").iter(_BATCH_ROWS)
+    narrowed = dataset.select_columns(needed_columns(dataset.features.arrow_schema, source, name))
+    metadata = narrowed.features.arrow_schema.metadata  # it holds the names of a ClassLabel
+    return (table.replace_schema_metadata(metadata) for table in narrowed.with_format("arrow").iter(_BATCH_ROWS))
 
 
-def _text_tables(run: Run, job: Source, items: Iterable[Any], name: str) -> Iterator[pa.Table]:
+def _text_tables(run: Run, source: Source, items: Iterable[Any], name: str) -> Iterator[pa.Table]:
     """Groups end by their texts alone, so that the same texts give the same file however they were batched."""
     texts: list[str | None] = []
     size = 0
@@ -90,10 +111,10 @@ def _text_tables(run: Run, job: Source, items: Iterable[Any], name: str) -> Iter
         texts.append(text)
         size += len(text or "")
         if size >= _GROUP_BYTES or len(texts) == _GROUP_TEXTS:
-            yield _text_table(run, job, texts, name)
+            yield _text_table(run, source, texts, name)
             texts, size = [], 0
     if texts:
-        yield _text_table(run, job, texts, name)
+        yield _text_table(run, source, texts, name)
 
 
 def _texts(items: Iterable[Any], name: str) -> Iterator[str | None]:
@@ -115,59 +136,49 @@ def _texts(items: Iterable[Any], name: str) -> Iterator[str | None]:
                 )
 
 
-def _text_table(run: Run, job: Source, texts: list[str | None], name: str) -> pa.Table:
+def _text_table(run: Run, source: Source, texts: list[str | None], name: str) -> pa.Table:
     """The column takes the name that the job asks for, which may be meant for the job's other sources."""
     try:
         column = pa.array(texts, pa.large_string())
     except UnicodeError:
         run.warn(f"{name} has texts with half of a surrogate pair. Each half became U+FFFD.")
         column = pa.array([text and _SURROGATE.sub("\ufffd", text) for text in texts], pa.large_string())
-    is_plain = len(job.column) == 1 and job.column[0].isidentifier()
-    return pa.table({job.column[0] if is_plain else "text": column})
+    is_plain = len(source.column) == 1 and source.column[0].isidentifier()
+    return pa.table({source.column[0] if is_plain else "text": column})
 
 
-def _row_tables(items: Iterable[Any], name: str) -> Iterator[pa.Table]:
-    """Items are tables, batches as dicts of lists, lists of rows, or rows."""
+def _batches(items: Iterable[Any], chat: str | None, name: str) -> Iterator[Any]:
+    """Tables and dicts of lists, from items that are either, or rows, or lists of rows."""
     rows: list[Mapping[str, Any]] = []
     size = 0
     for item in items:
         is_columns = isinstance(item, Mapping) and all(isinstance(values, list) for values in item.values())
-        is_whole = is_columns or _is_table(item)
+        is_columns = is_columns and not (chat in item and item[chat] and isinstance(item[chat][0], Mapping))  # one chat
+        is_whole = is_columns or is_table(item)
         for row in () if is_whole else item if isinstance(item, list | tuple) else (item,):
             if not isinstance(row, Mapping):
                 raise TokenmillError(f"{name} mixes rows with values of type {type(row).__name__}. Yield one kind.")
             rows.append(row)
             size += sum(len(value) for value in row.values() if isinstance(value, str))
             if len(rows) == _BATCH_ROWS or size >= _GROUP_BYTES:
-                yield _table(_by_column(rows), name)
+                yield _by_column(rows)
                 rows, size = [], 0
         if is_whole:
-            yield from [_table(_by_column(rows), name)] if rows else []
+            yield from [_by_column(rows)] if rows else []
             rows, size = [], 0
-            yield _table(item, name)
+            yield item
     if rows:
-        yield _table(_by_column(rows), name)
+        yield _by_column(rows)
 
 
 def _by_column(rows: list[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {column: [row.get(column) for row in rows] for column in dict.fromkeys(chain.from_iterable(rows))}
 
 
-def _table(columns: Any, name: str) -> pa.Table:
-    try:
-        return pa.table(dict(columns) if isinstance(columns, Mapping) else columns)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-        raise TokenmillError(f"The rows of {name} do not make a table: {error}. Yield only the texts.") from None
-
-
-def _needed(job: Source, tables: Iterator[pa.Table], name: str) -> Iterator[pa.Table]:
-    columns = None
+def _sliced(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     for table in tables:
-        columns = columns or list(needed_columns(table.schema, job, name))
-        present = table.column_names
-        needed = pa.table({column: table[column] if column in present else pa.nulls(len(table)) for column in columns})
-        rows = max(1, len(needed) * _GROUP_BYTES // max(needed.nbytes, 1))
-        yield from (needed.slice(start, rows) for start in range(0, len(needed), rows))
+        rows = max(1, len(table) * _GROUP_BYTES // max(table.nbytes, 1))
+        yield from (table.slice(start, rows) for start in range(0, len(table), rows))
 
 
 def _grouped(tables: Iterable[pa.Table], name: str) -> Iterator[pa.Table]:

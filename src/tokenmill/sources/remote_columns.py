@@ -4,7 +4,7 @@ import io
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.errors import TokenmillError
+from tokenmill.sources.remote import RequestCost
 from tokenmill.units import KB, MB
 from tokenmill.workspace.steps import StepContext
 
@@ -26,6 +27,10 @@ class Excerpt:
     footer: Path
     columns: list[str]
     spans: list[tuple[int, int]]  # in order, and apart
+
+    @property
+    def size(self) -> int:
+        return sum(end - start for start, end in self.spans)
 
 
 def read_footer(last: Callable[[int], bytes], size: int) -> bytes | None:
@@ -42,24 +47,26 @@ def read_footer(last: Callable[[int], bytes], size: int) -> bytes | None:
     return footer
 
 
-def read_schema(footer: Path) -> pa.Schema:
-    return pq.read_schema(footer)
-
-
-def plan_excerpt(footer: Path, columns: list[str]) -> Excerpt | None:
-    """None if the whole file is needed."""
+def plan_excerpt(footer: Path, columns: list[str], file_size: int, cost: RequestCost) -> Excerpt | None:
+    """The requests that bring these columns, or None if the whole file is cheaper."""
     with pq.ParquetFile(footer) as file:
         metadata, paths = file.metadata, file.reader.column_paths
     leaves = [leaf for leaf, path in enumerate(paths) if path[0] in columns]
     if len(leaves) in (0, len(paths)):
         return None
     chunks = [metadata.row_group(group).column(leaf) for group in range(metadata.num_row_groups) for leaf in leaves]
-    spans: list[tuple[int, int]] = []
-    for start, end in sorted(_span(chunk) for chunk in chunks if chunk.num_values):
-        if spans and start - spans[-1][1] <= _GAP_BYTES:
-            start = spans.pop()[0]
-        spans.append((start, end))
-    return Excerpt(footer, list(dict.fromkeys(paths[leaf][0] for leaf in leaves)), spans)
+    spans = _joined(sorted(_span(chunk) for chunk in chunks if chunk.num_values), cost)
+    excerpt = Excerpt(footer, columns, spans)
+    return excerpt if excerpt.size < cost.share * file_size else None
+
+
+def _joined(spans: list[tuple[int, int]], cost: RequestCost) -> list[tuple[int, int]]:
+    """Neighbours become one request, unless the gap between them is worth another. The widest gaps are left out."""
+    gaps = {position: spans[position][0] - spans[position - 1][1] for position in range(1, len(spans))}
+    widest = sorted(gaps, key=gaps.__getitem__, reverse=True)
+    cuts = [at for rank, at in enumerate(widest, 1) if gaps[at] > (_GAP_BYTES if rank < cost.free else cost.bytes)]
+    bounds = [0, *sorted(cuts), len(spans)] if spans else []
+    return [(spans[first][0], spans[stop - 1][1]) for first, stop in pairwise(bounds)]
 
 
 def _span(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
@@ -69,7 +76,7 @@ def _span(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
 
 def write_excerpt(excerpt: Excerpt, fetched: Path, target: Path, name: str, context: StepContext) -> None:
     metadata = pq.read_metadata(excerpt.footer)
-    whole = read_schema(excerpt.footer)
+    whole = pq.read_schema(excerpt.footer)
     schema = pa.schema([whole.field(column) for column in excerpt.columns])
     with open(fetched, "rb") as spans, pq.ParquetWriter(target, schema, write_statistics=False) as writer:
         source = pq.ParquetFile(_Spread(spans, excerpt.spans), metadata=metadata, pre_buffer=False, buffer_size=MB)

@@ -29,6 +29,15 @@ def is_url(source: str) -> bool:
     return _URL.match(source) is not None
 
 
+def path_of(place: str) -> str:
+    """The path that a file:// URL names. Anything else comes back as it is."""
+    if not place.lower().startswith("file://"):
+        return place
+    from urllib.request import url2pathname
+
+    return url2pathname(place[len("file://") :].removeprefix("localhost"))
+
+
 def hide_secrets(source: str) -> str:
     """A form of `source` that is safe to show and store. This process and its children can undo it."""
     if _HIDDEN.search(source) or (shown := without_secrets(source)) == source:

@@ -1,41 +1,60 @@
 """The steps that bring remote files into the workspace."""
 
+import queue
 import shutil
+import threading
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tokenmill.errors import TokenmillError
-from tokenmill.formats.columns import needed_columns
-from tokenmill.job import Source
-from tokenmill.sources import remote_columns
-from tokenmill.sources.remote import Changed, RemoteFile, Transient, read_range, retried
+from tokenmill.sources.remote import TRANSFER_ATTEMPTS, Changed, RemoteFile, Transient, Unsteady, read_range, retried
+from tokenmill.sources.remote_columns import Excerpt, write_excerpt
 from tokenmill.sources.secrets import guard_client_logs
 from tokenmill.units import format_bytes
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
-from tokenmill.workspace.steps import Step, StepContext
+from tokenmill.workspace.steps import Cancelled, Step, StepContext
 
-_VERSION = 1
-_FOOTER_NAME = "footer.parquet"
+TRANSFER_VERSION = 1
 _LONGEST_NAME_BYTES = 200
+_POLL_SECONDS = 0.05
 
 
-def fetch_files(run: Run, wanted: Sequence[tuple[Source, RemoteFile]]) -> list[Record]:
-    """One record for each file, which holds its local copy."""
-    files = [file for _, file in wanted]
-    footers = _footers(run, files)
-    steps = [_step(run, job, file, footers.get(position)) for position, (job, file) in enumerate(wanted)]
-    records = run.execute(steps)
-    return [record if file.version else _by_content(run, record) for file, record in zip(files, records, strict=True)]
+def fetch_files(run: Run, wanted: Sequence[tuple[RemoteFile, Excerpt | None]]) -> list[Record]:
+    """One record for each file, which holds its local copy: of the excerpt, or else of all of it."""
+    records = run.execute([fetch_step(run, file, excerpt) for file, excerpt in wanted])
+    if unsteady := [position for position, record in enumerate(records) if not record.files]:
+        from tokenmill.sources.http import without_version
+
+        for position in unsteady:
+            shutil.rmtree(records[position].folder, ignore_errors=True)
+        again = fetch_files(run, [(without_version(wanted[position][0]), None) for position in unsteady])
+        for position, record in zip(unsteady, again, strict=True):
+            records[position] = record
+    return [
+        record if file.version else _by_content(run, record) for (file, _), record in zip(wanted, records, strict=True)
+    ]
+
+
+def fetch_step(run: Run, file: RemoteFile, excerpt: Excerpt | None) -> Step:
+    key = make_key(TRANSFER_VERSION, file.version or uuid.uuid4().hex, file.file_name, excerpt and excerpt.columns)
+    if file.download and not excerpt:
+        return Step(file.name, key, partial(_download, file), file.size or 0)
+    # It outlives a failed or killed run. The bytes in it mean nothing without their spans.
+    unfinished = run.workspace.root / "partial" / f"download-{make_key(key, excerpt.spans) if excerpt else key}.resume"
+    size = excerpt.size if excerpt else file.size or 0
+    return Step(file.name, key, partial(_fetch, file, excerpt, unfinished, size), size)
 
 
 def adopt(run: Run, path: Path, content_hash: str, label: str) -> Record:
     """Move a file of the workspace to the place that its content gives it, unless a copy is there already."""
-    key = make_key(_VERSION, "content", content_hash, path.name)
+    key = make_key(TRANSFER_VERSION, "content", content_hash, path.name)
     return run.execute([Step(label, key, partial(_move_in, path))])[0]
 
 
@@ -52,48 +71,50 @@ def _by_content(run: Run, record: Record) -> Record:
     return kept
 
 
-def _footers(run: Run, files: list[RemoteFile]) -> dict[int, Path]:
-    """Footers come first, so that a wrong column is refused before any data is fetched."""
-    steps = {
-        position: Step(f"{file.name} (schema)", make_key(_VERSION, file.version), partial(_footer, file))
-        for position, file in enumerate(files)
-        if file.file_name.lower().endswith((".parquet", ".pq")) and file.has_ranges and file.version and file.size
-    }
-    records = run.execute(list(steps.values())) if steps else []
-    return {
-        position: record.path(_FOOTER_NAME) for position, record in zip(steps, records, strict=True) if record.files
-    }
-
-
-def _footer(file: RemoteFile, context: StepContext) -> dict[str, Any]:
-    """Leaves no file if there is no footer. Selection then says what the file really is."""
-
-    def last(count: int) -> bytes:
-        assert file.size is not None
-        return b"".join(context.read(read_range(file, max(file.size - count, 0), file.size, context.advance)))
-
+def _download(file: RemoteFile, context: StepContext) -> dict[str, Any]:
+    """The store's own client does the work. It cannot be interrupted, so it gets a thread that can be left behind."""
     guard_client_logs()
-    if footer := remote_columns.read_footer(last, file.size or 0):
-        file.reader.confirm_version()
-        (context.folder / _FOOTER_NAME).write_bytes(footer)
-    return {}
+    _check_room(file, context.folder, file.size or 0)
+    scratch, arrived = context.folder / "scratch", queue.SimpleQueue[int]()
+    result: Future[Path] = Future()
 
+    def on_bytes(size: int) -> None:
+        if result.cancelled():
+            raise Cancelled
+        arrived.put(size)
 
-def _step(run: Run, job: Source, file: RemoteFile, footer: Path | None) -> Step:
-    excerpt = None
-    if footer:
-        excerpt = remote_columns.plan_excerpt(
-            footer, needed_columns(remote_columns.read_schema(footer), job, file.name)
-        )
-    key = make_key(_VERSION, file.version or uuid.uuid4().hex, file.file_name, excerpt and excerpt.columns)
-    size = sum(end - start for start, end in excerpt.spans) if excerpt else file.size or 0
-    unfinished = run.workspace.root / "partial" / f"download-{key}.resume"  # outlives a failed or killed run
-    return Step(file.name, key, partial(_fetch, file, excerpt, unfinished, size), size)
+    def work() -> None:
+        assert file.download
+        try:
+            attempt = partial(file.download, scratch, on_bytes)
+            result.set_result(retried(file.name, attempt, partial(on_bytes, 0), attempts=TRANSFER_ATTEMPTS))
+        except BaseException as error:
+            with suppress(InvalidStateError):  # cancelled, so nobody waits for it
+                result.set_exception(error)
+        finally:
+            arrived.put(0)
+
+    threading.Thread(target=work, name="download", daemon=True).start()
+    try:
+        with context.reading():
+            while not (result.done() and arrived.empty()):
+                try:
+                    context.advance(size=arrived.get(timeout=_POLL_SECONDS))
+                except queue.Empty:
+                    context.advance()
+    finally:
+        result.cancel()
+    if (size := result.result().stat().st_size) != file.size:
+        raise TokenmillError(f"{file.name} arrived with {size:,} bytes in place of {file.size:,}. Run again.")
+    result.result().replace(context.folder / _safe_name(file.file_name))
+    shutil.rmtree(scratch)
+    return {"remote_bytes": size, "fetched_bytes": context.timing.bytes, "resumed_bytes": 0}
 
 
 def _fetch(
-    file: RemoteFile, excerpt: remote_columns.Excerpt | None, unfinished: Path, size: int, context: StepContext
+    file: RemoteFile, excerpt: Excerpt | None, unfinished: Path, size: int, context: StepContext
 ) -> dict[str, Any]:
+    """Leaves no file if the server's versions turn out to be unsteady."""
     guard_client_logs()
     target = context.folder / _safe_name(file.file_name)
     if file.version is None:
@@ -103,16 +124,18 @@ def _fetch(
     _check_room(file, context.folder, size - resumed)
     try:
         with open(unfinished, "ab") as output:
-            spans = excerpt.spans if excerpt else [(0, file.size)]
+            spans = excerpt.spans if excerpt else [(0, file.size if file.version else None)]
             retried(file.name, partial(_append, file, spans, output, context), context.advance)
         file.reader.confirm_version()
-    except Changed:
+    except Changed as change:
         unfinished.unlink()
+        if isinstance(change, Unsteady):
+            return {}
         raise
     fetched = unfinished.stat().st_size - resumed
     if excerpt:
         try:
-            remote_columns.write_excerpt(excerpt, unfinished, target, file.name, context)
+            write_excerpt(excerpt, unfinished, target, file.name, context)
         except TokenmillError:
             unfinished.unlink()
             raise

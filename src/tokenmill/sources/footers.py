@@ -1,0 +1,117 @@
+"""Deciding from their footers which remote Parquet files are fetched whole, and which only in some columns."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.errors import TokenmillError
+from tokenmill.formats.columns import needed_columns
+from tokenmill.job import Source
+from tokenmill.sources.remote import RangesIgnored, RemoteFile, Unsteady, read_range
+from tokenmill.sources.remote_columns import Excerpt, plan_excerpt, read_footer
+from tokenmill.sources.secrets import guard_client_logs
+from tokenmill.sources.transfer import TRANSFER_VERSION, fetch_step
+from tokenmill.workspace.keys import make_key
+from tokenmill.workspace.run import Run
+from tokenmill.workspace.steps import Step, StepContext
+
+_FOOTER_NAME = "footer.parquet"
+_PARTITION = re.compile(r"([^/=]+)=[^/]*(?=/)")  # a folder like lang=en stands for a column
+
+
+def plan_excerpts(run: Run, sources: Sequence[tuple[Source, list[RemoteFile]]]) -> list[Excerpt | None]:
+    """For each file its excerpt, or None for all of it. A wrong column is refused here, before any data is fetched."""
+    footers = _footers(run, [file for _, files in sources for file in _first_asked(files)])
+    plans: list[Excerpt | None] = []
+    for source, files in sources:
+        columns = None
+        if len(first := _first_asked(files)) < len(rest := [file for file in files if _has_footer(file)]):
+            with suppress(TokenmillError):  # other files may have the column that this one lacks
+                columns = _columns(source, first, footers)
+            if columns is None or _is_worth_ranges(first[0], columns, footers):
+                footers, columns = footers | _footers(run, rest), None
+        # Files of other formats may decide which column holds the text.
+        if columns is None and len(rest) == len(files):
+            columns = _columns(source, files, footers)
+        plans += [_excerpt(run, file, columns, footers.get(file.version)) if columns else None for file in files]
+    return plans
+
+
+def _has_footer(file: RemoteFile) -> bool:
+    return bool(file.file_name.lower().endswith((".parquet", ".pq")) and file.ranges and file.version and file.size)
+
+
+def _first_asked(files: list[RemoteFile]) -> list[RemoteFile]:
+    """The Hub counts requests, so there the largest file says whether the footers of the others are worth theirs."""
+    files = [file for file in files if _has_footer(file)]
+    return [max(files, key=lambda file: file.size or 0)] if files and files[0].download else files
+
+
+def _footers(run: Run, files: list[RemoteFile]) -> dict[str | None, Path]:
+    """By the files' versions."""
+    unique = {file.version: file for file in files}
+    steps = [
+        Step(f"{file.name} (schema)", make_key(TRANSFER_VERSION, version), partial(_fetch_footer, file))
+        for version, file in unique.items()
+    ]
+    records = zip(unique, run.execute(steps), strict=True)
+    return {version: record.path(_FOOTER_NAME) for version, record in records if record.files}
+
+
+def _fetch_footer(file: RemoteFile, context: StepContext) -> dict[str, Any]:
+    """Leaves no file if there is no footer to be had. Selection then says what the file really is."""
+
+    def last(count: int) -> bytes:
+        assert file.size is not None
+        return b"".join(context.read(read_range(file, max(file.size - count, 0), file.size, context.advance)))
+
+    guard_client_logs()
+    with suppress(Unsteady, RangesIgnored):
+        if footer := read_footer(last, file.size or 0):
+            file.reader.confirm_version()
+            (context.folder / _FOOTER_NAME).write_bytes(footer)
+    return {}
+
+
+def _columns(source: Source, files: list[RemoteFile], footers: dict[str | None, Path]) -> list[str] | None:
+    """The columns that the source needs, of all that its files have. None if the footers cannot tell."""
+    if not files or any(file.version not in footers for file in files):
+        return None
+    schemas = [pq.read_schema(footers[file.version]) for file in files]
+    try:
+        schema = pa.unify_schemas(schemas, promote_options="permissive")
+    except pa.ArrowException:  # the first type of each column then stands for the others
+        schema = pa.schema({field.name: field for each in reversed(schemas) for field in each}.values())
+    name = files[0].name if len(files) == 1 else str(source.name)
+    try:
+        return needed_columns(schema, source, name)
+    except TokenmillError:
+        partitions = {unquote(key) for file in files for key in _PARTITION.findall(file.name)} - set(schema.names)
+        if not partitions:
+            raise
+        return needed_columns(pa.schema([*schema, *((key, pa.null()) for key in sorted(partitions))]), source, name)
+
+
+def _is_worth_ranges(file: RemoteFile, columns: list[str], footers: dict[str | None, Path]) -> bool:
+    assert file.size and file.ranges
+    return plan_excerpt(footers[file.version], columns, file.size, file.ranges) is not None
+
+
+def _excerpt(run: Run, file: RemoteFile, columns: list[str], footer: Path | None) -> Excerpt | None:
+    """A copy that the workspace has already is cheapest of all."""
+    names = pq.read_schema(footer).names if footer else columns
+    stored = Excerpt(footer or Path(), [name for name in names if name in columns], [])
+    for candidate in (stored, None):
+        if run.workspace.load(replace(fetch_step(run, file, candidate), stage=next(reversed(run.log.stages)))):
+            return candidate
+    if not (footer and file.size and file.ranges):
+        return None
+    return plan_excerpt(footer, stored.columns, file.size, file.ranges)
