@@ -28,7 +28,7 @@ class Draws:
         mix.check(
             self.parts, counts, [n * p.tokens / max(s, 1) for p, n, s in zip(self.parts, counts, sizes, strict=True)]
         )
-        self.rows, self.bounds, self._options = sum(counts), bounds, options
+        self.rows, self.lengths, self.bounds, self._options = sum(counts), lengths, bounds, options
         self._sources = [
             SourceRows(lengths, int(bounds[number]), sizes[number], count, (options.seed, number), options.shuffle)
             for number, count in enumerate(counts)

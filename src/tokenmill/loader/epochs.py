@@ -134,13 +134,12 @@ class MixedEpochs(PaddedEpochs):
         return self._plans[world_size, epoch]
 
     def _new_plan(self, options: Options, world_size: int, epoch: int, only: np.ndarray | None) -> MixedPlan:
-        lengths, draws = self._rows.lengths, self._draws
-        plan = MixedPlan(draws.epoch(epoch) if only is None else only, lengths, options, world_size, epoch)
+        plan = MixedPlan(self._draws, options, world_size, epoch, only)
         if options.max_tokens and only is None:
             key = (options.max_tokens, world_size)
             if key not in self._epoch_steps:
-                first = MixedPlan(draws.epoch(0), lengths, options, world_size, 0) if epoch else plan
-                self._epoch_steps[key] = first.steps_for_any_epoch(map(draws.epoch, count(1)))
+                first = MixedPlan(self._draws, options, world_size, 0) if epoch else plan
+                self._epoch_steps[key] = first.steps_for_any_epoch()
             plan.lengthen(self._epoch_steps[key])
         return plan
 

@@ -1,7 +1,7 @@
 """Which rows each step of one epoch of a mix holds, for padded batches.
 
 The drawn rows are cut into windows, each of which has the mix's shares. A window is sorted by length and cut into
-steps, so a step often holds one source only. The steps are then spread, so that any run of them samples all lengths.
+steps, so a step often holds one source only. The steps are then ordered so that the sources take turns.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from tokenmill.dataset.shuffling import random_stream
-from tokenmill.loader.drawing import DrawnRows, spread
+from tokenmill.loader.drawing import DrawnRows, Draws, spread
 from tokenmill.loader.options import Options
 from tokenmill.loader.plan import WINDOW_STEPS
 from tokenmill.loader.steps import capacity, even_bounds, feed_every_rank
@@ -21,9 +21,11 @@ _EPOCHS_COMPARED = 16
 
 class MixedPlan:
     def __init__(
-        self, rows: DrawnRows | np.ndarray, lengths: np.ndarray, options: Options, world_size: int, epoch: int
+        self, draws: Draws, options: Options, world_size: int, epoch: int, only: np.ndarray | None = None
     ) -> None:
-        self._rows, self._lengths, self._options, self._world_size = rows, lengths, options, world_size
+        """Over the rows that the epoch draws, or over `only` those that are left of it."""
+        self._rows = rows = draws.epoch(epoch) if only is None else only
+        self._draws, self._lengths, self._options, self._world_size = draws, draws.lengths, options, world_size
         self._key = (options.seed, 0 if options.same_epochs else epoch)
         # Windows and steps are multiples of this many rows. The rows that are over make one last step.
         self._multiple = (options.batch_size or 1) * world_size
@@ -57,7 +59,7 @@ class MixedPlan:
             rest[start : start + len(rows)] = rows
         return np.concatenate([rest, self._rows[int(self.bounds[-1]) : len(self._rows)]])
 
-    def steps_for_any_epoch(self, later: Iterator[DrawnRows]) -> int:
+    def steps_for_any_epoch(self) -> int:
         """Under max_tokens, epochs draw other rows and so need more or fewer steps. This is enough for any of them.
 
         It allows for six standard deviations, and for the epoch that has the most windows, each with a loose last step.
@@ -68,7 +70,7 @@ class MixedPlan:
         lengths = self._lengths[self._window(int(np.diff(self._edges).argmax()))]
         costs = 1 / (capacity(lengths, self._options) * self._world_size)  # the part of a step that a row takes
         variance = np.var(costs - lengths * (costs.sum() / lengths.sum(dtype=np.int64))) * len(self._rows)
-        most_windows = max(len(self._window_edges(next(later))) - 1 for _ in range(_EPOCHS_COMPARED))
+        most_windows = max(len(self._window_edges(self._draws.epoch(epoch))) - 1 for epoch in range(_EPOCHS_COMPARED))
         looseness = 1 + np.log(costs.max() / costs.min())
         return steps + int(np.ceil(6 * np.sqrt(variance + windows / 4) + max(most_windows - windows, 0) * looseness))
 
@@ -140,5 +142,25 @@ class MixedPlan:
             sizes, step_rows = self._sizes[window], capacity(self._lengths[rows], options) * self._world_size
             blurred = np.arange(len(rows)) + noise * (step_rows / 2 + 1) + step_rows * float(len(rows))
         rows, order = rows[blurred.argsort(kind="stable")], self._step_order(window, len(sizes))
+        if options.batch_size:
+            steps = rows.reshape(-1, self._multiple)[order]
+            return steps[self._paced(steps)].ravel()
         shifts = (np.cumsum(sizes) - sizes)[order] - (np.cumsum(sizes[order]) - sizes[order])
         return rows[np.arange(len(rows)) + np.repeat(shifts, sizes[order])]
+
+    def _paced(self, steps: np.ndarray) -> np.ndarray:
+        """An order for steps that have equally many rows, and so may differ a hundredfold in tokens.
+
+        Steps are grouped by the source that they have too much of. All groups use up their excess at the same pace, so
+        the excesses cancel at any time, to within one step's.
+        """
+        bounds, count = self._draws.bounds, len(steps)
+        sources = len(bounds) - 1
+        cells = np.arange(count)[:, None] * sources + bounds.searchsorted(steps, "right") - 1
+        tokens = np.bincount(cells.ravel(), self._lengths[steps].ravel(), count * sources).reshape(count, sources)
+        excess = tokens - tokens.sum(axis=1, keepdims=True) * (tokens.sum(axis=0) / tokens.sum())
+        groups, weights, times = excess.argmax(axis=1), np.abs(excess).sum(axis=1) + 1, np.empty(count)
+        for group in np.unique(groups):
+            own = weights[groups == group]
+            times[groups == group] = (np.cumsum(own) - own / 2) / own.sum()
+        return times.argsort(kind="stable")
