@@ -67,10 +67,10 @@ def test_every_epoch_and_every_stretch_has_the_shares(dataset, mode):
         totals = np.cumsum([np.bincount(SOURCE_OF[step], minlength=3) for step in epoch], axis=0)
         stretches = totals[100:] - totals[:-100]
         errors = stretches / stretches.sum(axis=1, keepdims=True) - list(SHARES.values())
-        assert np.abs(errors).max() < (0.14 if mode == "rows, uncut" else 0.05)
+        assert np.abs(errors).max() < (0.14 if mode == "rows, uncut" else 0.04)
         seen += np.bincount(tokens, minlength=len(EVERY))
         for source in range(3):  # all of it before any of it again; a last part of one token is left out
-            own = SOURCE_OF == source
+            own = source == SOURCE_OF
             assert np.floor(seen[own] / EVERY[own]).max() - np.ceil(seen[own] / EVERY[own]).min() <= 1
             assert np.ptp(np.round(seen[own] / EVERY[own])) <= 1
 
@@ -203,7 +203,7 @@ def test_an_export_holds_whole_documents_in_the_shares(dataset, tmp_path, monkey
     assert shares(tokens) == pytest.approx(list(SHARES.values()), abs=0.001)
     assert shares(tokens[: len(tokens) // 2]) == pytest.approx(list(SHARES.values()), abs=0.05)
     counts = np.bincount(documents, minlength=len(EVERY))
-    assert all(np.ptp(counts[SOURCE_OF == source]) <= 1 for source in range(3))
+    assert all(np.ptp(counts[source == SOURCE_OF]) <= 1 for source in range(3))
     assert (np.diff(documents[SOURCE_OF[documents] == 0].astype(int)) > 0).all() != shuffle
     assert len(np.fromfile(files[4], "<u8")) == 9  # the validation split is whole
 

@@ -6,16 +6,17 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenmill.dataset.documents import Documents
+from tokenmill.dataset.layout import TokenInfo
 from tokenmill.dataset.shuffling import index_type, indices, permutation
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.wording import printable
 
-MOST_REPEATS = 4  # past this, repeated text is worth much less than new text (arXiv 2305.16264)
+MOST_REPEATS = 4  # past this, repeated text is worth much less than new text
 MOST_ROWS = 2**31  # in one epoch
 SHARE_TOLERANCE = 0.005
 
@@ -62,8 +63,8 @@ class Mix:
         check_rows(sum(rows))
         for part, tokens in zip(parts, drawn_tokens, strict=True):
             name, share = printable(part.name), tokens / max(sum(drawn_tokens), 1)
-            if round(part.epochs, 2) > MOST_REPEATS and not self.from_job:
-                warnings.warn(repeats_warning(name, part.epochs), TokenmillWarning, stacklevel=2)
+            if not self.from_job and (warning := repeats_warning(part.name, part.epochs)):
+                warnings.warn(warning, TokenmillWarning, stacklevel=2)
             if abs(share - part.share) > SHARE_TOLERANCE:
                 message = (
                     f'The source "{name}" gets {share:.1%} of the tokens instead of {part.share:.1%}, because an epoch '
@@ -77,11 +78,32 @@ def check_rows(rows: float) -> None:
         raise TokenmillError(f"An epoch can have {MOST_ROWS:,} rows, and this one has more. Lower epoch_tokens.")
 
 
-def repeats_warning(name: str, epochs: float) -> str:
+def repeats_warning(name: str, epochs: float) -> str | None:
+    if round(epochs, 2) <= MOST_REPEATS:
+        return None
     return (
-        f'The source "{name}" is repeated {epochs:,.1f} times in one epoch of the mix. A model learns little from more '
-        f"than {MOST_REPEATS} repeats. Lower its share or epoch_tokens, or add text to it."
+        f'The source "{printable(name)}" is repeated {epochs:,.{1 if epochs > 4.1 else 2}f} times in one epoch of the '
+        f"mix. A model learns little from more than {MOST_REPEATS} repeats. Lower its share, add text to it, or give "
+        "the loader fewer epoch_tokens."
     )
+
+
+def source_figures(info: TokenInfo) -> dict[str, list[dict[str, Any]]]:
+    """For the report: each split's sources, each with how often an epoch of the job's own mix goes through it."""
+    figures = {}
+    for split, sources in info.sources.items():
+        tokens, shares = sum(source.tokens for source in sources), sum(source.share or 0 for source in sources)
+        figures[split] = [
+            source.model_dump()
+            | {"epochs": (source.share or 0) / shares * tokens / max(source.tokens, 1) if shares else 1.0}
+            for source in sources
+        ]
+    return figures
+
+
+def repeats_warnings(info: TokenInfo) -> list[str]:
+    sources = source_figures(info).get("train", [])
+    return [warning for source in sources if (warning := repeats_warning(source["name"], source["epochs"]))]
 
 
 def choose_mix(documents: Documents, mix: MixSetting, epoch_tokens: int | str | None, by_default: bool) -> Mix | None:
