@@ -1,4 +1,4 @@
-"""Showing a run in Prefect as it goes: a log line for each stage, the warnings, and a progress bar."""
+"""A run's line to Prefect while it works. Log lines, warnings and a progress bar go out; a Cancel comes in."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from uuid import UUID
 
 from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.context import FlowRunContext
 
 from tokenmill.progress.meters import MeteredListener
 from tokenmill.workspace.records import Record
@@ -17,6 +18,10 @@ from tokenmill.workspace.steps import Step
 from tokenmill.workspace.timings import StageLog
 
 _UPDATE_SECONDS = 3
+
+
+class RunCancelled(Exception):
+    """Somebody has cancelled the run in Prefect."""
 
 
 class Listeners(Listener):
@@ -53,7 +58,10 @@ class Listeners(Listener):
 class PrefectListener(MeteredListener):
     def __init__(self) -> None:
         super().__init__()
+        self.is_cancelled = False
+        self.bar: UUID | None = None
         self._logger = get_run_logger()
+        self._context = cast(FlowRunContext, FlowRunContext.get())
 
     def stage_finished(self, stage: StageLog) -> None:
         super().stage_finished(stage)
@@ -62,25 +70,35 @@ class PrefectListener(MeteredListener):
     def warned(self, message: str) -> None:
         self._logger.warning("%s", message)
 
-    def keep_showing(self, bar: UUID, ended: threading.Event) -> None:
+    def ask_for_cancel(self) -> None:
+        """Prefect acts on Cancel only for the runs that it has started itself, so a run has to ask."""
+        with suppress(Exception):  # a server that is busy or gone must not stop the work
+            run = self._context.client.read_flow_run(self._context.flow_run.id)  # type: ignore[union-attr]
+            self.is_cancelled |= run.state.is_cancelling() or run.state.is_cancelled()  # type: ignore[union-attr]
+
+    def keep_in_touch(self, ended: threading.Event) -> None:
+        """The bar shows the current stage. A run that is over within seconds gets none."""
         while not ended.wait(_UPDATE_SECONDS):
+            self.ask_for_cancel()
             meter = self._current
-            with suppress(Exception):  # a server that is busy or gone must not stop the work
-                update_progress_artifact(
-                    bar, 100 * (meter.fraction or 0), f"{meter.name}: {meter.describe(self.clock())}"
-                )
+            percent, text = 100 * (meter.fraction or 0), f"{meter.name}: {meter.describe(self.clock())}"
+            with suppress(Exception):
+                if self.bar:
+                    update_progress_artifact(self.bar, percent, text)
+                else:
+                    self.bar = cast(UUID, create_progress_artifact(percent, key="progress", description=text))
 
 
 @contextmanager
-def prefect_listener() -> Iterator[Listener]:
-    """The bar shows the current stage. It has a thread of its own, so that no worker waits for the server."""
+def prefect_listener() -> Iterator[PrefectListener]:
+    """It talks to the server on a thread of its own, so that no worker waits for an answer."""
     listener, ended = PrefectListener(), threading.Event()
-    bar = cast(UUID, create_progress_artifact(0, key="progress", description="Starting"))
-    updater = threading.Thread(target=copy_context().run, args=(listener.keep_showing, bar, ended), daemon=True)
-    updater.start()
+    thread = threading.Thread(target=copy_context().run, args=(listener.keep_in_touch, ended), daemon=True)
+    thread.start()
     try:
         yield listener
     finally:
         ended.set()
-    updater.join()
-    update_progress_artifact(bar, 100, "Finished")
+    thread.join()
+    if listener.bar:
+        update_progress_artifact(listener.bar, 100, "Finished")

@@ -1,5 +1,7 @@
 """The Prefect flows. Each runs the stages of chain.py that it needs."""
 
+from prefect.client.schemas.objects import State
+
 from tokenmill.flows.session import pipeline_flow, run_in_prefect
 from tokenmill.job import Job
 
@@ -7,36 +9,36 @@ __all__ = ["extend", "prune", "run", "select", "tokenize", "train"]
 
 
 @pipeline_flow
-def run(job: Job) -> None:
+def run(job: Job) -> State | None:
     """Train a tokenizer on the sources and tokenize them. A given `tokenizer` is used as it is, or extended."""
-    run_in_prefect("run", job)
+    return run_in_prefect("run", job)
 
 
 @pipeline_flow
-def select(job: Job) -> None:
+def select(job: Job) -> State | None:
     """Turn the sources into Parquet shards of documents."""
-    run_in_prefect("select", job)
+    return run_in_prefect("select", job)
 
 
 @pipeline_flow
-def train(job: Job) -> None:
+def train(job: Job) -> State | None:
     """Train a new tokenizer like the base."""
-    run_in_prefect("train", job)
+    return run_in_prefect("train", job)
 
 
 @pipeline_flow
-def extend(job: Job) -> None:
+def extend(job: Job) -> State | None:
     """Add tokens to a tokenizer, keeping its ids."""
-    run_in_prefect("extend", job)
+    return run_in_prefect("extend", job)
 
 
 @pipeline_flow
-def prune(job: Job) -> None:
+def prune(job: Job) -> State | None:
     """Cut a tokenizer down to the tokens that the sources need most."""
-    run_in_prefect("prune", job)
+    return run_in_prefect("prune", job)
 
 
 @pipeline_flow
-def tokenize(job: Job) -> None:
+def tokenize(job: Job) -> State | None:
     """Tokenize the sources with an existing tokenizer."""
-    run_in_prefect("tokenize", job)
+    return run_in_prefect("tokenize", job)

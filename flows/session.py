@@ -1,33 +1,43 @@
-"""What every flow does before and after its stages, and its line to the command that called it."""
+"""What every flow does around its stages, and its line to the command that called it."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, cast
 
-from prefect import Flow, runtime
+from prefect import Flow, get_run_logger
 from prefect.artifacts import create_markdown_artifact
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.context import FlowRunContext
+from prefect.settings import get_current_settings
+from prefect.states import Cancelled
 
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import run_chain
-from tokenmill.flows.listeners import Listeners, prefect_listener
+from tokenmill.flows.listeners import Listeners, RunCancelled, prefect_listener
 from tokenmill.flows.outcome import publish_results
 from tokenmill.flows.plan import make_plan
+from tokenmill.flows.run_names import run_name, run_tags
 from tokenmill.job import Job
+from tokenmill.progress.displays import Display
 from tokenmill.report.markdown import artifacts
-from tokenmill.runners.prefect_threads import ThreadExecutor
-from tokenmill.sources.secrets import without_secrets
+from tokenmill.runners.clusters import connect
+from tokenmill.runners.dead_runs import RunLock
+from tokenmill.runners.environment import reach_loopback_directly
+from tokenmill.runners.executor import TaskExecutor, TaskGraph
+from tokenmill.runners.server import history_folder, running_ui
 from tokenmill.tasks import Plan
-from tokenmill.wording import printable
-from tokenmill.workspace.run import Executor, Listener, Run
+from tokenmill.workspace.run import Run
 
+_STORED_SOURCES = 100
 _DESCRIPTIONS = {
     "tokenmill-stages": "Where the time and the memory went.",
     "tokenmill-timeline": "When each stage and task ran.",
     "tokenmill-advice": "What to change, and the run's warnings.",
 }
+
+reach_loopback_directly()
 
 
 @dataclass
@@ -35,15 +45,15 @@ class Caller:
     """What a command and its flow share. None of it is a parameter, since Prefect stores those."""
 
     plan: Plan | None = None
-    listener: Listener = field(default_factory=Listener)
+    display: Display | None = None
+    has_own_server: bool = False
+    interrupted: bool = False
     flow_run_id: str | None = None
-    tasks: int = 0
+    lock: RunLock | None = None  # the command releases it, once the server has heard everything
+    graph: TaskGraph = field(default_factory=TaskGraph)
     report: dict[str, Any] | None = None
 
-    def count_task(self) -> None:
-        self.tasks += 1
-
-    def call(self, flow: Flow[[Job], None], job: Job) -> None:
+    def call(self, flow: Flow[[Job], Any], job: Job) -> None:
         token = _caller.set(self)
         try:
             flow(job)
@@ -54,35 +64,93 @@ class Caller:
 _caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 
 
-def pipeline_flow(function: Callable[[Job], None]) -> Flow[[Job], None]:
-    return Flow(function, name=f"tokenmill-{function.__name__}", flow_run_name=_run_name, persist_result=False)
+class PipelineFlow(Flow[[Job], Any]):
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """What Prefect stores and shows. It refuses more than 512 kB, which a shell's glob can easily give."""
+        stored = super().serialize_parameters(parameters)
+        sources = stored["job"].get("sources") if isinstance(stored.get("job"), dict) else None
+        if isinstance(sources, list) and len(sources) > _STORED_SOURCES:
+            stored["job"]["sources"] = [*sources[:_STORED_SOURCES], f"… and {len(sources) - _STORED_SOURCES:,} more"]
+        return stored
 
 
-def run_in_prefect(flow: str, job: Job) -> None:
-    caller = _caller.get() or Caller()
-    caller.flow_run_id = runtime.flow_run.id
+def pipeline_flow(function: Callable[[Job], Any]) -> Flow[[Job], Any]:
+    return PipelineFlow(function, name=f"tokenmill-{function.__name__}", flow_run_name=_name, persist_result=False)
+
+
+def run_in_prefect(flow: str, job: Job) -> State | None:
+    caller, context = _caller.get() or Caller(), _context()
+    flow_run = cast(FlowRun, context.flow_run)
+    caller.flow_run_id = str(flow_run.id)
+    with _known_to_be_alive(caller):
+        context.client.update_flow_run(flow_run.id, tags=list(dict.fromkeys(flow_run.tags + run_tags(flow, job))))
+        try:
+            _run_stages(caller, caller.plan or make_plan(flow, job))
+        except RunCancelled:
+            return Cancelled(message="Cancelled. The finished steps are kept, and the output is as it was.")
+        except TokenmillError as error:
+            raise error from None  # Prefect logs the causes, which may quote a signed URL
+    return None
+
+
+def _run_stages(caller: Caller, plan: Plan) -> None:
+    def check_stop() -> None:
+        if caller.interrupted:
+            raise KeyboardInterrupt
+        if in_prefect.is_cancelled:
+            raise RunCancelled
+
+    @contextmanager
+    def waiting(text: str) -> Iterator[None]:
+        get_run_logger().info("%s", text)
+        with caller.display.waiting(text) if caller.display else ExitStack():
+            yield
+
+    with ExitStack() as stack:
+        in_prefect = stack.enter_context(prefect_listener())
+        cluster = None
+        if plan.job.on_cluster:
+            with waiting("Connecting to the cluster"):
+                cluster = stack.enter_context(connect(plan.job, plan.workspace))
+        executor = TaskExecutor(caller.graph, check_stop, waiting, cluster, plan.job.workers)
+        listener = Listeners(*filter(None, [caller.display, in_prefect, executor]))
+        run = stack.enter_context(Run(plan.workspace, cluster.budget if cluster else plan.budget, executor, listener))
+        results = run_chain(run, plan)
+        in_prefect.ask_for_cancel()
+        check_stop()
+        caller.report = publish_results(run, plan, results)
+    for key, markdown in artifacts(caller.report).items():
+        create_markdown_artifact(markdown, key=key, description=_DESCRIPTIONS.get(key))
+
+
+@contextmanager
+def _known_to_be_alive(caller: Caller) -> Iterator[None]:
+    """If the process dies inside this block, Prefect is told by another. See runners/dead_runs.py."""
+    with suppress(OSError):  # a home that cannot be written to must not stop the run
+        caller.lock = RunLock(history_folder(), str(caller.flow_run_id))
+        settings = get_current_settings()
+        if settings.api.url and not caller.has_own_server and settings.api.url != f"{running_ui()}/api":
+            caller.lock.start_watchdog(settings.to_environment_variables(exclude_unset=True))
+    is_ending_in_order = True
     try:
-        with ExitStack() as stack:
-            plan = caller.plan or make_plan(flow, job)
-            local = ThreadExecutor(caller.count_task)
-            executor: Executor = local
-            budget = plan.budget
-            if job.dask:
-                from tokenmill.runners.dask import connect
-
-                executor = cluster = stack.enter_context(connect(job, plan.workspace, local))
-                budget = cluster.budget
-            listener = Listeners(caller.listener, stack.enter_context(prefect_listener()))
-            run = stack.enter_context(Run(plan.workspace, budget, executor, listener))
-            caller.report = publish_results(run, plan, run_chain(run, plan))
-            for key, markdown in artifacts(caller.report).items():
-                create_markdown_artifact(markdown, key=key, description=_DESCRIPTIONS.get(key))
-    except TokenmillError as error:
-        raise error from None  # Prefect logs the causes, which may quote a signed URL
+        yield
+    except BaseException as error:
+        is_ending_in_order = isinstance(error, Exception)  # after a signal, Prefect may not get to report the tasks
+        raise
+    finally:
+        if caller.lock and is_ending_in_order and not _caller.get():
+            caller.lock.release()
 
 
-def _run_name() -> str:
-    job = Job.model_validate(runtime.flow_run.parameters["job"])
-    names = [PurePosixPath(without_secrets(source).partition("?")[0]).name or source for source in job.paths]
-    subject = " and ".join([*names[:1], f"{len(names) - 1} more"] if len(names) > 2 else names)
-    return printable(f"{runtime.flow_run.flow_name.removeprefix('tokenmill-')} {subject}")
+def _name() -> str:
+    """A run that a person has started from a deployment keeps the name that it has in the form."""
+    context = _context()
+    flow_run = cast(FlowRun, context.flow_run)
+    if flow_run.deployment_id and not flow_run.auto_scheduled:
+        return flow_run.name
+    flow = cast(Flow[[Job], Any], context.flow).name.removeprefix("tokenmill-")
+    return run_name(flow, Job.model_validate((context.parameters or {})["job"]))
+
+
+def _context() -> FlowRunContext:
+    return cast(FlowRunContext, FlowRunContext.get())

@@ -53,8 +53,8 @@ def work_done(out):
     return {stage["name"]: done for stage in stages if (done := stage["tasks"] - stage["cached"])}
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def eventually(condition, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.5)
@@ -103,6 +103,17 @@ class Server:
         assert command.returncode == 0, command.stderr
         return self.client.get(f"/flow_runs/{command.stdout.rsplit('/', 1)[-1].strip()}").raise_for_status().json()
 
+    def state_of(self, run):
+        return self.client.get(f"/flow_runs/{run['id']}").raise_for_status().json()["state_type"]
+
+    def running_task(self, stage):
+        """Wait until a task of the stage is running, and give it."""
+        wanted = {"name": {"like_": f"{stage} "}, "state": {"type": {"any_": ["RUNNING"]}}}
+        return eventually(lambda: self.post("/task_runs/filter", task_runs=wanted))[0]
+
+    def task_states(self, run):
+        return {task["state_type"] for task in self.of_run("task_runs", run)}
+
     def of_run(self, kind, run):
         """The run's `artifacts`, `task_runs` or `logs`."""
         if kind == "task_runs":
@@ -110,11 +121,12 @@ class Server:
         return self.post(f"/{kind}/filter", **{kind: {"flow_run_id": {"any_": [run["id"]]}}})
 
     def finished_tasks(self, run, expected):
-        """The run's task runs, once the server has recorded as many as expected."""
+        """The run's task runs that had steps, once the server has recorded as many as expected."""
 
         def recorded():
             tasks = self.of_run("task_runs", run)
-            return sum(task["state_type"] == "COMPLETED" for task in tasks) == expected and tasks
+            worked = [task for task in tasks if task["state_name"] != "Skipped"]
+            return sum(task["state_type"] == "COMPLETED" for task in worked) == expected and worked
 
         return eventually(recorded)
 

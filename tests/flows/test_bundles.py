@@ -1,26 +1,32 @@
-"""In a large job, shards share tasks."""
+"""In a large job, steps share tasks."""
 
+import heapq
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.runners.bundles import BUNDLE_BYTES, bundles
-from tokenmill.units import MB
-from tokenmill.workspace.steps import Step
+from tokenmill.runners.bundles import SINGLE_STEPS, bundles
+from tokenmill.units import GB, MB
 
 
-def bundled(sizes, workers):
-    steps = [Step("", "", dict, size) for size in sizes]
-    return list(bundles(steps, range(len(steps)), workers))
+def test_a_small_job_has_a_task_for_each_step():
+    assert [*map(len, bundles([100 * MB] * SINGLE_STEPS, 2))] == [1] * SINGLE_STEPS
+    assert bundles([], 2) == []
 
 
-def test_a_small_job_has_a_task_for_each_shard_and_a_large_one_only_at_its_end():
-    assert [*map(len, bundled([100 * MB] * 10, 2))] == [1] * 10
-    assert [*map(len, bundled([100 * MB] * 22, 2))] == [5, 5, 2] + [1] * 10
-    assert bundled([], 2) == []
+@pytest.mark.parametrize("workers", [1, 2, 64])
+@pytest.mark.parametrize("size", [0, 128 * MB])
+def test_8000_steps_make_few_tasks_and_the_workers_end_together(workers, size):
+    found = bundles([size] * 8000, workers)
+    assert len(found) <= 10 * workers
+    ends = [0] * workers
+    for bundle in found:
+        heapq.heapreplace(ends, ends[0] + len(bundle))
+    assert max(ends) <= 1.04 * 8000 / workers
 
 
-@given(st.lists(st.integers(0, 2 * BUNDLE_BYTES)), st.integers(1, 4))
-def test_every_step_is_in_one_bundle_and_only_a_single_one_overfills_it(sizes, workers):
-    found = bundled(sizes, workers)
-    assert [position for bundle in found for position in bundle] == [*range(len(sizes))]
-    assert all(len(bundle) == 1 or sum(sizes[position] for position in bundle) <= BUNDLE_BYTES for bundle in found)
+@given(st.lists(st.integers(0, GB), max_size=200), st.integers(1, 4))
+def test_every_step_is_in_one_bundle(sizes, workers):
+    found = bundles(sizes, workers)
+    assert all(found) and [position for bundle in found for position in bundle] == [*range(len(sizes))]

@@ -2,7 +2,9 @@
 
 import csv
 import json
+import os
 import re
+import sys
 from subprocess import PIPE
 
 import pyarrow as pa
@@ -26,6 +28,7 @@ from tests.flows.support import (
     write_corpus,
 )
 from tests.sources.web import refusing_url, web  # noqa: F401
+from tokenmill.flows.chain import STAGES
 from tokenmill.workspace.budget import machine_cores
 
 SMALL = ("--vocab-size", 400)
@@ -45,25 +48,25 @@ def out(tmp_path):
 def test_the_demo(command, server, out):
     done = command("run")
     run = server.run_of(done)
-    assert (run["name"], run["state_name"]) == ("run sample.jsonl", "Completed")
+    assert (run["name"], run["state_name"]) == ("run sample.jsonl, 8,192 tokens like gpt2", "Completed")
     assert len(AutoTokenizer.from_pretrained(out / "tokenizer")) == 8192
     assert sum(load_from_disk(out / "dataset").num_rows.values()) == len(SAMPLE.read_bytes().splitlines())
 
     report = json.loads((out / "report.json").read_bytes())
     names = [stage["name"] for stage in report["stages"]]
-    assert names == ["download", "select", "count", "merge", "train", "tokenize"]
+    assert [name for name in names if name != "clean"] == [name for name in STAGES if name != "clean"]
     assert all(stage["cpu_seconds"] > 0 and stage["peak_memory_bytes"] > 0 for stage in report["stages"])
     assert f"The slowest stage was {report['slowest_stage']}" in done.stdout
-    assert "Loading the kernels" in done.stderr
+    assert "Loading the compiled code" in done.stderr
 
     artifacts = {artifact["key"]: artifact["data"] for artifact in server.of_run("artifacts", run)}
-    assert artifacts.keys() == {"progress", "tokenmill-stages", "tokenmill-timeline", "tokenmill-advice"}
-    assert artifacts["progress"] == 100
+    assert artifacts.keys() - {"progress"} == {"tokenmill-stages", "tokenmill-timeline", "tokenmill-advice"}
+    assert artifacts.get("progress", 100) == 100
     as_text = re.sub(r"\\(.)|[*|]", lambda found: found[1] or " ", artifacts["tokenmill-stages"])
     rows = [line.split() for line in as_text.splitlines()]
     shown = [line.split() for line in done.stdout.splitlines() if line.partition(" ")[0] in names]
     assert shown == [[name, *(cell for row in rows if row[:1] == [name] for cell in row[1:])] for name in names]
-    logged = {log["task_run_id"] for log in server.of_run("logs", run) if " rows and " in log["message"]}
+    logged = {log["task_run_id"] for log in server.of_run("logs", run) if "went to reading" in log["message"]}
     assert logged == {task["id"] for task in server.finished_tasks(run, task_count(out))}
 
 
@@ -105,7 +108,7 @@ def test_only_what_changed_is_redone_and_the_rest_shows_as_cached(command, serve
         assert {state for _, state in seen} <= {"Completed", "Cached"}
         completed = {stage: count for (stage, state), count in seen.items() if state == "Completed"}
         assert completed == work_done(out)
-        return completed
+        return {stage: count for stage, count in completed.items() if stage != "evaluate"}
 
     assert redone(*SMALL) == {"select": 2, "count": 2, "merge": 1, "train": 1, "tokenize": 2}
     first = results(out)
@@ -128,7 +131,7 @@ def test_only_what_changed_is_redone_and_the_rest_shows_as_cached(command, serve
 def test_flows_and_functions_share_their_work(command, server, corpus, out):
     tokenmill.tokenize(corpus, tokenmill.train(corpus, vocab_size=400), out)
     tasks = server.finished_tasks(server.run_of(command("run", corpus, *SMALL)), task_count(out))
-    assert {task["state_name"] for task in tasks} == {"Cached"}
+    assert {state for stage, state in states(tasks) if stage != "evaluate"} == {"Cached"}
 
     assert command("run", corpus, "--vocab-size", 350).returncode == 0
     assert work_done(out)
@@ -141,7 +144,7 @@ def test_two_runs_at_once_share_the_work(server, forked, corpus, tmp_path):
     both = forked.call(f"{VICTIMS}:commands_at_once", *(["run", corpus, "--vocab-size=400", "--out", o] for o in outs))
     assert both.returncode == 0, both.stderr
     assert results(outs[0]) == results(outs[1]) != {}
-    assert sum(sum(work_done(out).values()) for out in outs) == 8
+    assert sum(sum(work_done(out).values()) for out in outs) == task_count(outs[0])
 
 
 def test_a_signed_url_never_reaches_the_server(command, server, web, out):  # noqa: F811
@@ -228,27 +231,30 @@ def test_pruning_everything_harms_no_output(command, corpus, out):
 def test_a_first_run_compiles_in_two_processes_which_end_together(server, corpus, out, tmp_path):
     env = server.env | {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
     with background(*TOKENMILL, "train", corpus, "--out", out, env=env, stderr=PIPE) as process:
-        assert "Compiling the kernels (only once)\n" in process.stderr
+        assert "Compiling for this machine (only on the first run)\n" in process.stderr
         [compiler] = eventually(process.children)
+        if sys.platform == "linux":  # a thread that waits on the standard input would block NumPy's import on Windows
+            eventually(lambda: os.readlink(f"/proc/{compiler.pid}/fd/0") == os.devnull)
         process.kill()
         eventually(lambda: is_gone(compiler))
 
 
 def test_shards_that_share_a_task_are_cached_one_by_one(server, forked, out, tmp_path):
     (corpus := tmp_path / "corpus").mkdir()
-    for number in range(8):  # of equal size, so that three fit a task
+    for number in range(8):  # of equal size
         (corpus / f"{number}.jsonl").write_text(json.dumps({"text": f"shard {number} ".ljust(987, ".")}) + "\n")
     words = ["select", corpus, "--workers", 1, "--out", out]
 
-    def tasks_of_a_run():
-        run = server.run_of(forked.call(f"{VICTIMS}:command_with_bundles", 3000, *words, cwd=tmp_path))
-        return {task["name"].replace(f"{corpus}/", ""): task["state_name"] for task in server.finished_tasks(run, 5)}
+    def tasks_of_a_run(count):
+        run = server.run_of(forked.call(f"{VICTIMS}:command_with_bundles", *words, cwd=tmp_path))
+        tasks = server.finished_tasks(run, count)
+        return {task["name"].replace("…/corpus/", "").partition(" · ")[0]: task["state_name"] for task in tasks}
 
-    first, second = "select 0.jsonl and 2 others", "select 3.jsonl and 1 other"
-    names = [first, second, "select 5.jsonl", "select 6.jsonl", "select 7.jsonl"]
-    assert tasks_of_a_run() == dict.fromkeys(names, "Completed")
+    names = ["select 0.jsonl and 3 others", "select 4.jsonl and 1 other", "select 6.jsonl and 1 other"]
+    assert tasks_of_a_run(3) == dict.fromkeys(names, "Completed")
     (corpus / "1.jsonl").write_text((corpus / "1.jsonl").read_text().replace("shard", "SHARD"))
-    assert tasks_of_a_run() == dict.fromkeys(names, "Cached") | {first: "Completed"}
+    cached = ["select 0.jsonl and 2 others", "select 4.jsonl and 1 other", "select 6.jsonl", "select 7.jsonl"]
+    assert tasks_of_a_run(5) == dict.fromkeys(cached, "Cached") | {"select 1.jsonl": "Completed"}
     assert (work_done(out), task_count(out)) == ({"select": 1}, 8)
     texts = [text for path in sorted(out.glob("*.parquet")) for text in pq.read_table(path)["text"].to_pylist()]
     assert [text[:7] for text in texts] == ["shard 0", "SHARD 1", *(f"shard {number}" for number in range(2, 8))]

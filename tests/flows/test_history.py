@@ -1,8 +1,10 @@
 """Runs with no server start a temporary one. `tokenmill ui` shows them all afterwards."""
 
+import os
 import shutil
 import signal
 import subprocess
+import sys
 from subprocess import PIPE
 from types import SimpleNamespace
 
@@ -46,7 +48,7 @@ def first(tmp_path_factory):
 
 
 def test_the_first_run_says_what_it_waits_for_and_spares_the_users_database(first):
-    assert "Loading the kernels" in first.done.stderr and "Creating Prefect's database" in first.done.stderr
+    assert "Loading the compiled code" in first.done.stderr and "Creating Prefect's database" in first.done.stderr
     assert not (first.folder / "own.db").exists() and not (first.folder / "prefect/prefect.db").exists()
 
 
@@ -63,13 +65,14 @@ def test_a_stopped_command_leaves_no_process_and_keeps_its_shards(first, forked,
     ):
         eventually(lambda: len(list(workspace.glob("tokenize/*"))) == 2)
         children = process.children(recursive=True)
-        process.send_signal(sent)
+        # The system may hand a signal to any thread. On Linux, the id of one asks for that one.
+        os.kill(process.threads()[1].id if sys.platform == "linux" else process.pid, sent)
         _, errors = process.communicate(timeout=60)
         assert process.returncode == status and "Traceback" not in errors
         assert children and eventually(lambda: all(map(is_gone, children)))
     assert results(out) == results(first.out)
     assert forked.call(f"{VICTIMS}:run", corpus, out, {"vocab_size": 400}).returncode == 0
-    assert work_done(out) == {"tokenize": 1}
+    assert work_done(out) == {"tokenize": 1, "evaluate": 1}
     assert results(out) == results(tmp_path / "expected")
 
 
@@ -87,15 +90,21 @@ def test_the_ui_listens_on_the_loopback_alone_and_only_once(first, server):
     assert again.stdout == f"The Prefect UI is already running at {server.url}\n"
 
 
+def test_the_ui_starts_with_no_stopped_command_shown_as_running(server):
+    for run in server.flow_runs()[1:]:
+        assert run["state_type"] == "CRASHED" and "RUNNING" not in server.task_states(run)
+
+
 def test_no_task_run_was_lost(server):
     run = server.flow_runs()[0]
-    assert (run["name"], run["state_name"]) == ("run corpus", "Completed")
+    assert (run["name"], run["state_name"]) == ("run corpus, 400 tokens like gpt2", "Completed")
     tasks = server.of_run("task_runs", run)
-    counts = {"select": FILES, "count": FILES, "merge": 1, "train": 1, "tokenize": FILES}
-    assert states(tasks) == {(stage, "Completed"): count for stage, count in counts.items()}
-    assert {"count corpus/7.jsonl", f"select corpus/{MARKUP}.jsonl"} <= {task["name"] for task in tasks}
+    counts = {"select": FILES, "count": FILES, "merge": 1, "train": 1, "tokenize": FILES, "evaluate": 1}
+    assert states(tasks) == {(stage, "Completed"): n for stage, n in counts.items()} | {("download", "Skipped"): 1}
+    assert {"count corpus/7.jsonl", f"select corpus/{MARKUP}.jsonl"} <= {t["name"].split(" · ")[0] for t in tasks}
 
 
+@pytest.mark.system
 def test_a_browser_opens_the_run_and_its_artifacts(server):
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=NO_GRAPH).new_page()

@@ -51,8 +51,8 @@ def commands_at_once(first, second):
     return main(second) or os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def command_with_bundles(size, *words):
-    with patch("tokenmill.runners.bundles.BUNDLE_BYTES", size):
+def command_with_bundles(*words):
+    with patch("tokenmill.runners.bundles.SINGLE_STEPS", 1), patch("tokenmill.runners.bundles._SMALLEST_SHARE", 4):
         return main([str(word) for word in words])
 
 

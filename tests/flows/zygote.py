@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -28,6 +30,11 @@ class Zygote:
             print(json.dumps(request, default=str), file=self.process.stdin, flush=True)
             status = int(self.process.stdout.readline())
             return subprocess.CompletedProcess(arguments, status, *(Path(folder, n).read_text() for n in "12"))
+
+    def child(self):
+        """The process of the call that is under way."""
+        [child] = psutil.Process(self.process.pid).children()
+        return child
 
     def command(self, *words, **options):
         return self.call("tokenmill.cli.main:main", [str(word) for word in words], **options)
@@ -65,8 +72,8 @@ def _serve(modules):
 
     configure_prefect()
 
-    for name in ("words", "training", "encoding"):
-        import_module(f"tokenmill.{name}.stage").warm_up(load_base("gpt2"))
+    for name in ("count", "train", "tokenize"):
+        import_module(f"tokenmill.tasks.{name}").warm_up(load_base("gpt2"))
     for module in modules:
         import_module(module)
     gc.freeze()

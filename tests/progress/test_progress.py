@@ -58,35 +58,45 @@ def test_rate_and_time_left_leave_out_cached_shards(lines, capsys):
     lines.stage_started("count")
     lines.planned(planned)
     lines.step_finished(planned[0], task(cached=True))
+    lines.clock.now = 5
     lines.advanced(50 * MB)
     assert capsys.readouterr().err == ""
     lines.clock.now = 10
     lines.advanced(50 * MB)
     lines.advanced(0)
-    assert capsys.readouterr().err == "count: 33% of 300.0 MB, 10.0 MB/s, 20.0 s left, 1 of 4 tasks, 1 cached\n"
+    assert capsys.readouterr().err == (
+        "count: 33% of 300.0 MB, 10.0 MB/s, about 20.0 s left, 1 of 4 steps, 1 step from the cache\n"
+    )
 
 
-def test_tasks_in_other_processes_count_when_they_finish(lines, capsys):
-    planned = steps(2, 100 * MB)
-    lines.stage_started("count")
-    lines.planned(planned)
-    lines.clock.now = 20
-    lines.step_finished(planned[0], task())
-    assert "50% of 200.0 MB, 5.0 MB/s, 20.0 s left" in capsys.readouterr().err
+def lines_of(lines, capsys, stage, size, advances):
+    lines.stage_started(stage)
+    lines.planned(steps(1, size, stage))
+    for lines.clock.now, amount in advances:
+        lines.advanced(amount)
+    return capsys.readouterr().err.splitlines()
 
 
-def test_training_counts_tokens_and_ends_once(lines, capsys):
-    lines.stage_started("train")
-    lines.planned(steps(1, 32768, "train"))
-    lines.clock.now = 16
-    lines.advanced(8192)
-    for _ in range(2):
-        lines.stage_finished(StageLog("train", 0, wall_seconds=16))
-        lines.stage_started("train")
-    assert capsys.readouterr().err.splitlines() == [
-        "train: 25% of 32,768 tokens, 512 tokens/s, 48.0 s left, 0 of 1 task",
-        "train: 8,192 tokens in 16.0 s, 512 tokens/s",
+def test_there_is_no_estimate_until_the_pace_is_steady(lines, capsys):
+    """Training learns its first tokens slowly, and then ever faster."""
+    slow_start = [(5, 10), (10, 10), (15, 200), (20, 3000)]
+    assert lines_of(lines, capsys, "train", 32768, slow_start) == [
+        "train: 0% of 32,768 tokens, 10.0 s so far",
+        "train: 10% of 32,768 tokens, 20.0 s so far",
     ]
+    lines.stage_finished(StageLog("train", 0, wall_seconds=21))
+    assert capsys.readouterr().err == "train: 3,220 tokens in 21.0 s\n"
+
+
+@pytest.mark.parametrize(
+    ("amount", "expected"),
+    [
+        (10 * MB, "10.0 MB done, still working, 10.0 s so far"),
+        (10 * MB - 1, "99% of 10.0 MB, 1000.0 kB/s, 10.0 s so far"),
+    ],
+)
+def test_a_stage_that_is_still_working_never_looks_finished(lines, capsys, amount, expected):
+    assert lines_of(lines, capsys, "merge", 10 * MB, [(1, amount), (10, 0)]) == [f"merge: {expected}"]
 
 
 def test_a_command_writes_plain_lines_to_a_log(run, capsys):

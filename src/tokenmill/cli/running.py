@@ -1,6 +1,7 @@
 """Running a flow from the terminal. The checks, imports and kernels all load while a temporary server starts."""
 
 import gc
+import os
 import shutil
 import signal
 import sys
@@ -10,10 +11,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tokenmill.cli.main import INTERRUPTED
 from tokenmill.cli.warming import warm_up
 from tokenmill.errors import TokenmillError
 from tokenmill.gc_pause import no_collections
 from tokenmill.job import Job
+from tokenmill.runners.environment import default_environment
 from tokenmill.runners.server import (
     SERVER_BYTES,
     check_answers,
@@ -23,7 +26,6 @@ from tokenmill.runners.server import (
     use_server,
     users_api,
 )
-from tokenmill.runners.telemetry import default_environment
 from tokenmill.units import MB
 
 if TYPE_CHECKING:
@@ -66,6 +68,7 @@ def run_flow(name: str, job: Job) -> None:
                 with listener.waiting("Loading Prefect"):
                     import prefect.flow_engine
                     import prefect.task_engine  # noqa: F401
+                    from prefect.exceptions import CancelledRun
 
                     from tokenmill.flows import pipeline
                     from tokenmill.flows.session import Caller
@@ -77,11 +80,30 @@ def run_flow(name: str, job: Job) -> None:
                 with listener.waiting(f"{task}; a running `tokenmill ui` saves this wait"):
                     _import_ahead()
                     server.wait_until_ready()
-            caller = Caller(plan, listener)
+            caller = Caller(plan, listener, has_own_server=not api)
+            _remember_interrupts(caller)
             stack.enter_context(_recorded(caller, wait=server is not None))
-            with _explain_server_faults(own=not api):
+            with _explain_server_faults(own=not api), suppress(CancelledRun):
                 caller.call(getattr(pipeline, name), job)
-        _print_outcome(caller, job, ui)
+        if caller.report:
+            _print_outcome(caller, job, ui)
+    if not caller.report:
+        print(
+            "Cancelled in Prefect. Finished steps are kept: run the same command to go on.", file=sys.stderr, flush=True
+        )
+        os._exit(INTERRUPTED)  # a normal exit would wait for threads inside compiled loops
+
+
+def _remember_interrupts(caller: "Caller") -> None:
+    """Python drops a KeyboardInterrupt that is raised in a finalizer. The run then stops at its next look."""
+
+    def interrupt(*_: object) -> None:
+        caller.interrupted = True
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, interrupt)
 
 
 @contextmanager
@@ -114,7 +136,7 @@ def _explain_server_faults(own: bool) -> Iterator[None]:
             fault = f"The Prefect server answered with status {error.response.status_code}; {log} may say why"
         else:
             fault = "The Prefect server stopped answering"
-        raise TokenmillError(f"{fault}. Finished shards are kept: run the same command to go on.") from None
+        raise TokenmillError(f"{fault}. Finished steps are kept: run the same command to go on.") from None
 
 
 @contextmanager
@@ -130,11 +152,13 @@ def _recorded(caller: "Caller", wait: bool) -> Iterator[None]:
         with suppress(Exception):  # the outcome of the run stands, whatever became of the server
             EventsWorker.drain_all(timeout=patience)
             APILogWorker.drain_all(timeout=patience)
-            if wait:
-                _wait_for_tasks(caller, patience)
+            # Otherwise the lock's file stays, and whoever finds it ends what is still open.
+            is_recorded = _wait_for_tasks(caller, patience) if wait else not caller.interrupted
+            if caller.lock and is_recorded:
+                caller.lock.release()
 
 
-def _wait_for_tasks(caller: "Caller", patience: float) -> None:
+def _wait_for_tasks(caller: "Caller", patience: float) -> bool:
     from prefect import get_client
 
     finished = {
@@ -143,10 +167,11 @@ def _wait_for_tasks(caller: "Caller", patience: float) -> None:
     }
     recorded, last_news = 0, time.monotonic()
     with get_client(sync_client=True) as client:
-        while recorded < caller.tasks and time.monotonic() - last_news < patience:
+        while recorded < caller.graph.tasks and time.monotonic() - last_news < patience:
             time.sleep(0.05)
             if (count := client.request("POST", "/task_runs/count", json=finished).json()) > recorded:
                 recorded, last_news = count, time.monotonic()
+    return recorded >= caller.graph.tasks
 
 
 def _print_outcome(caller: "Caller", job: Job, ui: str | None) -> None:

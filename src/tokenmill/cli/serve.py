@@ -1,7 +1,7 @@
 """`tokenmill serve`: a job file as a Prefect deployment, run by this process."""
 
 import argparse
-import re
+import json
 import signal
 import sys
 from contextlib import ExitStack, suppress
@@ -11,12 +11,16 @@ from typing import Any
 from tokenmill.cli.ui import add_port, ui_server
 from tokenmill.errors import TokenmillError
 
+_MOST_PARAMETER_BYTES = 500_000
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="JOB.yaml", help="The job file. It is read once, at the start.")
     parser.add_argument("--cron", help="When to run, like '0 2 * * *'. Default: only when asked to in the UI.")
     parser.add_argument("--timezone", default="UTC", help="The time zone of --cron, like Asia/Kolkata. Default: UTC.")
-    parser.add_argument("--name", help="The deployment's name. Default: the job file's.")
+    parser.add_argument(
+        "--name", help="The deployment's name. Default: the job file's, with its folder's if that is taken."
+    )
     add_port(parser)
 
 
@@ -25,9 +29,12 @@ def main(arguments: argparse.Namespace) -> None:
     from tokenmill.flows.plan import make_plan
     from tokenmill.job import make_job
     from tokenmill.runners.server import check_answers, running_ui, use_server, users_api
+    from tokenmill.wording import printable
 
-    settings = deployable_job(arguments.job)
+    job_file, settings = Path(arguments.job).resolve(), deployable_job(arguments.job)
     settings["workspace"] = str(make_plan("run", make_job(settings)).workspace.root)
+    if len(json.dumps(settings)) > _MOST_PARAMETER_BYTES:
+        raise TokenmillError(f"{arguments.job} lists more than Prefect can store. Name a folder or a glob instead.")
     print("Loading Prefect", file=sys.stderr, flush=True)
     schedule = _schedule(arguments.cron, arguments.timezone)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -39,10 +46,15 @@ def main(arguments: argparse.Namespace) -> None:
             use_server(url)
         else:
             use_server(stack.enter_context(ui_server(arguments.port)).url)
-        name = re.sub(r"[/%&<>]", "-", arguments.name or Path(arguments.job).stem)  # Prefect forbids these
+        from tokenmill.flows.serving import claimed_name, serve
+
+        name = stack.enter_context(claimed_name(job_file, arguments.name))
+        signals: list[int] = []
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda received, _: signals.append(received))
         when = f"at {arguments.cron} ({arguments.timezone})" if schedule else "when asked to in the UI"
-        print(f"Running {name} {when}, until you stop this with Ctrl-C.", flush=True)
-        _serve(name, settings, schedule)
+        print(f"Running {printable(name)} {when}, until you stop this with Ctrl-C.", flush=True)
+        serve(name, job_file, settings, schedule, lambda: bool(signals))
 
 
 def _schedule(cron: str | None, timezone: str) -> Any:
@@ -57,20 +69,3 @@ def _schedule(cron: str | None, timezone: str) -> Any:
         raise TokenmillError(
             f"\"{cron}\" is not a schedule. Give minute, hour, day, month and weekday, in quotes: '0 2 * * *'."
         ) from None
-
-
-def _serve(name: str, settings: dict[str, Any], schedule: Any) -> None:
-    from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-    from prefect.types.entrypoint import EntrypointType
-
-    from tokenmill.flows.pipeline import run
-
-    run.serve(
-        name,
-        schedules=[schedule] if schedule else None,
-        parameters={"job": settings},
-        # A run that comes due during another is dropped: the next one sees the same files, and queues never shrink.
-        global_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
-        entrypoint_type=EntrypointType.MODULE_PATH,
-        print_starting_message=False,
-    )

@@ -3,6 +3,7 @@
 import argparse
 import signal
 import sys
+import time
 import webbrowser
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -48,7 +49,8 @@ def main(arguments: argparse.Namespace) -> None:
     with suppress(KeyboardInterrupt), ui_server(arguments.port) as server:
         print("Runs use this server until you stop it with Ctrl-C.", flush=True)
         _open(server.url, arguments)
-        server.process.wait()
+        while server.process.poll() is None:  # a wait without a limit can miss Ctrl-C
+            time.sleep(0.5)
         raise TokenmillError(f"The Prefect server has stopped; {history_folder() / 'server.log'} may say why.")
 
 

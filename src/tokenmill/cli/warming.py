@@ -1,4 +1,4 @@
-"""Loading the kernels before the first stage, so that its figures are those of the work.
+"""Loading the compiled kernels before the first stage, so that its figures are those of the work.
 
 Numba compiles on one core. So on a first run, this module also runs as a second process, which compiles the
 trainer's kernels into the cache on disk. They share none with the other stages.
@@ -8,12 +8,12 @@ import os
 import pickle
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tokenmill.runners.lifeline import when_parent_lets_go
 from tokenmill.units import MB
 
 if TYPE_CHECKING:
@@ -25,17 +25,17 @@ _COMPILER_BYTES = 500 * MB
 
 
 def warm_up(plan: "Plan", display: "Display") -> None:
-    if not plan.base or plan.job.dask:
+    if not plan.base or plan.job.on_cluster:
         return
     has_room = plan.budget.workers > 1 and plan.budget.working > _COMPILER_BYTES
     compilers: list[subprocess.Popen[bytes]] = []
 
     def on_compiling() -> None:
-        stack.enter_context(display.waiting("Compiling the kernels (only once)"))
+        stack.enter_context(display.waiting("Compiling for this machine (only on the first run)"))
         if plan.learns and has_room and stage != "train":
             compilers.append(stack.enter_context(_second_compiler(plan.tokenizer)))
 
-    with display.waiting("Loading the kernels"), ExitStack() as stack, _at_first_compilation(on_compiling):
+    with display.waiting("Loading the compiled code"), ExitStack() as stack, _at_first_compilation(on_compiling):
         for stage in ["count"] * plan.learns + ["tokenize"] * plan.tokenizes + ["train"] * plan.learns:
             if stage == "train" and compilers:
                 compilers[0].wait()  # if it has failed, they are compiled here
@@ -72,13 +72,9 @@ def _second_compiler(base: "Base") -> Iterator[subprocess.Popen[bytes]]:
         yield process
 
 
-def _exit_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(1)
-
-
 if __name__ == "__main__":
     given = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    import_module("numpy")  # on Windows, it cannot load while a thread reads the standard input
+    when_parent_lets_go(lambda: os._exit(1))
     _load("train", given)
     os._exit(0)

@@ -53,7 +53,7 @@ class Bars(Display):
         grid = Table.grid(padding=(0, 1))
         width = max(6, min(30, self.console.width - _TEXT_COLUMNS))
         for meter in list(self.meters.values()):
-            if not meter.tasks and meter.entered is None:
+            if not meter.steps and meter.entered is None:
                 continue
             fraction = meter.fraction
             grid.add_row(

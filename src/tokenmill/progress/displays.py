@@ -68,14 +68,14 @@ class Lines(Display):
     def __init__(self, python_warnings: bool = False, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(python_warnings, clock)
         self._last_line = clock()
-        self._ended: set[str] = set()
+
+    def stage_started(self, name: str) -> None:
+        super().stage_started(name)
+        self._last_line = self.clock()
 
     def changed(self, meter: Meter) -> None:
         now = self.clock()
-        first_end = meter.entered is None and meter.name not in self._ended
-        if meter.entered is None:
-            self._ended.add(meter.name)
-        if meter.tasks and (first_end or now - self._last_line >= _LINE_SECONDS):
+        if meter.steps and (meter.entered is None or now - self._last_line >= _LINE_SECONDS):
             self._last_line = now
             print(f"{meter.name}: {meter.describe(now)}", file=sys.stderr, flush=True)
 
@@ -88,7 +88,7 @@ class NotebookBars(Display):
 
     def changed(self, meter: Meter) -> None:
         now, ended = self.clock(), meter.entered is None
-        if not meter.tasks or (not ended and now - self._last_drawn < _REDRAW_SECONDS):
+        if not meter.steps or (not ended and now - self._last_drawn < _REDRAW_SECONDS):
             return
         bar = "█" * round((meter.fraction or 0) * _BAR_WIDTH)
         line = f"{meter.name:<9}{bar:░<{_BAR_WIDTH}} {meter.describe(now)}"

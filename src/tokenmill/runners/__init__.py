@@ -1,5 +1,5 @@
-"""Where steps run as Prefect tasks, and the Prefect server. The workspace is their only cache."""
+"""Where steps run as Prefect tasks (on threads, Dask, Slurm or Ray), and the Prefect server."""
 
-from tokenmill.runners.telemetry import switch_off_telemetry
+from tokenmill.runners.environment import switch_off_telemetry
 
 switch_off_telemetry()

@@ -1,137 +1,121 @@
-"""Executing a run's steps as Prefect tasks on a Dask cluster, whose workers share the workspace."""
+"""Working on a Dask cluster whose workers share the workspace."""
 
-import os
-import socket
-import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from importlib.metadata import version
-from pathlib import Path
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from urllib.parse import urlsplit
 
-from prefect.settings import get_current_settings
+from distributed import KilledWorker
+from distributed.client import ClosedClientError
+from prefect_dask import DaskTaskRunner
 
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
-from tokenmill.runners.bundles import bundles
-from tokenmill.runners.prefect_threads import ThreadExecutor, Window
-from tokenmill.units import format_bytes
-from tokenmill.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES, Budget, machine_memory
-from tokenmill.workspace.files import explain_os_errors
-from tokenmill.workspace.records import Record
-from tokenmill.workspace.steps import ProgressCallback, Step
-from tokenmill.workspace.store import Workspace
+from tokenmill.runners.workers import POLL_SECONDS, RERUN_ADVICE, Cluster, Requirements, worker_budget
+from tokenmill.workspace.budget import machine_memory
 
+USABLE_SHARE = 0.8  # Dask pauses a worker above this share of its memory limit
 _CONNECT_SECONDS = 10
-_FIRST_WORKER_SECONDS = 120
-_USABLE_SHARE = 0.8  # Dask pauses a worker above this share of its limit
+_WORKER_SECONDS = 120  # how long a cluster may be without any worker
+_CENSUS_SECONDS = 2
 
 
-@dataclass(frozen=True)
-class Cluster:
-    """The executor of a run on Dask."""
+class DaskCluster(Cluster):
+    def __init__(self, required: Requirements, client: Any) -> None:
+        super().__init__(required)
+        self.client = client
+        self.address = client.scheduler.address
+        self._threads = 0
+        self._counted_at = float("-inf")
+        self._staffed_at = time.monotonic()
 
-    runner: Any
-    budget: Budget  # of the smallest worker process, but for `cores`: the cluster's threads
-    width: int
-    local: ThreadExecutor
+    def slots(self) -> int:
+        """Workers come and go, so they are counted again and again."""
+        if time.monotonic() - self._counted_at > (_CENSUS_SECONDS if self._threads else POLL_SECONDS):
+            with self._explain_faults():
+                self._threads = sum(self.client.nthreads().values())
+            self._counted_at = time.monotonic()
+            self.check_staffing(self._threads)
+        return self._threads
 
-    def __call__(
-        self,
-        workspace: Workspace,
-        steps: Sequence[Step],
-        workers: int,
-        watch: ProgressCallback,
-        done: Callable[[int, Record], None],
-    ) -> None:
-        """Steps that the workspace has stay here: the trip to a worker would cost more than they do."""
-        from distributed import KilledWorker
+    def check_staffing(self, threads: int) -> None:
+        if threads:
+            self._staffed_at = time.monotonic()
+        elif time.monotonic() - self._staffed_at > _WORKER_SECONDS:
+            raise TokenmillError(f"The cluster has no workers. Start some with `dask worker {self.address}`.")
 
-        stored = [index for index, step in enumerate(steps) if workspace.load(step)]
-        self.local(workspace, [steps[index] for index in stored], 1, watch, lambda at, found: done(stored[at], found))
-        missing = sorted(set(range(len(steps))) - set(stored))
-        window = Window(self.runner, self.width, self.local.on_submit)
+    def call(self, function: Callable[[], Any], while_waiting: Callable[[], None]) -> Any:
+        with self._explain_faults():
+            future = self.client.submit(function, key=f"tokenmill-{time.time_ns()}-{id(function)}", pure=False)
+            try:
+                while True:
+                    with suppress(TimeoutError):
+                        return future.result(POLL_SECONDS)
+                    while_waiting()
+            finally:
+                future.release()
+
+    @contextmanager
+    def _explain_faults(self) -> Iterator[None]:
+        lost = TokenmillError(f"The connection to the Dask scheduler at {self.address} was lost. {RERUN_ADVICE}")
+        if self.client.status != "running":
+            raise lost
         try:
-            for index, record in window.complete(workspace, steps, bundles(steps, missing, self.budget.cores)):
-                done(index, record.model_copy(update={"remote": True}))
+            yield
         except KilledWorker:
             raise TokenmillError(
                 "One step has killed several Dask workers, most likely by using up their memory. "
                 "Give the workers more, or lower --memory or --shard-size."
             ) from None
-        finally:
-            for future in window.running:
-                future.cancel()
+        except (CancelledError, ClosedClientError, OSError):
+            raise lost from None
+        except Exception:
+            if self.client.status != "running":
+                raise lost from None
+            raise
 
 
 @contextmanager
-def connect(job: Job, workspace: Workspace, local: ThreadExecutor) -> Iterator[Cluster]:
+def connect(job: Job, required: Requirements) -> Iterator[Cluster]:
     """Connect to the scheduler, and refuse a cluster on which the job could not run."""
-    from prefect_dask import DaskTaskRunner
-
-    with DaskTaskRunner(address=job.dask, client_kwargs={"timeout": _CONNECT_SECONDS}) as runner:
+    with ExitStack() as stack:
         try:
-            client = runner.client
+            cluster = DaskCluster(required, stack.enter_context(dask_client(address=job.dask)))
         except (OSError, ValueError):
             raise TokenmillError(
                 f"No Dask scheduler answers at {job.dask}. Give the address that `dask scheduler` printed."
             ) from None
-        try:
-            client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
-        except TimeoutError:
-            raise TokenmillError(f"The cluster has no workers. Start some with `dask worker {job.dask}`.") from None
-        _check_workers(client, job, workspace)
-        budget = _plan_budget(job, client.scheduler_info(n_workers=-1)["workers"])
-        yield Cluster(runner, budget, job.workers or 2 * budget.cores, local)
+        while not cluster.slots():
+            time.sleep(POLL_SECONDS)
+        _check_workers(cluster.client, required)
+        workers = cluster.client.scheduler_info(n_workers=-1)["workers"].values()
+        threads = [worker["nthreads"] for worker in workers]
+        limit = min(worker["memory_limit"] or machine_memory() for worker in workers)
+        remedy = "Raise --memory or the workers' --memory-limit, or lower their --nthreads."
+        cluster.budget = worker_budget(job.memory or int(limit * USABLE_SHARE), max(threads), sum(threads), remedy)
+        yield cluster
 
 
-def _plan_budget(job: Job, workers: dict[str, Any]) -> Budget:
-    threads = max(worker["nthreads"] for worker in workers.values())
-    limit = min(worker["memory_limit"] or machine_memory() for worker in workers.values())
-    total = job.memory or int(limit * _USABLE_SHARE)
-    if total < (least := LIBRARY_BYTES + threads * LEAST_WORKER_BYTES):
-        raise TokenmillError(
-            f"{format_bytes(total)} of memory is too little for a Dask worker with --nthreads {threads}: it needs "
-            f"{format_bytes(least)}. Raise --memory or the workers' --memory-limit, or give them fewer threads."
-        )
-    alone = Budget(total, total - LIBRARY_BYTES, threads, threads)
-    return replace(alone, cores=sum(worker["nthreads"] for worker in workers.values()))
+@contextmanager
+def dask_client(**where: Any) -> Iterator[Any]:
+    """Dask logs a traceback for each broken connection. Our own message says the same, so its log is silenced."""
+    with ExitStack() as stack:
+        for name in ("distributed", "distributed.client", "tornado.application"):
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL + 1)
+        yield stack.enter_context(DaskTaskRunner(**where, client_kwargs={"timeout": _CONNECT_SECONDS})).client
 
 
-def _check_workers(client: Any, job: Job, workspace: Workspace) -> None:
-    """Only a file written just now proves that a folder is the same one, and not another with the same path."""
-    proof = workspace.root / "leases" / f"{uuid.uuid4().hex}.proof"
-    paths = [os.path.abspath(source) for source in job.paths if os.path.exists(source)]
-    api = urlsplit(get_current_settings().api.url or "")
-    host = socket.gethostname() if api.hostname in ("127.0.0.1", "localhost", "::1", None) else None
-    with explain_os_errors(workspace.root, "--workspace"):
-        proof.parent.mkdir(exist_ok=True)
-        proof.touch()
+def _check_workers(client: Any, required: Requirements) -> None:
     try:
-        faults = client.run(_fault_of_worker, proof, paths, version("tokenmill"), host, on_error="return")
+        faults = client.run(required.fault, on_error="return")
     except Exception as error:  # a worker without tokenmill cannot even unpickle the question
         faults = {"": error}
-    finally:
-        proof.unlink()
-    for address, fault in sorted(faults.items()):
+    for fault in faults.values():
         if isinstance(fault, Exception):
-            fault = f"cannot run tokenmill ({fault}). Install tokenmill[dask] on every worker."
+            fault = f"A Dask worker cannot run tokenmill ({fault}). Install tokenmill on every worker."
         if fault:
-            raise TokenmillError(f"The Dask worker {address} {fault}" if address else f"A Dask worker {fault}")
-
-
-def _fault_of_worker(proof: Path, paths: list[str], release: str, api_host: str | None) -> str | None:
-    workspace = proof.parents[1]
-    if (own := version("tokenmill")) != release:
-        return f"has tokenmill {own}, and this machine has {release}. Install the same version on all."
-    if not proof.exists():
-        return f"cannot see the workspace {workspace}. Choose a --workspace that all workers mount at the same path."
-    if not os.access(workspace / "partial", os.W_OK):
-        return f"cannot write to the workspace {workspace}. Run the workers as a user who can."
-    if unseen := [path for path in paths if not os.access(path, os.R_OK)]:
-        return f"cannot read {unseen[0]}. Put the sources where all workers mount them at the same path."
-    if api_host and api_host != socket.gethostname():
-        return "cannot reach a Prefect server on this machine's loopback. Set PREFECT_API_URL to one that it can reach."
-    return None
+            raise TokenmillError(fault)

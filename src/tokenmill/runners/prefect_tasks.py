@@ -1,5 +1,8 @@
-"""The task of each stage. All do the same: have the workspace complete its steps, and say how they went."""
+"""The Prefect task of each stage. All do the same: have a worker complete some steps, and say how that went."""
 
+import re
+import time
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -7,55 +10,33 @@ from typing import Any
 from prefect import Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
+from prefect.context import TaskRunContext
 from prefect.states import Cancelled as CancelledState
 from prefect.states import Completed, Failed
 
 from tokenmill.errors import TokenmillError
-from tokenmill.wording import counted, printable
+from tokenmill.units import format_bytes
+from tokenmill.wording import counted, format_seconds, printable, shorten
 from tokenmill.workspace.records import Record
-from tokenmill.workspace.steps import Cancelled, ProgressCallback, Step
-from tokenmill.workspace.store import Workspace
+from tokenmill.workspace.steps import Cancelled, Step
 
-_LONGEST_NAME = 120
+_LONGEST_LABEL = 100
+_LEADING_FOLDERS = re.compile(r"^((?:\w+ )?)/.*/(?=[^/]+/[^/]+$)")
 
 
 class StepBatch:
     """A task's one parameter. It is a plain class, since Prefect walks through and copies any that it knows."""
 
-    def __init__(self, workspace: Workspace, steps: list[Step], watch: ProgressCallback | None = None) -> None:
-        self.workspace, self.steps, self.watch = workspace, steps, watch
+    def __init__(self, stage: str, steps: Sequence[Step], complete: Callable[[], list[Record]]) -> None:
+        self.stage, self.steps, self.complete = stage, steps, complete
 
     @property
     def name(self) -> str:
-        stage, label = self.steps[0].stage, printable(self.steps[0].label)
-        if len(label) > _LONGEST_NAME:
-            label = f"…{label[-_LONGEST_NAME:]}"
+        if not self.steps:
+            return f"{self.stage} (nothing to do)"
+        label = shorten(_LEADING_FOLDERS.sub(r"\1…/", printable(self.steps[0].label)), _LONGEST_LABEL)
         others = f" and {counted(len(self.steps) - 1, 'other')}" if len(self.steps) > 1 else ""
-        return (label if label.startswith(f"{stage} ") else f"{stage} {label}") + others
-
-
-class StepResults:
-    """A task's result. Prefect would walk through a list, too."""
-
-    def __init__(self, records: list[Record]) -> None:
-        self.records = records
-
-
-def complete_steps(order: StepBatch) -> State:
-    try:
-        records = [order.workspace.complete(step, order.watch) for step in order.steps]
-    except Cancelled:
-        return CancelledState(message="The run was stopped.")
-    except TokenmillError as error:  # raised, it would be logged with its causes, which may quote a signed URL
-        return Failed(message=str(error), data=TokenmillError(str(error)))
-    logger = get_run_logger()
-    lines = [f"{printable(record.label)}: {_summary(record)}" for record in records]
-    logger.info("%s", "\n".join(lines) if len(records) > 1 else _summary(records[0]))
-    for warning in dict.fromkeys(warning for record in records for warning in record.warnings):
-        logger.warning("%s", warning)
-    return Completed(
-        name="Cached" if all(record.cached for record in records) else "Completed", data=StepResults(records)
-    )
+        return f"{self.stage} {label.removeprefix(f'{self.stage} ')}{others}"
 
 
 @cache
@@ -64,17 +45,47 @@ def task_of(stage: str) -> Task[Any, State]:
         complete_steps,
         name=stage,
         description=import_module(f"tokenmill.tasks.{stage}").__doc__,
-        task_run_name="{order.name}",
-        cache_policy=NO_CACHE,
+        task_run_name="{batch.name}",
+        cache_policy=NO_CACHE,  # Prefect's cache would not notice an edited source or a deleted result
         persist_result=False,
     )
 
 
-def _summary(record: Record) -> str:
-    timing = record.timing
-    if record.cached:
-        return f"Found in the workspace, which saves {timing.wall_seconds:.2f} s."
-    return (
-        f"{timing.rows:,} rows and {timing.bytes:,} bytes in {timing.wall_seconds:.2f} s, "
-        f"of which {timing.read_seconds:.2f} s reading and {timing.write_seconds:.2f} s writing."
+def complete_steps(batch: StepBatch) -> State:
+    if not batch.steps:
+        return Completed(name="Skipped", message="The files are used as they are.")
+    started = time.perf_counter()
+    try:
+        records = batch.complete()
+    except Cancelled:
+        return CancelledState(message="The run was stopped.")
+    except TokenmillError as error:  # raised, it would be logged with its causes, which may quote a signed URL
+        return Failed(message=str(error), data=TokenmillError(str(error)))
+    logger = get_run_logger()
+    logger.info("%s", _summary(records, batch.steps[0].unit))
+    for warning in dict.fromkeys(warning for record in records for warning in record.warnings):
+        logger.warning("%s", warning)
+    if all(record.cached for record in records):
+        return Completed(name="Cached")
+    if context := TaskRunContext.get():
+        # The UI rounds a duration to whole seconds, and most tasks take less than one.
+        seconds = time.perf_counter() - started
+        context.task_run.name += f" · {format_seconds(seconds) if seconds >= 1 else f'{seconds * 1000:.0f} ms'}"
+    return Completed()
+
+
+def _summary(records: list[Record], unit: str) -> str:
+    made = [record.timing for record in records if not record.cached]
+    if not made:
+        saved = sum(record.timing.wall_seconds for record in records)
+        return f"Found in the workspace, which saves {format_seconds(saved)}."
+    rows, size = sum(timing.rows for timing in made), sum(timing.bytes for timing in made)
+    if unit == "tokens":
+        work = f"Learned {counted(size, 'token')} from {counted(rows, 'word')}"
+    else:
+        amounts = [counted(rows, "row")] * bool(rows) + [format_bytes(size)] * bool(size)
+        work = f"Worked through {' and '.join(amounts)}" if amounts else "Finished"
+    wall, reading, writing = (
+        format_seconds(sum(getattr(timing, f"{kind}_seconds") for timing in made)) for kind in ("wall", "read", "write")
     )
+    return f"{work} in {wall}, of which {reading} went to reading and {writing} to writing."

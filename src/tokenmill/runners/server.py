@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tokenmill.errors import TokenmillError
-from tokenmill.runners.telemetry import default_environment
+from tokenmill.runners.environment import default_environment, reach_loopback_directly
 from tokenmill.units import MB
 from tokenmill.workspace.files import explain_os_errors, write_atomically
 
@@ -37,8 +37,10 @@ _TEMPORARY_DEFAULTS = {
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
 }
-# Settings that would tie our server to the database or the queues of the user's own.
-_FOREIGN = re.compile(r"PREFECT_(PROFILE|\w*(DATABASE|DOCKET|MESSAGING|_CAUSAL_ORDERING|_LEASE_STORAGE))")
+# Settings that would tie our server to the database or the queues of the user's own, and proxies, which it never needs.
+_FOREIGN = re.compile(
+    r"PREFECT_(PROFILE|\w*(DATABASE|DOCKET|MESSAGING|_CAUSAL_ORDERING|_LEASE_STORAGE))|(?i:\w+_proxy$)"
+)
 
 
 def prefect_home() -> Path:
@@ -75,6 +77,7 @@ def own_server(temporary: bool, port: int = 0) -> Iterator[OwnServer]:
             process = subprocess.Popen(
                 [
                     sys.executable,
+                    "-P",
                     "-m",
                     "tokenmill.runners.server_process",
                     "temporary" if temporary else "ui",
@@ -155,10 +158,6 @@ def use_server(url: str) -> None:
     """Point this process and its children at one of our servers."""
     os.environ["PREFECT_API_URL"] = f"{url}/api"
     default_environment({"PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED": "false"})
-    for name in ("NO_PROXY", "no_proxy"):  # a proxy cannot reach our loopback
-        os.environ[name] = ",".join(
-            filter(None, [os.environ.get(name) or os.environ.get(name.swapcase()), "127.0.0.1"])
-        )
     if "prefect.context" in sys.modules:
         sys.modules["prefect.context"].refresh_global_settings_context()
 
@@ -169,12 +168,13 @@ def check_answers(api: str) -> None:
 
     from tokenmill.sources.secrets import scrub, without_secrets
 
-    with get_client(sync_client=True) as client:
-        try:
+    reach_loopback_directly()
+    try:
+        with get_client(sync_client=True) as client:
             client.hello()
-        except Exception as error:
-            raise TokenmillError(
-                f"The Prefect server at {without_secrets(api)} does not answer: "
-                f"{scrub(str(error)).partition(chr(10))[0].rstrip('.')}. "
-                "Start it, or unset PREFECT_API_URL in your environment and profile to run without it."
-            ) from None
+    except Exception as error:
+        raise TokenmillError(
+            f"The Prefect server at {without_secrets(api)} does not answer: "
+            f"{scrub(str(error)).partition(chr(10))[0].rstrip('.')}. "
+            "Start it, or unset PREFECT_API_URL in your environment and profile to run without it."
+        ) from None

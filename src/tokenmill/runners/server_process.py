@@ -1,33 +1,42 @@
 """The process of tokenmill's own Prefect server: `python -m tokenmill.runners.server_process MODE PORT`.
 
 It prints its port, then `ready`. It ends when its standard input closes, which also happens when its parent is killed.
+While it serves the UI, it ends the runs whose process has died.
 """
 
 import asyncio
 import gc
 import os
+import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
+import time
+from contextlib import nullcontext, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from tokenmill.runners.dead_runs import LOOK_SECONDS, report_dead_runs
+from tokenmill.runners.lifeline import when_parent_lets_go
+
 _SHUTDOWN_SECONDS = 5
+_SIGTERM_SECONDS = 30
 _USED_BY_RUNS = ("/flows", "/flow_runs", "/task_runs", "/logs", "/artifacts", "/events")
 
 
-class Lifeline:
-    """Ends the process once the parent lets go."""
+class Shutdown:
+    """Ends the process, whatever it is doing."""
 
     def __init__(self) -> None:
         self.server: Any = None
         self.upgrading = threading.Lock()  # half an upgrade would ruin the history
 
-    def watch(self) -> None:
-        while os.read(0, 1):
-            pass
+    def soon(self, *_: object) -> None:
+        """A service manager sends SIGTERM to the runs too. They need the server to record their end."""
+        threading.Timer(_SIGTERM_SECONDS, self.now).start()
+
+    def now(self) -> None:
         if self.server and self.server.started:
             self.server.should_exit = True
             threading.Event().wait(_SHUTDOWN_SECONDS)
@@ -36,14 +45,15 @@ class Lifeline:
 
 
 def main(mode: str, port: str) -> None:
-    lifeline = Lifeline()
-    threading.Thread(target=lifeline.watch, daemon=True).start()
+    shutdown = Shutdown()
+    when_parent_lets_go(shutdown.now)
+    signal.signal(signal.SIGTERM, shutdown.soon)
     listener = _listen(int(port))
     _tell(str(listener.getsockname()[1]))
     # Prefect's default lets any web page that the user opens call the API.
     os.environ.setdefault("PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS", f"http://127.0.0.1:{listener.getsockname()[1]}")
     gc.disable()  # the imports leave little garbage, and looking for it takes a fifth of their time
-    asyncio.run(_serve(listener, lifeline, temporary=mode == "temporary"))
+    asyncio.run(_serve(listener, shutdown, temporary=mode == "temporary"))
 
 
 def _listen(port: int) -> socket.socket:
@@ -58,28 +68,48 @@ def _tell(line: str) -> None:
         os.write(1, f"{line}\n".encode())
 
 
-async def _serve(listener: socket.socket, lifeline: Lifeline, temporary: bool) -> None:
+async def _serve(listener: socket.socket, shutdown: Shutdown, temporary: bool) -> None:
     import uvicorn
     from prefect.server.api import server as api
 
-    await _prepare_database(Path(os.environ["PREFECT_HOME"]), lifeline)
+    home = Path(os.environ["PREFECT_HOME"])
+    await _prepare_database(home, shutdown)
     # A request builds every router that comes before its own.
     api.API_ROUTERS = tuple(sorted(api.API_ROUTERS, key=lambda router: router.prefix not in _USED_BY_RUNS))  # type: ignore[assignment]
     app = api.create_app(ephemeral=temporary, final=False)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=1))
-    lifeline.server = server
+    server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]
+    shutdown.server = server
     serving = asyncio.create_task(server.serve([listener]))
     while not (server.started or serving.done()):
         await asyncio.sleep(0.01)
     gc.freeze()
     gc.enable()
-    if server.started:
+    if server.started and temporary:
         _tell("ready")
+    elif server.started:
+        threading.Thread(target=_look_after_runs, args=(home, listener.getsockname()[1]), daemon=True).start()
     await serving
     os._exit(0)  # all is written, and taking the modules apart would keep the user waiting
 
 
-async def _prepare_database(home: Path, lifeline: Lifeline) -> None:
+def _look_after_runs(history: Path, port: int) -> None:
+    """The first look comes before `ready`, so that nobody sees a run from before a reboot as running."""
+    from prefect.client.orchestration import SyncPrefectClient
+    from prefect.settings import get_current_settings
+
+    password = get_current_settings().server.api.auth_string
+    with SyncPrefectClient(
+        f"http://127.0.0.1:{port}/api", auth_string=password and password.get_secret_value()
+    ) as client:
+        report_dead_runs(history, client)
+        _tell("ready")
+        while True:
+            time.sleep(LOOK_SECONDS)
+            report_dead_runs(history, client)
+
+
+async def _prepare_database(home: Path, shutdown: Shutdown) -> None:
     """Migrate only when Prefect has changed: finding that there is nothing to do takes it a second."""
     from filelock import FileLock
     from prefect.server.database import provide_database_interface
@@ -91,7 +121,7 @@ async def _prepare_database(home: Path, lifeline: Lifeline) -> None:
                 path.unlink(missing_ok=True)
             await provide_database_interface().create_db()
         elif stamp.read_text() != version("prefect"):
-            with lifeline.upgrading:
+            with shutdown.upgrading:
                 await provide_database_interface().create_db()
         else:
             return

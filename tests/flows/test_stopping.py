@@ -1,0 +1,51 @@
+"""However a run is stopped, Prefect ends up with its true state."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from tests.flows.support import eventually, holding_a_step, is_gone, write_corpus
+
+JOB = ("train", "corpus", "--vocab-size", 400)
+
+
+@pytest.fixture
+def stuck_command(server, forked, workspace, tmp_path):
+    """Starts a command that waits in its train task. Gives its run, and the future of its outcome."""
+
+    @contextmanager
+    def start(**env):
+        write_corpus(tmp_path / "corpus", [0], documents=5)
+        assert forked.command(*JOB, "--workspace", "earlier", "--out", "earlier-out", cwd=tmp_path).returncode == 0
+        with ThreadPoolExecutor() as pool, holding_a_step(workspace, "train", tmp_path / "earlier"):
+            eventually(
+                lambda: not server.post("/task_runs/count", task_runs={"state": {"type": {"any_": ["RUNNING"]}}})
+            )
+            outcome = pool.submit(forked.command, *JOB, cwd=tmp_path, env=env)
+            yield {"id": server.running_task("train")["flow_run_id"]}, outcome
+
+    return start
+
+
+def test_cancel_in_the_ui_stops_a_command(server, stuck_command, tmp_path):
+    with stuck_command() as (run, outcome):
+        eventually(lambda: [bar for bar in server.of_run("artifacts", run) if bar["description"].startswith("train: ")])
+        server.post(f"/flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"})
+        done = outcome.result(60)
+    assert done.returncode == 130 and done.stderr.splitlines()[-1].startswith("Cancelled in Prefect.")
+    assert server.state_of(run) == "CANCELLED" and not (tmp_path / "out").exists()
+    eventually(lambda: server.task_states(run) == {"COMPLETED", "CANCELLED"}, 60)
+
+
+@pytest.mark.parametrize("whose", ["tokenmill's", "the user's"])
+def test_a_killed_command_becomes_crashed(server, forked, stuck_command, tmp_path, whose):
+    """To a command with another home, our server is as foreign as any."""
+    foreign = {"PREFECT_API_URL": f"{server.url}/api", "PREFECT_HOME": str(tmp_path / "home")}
+    with stuck_command(**({} if whose == "tokenmill's" else foreign)) as (run, outcome):
+        helpers = forked.child().children()
+        assert len(helpers) == (whose == "the user's")
+        forked.child().kill()
+        outcome.result(60)
+    eventually(lambda: server.state_of(run) == "CRASHED" and server.task_states(run) == {"COMPLETED", "CRASHED"}, 120)
+    eventually(lambda: all(map(is_gone, helpers)))
