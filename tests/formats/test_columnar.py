@@ -6,7 +6,7 @@ import pytest
 
 from tests.selection.selecting import parquet, select, texts, write
 from tokenmill import TokenmillError
-from tokenmill.selection import planning
+from tokenmill.selection import file_ranges, planning
 from tokenmill.selection.reading import ShardReader
 
 TEXTS = ["one", None, "été", "", "last"]
@@ -55,10 +55,11 @@ def test_other_columns_are_never_decoded(tmp_path, settings):
 
 @pytest.mark.parametrize("rows_per_group", [10, 770, 800], ids=["many row groups", "lopsided", "one row group"])
 def test_a_mid_size_file_gives_balanced_shards(tmp_path, monkeypatch, rows_per_group):
-    monkeypatch.setattr(planning, "_LEAST_SHARD_BYTES", 1_000_000)
+    for module in (planning, file_ranges):
+        monkeypatch.setattr(module, "LEAST_SHARD_BYTES", 1_000_000)
     monkeypatch.setattr(planning, "BATCH_BYTES", 100_000)
     monkeypatch.setattr(planning.parquet, "BATCH_BYTES", 100_000)
-    monkeypatch.setattr("tokenmill.selection.shard_building.BATCH_BYTES", 100_000)
+    monkeypatch.setattr("tokenmill.selection.rows.BATCH_BYTES", 100_000)
     documents = [hashlib.md5(b"%d" % number).hexdigest() * 500 for number in range(800)]
     selected = select(parquet(tmp_path / "a.parquet", {"text": documents}, row_group_size=rows_per_group))
     sizes = [shard.text_bytes for shard in selected.corpus.training]

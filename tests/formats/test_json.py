@@ -104,13 +104,13 @@ def test_a_key_may_first_appear_late(tmp_path):
         '{"text": "a", "other":\n{}}',
     ],
 )
-def test_arrow_and_duckdb_read_a_row_alike(tmp_path, monkeypatch, row):
+def test_arrow_and_python_read_a_row_alike(tmp_path, monkeypatch, row):
     path = write(tmp_path / "a.jsonl", f"{jsonl(ROWS)}{row}\n")
     by_arrow = select(path, on_error="skip", column="text")
-    monkeypatch.setattr(json_rows, "_plain_columns", lambda texts, layout: None)
-    by_duckdb = select(path, on_error="skip", column="text", shard_size="1MB")
-    assert by_duckdb.redone and by_arrow.texts() == by_duckdb.texts()
-    assert all(by_arrow.facts.get(name) == by_duckdb.facts.get(name) for name in ("rows", "replaced_surrogates"))
+    monkeypatch.setattr(json_rows, "_by_arrow", lambda texts, layout: None)
+    by_python = select(path, on_error="skip", column="text", shard_size="1MB")
+    assert by_python.redone and by_arrow.texts() == by_python.texts()
+    assert all(by_arrow.facts.get(name) == by_python.facts.get(name) for name in ("rows", "replaced_surrogates"))
 
 
 def test_surrogate_pairs_and_escaped_backslashes_are_left_alone(tmp_path):

@@ -52,7 +52,7 @@ def test_a_file_added_at_the_end_leaves_masked_shards_alone(paths, tmp_path):
     first = select(*paths, deduplicate=True)
     again = select(*paths, added := write(tmp_path / "d.txt", "copy\nfour\n"), deduplicate=True)
     assert keys(again)[:3] == keys(first)
-    assert again.redone == [str(added), f"hash {added}", "duplicates and splits"]
+    assert again.redone == [str(added), f"hash {added}", "copies and splits"]
 
 
 @pytest.mark.parametrize(("count", "position"), [(32, 32), (200, 100), (200, 0)])

@@ -5,14 +5,16 @@ import re
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import TokenmillError
+from tokenmill.formats import webdataset
 from tokenmill.formats.file_types import ARCHIVES, COLUMNAR, format_of, known_format
 from tokenmill.formats.inputs import Input, explain_damage, identify
 from tokenmill.units import MB
@@ -38,13 +40,16 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def data_files(input: Input, scratch: Path, depth: int = 0) -> Iterator[Input]:
-    """The input itself, or its members. Each can be read until the next is asked for."""
+def data_files(input: Input, scratch: Path, first_rows: bool = False, depth: int = 0) -> Generator[Input, None, None]:
+    """The input itself, or its members. Each can be read until the next is asked for.
+
+    With `first_rows`, the caller reads only the start of each, so a large member of a tar is not unpacked.
+    """
     if input.kind in (*COLUMNAR, "zip") and input.path is None:  # these need to seek
         with input.open() as file, _copied(input, file, scratch) as copy:
-            yield from [copy] if input.kind in COLUMNAR else _members(copy, scratch, depth)
+            yield from [copy] if input.kind in COLUMNAR else _members(copy, scratch, first_rows, depth)
     else:
-        yield from _members(input, scratch, depth) if input.kind in ARCHIVES else [input]
+        yield from _members(input, scratch, first_rows, depth) if input.kind in ARCHIVES else [input]
 
 
 def zip_members(input: Input) -> list[zipfile.ZipInfo]:
@@ -56,11 +61,15 @@ def _in_order(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
     return sorted((info for info in archive.infolist() if not info.is_dir()), key=lambda info: info.filename)
 
 
-def _members(input: Input, scratch: Path, depth: int) -> Iterator[Input]:
+def _members(input: Input, scratch: Path, first_rows: bool, depth: int) -> Iterator[Input]:
     if depth == MAX_ARCHIVE_DEPTH:
         raise TokenmillError(f"{input.name} lies inside {depth} archives, the limit. Unpack the outer one.")
-    for name, member in (_zip_entries if input.kind == "zip" else _tar_entries)(input, scratch):
-        yield from data_files(identify(member, format_of(name, input.settings.format)), scratch, depth + 1)
+    if input.kind == "tar" and input.settings.format == "auto" and webdataset.has_samples(_tar_files(input)):
+        rows = partial(webdataset.open_rows, input.name, partial(_tar_files, input))
+        yield replace(input, open=rows, kind="json", head=b"", content=None, path=None, dialect=webdataset.DIALECT)
+        return
+    for name, member in _zip_entries(input) if input.kind == "zip" else _tar_entries(input, scratch, first_rows):
+        yield from data_files(identify(member, format_of(name, input.settings.format)), scratch, first_rows, depth + 1)
 
 
 def _is_data(input: Input, name: str) -> bool:
@@ -73,10 +82,11 @@ def _is_data(input: Input, name: str) -> bool:
 
 
 def _member(input: Input, name: str, opener: Any) -> Input:
-    return Input(f"{input.name}/{name}", opener, input.settings, input.observer, piece=input.piece)
+    place: dict[str, Any] = {"range_index": input.range_index, "member": f"{input.member}/{name}"}
+    return Input(f"{input.name}/{name}", opener, input.settings, input.observer, **place)
 
 
-def _zip_entries(input: Input, scratch: Path) -> Iterator[tuple[str, Input]]:
+def _zip_entries(input: Input) -> Iterator[tuple[str, Input]]:
     with explain_damage(input.name), input.open() as file, zipfile.ZipFile(file) as archive:
         for info in _in_order(archive)[input.start : input.end]:
             if _is_data(input, info.filename):
@@ -89,7 +99,25 @@ def _zip_entries(input: Input, scratch: Path) -> Iterator[tuple[str, Input]]:
                 yield info.filename, _member(input, info.filename, partial(archive.open, info))
 
 
-def _tar_entries(input: Input, scratch: Path) -> Iterator[tuple[str, Input]]:
+def _tar_entries(input: Input, scratch: Path, first_rows: bool) -> Iterator[tuple[str, Input]]:
+    for position, (name, size, stream) in enumerate(_tar_files(input)):
+        if not _is_data(input, name):
+            continue
+        if first_rows and size >= _IN_MEMORY_BYTES:
+            yield name, _member(input, name, partial(_reopened, input, position))
+            return  # getting past it would mean unpacking it
+        with _copied(_member(input, name, None), stream, scratch) as member:
+            yield name, member
+
+
+@contextmanager
+def _reopened(input: Input, position: int) -> Iterator[Any]:
+    with closing(_tar_files(input)) as files:
+        yield next(islice(files, position, None))[2]
+
+
+def _tar_files(input: Input) -> Generator[tuple[str, int, Any], None, None]:
+    """The name, size and stream of each file that is not hidden."""
     with input.open() as file:
         with explain_damage(input.name):
             archive: Any = tarfile.open(fileobj=file, mode="r|", tarinfo=_StrictHeader)  # noqa: SIM115
@@ -101,9 +129,8 @@ def _tar_entries(input: Input, scratch: Path) -> Iterator[tuple[str, Input]]:
                     return
             archive.members.clear()
             name = info.name.removeprefix("./")
-            if info.isfile() and _is_data(input, name):
-                with _copied(_member(input, name, None), archive.extractfile(info), scratch) as member:
-                    yield name, member
+            if info.isfile() and not _HIDDEN.search(name):
+                yield name, info.size, archive.extractfile(info)
 
 
 @contextmanager

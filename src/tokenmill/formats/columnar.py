@@ -1,41 +1,71 @@
 """Parquet and Arrow files as inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.formats import parquet
-from tokenmill.formats.columns import choose_typed
-from tokenmill.formats.inputs import Chunk, Input, Layout, explain_damage, join_tables
-from tokenmill.formats.schemas import is_text, plain
+from tokenmill.formats import json_types, parquet
+from tokenmill.formats.arrays import conform, parse_table, python_values
+from tokenmill.formats.column_names import own_names
+from tokenmill.formats.inputs import Chunk, Input, Malformed, Parsed, explain_damage, join_parsed
+from tokenmill.formats.layout import FileColumns, Layout, Survey
+from tokenmill.formats.schemas import FieldPath, holds_json, is_text, leaves_of, plain
 from tokenmill.formats.strings import BATCH_BYTES, invalid_rows
 
+_SAMPLE_ROWS = 200
 
-def layout_of(input: Input) -> Layout | None:
+
+def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None:
+    """The file declares its types, except inside columns of JSON text, whose rows must be looked at."""
     with _opened(input) as file:
         schema = file.schema_arrow if input.kind == "parquet" else file.schema
-    if not schema.names:
-        return None
-    choice = choose_typed(schema, input.settings, input.name)
-    return Layout(pa.schema([schema.field(name) for name in choice.columns]), choice)
+        if not schema.names or (input.kind == "parquet" and not file.metadata.num_rows):
+            return None
+        in_json = [field.name for field in schema if holds_json(field.type)]
+        leaves = dict.fromkeys(leaf for leaf in leaves_of(schema) if leaf[0][0] not in in_json)
+        names = [name for name in in_json if survey is None or survey.all_columns or survey.needs_type(name)]
+        batches = _batches(file, input, [(name,) for name in names]) if names else iter(())
+        for batch in batches if survey else (batch[:_SAMPLE_ROWS] for batch in islice(batches, 1)):
+            input.observer.advanced(batch.nbytes)
+            for name in names:
+                json_types.add_leaves(python_values(batch[name]), (name,), leaves)
+    return FileColumns(leaves, schema, complete=not in_json)
+
+
+def own_paths(schema: pa.Schema, paths: Sequence[FieldPath], name: str) -> list[FieldPath]:
+    """Those of the source's fields whose columns the file has, as it spells them."""
+    own = own_names(schema.names, [str(path[0]) for path in paths], name)
+    return [(own[path[0]], *path[1:]) for path in paths if path[0] in own]
 
 
 def chunks(input: Input, layout: Layout) -> Iterator[Chunk]:
     with _opened(input) as file:
-        read = _parquet_batches if input.kind == "parquet" else _arrow_batches
-        for batch in read(file, input, layout):
-            rows = _without_invalid_text(_normalized(batch, layout), input)
+        schema = file.schema_arrow if input.kind == "parquet" else file.schema
+        own = own_names(schema.names, layout.choice.columns, input.name)
+        # If the file has none of the columns, its rows must still be counted.
+        paths = own_paths(schema, layout.choice.paths, input.name) or [(name,) for name in schema.names[:1]]
+        for batch in _batches(file, input, paths) if paths else ():
+            rows, malformed = _sort_out(_normalized(batch, own, layout), input)
             input.lines += len(batch)
             input.observer.advanced(batch.nbytes)
-            yield Chunk(input, layout, join_tables, pa.Table.from_batches([rows]), batch.nbytes)
+            yield Chunk(input, _join, rows, batch.nbytes, len(rows), malformed)
 
 
 def rows_before(input: Input) -> int:
     with _opened(input) as file:
         return sum(file.metadata.row_group(index).num_rows for index in range(input.start))
+
+
+def _join(chunks: Sequence[Chunk], layout: Layout) -> Parsed:
+    parts = []
+    for _, members in groupby(chunks, lambda chunk: chunk.content.schema):
+        alike = list(members)
+        parts.append(parse_table(pa.Table.from_batches([c.content for c in alike]), layout, alike[0].input.name))
+    return join_parsed(parts)
 
 
 @contextmanager
@@ -48,35 +78,37 @@ def _opened(input: Input) -> Iterator[Any]:
             yield open_arrow(source, options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
-def _parquet_batches(file: Any, input: Input, layout: Layout) -> Iterator[pa.RecordBatch]:
-    groups = range(file.num_row_groups)[input.start : input.end]
-    return parquet.batches(file, groups, parquet.leaf_columns(file, layout.choice.paths))
-
-
-def _arrow_batches(file: Any, input: Input, layout: Layout) -> Iterator[pa.RecordBatch]:
+def _batches(file: Any, input: Input, paths: Sequence[FieldPath]) -> Iterator[pa.RecordBatch]:
+    if input.kind == "parquet":
+        groups = range(file.num_row_groups)[input.start : input.end]
+        yield from parquet.batches(file, groups, parquet.leaf_columns(file, paths))
+        return
     is_stream = isinstance(file, pa.RecordBatchReader)
     for stored in file if is_stream else map(file.get_batch, range(file.num_record_batches)):
-        batch = stored.select(layout.schema.names)
+        batch = stored.select(list(dict.fromkeys(file.schema.names.index(path[0]) for path in paths)))
         batch.validate()
         step = max(1, len(batch) * BATCH_BYTES // (batch.nbytes + 1))
         for start in range(0, len(batch), step):
             yield batch.slice(start, step)
 
 
-def _normalized(batch: pa.RecordBatch, layout: Layout) -> pa.RecordBatch:
-    """Text of any storage type becomes `string`, so far unchecked."""
+def _normalized(batch: pa.RecordBatch, own: dict[str, str], layout: Layout) -> pa.RecordBatch:
+    """The source's columns. Text of any storage type becomes `string`, so far unchecked."""
     columns = {}
-    for name in layout.schema.names:
-        column = batch.column(name)
-        column = column.cast(plain(column.type))
+    for name in layout.choice.columns:
+        column = batch.column(own[name]) if name in own else pa.nulls(len(batch))
+        column = conform(column, plain(column.type))
         is_document = (name,) in layout.choice.texts and is_text(column.type)
         columns[name] = column.view(pa.string()) if is_document else column
     return pa.record_batch(columns)
 
 
-def _without_invalid_text(batch: pa.RecordBatch, input: Input) -> pa.RecordBatch:
+def _sort_out(batch: pa.RecordBatch, input: Input) -> tuple[pa.RecordBatch, list[Malformed]]:
+    """The rows whose text is valid, and the others."""
     invalid = invalid_rows(batch)
+    malformed = []
     for row in invalid:
         texts = [column[row].as_buffer() for column in batch.columns if column.type == pa.string()]
-        input.malformed(input.lines + row + 1, "it is not valid UTF-8", b"\t".join(text or b"" for text in texts))
-    return batch.take(np.delete(np.arange(len(batch)), invalid)) if invalid else batch
+        content = b"\t".join(text or b"" for text in texts)
+        malformed.append(Malformed(row, input.lines + row + 1, "it is not valid UTF-8", content))
+    return batch.take(np.delete(np.arange(len(batch)), invalid)) if invalid else batch, malformed

@@ -1,202 +1,219 @@
-"""Which columns a job means: the text, the kept ones, and those that its condition names."""
+"""Which columns a source's settings mean: the text, the kept ones, the parts of an example, and the tested ones."""
 
 import difflib
 import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
 
 import pyarrow as pa
 
 from tokenmill.errors import TokenmillError
+from tokenmill.formats import queries
+from tokenmill.formats.column_names import describes, fold, match_name, partitions_of, top_name
 from tokenmill.formats.conditions import named_columns
-from tokenmill.formats.schemas import FieldPath, is_list, is_text, leaves, spell
+from tokenmill.formats.layout import WORDLESS, ColumnChoice, top_names
+from tokenmill.formats.schemas import FieldPath, Leaf, holds_json, is_text, leaves_of, names_in, spell
 from tokenmill.job import SelectSettings
 
+ALL_TEXT = "*"  # as a column: every field that could hold text
 _RESERVED = ("text", "input_ids")
+_ALPACA = ("input", "context", "output", "response", "history")
 _MOST_LISTED = 30
-# Names of columns that describe a document and do not hold one.
-_DESCRIBING = re.compile(
-    r"(.*[_ -])?(id|idx|index|key|uid|uuid|guid|hash|sha\d*|md5|url|uri|link|path|file|filename|date|time|timestamp|at"
-    r"|label|labels|class|category|type|role|tag|tags|lang|language|license|source|split|author|meta|metadata)|"
-)
 
 
-@dataclass(frozen=True)
-class ColumnChoice:
-    texts: tuple[FieldPath, ...]  # joined into the document
-    kept: tuple[tuple[str, FieldPath], ...] = ()  # by the name that each gets
-    tested: tuple[str, ...] = ()  # the top-level columns that `where` names
-
-    @property
-    def paths(self) -> list[FieldPath]:
-        return [*self.texts, *(path for _, path in self.kept), *((name,) for name in self.tested)]
-
-    @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(str(path[0]) for path in self.paths))
-
-    @property
-    def typed(self) -> list[str]:
-        """The top-level columns whose types matter, which CSV and JSON do not declare."""
-        return list(dict.fromkeys(str(path[0]) for path in self.paths if path not in self.texts))
-
-    @property
-    def plain_text(self) -> str | None:
-        """The text column, if the document is just that."""
-        return self.texts[0][0] if len(self.texts) == len(self.texts[0]) == 1 else None
+def needed_columns(schema: pa.Schema, settings: SelectSettings, name: str) -> list[str]:
+    """The top-level columns that the settings need, of a table whose types are declared."""
+    if settings.query:
+        return queries.query_columns(settings.query, schema.names)
+    if in_json := [field.name for field in schema if holds_json(field.type)]:
+        # Only the rows show the fields inside JSON text, so the choice must wait for them.
+        named = {fold(top_name(part)) for spec in named_specs(settings) for part in spec.split(",")}
+        named |= {*map(fold, named_specs(settings)), *_ALPACA, "system", "instruction"}
+        is_guessed = not (settings.column or settings.chat or settings.prompt) or ALL_TEXT in settings.column
+        texts = [str(path[0]) for path in candidates(leaves_of(schema))] + in_json + ["text"] if is_guessed else []
+        return [column for column in schema.names if fold(column) in named or column in texts] or in_json
+    choice = choose(leaves_of(schema), settings, name, [*partitions_of(name)])
+    check_declared_text(schema, choice, name)
+    return [column for column in choice.columns if column in schema.names]
 
 
-def needed_columns(schema: pa.Schema, job: SelectSettings, name: str) -> list[str]:
-    """The top-level columns of the file `name` that the job's `column`, `keep` and `where` need."""
-    return choose_typed(schema, job, name).columns
+def named_specs(settings: SelectSettings) -> list[str]:
+    return [*settings.column, *settings.example_columns.values(), *typed_specs(settings)]
 
 
-def choose_typed(schema: pa.Schema, settings: SelectSettings, name: str) -> ColumnChoice:
-    """`choose`, for a format that declares its types: numbers alone are no text."""
-    choice = choose(schema, settings, name)
-    kind = dict(leaves(pa.struct(schema)))[choice.texts[0]]
-    if len(choice.texts) == 1 and not is_text(kind) and not pa.types.is_null(kind):
-        raise TokenmillError(f'Column "{spell(choice.texts[0])}" of {name} holds {kind}, not text. {_advice(schema)}')
-    return choice
+def typed_specs(settings: SelectSettings) -> list[str]:
+    """The columns that the settings name and whose types matter."""
+    tested = named_columns(settings.where) if settings.where else ()
+    return [*settings.keep, *tested, *filter(None, [settings.label])]
 
 
-def choose(schema: pa.Schema, settings: SelectSettings, name: str) -> ColumnChoice:
-    kept = tuple((spec, _kept_path(schema, spec, name)) for spec in dict.fromkeys(settings.keep))
-    specs = [part for spec in settings.column for part in _unlisted(schema, spec)]
-    texts = tuple(_text_path(schema, spec, name) for spec in specs) or (_find_text(schema, dict(kept).values(), name),)
+def check_declared_text(schema: pa.Schema, choice: ColumnChoice, name: str) -> None:
+    """In a format that declares its types, numbers alone are no text."""
+    if len(choice.texts) != 1:
+        return
+    leaves = leaves_of(schema)
+    for path, kind in leaves:
+        if names_in(path) == names_in(choice.texts[0]) and not (is_text(kind) or kind == pa.null() or holds_json(kind)):
+            raise TokenmillError(f'Column "{spell(path)}" of {name} holds {kind}, not text. {_advice(leaves)}')
+
+
+def choose(leaves: Sequence[Leaf], settings: SelectSettings, name: str, folders: Collection[str] = ()) -> ColumnChoice:
+    """`leaves` are those of all the source's files. `folders` are the columns that its folders' names hold."""
+    names = top_names(leaves)
+    everything = [*leaves, *(((key,), WORDLESS) for key in folders if key not in names and fold(key) != "text")]
+    kept = tuple((spec, _kept_path(everything, spec, name)) for spec in dict.fromkeys(settings.keep))
+    examples = _example_paths(leaves, everything, settings, name)
+    specs = [part for spec in settings.column for part in _unlisted(names, spec)]
+    if settings.chat or settings.prompt:
+        texts: tuple[FieldPath, ...] = ()
+    elif specs == [ALL_TEXT] and ALL_TEXT not in names:
+        texts = tuple(candidates(leaves) or _text_paths(leaves)) or (_find_text(leaves, [], name),)
+    elif specs:
+        texts = tuple(_text_path(leaves, spec, name) for spec in specs)
+    else:
+        texts = (_find_text(leaves, [path for _, path in (*kept, *examples)], name),)
     tested = []
     for spec in named_columns(settings.where) if settings.where else ():
-        if found := match_name(schema.names, spec):
+        if found := match_name(top_names(everything), spec):
             tested.append(found)
         elif spec.lower() != "text":  # which otherwise means the document
-            raise _no_column(schema, spec, name, " for --where", " In SQL, text goes in 'single quotes'.")
-    choice = ColumnChoice(texts, kept, tuple(dict.fromkeys(tested)))
-    for column in choice.columns:
-        if schema.names.count(column) > 1:
-            raise TokenmillError(f'{name} has several columns named "{column}". Rename all but one.')
-    return choice
+            raise _no_column(everything, spec, name, " for --where", " In SQL, text goes in 'single quotes'.")
+    return ColumnChoice(texts, kept, tuple(dict.fromkeys(tested)), examples, guessed=bool(texts) and not specs)
 
 
-def wanted_names(settings: SelectSettings) -> set[str]:
-    """Folded names of which one should be at the top of a file."""
-    specs = settings.column or ["text"]
-    return {fold(name) for spec in specs for name in (spec, *(top_name(part) for part in spec.split(",")))}
-
-
-def top_name(spec: str) -> str:
-    return re.split(r"[.\[]", spec)[0]
-
-
-def fold(name: str) -> str:
-    return name.strip().casefold()
-
-
-def match_name(names: Sequence[str], wanted: str) -> str | None:
-    """The exact name, or else the only one that differs in letter case or outer spaces."""
-    if wanted in names:
-        return wanted
-    similar = {name for name in names if fold(name) == fold(wanted)}
-    return similar.pop() if len(similar) == 1 else None
-
-
-def _unlisted(schema: pa.Schema, spec: str) -> list[str]:
-    return [spec] if match_name(schema.names, spec) else [part.strip() for part in spec.split(",")]
-
-
-def _resolve(schema: pa.Schema, spec: str) -> tuple[FieldPath, pa.DataType] | None:
-    """Lists on the way are entered whether or not `[]` is written."""
-    path: FieldPath = ()
-    kind = pa.struct(schema)
-    for step in [spec] if match_name(schema.names, spec) else spec.replace("[]", "").split("."):
-        path, kind = _enter_lists(path, kind)
-        fields = {field.name: field.type for field in kind} if pa.types.is_struct(kind) else {}
-        if (found := match_name(list(fields), step)) is None:
-            return None
-        path, kind = (*path, found), fields[found]
-    return path, kind
-
-
-def _enter_lists(path: FieldPath, kind: pa.DataType) -> tuple[FieldPath, pa.DataType]:
-    while is_list(kind):
-        path, kind = (*path, None), kind.value_type
-    return path, kind
-
-
-def _text_path(schema: pa.Schema, spec: str, name: str) -> FieldPath:
-    if not (resolved := _resolve(schema, spec)):
-        raise _no_column(schema, spec, name, "", f" {_advice(schema, spec)}")
-    path, kind = _enter_lists(*resolved)
-    if pa.types.is_nested(kind):
-        inner = [spell(leaf) for leaf, _ in leaves(kind, path) if leaf != path]
-        advice = f"Its fields: {_listing(inner)}. Name one with --column." if inner else _advice(schema)
-        raise TokenmillError(f'Column "{spec}" of {name} holds records, not text. {advice}')
-    return path
-
-
-def _kept_path(schema: pa.Schema, spec: str, name: str) -> FieldPath:
-    if spec in _RESERVED:
-        raise TokenmillError(f'Cannot keep "{spec}": the output has a column of that name. Leave it out of --keep.')
-    if not (resolved := _resolve(schema, spec)):
-        raise _no_column(schema, spec, name, " to keep", " Mend --keep.")
-    path = resolved[0]
-    if None in path:
-        raise TokenmillError(f'Cannot keep "{spec}" of {name}: it is inside a list. Keep "{path[0]}" whole.')
-    return path
-
-
-def _find_text(schema: pa.Schema, kept: Iterable[FieldPath], name: str) -> FieldPath:
-    named = match_name(schema.names, "text")
-    if named and not is_list(schema.types[schema.names.index(named)]):
-        return _text_path(schema, named, name)
-    candidates = _candidates(schema)
-    candidates = [path for path in candidates if path not in kept] or candidates
-    if len(candidates) == 1 and None not in candidates[0]:
-        return candidates[0]
-    if len(candidates) > 1:
-        raise TokenmillError(
-            f"{name} has several columns that could hold the text: {_listing(map(spell, candidates))}. "
-            f"Choose with --column, like --column {_typed(spell(candidates[-1]))}; repeat it to join several."
-        )
-    if candidates:
-        raise TokenmillError(
-            f"{name} has text only inside lists. To join each row's list into one document, "
-            f"pass --column {_typed(spell(candidates[0]))}."
-        )
-    raise _no_column(schema, "text", name, "", " Name the text with --column.")
-
-
-def _candidates(schema: pa.Schema) -> list[FieldPath]:
-    fields = list(leaves(pa.struct(schema)))
-    texts = [path for path, kind in fields if is_text(kind)]
-    if len(fields) == 1:
+def candidates(leaves: Sequence[Leaf]) -> list[FieldPath]:
+    """The fields that could hold the document."""
+    texts = _text_paths(leaves)
+    if len({path for path, _ in leaves}) == 1:
         return texts
-    return [path for path in texts if not any(step is not None and _describes(step) for step in path)]
+    return [path for path in texts if not any(map(describes, names_in(path)))]
 
 
-def _describes(name: str) -> bool:
-    return bool(_DESCRIBING.fullmatch(fold(name))) or name.endswith(("Id", "ID"))
-
-
-def _advice(schema: pa.Schema, spec: str = "") -> str:
-    texts = [spell(path) for path, kind in leaves(pa.struct(schema)) if is_text(kind)]
-    likely = difflib.get_close_matches(spec, texts, n=1) or [spell(path) for path in _candidates(schema)] or texts
-    return f"Try --column {_typed(likely[0])}." if likely else "It has no column of text."
-
-
-def _no_column(schema: pa.Schema, spec: str, name: str, purpose: str, advice: str) -> TokenmillError:
-    names = dict.fromkeys(
-        spell(path) if path[0] == top_name(spec) else str(path[0]) for path, _ in leaves(pa.struct(schema))
-    )
-    return TokenmillError(f'{name} has no column "{spec}"{purpose}. Its columns: {_listing(names) or "none"}.{advice}')
-
-
-def _typed(name: str) -> str:
+def typed(name: str) -> str:
     """The name as a shell needs it."""
     return name if re.fullmatch(r"[\w.-]+", name) else json.dumps(name[:60], ensure_ascii=False)
 
 
+def _text_paths(leaves: Sequence[Leaf]) -> list[FieldPath]:
+    """One path for each field with words, even if it is a list in some rows and a string in others."""
+    paths: dict[tuple[str, ...], FieldPath] = {}
+    for path, kind in leaves:
+        if is_text(kind) and kind != WORDLESS:
+            paths[names_in(path)] = min(paths.get(names_in(path), path), path, key=len)
+    return list(paths.values())
+
+
+def _unlisted(names: Sequence[str], spec: str) -> list[str]:
+    return [spec] if match_name(names, spec) else [part.strip() for part in spec.split(",")]
+
+
+def _resolve(leaves: Sequence[Leaf], spec: str) -> tuple[tuple[str, ...], list[Leaf]] | None:
+    """The field's names, and the leaves at or under it. Lists are entered whether or not `[]` is written."""
+    names: tuple[str, ...] = ()
+    found = list(leaves)
+    for depth, step in enumerate([spec] if match_name(top_names(leaves), spec) else spec.replace("[]", "").split(".")):
+        below = [(names_in(leaf[0])[depth], leaf) for leaf in found if len(names_in(leaf[0])) > depth]
+        if (match := match_name([name for name, _ in below], step)) is None:
+            return None
+        names, found = (*names, match), [leaf for name, leaf in below if name == match]
+    return names, found
+
+
+def _text_path(leaves: Sequence[Leaf], spec: str, name: str) -> FieldPath:
+    if not (resolved := _resolve(leaves, spec)):
+        raise _no_column(leaves, spec, name, "", f" {_advice(leaves, spec)}")
+    names, found = resolved
+    values = [(path, kind) for path, kind in found if names_in(path) == names and not pa.types.is_nested(kind)]
+    if filled := [path for path, kind in values if kind != pa.null()]:
+        return filled[0]
+    if len(values) == len(found):
+        return values[0][0]
+    inner = dict.fromkeys(spell(path) for path, _ in found if names_in(path) != names)
+    advice = f"Its fields: {_listing(inner)}. Name one with --column." if inner else _advice(leaves)
+    raise TokenmillError(f'Column "{spec}" of {name} holds records, not text. {advice}{_example_advice(found)}')
+
+
+def _kept_path(leaves: Sequence[Leaf], spec: str, name: str, option: str = "keep") -> FieldPath:
+    if spec in _RESERVED and option == "keep":
+        raise TokenmillError(f'Cannot keep "{spec}": the output has a column of that name. Leave it out of --keep.')
+    if not (resolved := _resolve(leaves, spec)):
+        raise _no_column(
+            leaves, spec, name, " to keep" if option == "keep" else f" for --{option}", f" Mend --{option}."
+        )
+    names, found = resolved
+    if option in ("keep", "label") and any(path[: len(names)] != names for path, _ in found):
+        raise TokenmillError(f'Cannot keep "{spec}" of {name}: it is inside a list. Keep "{names[0]}" whole.')
+    return names
+
+
+def _example_paths(
+    leaves: Sequence[Leaf], with_folders: Sequence[Leaf], settings: SelectSettings, name: str
+) -> tuple[tuple[str, FieldPath], ...]:
+    specs, names = settings.example_columns, top_names(leaves)
+    if specs.get("chat") == "alpaca" and not match_name(names, "alpaca"):
+        specs["chat"] = "instruction"
+    paths = {
+        role: _kept_path(with_folders if role == "label" else leaves, spec, name, role) for role, spec in specs.items()
+    }
+    if "chat" in paths:
+        beside = ("system", *(_ALPACA if fold(specs["chat"]) == "instruction" else ()))
+        paths |= {role: (column,) for role in beside if (column := match_name(names, role))}
+    return tuple(paths.items())
+
+
+def _find_text(leaves: Sequence[Leaf], taken: Collection[FieldPath], name: str) -> FieldPath:
+    names = top_names(leaves)
+    if named := match_name(names, "text"):
+        own = [leaf for leaf in leaves if leaf[0][0] == named]
+        outside_lists = [leaf for leaf in own if leaf[0][1:2] != (None,)]
+        if outside_lists == own or any(kind != pa.null() for _, kind in outside_lists):
+            return _text_path(outside_lists, named, name)
+    if "__key__" in names and "txt" in names:  # WebDataset
+        return ("txt",)
+    found = candidates(leaves)
+    found = [path for path in found if path not in taken] or found
+    if len(found) == 1 and None not in found[0]:
+        return found[0]
+    if len(found) > 1:
+        raise TokenmillError(
+            f"{name} has several columns that could hold the text: {_listing(map(spell, found))}. "
+            f"Choose with --column, like --column {typed(spell(found[-1]))}; repeat it to join several."
+            f"{_example_advice(leaves)}"
+        )
+    if found:
+        raise TokenmillError(
+            f"{name} has text only inside lists. To join each row's list into one document, "
+            f"pass --column {typed(spell(found[0]))}.{_example_advice(leaves)}"
+        )
+    raise _no_column(leaves, "text", name, "", " Name the text with --column.")
+
+
+def _example_advice(leaves: Sequence[Leaf]) -> str:
+    """For columns that look like data for fine-tuning."""
+    paths, names = {path for path, _ in leaves}, top_names(leaves)
+    for column in names:
+        for speaker, content in (("role", "content"), ("from", "value")):
+            if (column, None, speaker) in paths and any(path[:3] == (column, None, content) for path in paths):
+                return f" To fine-tune on its chats, pass --chat {typed(column)}."
+    if {"instruction", "output"} <= set(names) or {"instruction", "response"} <= set(names):
+        return " To fine-tune on it, pass --chat instruction."
+    if {"prompt", "completion"} <= set(names):
+        return " To fine-tune on it, pass --prompt prompt --completion completion."
+    return ""
+
+
+def _advice(leaves: Sequence[Leaf], spec: str = "") -> str:
+    texts = list(map(spell, _text_paths(leaves)))
+    likely = difflib.get_close_matches(spec, texts, n=1) or list(map(spell, candidates(leaves))) or texts
+    return f"Try --column {typed(likely[0])}." if likely else "It has no column of text."
+
+
+def _no_column(leaves: Sequence[Leaf], spec: str, name: str, purpose: str, advice: str) -> TokenmillError:
+    names = dict.fromkeys(spell(path) if path[0] == top_name(spec) else str(path[0]) for path, _ in leaves)
+    return TokenmillError(f'{name} has no column "{spec}"{purpose}. Its columns: {_listing(names) or "none"}.{advice}')
+
+
 def _listing(names: Iterable[str]) -> str:
-    shown = [name if name and name.isprintable() and len(name) <= 60 else _typed(name) for name in names]
+    shown = [name if name and name.isprintable() and len(name) <= 60 else typed(name) for name in names]
     more = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
     return ", ".join(shown[:_MOST_LISTED]) + more

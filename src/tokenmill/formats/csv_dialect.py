@@ -1,22 +1,31 @@
 """Settling a CSV file's delimiter, header and quoting, once for the whole file."""
 
+import codecs
 import csv
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from tokenmill.formats.columns import fold, wanted_names
+from tokenmill.errors import TokenmillError
+from tokenmill.formats.column_names import fold, wanted_names
 from tokenmill.formats.csv_quotes import NO_DELIMITER, Quotes, Syntax
 from tokenmill.formats.decoding import mend_encoding
-from tokenmill.formats.inputs import Input
+from tokenmill.formats.inputs import Input, explain_damage
 from tokenmill.formats.lines import blocks, count_lines, line_ends, whole
 from tokenmill.formats.strings import is_utf8
+from tokenmill.units import MB, format_bytes
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _SAMPLE_BYTES = 120_000  # under the csv module's limit for one field
 _SAMPLE_ROWS = 60
+_MAX_HEADER_BYTES = 8 * MB
+_WIDE_FIELDS = 200  # a line that has so many fields where the sample ends may be the header
+_FIRST_LINES = 12  # hold the titles, the header and a few rows
+_PLAIN_HEADER = re.compile(rb"([\w.,-]+)\r?\n")
+_LONG_FIELD = re.compile(r'([^",;|\t]{1000})[^",;|\t]+')
 
 Row = list[str]
 
@@ -31,8 +40,10 @@ class Dialect:
 
 
 def settle(input: Input) -> tuple[Dialect, list[Row]] | None:
-    """The dialect and the first rows; None for a file with nothing in it."""
+    """The dialect, and the first rows if the header does not name the text. None for a file with nothing in it."""
     head = _head(input)
+    if dialect := _usual_dialect(input, head):
+        return dialect, []
     ends, tables = {}, {}
     for delimiter in _DELIMITERS[input.kind]:
         ends[delimiter] = [0, *Quotes(head, Syntax(delimiter)).row_ends()[:_SAMPLE_ROWS].tolist()]
@@ -41,6 +52,10 @@ def settle(input: Input) -> tuple[Dialect, list[Row]] | None:
         return None
     delimiter, position = found
     rows, (start, end) = tables[delimiter], ends[delimiter][position : position + 2]
+    if end >= _MAX_HEADER_BYTES:
+        raise TokenmillError(
+            f"The header of {input.name} is over {format_bytes(_MAX_HEADER_BYTES)}, the limit. Save fewer columns."
+        )
     header = head[start:end]
     padded = header.count(f"{delimiter} ".encode()) >= len(rows[position]) - 1 > 0
     syntax = Syntax(delimiter if len(rows[position]) > 1 else NO_DELIMITER, padded=padded)
@@ -51,17 +66,41 @@ def settle(input: Input) -> tuple[Dialect, list[Row]] | None:
     return Dialect(syntax, names, end, count_lines(head[:start]) + 1, has_title), rows[position + 1 :]
 
 
+def _usual_dialect(input: Input, head: bytes) -> Dialect | None:
+    """A short cut for most files: the first line is plain names between commas, and one is the text's."""
+    if not (header := _PLAIN_HEADER.match(head)):
+        return None
+    names = tuple(header[1].decode().split(","))
+    if wanted_names(input.settings).isdisjoint(map(fold, names)):
+        return None
+    return Dialect(Syntax("," if len(names) > 1 else NO_DELIMITER), names, header.end(), 1, False)
+
+
 def _head(input: Input) -> bytes:
-    head = b""
-    for block in blocks(whole(input), size=_SAMPLE_BYTES):
-        head += block[:_SAMPLE_BYTES]
-        if len(head) > _SAMPLE_BYTES // 2:
-            break
-    return head[:_SAMPLE_BYTES]
+    """The first bytes. In a very wide table, as many as hold the first lines."""
+    head = _first_bytes(input, _SAMPLE_BYTES)
+    if len(head) < _SAMPLE_BYTES:
+        return head
+    head = head.rstrip(bytes(range(0x80, 0x100)))  # no half of a character is left
+    if count_lines(head) >= _FIRST_LINES:
+        return head
+    if max(head.count(delimiter.encode()) for delimiter in _DELIMITERS[input.kind]) < _WIDE_FIELDS:
+        return head
+    longer = _first_bytes(input, _MAX_HEADER_BYTES)
+    return longer[: line_ends(longer)[:_FIRST_LINES][-1]]
+
+
+def _first_bytes(input: Input, size: int) -> bytes:
+    with explain_damage(input.name), input.open() as file:
+        head = b""
+        while len(head) < size + len(codecs.BOM_UTF8) and (more := file.read(size)):
+            head += more
+    return head.removeprefix(codecs.BOM_UTF8)[:size]
 
 
 def _cells(input: Input, row: bytes, delimiter: str) -> Row:
     text = (row if is_utf8(row) else mend_encoding(whole(input), row)).decode(errors="replace")
+    text = _LONG_FIELD.sub(r"\1", text) if len(text) > _SAMPLE_BYTES else text
     try:
         return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
@@ -72,7 +111,7 @@ def _filled(row: Row) -> int:
     return sum(1 for cell in row if cell.strip())
 
 
-def _named_header(tables: dict[str, list[Row]], wanted: set[str]) -> tuple[str, int] | None:
+def _named_header(tables: dict[str, list[Row]], wanted: frozenset[str]) -> tuple[str, int] | None:
     """The first row that names the text column and has nothing but titles above it."""
     found = []
     for order, (delimiter, rows) in enumerate(tables.items()):

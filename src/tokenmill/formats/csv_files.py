@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,13 +11,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tokenmill.errors import TokenmillError
-from tokenmill.formats.columns import ColumnChoice, choose, fold
+from tokenmill.formats.arrays import parse_table
+from tokenmill.formats.column_names import own_names
 from tokenmill.formats.csv_dialect import Dialect, Row, settle
 from tokenmill.formats.csv_quotes import NO_DELIMITER, Quotes, Syntax, last_regular_row_end
 from tokenmill.formats.decoding import NOT_UTF8, mend_encoding
-from tokenmill.formats.inputs import Chunk, Input, Layout, explain_damage, join_tables
+from tokenmill.formats.inputs import Chunk, Input, Malformed, Parsed, explain_damage
+from tokenmill.formats.layout import WORDLESS, FileColumns, Layout, Survey
 from tokenmill.formats.lines import blocks, count_lines, last_line_end, line_ends, next_line, whole
-from tokenmill.formats.schemas import widest
 from tokenmill.formats.strings import cut_at, invalid_rows, is_utf8
 
 _WINDOW_BYTES = 1 << 18
@@ -34,43 +35,56 @@ _UNCLOSED = "a quote opens a field and never closes"
 _ADVICE = "Check it for a quote that never closes."
 
 
-def layout_of(input: Input) -> Layout | None:
+def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None:
+    """Without `survey`, a column is a string if its first rows hold words, and null if not."""
     if not (settled := settle(input)):
         return None
     dialect, sample = settled
-    # For finding the text, all that counts is which columns hold words.
-    kinds = [pa.string() if _has_words(sample, column) else pa.null() for column in range(len(dialect.names))]
-    if len(kinds) == 1 or not sample:
-        kinds = [pa.string()] * len(kinds)
-    choice = choose(pa.schema(zip(dialect.names, kinds, strict=True)), input.settings, input.name)
-    _check_header(input, dialect, choice)
-    return Layout(pa.schema(dict.fromkeys(choice.columns, pa.string())), choice, dialect)
+    names = dialect.names
+    if survey is None:
+        worded = [len(names) == 1 or not sample or _has_words(sample, column) for column in range(len(names))]
+        leaves = {
+            ((name,), pa.string() if words else pa.null()): None for name, words in zip(names, worded, strict=True)
+        }
+        return FileColumns(leaves, complete=False, header_line=dialect.header_line)
+    unseen = [name for column, name in enumerate(names) if survey.all_columns and sample and _is_empty(sample, column)]
+    wanted = [name for name in names if survey.needs_type(name)] + unseen
+    wanted = list(dict.fromkeys(wanted))
+    kinds = dict.fromkeys(wanted, pa.null())
+    leaves = {}
+    for rows, _ in _tables(input, dialect, wanted) if wanted else ():
+        kinds = {name: narrowest_type(rows[name]) for name, kind in kinds.items() if kind != pa.string()}
+        leaves |= {((name,), kind): None for name, kind in kinds.items()}
+        if not kinds:  # nothing is wider than text
+            break
+    return FileColumns(leaves)
+
+
+def dialect_of(input: Input) -> Dialect | None:
+    return settled[0] if (settled := settle(input)) else None
 
 
 def chunks(input: Input, layout: Layout) -> Iterator[Chunk]:
-    dialect = layout.dialect
+    if not (dialect := input.dialect or dialect_of(input)):
+        return
     if dialect.has_title:
         input.note("has a title above its header. The title was passed over.")
-    # Equal for small files whose headers differ in other columns, so that those are written together.
-    shared = replace(layout, dialect=None)
-    for rows in _tables(input, layout):
-        typed = pa.table({field.name: _as_type(rows[field.name], field.type) for field in layout.schema})
-        yield Chunk(input, shared, join_tables, typed, typed.nbytes)
+    own = own_names(dialect.names, layout.choice.columns, input.name)
+    for rows, malformed in _tables(input, dialect, list(dict.fromkeys(own.values())) or [dialect.names[0]]):
+        missing = pa.nulls(len(rows), pa.string())
+        table = pa.table({name: rows[own[name]] if name in own else missing for name in layout.choice.columns})
+        size = table.nbytes + sum(len(row.content) for row in malformed)
+        yield Chunk(input, _join, table, size, len(rows), malformed)
 
 
-def survey(input: Input, layout: Layout) -> pa.Schema:
-    """The types of the columns that are kept or tested, from all the input's rows."""
-    names = [name for name in layout.choice.typed if (name,) not in layout.choice.texts]
-    return widest(pa.schema({name: _type_of(rows[name]) for name in names}) for rows in _tables(input, layout))
+def _join(chunks: Sequence[Chunk], layout: Layout) -> Parsed:
+    rows = pa.concat_tables([chunk.content for chunk in chunks])
+    return parse_table(rows, layout, chunks[0].input.name, cells=True)
 
 
-def with_types(input: Input, layout: Layout, surveyed: pa.Schema) -> Layout:
-    return replace(layout, schema=pa.schema({field.name: field.type for field in (*layout.schema, *surveyed)}))
-
-
-def next_row(input: Input, layout: Layout, previous: int, offset: int) -> int:
+def next_row(input: Input, previous: int, offset: int) -> int:
     """The start of the first row after `offset`. `previous` is the start of an earlier one."""
-    syntax, first_row = layout.dialect.syntax, layout.dialect.data_start
+    syntax, first_row = input.dialect.syntax, input.dialect.data_start
     first_row += len(codecs.BOM_UTF8) if input.head.startswith(codecs.BOM_UTF8) else 0
     position = next_line(input, max(offset, first_row))
     if not syntax.quoted or not _is_inside(input, syntax, max(previous, first_row), position):
@@ -124,8 +138,8 @@ class _Rows:
         return end
 
 
-def _tables(input: Input, layout: Layout) -> Iterator[pa.Table]:
-    dialect = layout.dialect
+def _tables(input: Input, dialect: Dialect, columns: list[str]) -> Iterator[tuple[pa.Table, list[Malformed]]]:
+    """For each block, the sound rows with all cells as text, and the malformed rows."""
     rows = _Rows(dialect.syntax)
     header_left = 0 if input.start else dialect.data_start
     for block in blocks(input, rows.boundary, _ADVICE):
@@ -135,22 +149,24 @@ def _tables(input: Input, layout: Layout) -> Iterator[pa.Table]:
         if not is_utf8(block):
             block = mend_encoding(input, block)
             is_sound &= is_utf8(block)
-        table = _parse(block, layout) if is_sound else None
+        table = _parse(block, dialect, columns) if is_sound else None
+        malformed: list[Malformed] = []
         if table is None:
-            table = _parse(_well_formed(input, block, dialect, input.lines + count_lines(header)), layout)
+            block, malformed = _sort_out(block, dialect, input.lines + count_lines(header))
+            table = _parse(block, dialect, columns)
         if table is None:
             raise TokenmillError(f"Cannot read {input.name} from line {input.lines + 1} on. Save it again as CSV.")
-        yield table
+        yield table, malformed
 
 
-def _parse(block: bytes, layout: Layout) -> pa.Table | None:
+def _parse(block: bytes, dialect: Dialect, columns: list[str]) -> pa.Table | None:
     """None if a row has the wrong number of fields."""
-    syntax, names = layout.dialect.syntax, layout.dialect.names
+    syntax, names = dialect.syntax, dialect.names
     if not block:
-        return pa.schema(dict.fromkeys(layout.schema.names, pa.string())).empty_table()
+        return pa.schema(dict.fromkeys(columns, pa.string())).empty_table()
     block = Quotes(block, syntax).without_padding() if syntax.padded else block
     shielded = block.startswith(codecs.BOM_UTF8)  # from Arrow, which would take it for the mark of a file
-    positions = [str(names.index(name)) for name in layout.schema.names]
+    positions = [str(names.index(name)) for name in columns]
     try:
         return pyarrow.csv.read_csv(
             pa.py_buffer(b"\n" + block if shielded else block),
@@ -169,13 +185,13 @@ def _parse(block: bytes, layout: Layout) -> pa.Table | None:
             pyarrow.csv.ConvertOptions(
                 check_utf8=False, column_types=dict.fromkeys(positions, pa.string()), include_columns=positions
             ),
-        ).rename_columns(layout.schema.names)
+        ).rename_columns(columns)
     except pa.ArrowInvalid:
         return None
 
 
-def _well_formed(input: Input, block: bytes, dialect: Dialect, lines_before: int) -> bytes:
-    """Report the block's malformed rows, and give the others."""
+def _sort_out(block: bytes, dialect: Dialect, lines_before: int) -> tuple[bytes, list[Malformed]]:
+    """The block's sound rows, and its malformed ones."""
     quotes = Quotes(block, dialect.syntax)
     offsets = np.unique(np.concatenate(([0], quotes.row_ends(), [len(block)])))
     widths = np.diff(np.searchsorted(quotes.delimiters(), offsets)) + 1
@@ -185,13 +201,15 @@ def _well_formed(input: Input, block: bytes, dialect: Dialect, lines_before: int
     problems |= {len(widths) - 1: _UNCLOSED} if quotes.left_open else {}
     problems |= dict.fromkeys(invalid_rows(cut_at(block, offsets)), NOT_UTF8)
     lines = lines_before + 1 + np.searchsorted(line_ends(block), offsets, "right")
-    good, position = [], 0
+    good, malformed, position, blank_lines = [], [], 0, 0
     for row, problem in sorted(problems.items()):
         good.append(block[position : offsets[row]])
         position = offsets[row + 1]
         if (content := block[offsets[row] : position]).strip():
-            input.malformed(int(lines[row]), problem, content)
-    return b"".join([*good, block[position:]])
+            malformed.append(Malformed(row - blank_lines, int(lines[row]), problem, content))
+        else:
+            blank_lines += 1
+    return b"".join([*good, block[position:]]), malformed
 
 
 def _width_problem(width: int, dialect: Dialect) -> str:
@@ -205,25 +223,14 @@ def _has_words(sample: list[Row], column: int) -> bool:
     return any(column < len(row) and not _NOT_WORDS.fullmatch(row[column]) for row in sample)
 
 
-def _check_header(input: Input, dialect: Dialect, choice: ColumnChoice) -> None:
-    """A file without a header would lose its first row."""
-    name = str(choice.texts[0][0])
-    is_data = len(name.split()) > 3 or name.endswith((".", "!")) or any(cell.isdigit() for cell in dialect.names)
-    if is_data and not input.settings.column and fold(name) != "text":
-        raise TokenmillError(
-            f"{input.name} seems to have no header: line {dialect.header_line} looks like a row. Add a line that "
-            f"names the columns, or pass --format text. If that line is the header, pass --column {name[:60]!r}."
-        )
+def _is_empty(sample: list[Row], column: int) -> bool:
+    return not any(column < len(row) and row[column] for row in sample)
 
 
-def _type_of(values: pa.ChunkedArray) -> pa.DataType:
+def narrowest_type(cells: pa.ChunkedArray | pa.Array) -> pa.DataType:
+    """The type that holds all the cells as they are meant: `7` is a number, and `007` is not."""
     for kind, pattern in _TYPES.items():
-        if pc.all(pc.match_substring_regex(values, f"^({pattern})?$"), min_count=0).as_py():
+        if pc.all(pc.match_substring_regex(cells, f"^({pattern})?$"), min_count=0).as_py():
             return kind
-    return pa.string()
-
-
-def _as_type(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
-    if kind == pa.string():
-        return values
-    return pa.nulls(len(values)) if kind == pa.null() else pc.if_else(pc.equal(values, ""), None, values).cast(kind)
+    wordless = pc.match_substring_regex(cells, f"^({_NOT_WORDS.pattern})$", ignore_case=True)
+    return WORDLESS if pc.all(wordless).as_py() else pa.string()

@@ -1,7 +1,5 @@
 """An input is one data file, or a range of one, wherever it lies: on disk, compressed, or in an archive."""
 
-import bz2
-import gzip
 import lzma
 import tarfile
 import zipfile
@@ -10,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
 from tokenmill.errors import TokenmillError
-from tokenmill.formats.columns import ColumnChoice
+from tokenmill.formats.compression import decompressed
 from tokenmill.formats.file_types import HEAD_BYTES, Format, check_compression, settle_kind
+from tokenmill.formats.layout import FileColumns, Layout, Survey
 from tokenmill.job import SelectSettings
 from tokenmill.units import MB, format_bytes
 
@@ -24,12 +23,6 @@ MAX_DOCUMENT_BYTES = 256 * MB
 
 Opener = Callable[[], AbstractContextManager[Any]]
 
-_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    "gzip": gzip.open,
-    "bzip2": bz2.open,
-    "xz": lzma.open,
-    "zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
-}
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowInvalid)
 
 
@@ -41,13 +34,14 @@ class Observer:
     def noted(self, input: "Input", message: str) -> None:
         """A warning, whose sentence goes on from the file's name."""
 
-    def malformed(self, input: "Input", line: int, reason: str, content: bytes) -> None:
-        """`line` counts from 1 at the input's start. In Parquet and Arrow it is the row."""
-
-    def blank_rows(self, count: int) -> None: ...
+    def malformed(self, input: "Input", row: int, line: int, reason: str, content: bytes) -> None:
+        """`row` counts from 0 and `line` from 1, at the input's start. In Parquet and Arrow, a line is a row."""
 
     def replaced(self, input: "Input", count: int) -> None:
         """Halves of surrogate pairs became U+FFFD."""
+
+    def finished(self, rows: int, lines: int) -> None:
+        """Reading is over, and the last input had so many rows and lines."""
 
 
 @dataclass(slots=True)
@@ -62,48 +56,60 @@ class Input:
     path: Path | None = None  # if `open` gives this file's bytes as they are
     start: int = 0  # in bytes; for Parquet in row groups, and for zip in members
     end: int | None = None
+    dialect: Any = None  # how the file is written, if the reader has settled that for all its ranges
     lines: int = 0  # read so far, from `start`
+    rows: int = 0  # numbered so far, from `start`
     encoding: str | None = None  # settled when a byte is not UTF-8
-    piece: int = 0  # its position in the step
-
-    def malformed(self, line: int, reason: str, content: bytes) -> None:
-        self.observer.malformed(self, line, reason, content)
+    range_index: int = 0  # which of its step's file ranges it comes from
+    member: str = ""  # its path inside that file, if that is an archive
 
     def note(self, message: str) -> None:
         self.observer.noted(self, message)
 
 
-@dataclass(frozen=True)
-class Layout:
-    """What must be known of a whole file to read any range of it."""
+class Malformed(NamedTuple):
+    position: int  # among the rows of its chunk, malformed ones included
+    line: int
+    reason: str
+    content: bytes
 
-    schema: pa.Schema  # of the needed columns
-    choice: ColumnChoice
-    dialect: Any = None
+
+class Parsed(NamedTuple):
+    """The sound rows of some chunks."""
+
+    texts: pa.Array | None  # None if no text column is chosen
+    table: pa.Table  # the columns of `Layout.schema`
+    examples: dict[str, pa.Array]  # JSON text by role, except for the roles "text" and "label"
 
 
 @dataclass(slots=True)
 class Chunk:
-    """Whole rows. Those of small files are parsed together if they have the same `parse` and layout."""
+    """Whole rows. Neighbours with the same `parse` are parsed together, so that small files cost little."""
 
     input: Input
-    layout: Layout
-    parse: Callable[[Sequence["Chunk"]], pa.Table]
+    parse: Callable[[Sequence["Chunk"], Layout], Parsed]
     content: Any
     size: int
+    # Both are final after `parse`.
+    rows: int = 0  # the sound ones
+    malformed: Sequence[Malformed] = ()
 
 
 class Reader(Protocol):
-    """What each format's module has."""
+    """What each format's module has. Those that can be cut by bytes also have `dialect_of` and `next_row`."""
 
-    def layout_of(self, input: Input) -> Layout | None:
-        """None for a file with no rows."""
+    def columns_of(self, input: Input, survey: Survey | None = None) -> FileColumns | None:
+        """What the first rows show; with `survey`, what all the rows show. None for a file with no rows."""
 
     def chunks(self, input: Input, layout: Layout) -> Iterator[Chunk]: ...
 
 
-def join_tables(chunks: Sequence[Chunk]) -> pa.Table:
-    return pa.concat_tables([chunk.content for chunk in chunks])
+def join_parsed(parts: Sequence[Parsed]) -> Parsed:
+    if len(parts) == 1:
+        return parts[0]
+    texts = None if parts[0].texts is None else pa.concat_arrays([part.texts for part in parts])
+    examples = {role: pa.concat_arrays([part.examples[role] for part in parts]) for role in parts[0].examples}
+    return Parsed(texts, pa.concat_tables([part.table for part in parts]), examples)
 
 
 def identify(input: Input, format: Format) -> Input:
@@ -132,7 +138,7 @@ def explain_damage(name: str) -> Iterator[None]:
             raise TokenmillError(f"Cannot read {name}: {error.strerror}. Check the path and its rights.") from None
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         if "requires too much memory" in cause:
-            raise TokenmillError(f"{name} needs a very long zstd window. Unpack it with zstd -d --long=31.") from None
+            raise TokenmillError(f"{name} needs a zstd window over 2 GiB, the limit. Pack it again.") from None
         raise TokenmillError(f"{name} is cut short or damaged ({cause}). Download or write it again.") from None
 
 
@@ -142,8 +148,8 @@ def too_large(where: str, advice: str) -> TokenmillError:
 
 def _decompressing(opener: Opener, compression: str) -> Opener:
     @contextmanager
-    def decompressed() -> Iterator[Any]:
-        with opener() as file, _DECOMPRESSORS[compression](file) as stream:
+    def opened() -> Iterator[Any]:
+        with opener() as file, decompressed(file, compression) as stream:
             yield stream
 
-    return decompressed
+    return opened

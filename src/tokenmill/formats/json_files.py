@@ -1,178 +1,196 @@
-"""JSON Lines and JSON arrays as inputs."""
+"""JSON as an input: one row to a line, an array, objects one after another, or a table inside one object."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import json_rows, json_types
-from tokenmill.formats.columns import ColumnChoice, choose, fold, top_name, wanted_names
-from tokenmill.formats.conditions import named_columns
-from tokenmill.formats.inputs import Chunk, Input, Layout
-from tokenmill.formats.json_values import LINES, Values, shape_of, unwrapped, values
+from tokenmill.formats.column_names import fold
+from tokenmill.formats.inputs import Chunk, Input
+from tokenmill.formats.json_rows import BadRow
+from tokenmill.formats.json_tables import Table, has_own_text, table_in
+from tokenmill.formats.json_values import ARRAY, LINES, Dialect, Values, shape_of, values
+from tokenmill.formats.layout import FileColumns, Layout, Survey
 from tokenmill.formats.lines import next_line, whole
-from tokenmill.formats.schemas import leaves, widest
-from tokenmill.formats.sql import QueryError, literal, query
-from tokenmill.formats.strings import text_bytes
+from tokenmill.formats.schemas import Leaf, type_of
+from tokenmill.formats.strings import BATCH_BYTES, slices, text_bytes
 
 _SAMPLE_BYTES = 1 << 18
 _SAMPLE_ROWS = 200
+_FIRST_ITEMS = 50
+_FEW_LEAVES = 500  # with more, Arrow would fill too many columns with nulls
+_ONE_ROW_TO_A_LINE = re.compile(r"\.(jsonl|ndjson|jsonlines)(\.\w+)?$", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Dialect:
-    shape: str
-    wrapper: str | None = None  # the file is one object, and its rows are in the list under this key
-    bare: bool = False  # the rows are strings, not objects
+@dataclass
+class _Content:
+    """A file's values, of which the first have been looked at."""
+
+    blocks: Iterator[Values]
+    first: list[Values] = field(default_factory=list)  # up to two blocks, which `blocks` gives again
+    bare: bool = False
+    single: dict[str, Any] | None = None  # the file's only value, if it could be a table
+    table: Table | None = None
 
 
-def layout_of(input: Input) -> Layout | None:
-    dialect = Dialect(shape_of(input))
-    first = list(islice((found for found in _values(whole(input), dialect, _SAMPLE_BYTES) if len(found.texts)), 2))
-    if not first:
+def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None:
+    content = _open(input, survey.row_keys if survey else frozenset(), BATCH_BYTES if survey else _SAMPLE_BYTES)
+    if content.bare:
+        return FileColumns(bare=True)
+    if survey:
+        return FileColumns(_surveyed(content.blocks, survey))
+    if not content.first:
         return None
-    sample = _parsed(first[0].texts)
-    if len(first) == len(first[0].texts) == len(sample) == 1 and (wrapper := _wrapper(sample[0], input)):
-        dialect, sample = replace(dialect, wrapper=wrapper), sample[0][wrapper][:_SAMPLE_ROWS]
-    if sample and all(isinstance(row, str | None) for row in sample):
-        return _layout(input, replace(dialect, bare=True), [{"text": ""}], column=[])
-    sample = [row for row in sample if isinstance(row, dict)]
-    if not sample:
-        raise _not_json(input, first[0])
-    try:
-        return _layout(input, dialect, sample)
-    except TokenmillError:
-        return _layout(input, dialect, sample + _later_rows(input, dialect))
+    if content.single is not None and not content.table:
+        keys = tuple(key for key, value in content.single.items() if type(value) in (list, dict))
+        return FileColumns(_leaves([content.single]), keys=keys if has_own_text(content.single, input.settings) else ())
+    blocks = list(islice(content.blocks, 2))
+    sample = _objects(blocks[0].texts[:_SAMPLE_ROWS]) if blocks else []
+    if blocks and not sample:
+        raise _not_objects(input, blocks[0])
+    complete = len(blocks) < 2 and all(len(block.texts) <= _SAMPLE_ROWS for block in blocks)
+    if not content.table:
+        return FileColumns(_leaves(sample), complete=complete)
+    as_row = _leaves([_start_of(content.single)])
+    return FileColumns(_leaves(sample), complete=complete, keys=content.table.keys, leaves_as_row=as_row)
+
+
+def dialect_of(input: Input) -> Dialect | None:
+    """None unless the file has several rows, one to a line, so that it can be cut."""
+    if (shape := shape_of(input)) != LINES:
+        return None
+    first = list(islice((found for found in values(whole(input), shape, _SAMPLE_BYTES) if len(found.texts)), 2))
+    return Dialect(shape, _are_strings(first[0])) if sum(len(found.texts) for found in first) > 1 else None
+
+
+def next_row(input: Input, previous: int, offset: int) -> int:
+    return next_line(input, offset)
 
 
 def chunks(input: Input, layout: Layout) -> Iterator[Chunk]:
-    for found in _values(input, layout.dialect):
-        if len(found.texts):
-            yield Chunk(input, layout, json_rows.parse, found, text_bytes(found.texts))
-
-
-def next_row(input: Input, layout: Layout, previous: int, offset: int) -> int | None:
-    return next_line(input, offset) if layout.dialect.shape == LINES and not layout.dialect.wrapper else None
-
-
-def survey(input: Input, layout: Layout) -> pa.Schema:
-    """The types of the columns that are kept or tested, from all the input's rows."""
-    names = layout.choice.typed
-    schemas = []
-    for found in _values(input, layout.dialect):
-        try:
-            structures = _structures(found.texts, names) if json_rows.all_utf8(found.texts) else None
-        except QueryError:
-            structures = None
-        for structure in structures or _structures(json_rows.sound_rows(found)[0], names):
-            schemas.append(pa.schema(zip(names, map(_surveyed_type, structure), strict=True)))
-    return widest(schemas)
-
-
-def with_types(input: Input, layout: Layout, surveyed: pa.Schema) -> Layout:
-    types = {field.name: field.type for field in (*layout.schema, *surveyed)}
-    return replace(layout, schema=_needed(pa.struct(types), layout.choice, input.name))
-
-
-def _structures(texts: pa.Array, names: list[str]) -> list[tuple[Any, ...]]:
-    pointers = ", ".join(literal("/" + name.replace("~", "~0").replace("/", "~1")) for name in names)
-    structures = [
-        # Whole numbers beyond 64 bits with a sign become text. Very deep values are not walked.
-        f"""CASE WHEN regexp_full_match({field}, '-?[0-9]{{19,}}') AND TRY_CAST({field}::VARCHAR AS BIGINT) IS NULL
-            THEN '"VARCHAR"' ELSE json_structure({field})::VARCHAR END"""
-        for field in (f"fields[{position + 1}]" for position in range(len(names)))
-    ]
-    found = query(
-        f"SELECT {', '.join(f'{sql} AS c{position}' for position, sql in enumerate(structures))} "
-        f"FROM (SELECT json_extract(value, [{pointers}]) AS fields FROM batch)",
-        pa.table({"value": texts}),
-    )
-    return [
-        tuple(row.values()) for row in found.group_by(found.column_names, use_threads=False).aggregate([]).to_pylist()
-    ]
-
-
-def _surveyed_type(structure: str | None) -> pa.DataType:
-    try:
-        return json_types.from_structure(json.loads(structure or '"NULL"'), depth=1)
-    except RecursionError:
-        return json_types.TOO_DEEP
-
-
-def _values(input: Input, dialect: Dialect, *size: int) -> Iterator[Values]:
-    for found in values(input, dialect.shape, *size):
-        if dialect.wrapper and len(found.texts):
-            found = unwrapped(found, dialect.wrapper, input.name)
-        if dialect.bare:
+    content = _open(input, layout.row_keys, BATCH_BYTES)
+    content.first, content.single = [], None
+    for found in content.blocks:
+        if content.bare:
             found = Values(pc.binary_join_element_wise('{"text":', found.texts, "}", ""), found.lines)
-        yield found
+        yield Chunk(input, json_rows.parse_strings if content.bare else json_rows.parse, found, text_bytes(found.texts))
 
 
-def _parsed(texts: pa.Array) -> list[Any]:
-    rows = []
-    for text in texts[:_SAMPLE_ROWS].view(pa.binary()).to_pylist():
+def _open(input: Input, row_keys: frozenset[str], size: int) -> _Content:
+    shape = input.dialect.shape if input.dialect else shape_of(input)
+    blocks = (found for found in values(input, shape, size) if len(found.texts))
+    first = list(islice(blocks, 1))
+    if not first:
+        return _Content(blocks)
+    if input.dialect:
+        return _Content(chain(first, blocks), first, input.dialect.bare)
+    first += islice(blocks, int(len(first[0].texts) == 1))
+    content = _Content(chain(first, blocks), first, _are_strings(first[0]))
+    if len(first) == len(first[0].texts) == 1 and shape != ARRAY and not _ONE_ROW_TO_A_LINE.search(input.name):
+        # A byte that is not UTF-8 is carried along, so that it spoils only its own row.
+        text = first[0].texts[0].as_buffer().to_pybytes().decode(errors="surrogateescape")
         with suppress(ValueError, RecursionError):
-            rows.append(json.loads(text.decode(errors="replace"), strict=False))
-    return rows
+            content.single = value if type(value := json.loads(text, strict=False)) is dict else None
+        table = table_in(content.single, input.settings) if content.single else None
+        if table and row_keys.isdisjoint(table.keys):
+            content.table, content.blocks = table, _in_blocks(table.rows(text), int(first[0].lines[0]), size)
+    return content
 
 
-def _wrapper(value: Any, input: Input) -> str | None:
-    """The key of the rows in a file like {"version": 1, "data": [{"text": ...}, ...]}."""
-    wanted = wanted_names(input.settings)
-    if not isinstance(value, dict) or wanted & set(map(fold, value)):
-        return None
-    tables = [key for key, rows in value.items() if rows and isinstance(rows, list) and isinstance(rows[0], dict)]
-    is_row = input.name.lower().endswith("jsonl")
-    return tables[0] if len(tables) == 1 and not is_row else None
+def _in_blocks(rows: list[str], line: int, size: int) -> Iterator[Values]:
+    texts = pa.array([row.encode(errors="surrogateescape") for row in rows], pa.binary()).view(pa.string())
+    rows.clear()
+    for block in slices(pa.record_batch({"row": texts}), size):
+        yield Values(block.column(0), np.full(len(block), line))
 
 
-def _later_rows(input: Input, dialect: Dialect) -> list[dict[str, Any]]:
-    """For each name in the settings, some rows that have a value for it: a key may first appear late in a file."""
-    settings = input.settings
-    specs = [*(settings.column or ["text"]), *settings.keep, *(named_columns(settings.where) if settings.where else ())]
-    names = {name for spec in specs for name in (top_name(spec), spec.replace("[]", "").rpartition(".")[2])}
+def _are_strings(found: Values) -> bool:
+    if found.texts[0].as_buffer()[0] == ord("{"):
+        return False
+    sample = found.texts[:_SAMPLE_ROWS].view(pa.binary()).to_pylist()
+    strings = [text for text in sample if text.startswith(b'"') and text.rstrip().endswith(b'"')]
+    return bool(strings) and not any(text.startswith((b"{", b"[")) for text in sample) and bool(_decoded(strings))
+
+
+def _decoded(contents: list[bytes]) -> list[Any]:
     rows = []
-    for found in _values(whole(input), dialect):
-        for name in sorted(names):
-            texts = found.texts.view(pa.binary())
-            having = texts.filter(pc.match_substring_regex(texts, rf'"\Q{name}\E"\s*:\s*[^n\s]'))
-            if len(having):
-                names.remove(name)
-                rows += [row for row in _parsed(having.view(pa.string())) if isinstance(row, dict)]
-        if not names:
-            break
+    for content in contents:
+        with suppress(BadRow):
+            rows += json_rows.decode(content)[0]
     return rows
 
 
-def _layout(input: Input, dialect: Dialect, sample: list[Any], **overruled: Any) -> Layout:
-    kind = json_types.type_of(sample)
-    choice = choose(pa.schema(kind), input.settings.model_copy(update=overruled), input.name)
-    return Layout(_needed(kind, choice, input.name), choice, dialect)
+def _objects(texts: pa.Array) -> list[dict[str, Any]]:
+    """The rows that can be parsed. The others are reported when the file is read."""
+    return [row for row in _decoded(texts.view(pa.binary()).to_pylist()) if type(row) is dict]
 
 
-def _needed(kind: pa.DataType, choice: ColumnChoice, name: str) -> pa.Schema:
-    kind = json_types.only(kind, choice.paths)
-    for path, leaf in leaves(kind):
-        if leaf == json_types.TOO_DEEP:
-            raise TokenmillError(
-                f'Column "{path[0]}" of {name} is nested over {json_types.MAX_NESTING} levels deep, the limit. '
-                "Flatten it, or leave it out."
+def _start_of(value: Any) -> Any:
+    """The value with only the first items of its lists and objects."""
+    if type(value) is dict:
+        return {key: _start_of(item) for key, item in islice(value.items(), _FIRST_ITEMS)}
+    return list(map(_start_of, value[:_FIRST_ITEMS])) if type(value) is list else value
+
+
+def _leaves(rows: list[Any]) -> dict[Leaf, None]:
+    found: dict[Leaf, None] = {}
+    if rows:
+        json_types.add_leaves(rows, (), found)
+    return found
+
+
+def _surveyed(blocks: Iterator[Values], survey: Survey) -> dict[Leaf, None]:
+    """Arrow checks that rows show nothing new, and Python looks only at the rows that do."""
+    known: dict[Leaf, None] = {}  # of all columns, so that Arrow can tell a new field inside a surveyed one
+    surveyed: dict[Leaf, None] = {}
+    schema, other_fields = None, "error"
+    for found in blocks:
+        if schema is not None and json_rows.read_exactly(found.texts, schema, other_fields) is not None:
+            continue
+        for _, texts in json_rows.parts_of(found.texts):
+            if schema is not None and json_rows.read_exactly(texts, schema, other_fields) is not None:
+                continue
+            if not (rows := _objects(texts)):
+                continue
+            json_types.add_leaves(
+                [{k: v for k, v in row.items() if _is_asked(k, survey)} for row in rows], (), surveyed
             )
-    for path in choice.texts:
-        kind = json_types.with_text_at(kind, path)
-    return pa.schema(kind)
+            names = {fold(str(path[0])) for path, _ in surveyed}
+            is_flat = all(len(path) == 1 and not pa.types.is_nested(kind) for path, kind in surveyed)
+            if is_flat and not survey.all_columns and survey.typed <= names:
+                known, other_fields = dict(surveyed), "ignore"
+            else:
+                json_types.add_leaves(rows, (), known)
+                other_fields = "error"
+            schema = pa.schema(json_types.json_type(type_of(known))) if 0 < len(known) < _FEW_LEAVES else None
+    return surveyed
 
 
-def _not_json(input: Input, found: Values) -> TokenmillError:
-    problem = json_rows.sound_rows(Values(found.texts[:1], found.lines[:1]))[1].get(0)
-    if problem is None:
-        problem = f"it is nested too deeply (the limit is {json_types.MAX_NESTING} levels)"
+def _is_asked(key: str, survey: Survey) -> bool:
+    return survey.all_columns or survey.needs_type(key)
+
+
+def _not_objects(input: Input, found: Values) -> TokenmillError:
+    try:
+        row = json_rows.decode(found.texts[0].as_buffer().to_pybytes())[0][0]
+    except BadRow as error:
+        problem = str(error)
+    else:
+        problem = "it is not a JSON object"
+        if type(row) is list:
+            return TokenmillError(
+                f"{input.name}, line {found.lines[0]}: its rows are lists, which do not name their columns. "
+                'Write each row as an object; in pandas, with orient="records".'
+            )
     return TokenmillError(
         f"{input.name}, line {found.lines[0]}: {problem}, and no row near it is a readable JSON object. "
         "If the file is not what its name says, pass --format."

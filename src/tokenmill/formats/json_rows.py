@@ -1,64 +1,91 @@
-"""Parsing JSON rows: by Arrow if they are plain, or else by DuckDB. Only rows that both refuse are seen one by one."""
+"""Parsing JSON rows. Arrow reads them if all have the expected shape; where one has not, Python reads each."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from tokenmill.errors import TokenmillError
+from tokenmill.formats import json_types
+from tokenmill.formats.arrays import conform, example_json, join_texts, parse_bare, texts_at, whole_array
 from tokenmill.formats.decoding import NOT_UTF8
-from tokenmill.formats.inputs import Chunk, Layout
-from tokenmill.formats.json_types import to_structure
-from tokenmill.formats.json_values import Values
-from tokenmill.formats.sql import QueryError, literal, query
-from tokenmill.formats.strings import all_utf8, invalid_rows, offsets_of
+from tokenmill.formats.inputs import Chunk, Malformed, Parsed, join_parsed
+from tokenmill.formats.json_types import DECODER, WrongShape
+from tokenmill.formats.json_values import without_deep_values
+from tokenmill.formats.layout import ColumnChoice, Layout
+from tokenmill.formats.schemas import is_list, leaves, names_in, spell, type_of
+from tokenmill.formats.strings import all_utf8, offsets_of
 
 # Escapes are matched from the left, so that an escaped backslash or a whole pair is passed over.
 _ESCAPE = re.compile(r"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2})|.)")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+# Outside of strings: a comma before a closing bracket, and other spellings of NaN and Infinity.
+_LAXITY = re.compile(r'("(?:[^"\\]++|\\.)*+")|(,\s*(?=[]}]))|(-?nan\b)|inf(?:inity)?\b', re.IGNORECASE)
+_PARTS = 16  # of a batch that Arrow refuses; only the parts that it still refuses are read row by row
+_PARSED_DEPTH = 200
+_DEEP = "\0too deep"
+_BARE = Layout(ColumnChoice((("text",),), guessed=True))
 
-Problems = dict[int, str]  # by position
+
+class BadRow(Exception):
+    """Why a row is malformed."""
 
 
-def parse(chunks: Sequence[Chunk]) -> pa.Table:
-    layout = chunks[0].layout
+class TooDeep(BadRow):
+    """Python cannot parse a row that is nested so deeply."""
+
+
+def parse(chunks: Sequence[Chunk], layout: Layout) -> Parsed:
     texts = chunks[0].content.texts if len(chunks) == 1 else pa.concat_arrays([chunk.content.texts for chunk in chunks])
-    if all_utf8(texts) and pc.all(pc.starts_with(texts, "{")).as_py():
-        if (rows := _plain_columns(texts, layout)) is not None:
-            return rows
+    if (parsed := _by_arrow(texts, layout)) is not None:
+        for chunk in chunks:
+            chunk.rows = len(chunk.content.texts)
+        return parsed
+    return join_parsed([part for chunk in chunks for part in _parse_in_parts(chunk, layout)])
+
+
+def parse_strings(chunks: Sequence[Chunk], layout: Layout) -> Parsed:
+    """For rows that were bare strings, and have been made into objects with the key "text"."""
+    return parse_bare(parse(chunks, _BARE).texts, layout)
+
+
+def parts_of(texts: pa.Array) -> Iterator[tuple[int, pa.Array]]:
+    size = max(_PARTS, -(-len(texts) // _PARTS))
+    return ((start, texts.slice(start, size)) for start in range(0, len(texts), size))
+
+
+def decode(content: bytes) -> tuple[list[Any], int]:
+    """The row in `content`, and how many halves of surrogate pairs were replaced in it.
+
+    It is several rows where files were joined without a line end between them.
+    """
+    try:
+        text = content.decode().removeprefix("\ufeff").rstrip(" \t\r\n")  # a mark is left where files were joined
+    except UnicodeDecodeError:
+        raise BadRow(NOT_UTF8) from None
+    lone = sum(1 for escape in _ESCAPE.findall(text) if escape) if _SURROGATE.search(text) else 0
+    text = _ESCAPE.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], text) if lone else text
+    try:
         try:
-            rows = _columns(texts, layout)
-            if not _nested_texts(texts, rows, layout):
-                return rows
-        except QueryError:
-            pass
-    return pa.concat_tables(map(_parse_with_care, chunks))
+            return _values(text), lone
+        except json.JSONDecodeError as error:
+            problem = f"it is not valid JSON ({error.msg.removesuffix(' at').lower()} at character {error.pos + 1})"
+        return _values(_LAXITY.sub(_strict, text)), lone
+    except json.JSONDecodeError:
+        raise BadRow(problem) from None
+    except RecursionError:
+        raise TooDeep(f"it is nested too deeply (the limit is {json_types.MAX_NESTING} levels)") from None
+    except ValueError:
+        raise BadRow("it holds a number with thousands of digits") from None
 
 
-def sound_rows(found: Values) -> tuple[pa.Array, Problems, int]:
-    """The rows, with null for each malformed one; what is wrong with those; and the count of lone surrogates."""
-    problems = dict.fromkeys(invalid_rows(found.texts), NOT_UTF8)
-    texts = _without(found.texts, problems)
-    valid = query("SELECT coalesce(json_valid(value) AND value[1] = '{', true) FROM batch", pa.table({"value": texts}))
-    refused = ~valid[0].to_numpy()
-    mended, surrogates = [], 0
-    for position in np.flatnonzero(refused).tolist():
-        text = texts[position].as_py().removeprefix("\ufeff")  # left where files were joined
-        lone = sum(1 for escape in _ESCAPE.findall(text) if escape)
-        text = _ESCAPE.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], text) if lone else text
-        if problem := _problem(text):
-            problems[position] = problem
-        surrogates += 0 if problem else lone
-        mended.append(None if problem else text)
-    return pc.replace_with_mask(texts, refused, pa.array(mended, pa.string())), problems, surrogates
-
-
-def _plain_columns(texts: pa.Array, layout: Layout) -> pa.Table | None:
-    """None unless the columns are flat and every value has its column's type."""
-    if any(pa.types.is_nested(kind) or pa.types.is_null(kind) for kind in layout.schema.types):
+def read_exactly(texts: pa.Array, schema: pa.Schema, other_fields: str = "ignore") -> pa.Table | None:
+    """The columns, if every row is an object whose values have exactly the schema's types."""
+    if not all_utf8(texts) or not pc.all(pc.starts_with(texts, "{")).as_py():
         return None
     offsets = offsets_of(texts)
     content = texts.buffers()[2][int(offsets[0]) : int(offsets[-1])]
@@ -66,58 +93,134 @@ def _plain_columns(texts: pa.Array, layout: Layout) -> pa.Table | None:
         rows = pyarrow.json.read_json(
             pa.BufferReader(content),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=layout.schema, unexpected_field_behavior="ignore"),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=other_fields),
         )
     except pa.ArrowException:
         return None
     return rows if len(rows) == len(texts) else None
 
 
-def _columns(texts: pa.Array, layout: Layout) -> pa.Table:
-    structure = json.dumps(to_structure(pa.struct(layout.schema)))
-    parsed = query(f"SELECT from_json(value, {literal(structure)}) FROM batch", pa.table({"value": texts}))[0]
-    return pa.Table.from_arrays(parsed.flatten(), names=layout.schema.names)
+def _values(text: str) -> list[Any]:
+    value, end = DECODER.raw_decode(text)
+    values = [value]
+    while end < len(text):
+        if not text.startswith("}{", end - 1):
+            raise json.JSONDecodeError("Extra data", text, end)
+        value, end = DECODER.raw_decode(text, end)
+        values.append(value)
+    return values
 
 
-def _nested_texts(texts: pa.Array, rows: pa.Table, layout: Layout) -> Problems:
-    """DuckDB spells out a list or an object that stands where text should be."""
-    if (name := layout.choice.plain_text) is None:
-        return {}
-    starts = pc.or_(pc.starts_with(rows[name], "["), pc.starts_with(rows[name], "{"))
-    ends = pc.or_(pc.ends_with(rows[name], "]"), pc.ends_with(rows[name], "}"))
-    suspects = np.flatnonzero(pc.and_(starts, ends).fill_null(False).to_numpy())
-    if not len(suspects):
-        return {}
-    pointer = "/" + name.replace("~", "~0").replace("/", "~1")
-    kinds = query(f"SELECT json_type(value, {literal(pointer)}) FROM batch", pa.table({"value": texts.take(suspects)}))
-    nested = suspects[pc.is_in(kinds[0], pa.array(["ARRAY", "OBJECT"])).to_numpy()]
-    return dict.fromkeys(nested.tolist(), f'"{name}" holds a list or an object, not text')
+def _strict(match: re.Match[str]) -> str:
+    return match[1] or ("" if match[2] else "NaN" if match[3] else "Infinity")
 
 
-def _parse_with_care(chunk: Chunk) -> pa.Table:
-    found, input = chunk.content, chunk.input
+@lru_cache(maxsize=64)
+def _expected(layout: Layout) -> pa.Schema | None:
+    """The schema for Arrow, with the keys as the files spell them. None if Python must read the rows."""
+    spellings = dict(layout.spellings)
+    if any(len(keys) > 1 for keys in spellings.values()):
+        return None
+    found = [leaf for field in layout.schema for leaf in leaves(json_types.json_type(field.type), (field.name,))]
+    found += [(path, pa.string()) for path in layout.choice.texts]
+    fields = type_of(found) if found else ()
+    return pa.schema([field.with_name(spellings.get(field.name, [field.name])[0]) for field in fields])
+
+
+def _by_arrow(texts: pa.Array, layout: Layout) -> Parsed | None:
+    choice = layout.choice
+    if any(role != "label" for role, _ in choice.examples) or (schema := _expected(layout)) is None:
+        return None
+    if (rows := read_exactly(texts, schema)) is None:
+        return None
+    spellings = dict(layout.spellings)
+    columns = {name: whole_array(rows[spellings.get(name, [name])[0]]) for name in choice.columns}
+    if any(map(_has_nan, columns.values())):
+        return None
     try:
-        texts, problems, surrogates = sound_rows(found)
-        rows = _columns(texts, chunk.layout)
-    except QueryError as error:
-        raise TokenmillError(f"Cannot read {input.name} from line {found.lines[0]} on: {error}. Mend it.") from None
-    problems |= _nested_texts(texts, rows, chunk.layout)
-    for position, problem in sorted(problems.items()):
-        input.malformed(int(found.lines[position]), problem, found.texts[position].as_buffer().to_pybytes())
-    input.observer.replaced(input, surrogates)
-    return rows.take(np.delete(np.arange(len(rows)), list(problems))) if problems else rows
+        parts = [texts_at(columns[str(path[0])], names_in(path)[1:], not choice.guessed) for path in choice.texts]
+        typed = {field.name: conform(columns[field.name], field.type) for field in layout.schema}
+    except (WrongShape, pa.ArrowException):
+        return None
+    return Parsed(join_texts(parts), pa.table(typed), {})
 
 
-def _without(texts: pa.Array, problems: Problems) -> pa.Array:
-    positions = np.arange(len(texts))
-    return texts.take(pa.array(positions, mask=np.isin(positions, list(problems)))) if problems else texts
+def _has_nan(values: pa.Array) -> bool:
+    if pa.types.is_struct(values.type):
+        return any(map(_has_nan, values.flatten()))
+    if is_list(values.type):
+        return _has_nan(values.flatten())
+    return pa.types.is_floating(values.type) and bool(pc.any(pc.is_nan(values)).as_py())
 
 
-def _problem(text: str) -> str | None:
-    try:
-        value = json.loads(text.rstrip())
-    except json.JSONDecodeError as error:
-        return f"it is not valid JSON ({error.msg.removesuffix(' at').lower()} at character {error.pos + 1})"
-    except (RecursionError, ValueError):
-        return "it is not valid JSON, or is nested too deeply"
-    return None if isinstance(value, dict) else "it is not a JSON object"
+def _parse_in_parts(chunk: Chunk, layout: Layout) -> Iterator[Parsed]:
+    malformed: list[Malformed] = []
+    chunk.rows, chunk.malformed = 0, malformed
+    for start, texts in parts_of(chunk.content.texts):
+        if (parsed := _by_arrow(texts, layout)) is not None:
+            chunk.rows += len(texts)
+            yield parsed
+            continue
+        builder = _RowBuilder(layout)
+        for position, content in enumerate(texts.view(pa.binary()).to_pylist()):
+            problems, surrogates = builder.add(content)
+            chunk.input.observer.replaced(chunk.input, surrogates)
+            for problem in problems:
+                if problem is None:
+                    chunk.rows += 1
+                else:
+                    line = int(chunk.content.lines[start + position])
+                    malformed.append(Malformed(chunk.rows + len(malformed), line, problem, content))
+        yield builder.parsed()
+
+
+class _RowBuilder:
+    """Holds each row against the layout, and collects the values of those that fit."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._examples = [(role, path) for role, path in layout.choice.examples if role != "label"]
+        self._texts = [(path, names_in(path)) for path in layout.choice.texts]
+        self._typed = [(field.name, json_types.converter(json_types.json_type(field.type))) for field in layout.schema]
+        self._rows: list[list[Any]] = []
+
+    def add(self, content: bytes) -> tuple[list[str | None], int]:
+        """What is wrong with each row in `content` (None if nothing), and the count of replaced surrogates."""
+        try:
+            try:
+                rows, surrogates = decode(content)
+            except TooDeep:  # which does no harm in a column that is not chosen
+                rows, surrogates = decode(without_deep_values(content, _PARSED_DEPTH, json.dumps(_DEEP).encode()))
+                if any(type(row) is not dict or _DEEP in map(row.get, self._layout.choice.columns) for row in rows):
+                    raise
+        except BadRow as error:
+            return [str(error)], 0
+        problems = list(map(self._add_row, rows))
+        return problems, surrogates if None in problems else 0
+
+    def _add_row(self, row: Any) -> str | None:
+        if type(row) is not dict:
+            return "it is not a JSON object"
+        for name, keys in self._layout.spellings:
+            row[name] = next((row[key] for key in keys if row.get(key) is not None), None)
+        values = []
+        try:
+            for path, names in self._texts:  # noqa: B007
+                values.append(json_types.text_at(row, names, not self._layout.choice.guessed))
+            for name, convert in self._typed:
+                path = (name,)
+                values.append(convert(row.get(name)))
+        except WrongShape as error:
+            return f'"{spell(path)}" {error}'
+        self._rows.append(values + [json_types.value_at(row, path) for _, path in self._examples])
+        return None
+
+    def parsed(self) -> Parsed:
+        width = len(self._texts) + len(self._typed) + len(self._examples)
+        columns = iter([[row[position] for row in self._rows] for position in range(width)])
+        texts = join_texts([pa.array(next(columns), pa.string()) for _ in self._texts])
+        typed = {
+            field.name: conform(pa.array(next(columns), json_types.json_type(field.type)), field.type)
+            for field in self._layout.schema
+        }
+        return Parsed(texts, pa.table(typed), {role: example_json(role, next(columns)) for role, _ in self._examples})

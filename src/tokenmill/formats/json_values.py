@@ -1,27 +1,32 @@
 """Cutting JSON into its rows: lines, the items of an array, or values one after another."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import TokenmillError
-from tokenmill.formats.decoding import NOT_UTF8
 from tokenmill.formats.inputs import Input, read_head
 from tokenmill.formats.lines import blocks, line_ends
-from tokenmill.formats.strings import BATCH_BYTES, cut_at, is_utf8, offsets_of, spans
+from tokenmill.formats.strings import BATCH_BYTES, cut_at, offsets_of, spans
 
 LINES, ARRAY, SEQUENCE = "lines", "array", "sequence"
 _HEAD_BYTES = 1 << 16
 _SPACE = " \t\r\n"
-_STRING = re.compile(rb'"(?:[^"\\\n]|\\.)*+"')
+_STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+(?:"|$)')
 _QUOTE, _BACKSLASH, _COMMA = b'"\\,'
 _DEPTH_STEPS = np.zeros(256, np.int8)
 _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
+
+
+@dataclass(frozen=True)
+class Dialect:
+    shape: str
+    bare: bool = False  # the rows are strings, not objects
 
 
 @dataclass(slots=True)
@@ -32,13 +37,26 @@ class Values:
 
 def shape_of(input: Input) -> str:
     head = read_head(input, _HEAD_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip()
-    lines = [_STRING.sub(b"", line).strip() for line in head.splitlines()[:50] if line.strip()]
+    first_lines = islice((line for line in head.splitlines() if line.strip()), 2)
+    lines = [_STRING.sub(b'""', line).strip() for line in first_lines]
     if head.startswith(b"["):
         return LINES if len(lines) > 1 and lines[0].endswith(b"]") and lines[1].startswith(b"[") else ARRAY
+    if len(lines) == 1 and _is_followed(lines[0]):
+        return SEQUENCE
     # An object that its line leaves open is spread over lines, unless the next line starts a new row.
     if len(lines) > 1 and head.startswith(b"{") and lines[0].count(b"{") > lines[0].count(b"}"):
         return LINES if lines[1].startswith(b"{") and not lines[0].endswith((b"[", b",", b":")) else SEQUENCE
     return LINES
+
+
+def _is_followed(line: bytes) -> bool:
+    """Whether another object starts after the first, in a line whose strings have been emptied."""
+    depth = 0
+    for bracket in re.finditer(rb"\{|\}\s*", line if line.count(b"{") > 1 else b""):
+        depth += 1 if bracket[0] == b"{" else -1
+        if depth <= 0:
+            return line.startswith(b"{", bracket.end())
+    return False
 
 
 def values(input: Input, shape: str, size: int = BATCH_BYTES) -> Iterator[Values]:
@@ -49,15 +67,6 @@ def values(input: Input, shape: str, size: int = BATCH_BYTES) -> Iterator[Values
             yield found if np.all(np.frombuffer(block, np.uint8)[offsets[:-1]] == ord("{")) else _trimmed(found)
     else:
         yield from _scanned(input, _Scanner(shape == ARRAY), size)
-
-
-def unwrapped(found: Values, key: str, name: str) -> Values:
-    """The rows in the list under `key` of the one object of a file."""
-    content = found.texts[0].as_buffer().to_pybytes()
-    if not is_utf8(content):
-        raise TokenmillError(f"{name}: {NOT_UTF8}.")
-    rows = json.loads(content, strict=False)[key]
-    return Values(pa.array(map(json.dumps, rows), pa.string()), np.repeat(found.lines, len(rows)))
 
 
 class _Scanner:
@@ -83,6 +92,22 @@ class _Scanner:
             return 0
         self.depth = int(depths[is_end][-1])
         return int(self.ends[-1])
+
+
+def without_deep_values(content: bytes, most_depth: int, stand_in: bytes) -> bytes:
+    """An object, with `stand_in` for each of its values that is nested more deeply."""
+    codes = np.frombuffer(content, np.uint8)
+    marks = np.flatnonzero(_DEPTH_STEPS[codes])
+    marks = marks[np.searchsorted(_quotes(codes), marks) % 2 == 0]
+    steps = _DEPTH_STEPS[codes[marks]]
+    depths = np.cumsum(steps, dtype=np.int64)
+    opening, closing = np.flatnonzero((depths == 2) & (steps > 0)), np.flatnonzero((depths == 1) & (steps < 0))
+    parts, position = [], 0
+    for first, last in zip(opening, closing, strict=False):
+        if depths[first:last].max(initial=0) > most_depth:
+            parts.append(content[position : marks[first]])
+            position = marks[last] + 1
+    return stand_in.join([*parts, content[position:]])
 
 
 def _quotes(codes: np.ndarray) -> np.ndarray:

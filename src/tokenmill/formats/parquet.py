@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.formats.schemas import FieldPath, leaves
+from tokenmill.formats.schemas import FieldPath, leaves, names_in
 from tokenmill.formats.strings import BATCH_BYTES
 
 _BUFFER_BYTES = 1 << 16  # without a buffer, Arrow reads a whole column chunk into memory
@@ -21,7 +21,7 @@ def open_parquet(source: Any) -> pq.ParquetFile:
 
 
 def leaf_columns(file: pq.ParquetFile, paths: Sequence[FieldPath]) -> list[int]:
-    """The positions of the stored columns at or under `paths`."""
+    """The positions of the stored columns at or under `paths`. A column that has no such field is read whole."""
     stored = file.reader.column_paths
     found = []
     for field in file.schema_arrow:
@@ -30,9 +30,15 @@ def leaf_columns(file: pq.ParquetFile, paths: Sequence[FieldPath]) -> list[int]:
         inner = [path for path, _ in leaves(field.type, (field.name,))]
         if len(inner) == len(positions):  # not so with maps, which are read whole
             pairs = zip(positions, inner, strict=True)
-            positions = [position for position, leaf in pairs if any(leaf[: len(path)] == path for path in wanted)]
+            under = [position for position, leaf in pairs if any(_on_one_branch(leaf, path) for path in wanted)]
+            positions = under or positions
         found += positions
     return found
+
+
+def _on_one_branch(first: FieldPath, second: FieldPath) -> bool:
+    """Whether one field is the other, or lies inside it."""
+    return all(one == other for one, other in zip(names_in(first), names_in(second), strict=False))
 
 
 def group_sizes(file: pq.ParquetFile, columns: Sequence[int]) -> list[int]:

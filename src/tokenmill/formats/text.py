@@ -3,55 +3,50 @@
 import codecs
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.formats.columns import ColumnChoice, choose
+from tokenmill.formats.arrays import parse_bare
 from tokenmill.formats.decoding import NOT_UTF8, mend_encoding
-from tokenmill.formats.inputs import Chunk, Input, Layout
-from tokenmill.formats.lines import blocks, count_lines, last_line_end, line_ends, next_line, whole
+from tokenmill.formats.inputs import Chunk, Input, Malformed, Parsed
+from tokenmill.formats.layout import FileColumns, Layout, Survey
+from tokenmill.formats.lines import blocks, last_line_end, line_ends, next_line, whole
 from tokenmill.formats.strings import cut_at, invalid_rows, is_utf8, offsets_of, spans
 
-_SCHEMA = pa.schema({"text": pa.string()})
-_LAYOUT = Layout(_SCHEMA, ColumnChoice((("text",),)))
 _TAIL_BYTES = 1 << 16
 
 
-def layout_of(input: Input) -> Layout:
-    """`column` is for the other files of a job: a text file has nothing but its text."""
-    settings = input.settings
-    if not settings.keep and not settings.where:
-        return _LAYOUT
-    return _layout(choose(_SCHEMA, settings.model_copy(update={"column": []}), input.name))
+def columns_of(input: Input, survey: Survey | None = None) -> FileColumns:
+    return FileColumns(bare=True)
+
+
+def dialect_of(input: Input) -> str:
+    return input.settings.document
 
 
 def chunks(input: Input, layout: Layout) -> Iterator[Chunk]:
     if input.content and input.end is None and not input.content.startswith(codecs.BOM_UTF8) and is_utf8(input.content):
         input.observer.advanced(len(input.content))
-        yield chunk_of(input, layout, input.content)
+        yield chunk_of(input, input.content)
         return
     document = input.settings.document
     boundary = {"line": last_line_end, "paragraph": _last_paragraph_end, "file": lambda data: 0}[document]
     is_empty = True
     for block in blocks(input, boundary, "Split it, or choose another --document."):
         is_empty = False
-        if not is_utf8(block):
-            block = _valid_part(input, mend_encoding(input, block))
-        if block:
-            yield chunk_of(input, layout, block)
+        yield chunk_of(input, block) if is_utf8(block) else _valid_part(input, mend_encoding(input, block))
     if is_empty and document == "file":
-        input.observer.blank_rows(1)
+        yield chunk_of(input, b"")
 
 
-def chunk_of(input: Input, layout: Layout, content: bytes) -> Chunk:
+def chunk_of(input: Input, content: bytes) -> Chunk:
     """`content` is valid UTF-8, and holds whole documents."""
-    return Chunk(input, layout, _parse, content, len(content))
+    return Chunk(input, _parse, content, len(content))
 
 
-def next_row(input: Input, layout: Layout, previous: int, offset: int) -> int | None:
+def next_row(input: Input, previous: int, offset: int) -> int | None:
     if input.settings.document == "file":
         return None
     start = next_line(input, offset)
@@ -62,11 +57,6 @@ def next_row(input: Input, layout: Layout, previous: int, offset: int) -> int | 
             return start + int(ends[0])
         start += len(block)
     return start
-
-
-@lru_cache(maxsize=16)
-def _layout(choice: ColumnChoice) -> Layout:
-    return Layout(_SCHEMA, choice)
 
 
 def _last_paragraph_end(data: bytes) -> int:
@@ -103,30 +93,39 @@ def _bounds(data: bytes, document: str) -> tuple[np.ndarray, np.ndarray]:
     return changes[::2], changes[1::2] - 1
 
 
-def _valid_part(input: Input, block: bytes) -> bytes:
-    """The block without its documents that are not UTF-8."""
+def _valid_part(input: Input, block: bytes) -> Chunk:
+    """The block without its documents that are not UTF-8. Its content is None if no document is left."""
     if is_utf8(block):
-        return block
+        return chunk_of(input, block)
     if input.settings.document == "file":
         first = invalid_rows(cut_at(block, np.concatenate(([0], line_ends(block)))))[0]
-        input.malformed(first + 1, NOT_UTF8, block)
-        return b""
+        return Chunk(input, _parse, None, len(block), malformed=[Malformed(0, first + 1, NOT_UTF8, block)])
     block = _with_feeds(block)
     starts, ends = _bounds(block, input.settings.document)
-    valid, position, line = [], 0, input.lines + 1
+    lines = input.lines + 1 + np.searchsorted(line_ends(block), starts, side="right")
+    valid, malformed, position = [], [], 0
     for row in invalid_rows(spans(block, starts, ends)):
         valid.append(block[position : starts[row]])
-        line += count_lines(valid[-1])
         position = ends[row] + 1
-        input.malformed(line, NOT_UTF8, block[starts[row] : ends[row]])
-        line += count_lines(block[starts[row] : position])
-    return b"".join([*valid, block[position:]])
+        malformed.append(Malformed(row, int(lines[row]), NOT_UTF8, block[starts[row] : ends[row]]))
+    return Chunk(input, _parse, b"".join([*valid, block[position:]]) or None, len(block), malformed=malformed)
 
 
-def _parse(chunks: Sequence[Chunk]) -> pa.Table:
+def _parse(chunks: Sequence[Chunk], layout: Layout) -> Parsed:
     document = chunks[0].input.settings.document
+    chunks = [chunk for chunk in chunks if chunk.content is not None]
+    if not chunks:
+        return parse_bare(pa.array([], pa.string()), layout)
     if document == "file":
+        for chunk in chunks:
+            chunk.rows = 1
         offsets = np.cumsum([0, *(chunk.size for chunk in chunks)])
-        return pa.table({"text": cut_at(b"".join(chunk.content for chunk in chunks), offsets)})
-    data = (b"" if document == "line" else b"\n").join(_with_feeds(chunk.content) for chunk in chunks)
-    return pa.table({"text": spans(data, *_bounds(data, document))})
+        return parse_bare(cut_at(b"".join(chunk.content for chunk in chunks), offsets), layout)
+    gap = b"" if document == "line" else b"\n"
+    parts = [_with_feeds(chunk.content) for chunk in chunks]
+    data = gap.join(parts)
+    starts, ends = _bounds(data, document)
+    rows_up_to = np.searchsorted(starts, np.cumsum([len(part) + len(gap) for part in parts]))
+    for chunk, rows in zip(chunks, np.diff(rows_up_to, prepend=0).tolist(), strict=True):
+        chunk.rows = rows
+    return parse_bare(spans(data, starts, ends), layout)

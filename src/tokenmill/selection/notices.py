@@ -17,14 +17,14 @@ from tokenmill.workspace.steps import Step, StepContext
 _LARGE_BYTES = 32 * MB
 
 
-def report_findings(run: Run, units: Sequence[ShardPlan], records: Sequence[Record]) -> dict[str, Any]:
+def report_findings(run: Run, plans: Sequence[ShardPlan], records: Sequence[Record]) -> dict[str, Any]:
     """Give the warnings, and return the figures for the report."""
     facts: dict[str, Any] = {}
-    done = list(zip(units, records, strict=True))
+    done = list(zip(plans, records, strict=True))
     facts["unsplittable"] = [
-        {"name": unit.label, "bytes": unit.pieces[0].file.size, "seconds": record.timing.wall_seconds}
-        for unit, record in done
-        if unit.unsplittable and unit.size >= _LARGE_BYTES
+        {"name": plan.label, "bytes": plan.ranges[0].file.size, "seconds": record.timing.wall_seconds}
+        for plan, record in done
+        if plan.unsplittable and plan.size >= _LARGE_BYTES
     ]
     if surrogates := sum(record.facts["surrogates"] for record in records):
         facts["replaced_surrogates"] = surrogates
@@ -40,9 +40,9 @@ def report_findings(run: Run, units: Sequence[ShardPlan], records: Sequence[Reco
 def _warn(run: Run, done: Sequence[tuple[ShardPlan, Record]]) -> None:
     """One warning for each kind of finding, however many files share it."""
     names: dict[str, dict[str, None]] = {}
-    for unit, record in done:
+    for plan, record in done:
         for message, places in record.facts["notes"].items():
-            names.setdefault(message, {}).update({unit.pieces[i].file.name + member: None for i, member in places})
+            names.setdefault(message, {}).update({plan.ranges[i].file.name + member: None for i, member in places})
     for message, files in names.items():
         run.warn(f"{next(iter(files))}{', like other files,' if len(files) > 1 else ''} {message}")
 
@@ -50,10 +50,10 @@ def _warn(run: Run, done: Sequence[tuple[ShardPlan, Record]]) -> None:
 def _save_skipped(run: Run, done: Sequence[tuple[ShardPlan, Record]]) -> Path:
     lists, keys = [], []
     lines_before = 0
-    for unit, record in done:
-        lines_before = lines_before if unit.pieces[0].start and unit.pieces[0].layout else 0
+    for plan, record in done:
+        lines_before = lines_before if plan.ranges[0].continues else 0
         if SKIPPED_NAME in record.files:
-            names = [piece.file.name for piece in unit.pieces]
+            names = [part.file.name for part in plan.ranges]
             lists.append((record.path(SKIPPED_NAME), names, lines_before))
             keys.append((record.key, names, lines_before))
         lines_before += record.facts["lines"]
@@ -67,7 +67,7 @@ def _join_skipped(lists: Sequence[tuple[Path, list[str], int]], context: StepCon
         for path, names, lines_before in lists:
             context.advance()
             with open(path) as file:
-                for piece, member, word, line, reason, content in map(json.loads, file):
-                    row = {"file": names[piece] + member, word: lines_before + line, "reason": reason}
+                for index, member, word, line, reason, content in map(json.loads, file):
+                    row = {"file": names[index] + member, word: lines_before + line, "reason": reason}
                     print(json.dumps(row | {"content": content}, ensure_ascii=False), file=joined)
     return {}

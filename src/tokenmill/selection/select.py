@@ -1,11 +1,12 @@
 """From source files to shards of documents."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 import pyarrow as pa
@@ -13,18 +14,20 @@ import pyarrow.parquet as pq
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import schemas
-from tokenmill.formats.conditions import named_columns
 from tokenmill.formats.decoding import check_encoding
-from tokenmill.formats.inputs import Observer
 from tokenmill.formats.strings import text_bytes
 from tokenmill.job import SelectSettings, Source
 from tokenmill.selection.accounting import RowCount, reading_counts
-from tokenmill.selection.file_ranges import READERS, decoded, needs_survey, open_piece
+from tokenmill.selection.documents import check_documents
+from tokenmill.selection.file_ranges import FileGroup, file_groups
 from tokenmill.selection.notices import report_findings
-from tokenmill.selection.planning import SELECT_VERSION, ShardPlan, file_groups, plan_group
+from tokenmill.selection.planning import SELECT_VERSION, ShardPlan, plan_group
 from tokenmill.selection.reading import ShardReader
-from tokenmill.selection.shard_building import build_shards, survey
+from tokenmill.selection.scanning import Scan, look_at, survey_steps
+from tokenmill.selection.shard_building import build_shards
 from tokenmill.selection.shards import Corpus, RowGroups, Shard
+from tokenmill.selection.source_schema import SourceColumns, SourceSchema, with_common_kept_types
+from tokenmill.selection.transforms import load_transform
 from tokenmill.selection.writing import ShardWriter
 from tokenmill.sources.fingerprints import Hasher
 from tokenmill.units import TB
@@ -35,35 +38,33 @@ from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.steps import Step, StepContext
 
-Plan = Sequence[Shard | ShardPlan]  # of one file, or of one group of small files
-
 
 @dataclass(frozen=True)
 class SelectedShards:
     shards: list[Shard]  # in the order of the files
     rows: list[RowCount]
     findings: dict[str, Any]  # for the report
+    schemas: dict[int, SourceSchema]  # by source
 
 
 def select_documents(run: Run, sources: Sequence[Source], files: Sequence[SourceFile]) -> SelectedShards:
     settings = [source.selection for source in sources]
-    planned = [item for plan in _with_types(run, settings, _plans(run, settings, files)) for item in plan]
-    units = [item for item in planned if isinstance(item, ShardPlan)]
-    records = run.execute([_plan_step(unit, unit.label, unit.key, build_shards, settings) for unit in units])
-    findings = report_findings(run, units, records)
+    planned, settled = _plan(run, settings, files)
+    plans = [item for item in planned if isinstance(item, ShardPlan)]
+    records = run.execute([_build_step(plan, settings) for plan in plans])
+    findings = report_findings(run, plans, records)
     shards = _numbered(list(_shards(planned, iter(records))))
     rows = [RowCount(shard.source, shard.rows) for shard in shards]
-    for unit, record in zip(units, records, strict=True):
+    for plan, record in zip(plans, records, strict=True):
         dropped = record.facts["dropped"]
-        rows.append(RowCount(unit.pieces[0].file.source, sum(dropped.values()), dropped))
-    pointed = {part.column for item in planned if isinstance(item, Shard) for part in item.parts}
-    findings["columns"] = sorted(pointed.union(*(record.facts["columns"] for record in records)))
-    return SelectedShards(shards, rows, findings)
+        rows.append(RowCount(plan.ranges[0].file.source, sum(dropped.values()), dropped))
+    findings["columns"] = sorted({schemas.spell(path) for schema in settled.values() for path in schema.choice.texts})
+    return SelectedShards(shards, rows, findings, settled)
 
 
-def _plan_step(unit: ShardPlan, label: str, key: str, work: Callable[..., Any], settings: list[SelectSettings]) -> Step:
-    files = tuple(piece.file for piece in unit.pieces)
-    return Step(label, key, partial(work, unit, settings[files[0].source]), unit.size, inputs=files)
+def _build_step(plan: ShardPlan, settings: list[SelectSettings]) -> Step:
+    files = tuple(part.file for part in plan.ranges)
+    return Step(plan.label, plan.key, partial(build_shards, plan, settings[files[0].source]), plan.size, inputs=files)
 
 
 def shard_outputs(run: Run, corpus: Corpus) -> tuple[Outputs, list[RowCount]]:
@@ -75,7 +76,11 @@ def shard_outputs(run: Run, corpus: Corpus) -> tuple[Outputs, list[RowCount]]:
     paths: dict[str, list[Any]] = {split: [] for split in corpus.splits}
     for split, shard in shards:
         copy = None if _is_written(shard) else next(copies)
-        paths[split] += map(copy.path, sorted(copy.files)) if copy else [shard.parts[0].path]
+        paths[split] += (
+            [copy.path(name) for name in sorted(copy.files) if name.endswith(".parquet")]
+            if copy
+            else [shard.parts[0].path]
+        )
     return {
         f"{'' if split == 'train' else f'{split}/'}part-{position:0{max(5, len(str(len(files))))}}.parquet": path
         for split, files in paths.items()
@@ -87,48 +92,61 @@ def check_selection(job: SelectSettings) -> None:
     """Refuse settings that cannot work, before any file is read."""
     if job.encoding:
         check_encoding(job.encoding)
-    if job.where:
-        named_columns(job.where)
+    check_documents(job)
     if job.min_length and job.max_length and job.min_length > job.max_length:
         raise TokenmillError(f"--min-length {job.min_length} is above --max-length {job.max_length}. Swap them.")
 
 
-def _plans(run: Run, settings: list[SelectSettings], files: Sequence[SourceFile]) -> list[Plan]:
+def _plan(
+    run: Run, settings: list[SelectSettings], files: Sequence[SourceFile]
+) -> tuple[list[Shard | ShardPlan], dict[int, SourceSchema]]:
+    """Settle each source's schema, and then divide the work."""
     planners = ThreadPoolExecutor(run.budget.workers, thread_name_prefix="planner")
     hashers = ThreadPoolExecutor(run.budget.workers, thread_name_prefix="hasher")
     try:
         hasher = Hasher(run.workspace, hashers)
         groups = [
-            group
+            FileGroup(group, settings[source], hasher)
             for (source, _), members in groupby(files, lambda file: (file.source, file.split))
             for group in file_groups(list(members), settings[source].shard_size)
         ]
-        return list(planners.map(lambda g: plan_group(hasher, settings[g[0].source], len(files) == 1, g), groups))
+        columns = _scan_columns(run, planners, groups)
+        settled = with_common_kept_types({source: seen.settle() for source, seen in columns.items()})
+        tasks = {}
+        for source, seen in columns.items():
+            for notice in seen.notices(settled[source]):
+                run.warn(notice)
+            transform = load_transform(seen.settings.transform) if seen.settings.transform else None
+            for index, group in enumerate(seen.groups):
+                layout, partitions = seen.layout_for(index, settled[source])
+                schema = replace(settled[source], layout=layout)
+                tasks[group] = planners.submit(plan_group, group, schema, partitions, transform, len(files) == 1)
+        return [item for group in groups for item in tasks[group].result()], settled
     finally:
         hashers.shutdown(cancel_futures=True)
         planners.shutdown(cancel_futures=True)
 
 
-def _with_types(run: Run, settings: list[SelectSettings], plans: list[Plan]) -> list[Plan]:
-    """Give all ranges of a CSV or JSON file the types that the whole file needs, so that no cut changes a value."""
-    surveyed = {}
-    for position, plan in enumerate(plans):
-        units = [item for item in plan if isinstance(item, ShardPlan)]
-        if units and (layout := units[0].pieces[0].layout) and layout.choice.typed:
-            input = decoded(open_piece(units[0].pieces[0], settings[units[0].pieces[0].file.source], Observer()))
-            if needs_survey(input, layout):
-                surveyed[position] = (input, layout, units)
-    steps = [
-        _plan_step(unit, f"types of {unit.label}", make_key("types", unit.key), survey, settings)
-        for _, _, units in surveyed.values()
-        for unit in units
-    ]
-    records = iter(run.execute(steps) if steps else ())
-    for position, (input, layout, units) in surveyed.items():
-        schema = schemas.widest(schemas.from_json(next(records).facts["schema"]) for _ in units)
-        typed = READERS[input.kind].with_types(input, layout, schema)
-        plans[position] = [replace(unit, pieces=(replace(unit.pieces[0], layout=typed),)) for unit in units]
-    return plans
+def _scan_columns(run: Run, planners: Executor, groups: Sequence[FileGroup]) -> dict[int, SourceColumns]:
+    by_source: dict[int, dict[FileGroup, Scan]] = {}
+    for group, look in zip(groups, planners.map(partial(look_at, run.workspace), groups), strict=True):
+        by_source.setdefault(group.files[0].source, {})[group] = look
+    columns = {
+        source: SourceColumns(list(looks), list(looks.values()), _name_of([*looks]))
+        for source, looks in by_source.items()
+    }
+    while needed := [(seen, *pair) for seen in columns.values() for pair in seen.surveys_needed().items()]:
+        steps = list(planners.map(lambda need: survey_steps(need[0].groups[need[1]], need[2]), needed))
+        records = iter(run.execute([step for own in steps for step in own]))
+        for (seen, index, _), own in zip(needed, steps, strict=True):
+            seen.add_survey(index, [Scan.from_facts(next(records).facts) for _ in own])
+    return columns
+
+
+def _name_of(groups: Sequence[FileGroup]) -> str:
+    """For messages: the only file, or the folder that holds all."""
+    first, last = groups[0].files[0].name, groups[-1].files[-1].name
+    return first if first == last else commonprefix([first, last]).rpartition("/")[0] or f"{first} and its source"
 
 
 def _shards(planned: Sequence[Shard | ShardPlan], records: Iterator[Record]) -> Iterator[Shard]:
@@ -143,7 +161,7 @@ def _shards(planned: Sequence[Shard | ShardPlan], records: Iterator[Record]) -> 
             part = RowGroups(record.path(file["name"]), item.label, kept=tuple(kept.names))
             label = item.label if len(files) == 1 else f"{item.label} #{position + 1}"
             key = make_key(SELECT_VERSION, record.files[file["name"]].hash)
-            first = item.pieces[0].file
+            first = item.ranges[0].file
             shard = Shard(key, label, first.source, file["bytes"], (part,), file["rows"], kept=kept)
             yield replace(shard, split=first.split, made_by=(record.key,))
 
@@ -177,4 +195,4 @@ def _copy(shard: Shard, context: StepContext) -> dict[str, Any]:
         for batch in context.read(reader):
             writer.write(batch.set_column(0, "text", batch.column(0).cast(pa.string())))
             context.advance(size=text_bytes(batch.column(0)))
-    return {"tally": reader.tally}
+    return reader.save(context)

@@ -1,0 +1,304 @@
+"""One schema for each source: which columns it has, which of them are read, and in what types."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import pyarrow as pa
+
+from tokenmill.errors import TokenmillError
+from tokenmill.formats import queries, schemas
+from tokenmill.formats.column_names import fold, folded_tops, match_name, partitions_of
+from tokenmill.formats.columns import ALL_TEXT, candidates, check_declared_text, choose, typed_specs
+from tokenmill.formats.csv_files import narrowest_type
+from tokenmill.formats.json_types import MAX_FIELDS, MAX_NESTING, TOO_DEEP
+from tokenmill.formats.layout import ColumnChoice, FileColumns, Layout, Survey, top_names
+from tokenmill.formats.schemas import Leaf, names_in, spell, widen
+from tokenmill.selection.file_ranges import FileGroup
+from tokenmill.selection.scanning import Scan
+from tokenmill.units import MB
+
+_SEARCHED_BYTES = 64 * MB  # files are searched to their ends for a missing column until this much has been read
+_BARE_TEXT: Leaf = (("text",), pa.string())
+
+
+@dataclass(frozen=True)
+class SourceSchema:
+    layout: Layout  # what is read from the files
+    choice: ColumnChoice  # of the query's result if there is a query, or else the layout's
+    label_names: tuple[str, ...] = ()  # of a label that is a ClassLabel
+    class_names: tuple[tuple[str, tuple[str, ...]], ...] = ()  # of the kept columns that are
+
+
+class SourceColumns:
+    """What the files of one source have shown so far."""
+
+    def __init__(self, groups: Sequence[FileGroup], looks: Sequence[Scan], name: str) -> None:
+        self.groups, self.name, self.settings = groups, name, groups[0].settings
+        row_keys = {
+            key for look in looks for entry in look.entries if entry.leaves_as_row is None for key in entry.keys
+        }
+        self._row_keys = [
+            frozenset(key for entry in look.entries if entry.leaves_as_row for key in entry.keys if key in row_keys)
+            for look in looks
+        ]
+        self._looks = [_with_rows(look, keys) for look, keys in zip(looks, self._row_keys, strict=True)]
+        self._surveys: dict[int, list[Scan]] = {}
+        self._spellings = _spellings([entry.names for look in self._looks for entry in look.entries])
+        self._folders = [_folder_values(group) for group in groups]
+
+    def surveys_needed(self) -> dict[int, Survey]:
+        """The groups whose later rows could change the schema, and what to find out from them.
+
+        If a column is missing so far, only the first groups are searched. Ask again once their surveys are added.
+        """
+        settings = self.settings
+        typed = folded_tops(queries.query_names(settings.query) if settings.query else tuple(typed_specs(settings)))
+        searched = 0.0  # the bytes in which to look for more columns
+        failed = False
+        try:
+            choice = self._choose()
+        except TokenmillError:
+            searched, failed = 0 if self._surveys else _SEARCHED_BYTES, True
+        else:
+            if settings.query:
+                if "" in queries.query_columns(settings.query, [*choice.tested, "?", ""]):  # as with `select *`
+                    typed, searched = frozenset([ALL_TEXT]), float("inf")
+            elif ALL_TEXT in settings.column or (
+                choice.guessed and fold(str(choice.plain_text)) not in ("text", "txt")
+            ):
+                searched = float("inf")
+            if not settings.query and self._is_plain_string(choice):
+                typed -= {fold(str(choice.plain_text))}
+        needed = {}
+        for index, (group, look) in enumerate(zip(self.groups, self._looks, strict=True)):
+            if not look.complete and index not in self._surveys and (searched > 0 or (typed and not failed)):
+                needed[index] = Survey(typed, searched > 0, self._row_keys[index])
+                searched -= group.size
+        return needed
+
+    def add_survey(self, index: int, scans: list[Scan]) -> None:
+        self._surveys[index] = scans
+
+    def settle(self) -> SourceSchema:
+        self._spellings = _spellings([entry.names for _, _, entry in self._entries()])
+        if not any(entry.leaves or entry.bare for _, _, entry in self._entries()):  # no file has a row
+            return SourceSchema(Layout(ColumnChoice((("text",),))), ColumnChoice((("text",),)))
+        self._check_headers()
+        choice = self._choose()
+        names = dict.fromkeys(str(path[0]) for path in choice.typed_paths)
+        kinds = schemas.only(pa.struct({name: self._type_of(name, choice) for name in names}), choice.typed_paths)
+        layout = Layout(choice, pa.schema(list(kinds)))
+        if self.settings.query:
+            others = dict.fromkeys(self._names(), pa.null())
+            whole = pa.schema(others | {field.name: field.type for field in layout.schema})
+            result = queries.query_schema(self.settings.query, whole, self.name)
+            choice = choose(schemas.leaves_of(result), self.settings, "the query's result")
+            check_declared_text(result, choice, "the query's result")
+            return SourceSchema(layout, choice)
+        for _, file, entry in self._entries():
+            if entry.declared:
+                check_declared_text(entry.declared, choice, file)
+        label = dict(choice.examples).get("label", ())
+        classes = [(title, self._class_names(path)) for title, path in choice.kept]
+        return SourceSchema(layout, choice, self._class_names(label), tuple(pair for pair in classes if pair[1]))
+
+    def layout_for(self, index: int, schema: SourceSchema) -> tuple[Layout, tuple[str, ...]]:
+        """How to read one group, and the columns that come from its folders' names."""
+        layout, entries = schema.layout, self._group_entries(index)
+        own = dict.fromkeys(name for entry in entries for name in entry.names)
+        keys = {
+            column: tuple(name for name in own if self._spellings.get(name, name) == column)
+            for column in layout.choice.columns
+        }
+        spellings = tuple((column, found) for column, found in keys.items() if found and found != (column,))
+        partitions = tuple(name for name in layout.schema.names if self._partition_values(index, name))
+        return replace(layout, spellings=spellings, row_keys=self._row_keys[index]), partitions
+
+    def notices(self, schema: SourceSchema) -> Iterator[str]:
+        """The guess, and columns that the user may have overlooked."""
+        choice, names = schema.choice, self._names()
+        if choice.guessed and fold(spell(choice.texts[0])) != "text" and len(self._leaves()) > 1:
+            yield (
+                f'{self.name} has no column "text", so "{spell(choice.texts[0])}" was taken as the text. '
+                "If that is wrong, name the text with --column."
+            )
+        if self.settings.chat and not self.settings.tools and "tools" in names and not self.settings.query:
+            yield f'{self.name} has a column "tools", which the chats do not get. To use it, pass --tools tools.'
+
+    def _group_entries(self, index: int) -> list[FileColumns]:
+        return [entry for scan in (self._looks[index], *self._surveys.get(index, ())) for entry in scan.entries]
+
+    def _entries(self) -> Iterator[tuple[int, str, FileColumns]]:
+        """Each with its group and the name of its first file."""
+        for index, group in enumerate(self.groups):
+            for scan in (self._looks[index], *self._surveys.get(index, ())):
+                for entry, (position, member) in zip(scan.entries, scan.places, strict=True):
+                    yield index, group.files[position].name + member, entry
+
+    def _leaves(self) -> list[Leaf]:
+        leaves = dict.fromkeys(leaf for _, _, entry in self._entries() for leaf in entry.leaves)
+        return [((self._spellings.get(str(path[0]), path[0]), *path[1:]), kind) for path, kind in leaves]
+
+    def _folder_names(self) -> list[str]:
+        scans = [*self._looks, *(scan for scans in self._surveys.values() for scan in scans)]
+        return list(dict.fromkeys(key for found in (*self._folders, *(s.partitions for s in scans)) for key in found))
+
+    def _names(self) -> list[str]:
+        bare = ["text"] if any(entry.bare for _, _, entry in self._entries()) else []
+        return list(dict.fromkeys([*top_names(self._leaves()), *bare, *self._folder_names()]))
+
+    def _choose(self) -> ColumnChoice:
+        settings, leaves = self.settings, self._leaves()
+        if settings.query:
+            return ColumnChoice(tested=tuple(queries.query_columns(settings.query, self._names())))
+        if leaves:
+            return choose(leaves, settings, self.name, self._folder_names())
+        # Only plain text was seen. `column` is for the job's other sources, or for members of an archive further on.
+        choice = choose([_BARE_TEXT], settings.model_copy(update={"column": []}), self.name, self._folder_names())
+        if settings.column and not all(look.complete for look in self._looks):
+            named = [part.strip().replace("[]", "") for spec in settings.column for part in spec.split(",")]
+            return replace(choice, texts=tuple(tuple(spec.split(".")) for spec in named), guessed=False)
+        return choice
+
+    def _is_plain_string(self, choice: ColumnChoice) -> bool:
+        """Whether the text is one column without lists. If it is also kept or tested, it is a string there too."""
+        own = [(path, kind) for path, kind in self._leaves() if path[0] == choice.plain_text]
+        return bool(choice.plain_text) and all(len(path) == 1 for path, _ in own)
+
+    def _type_of(self, name: str, choice: ColumnChoice) -> pa.DataType:
+        if name == choice.plain_text and self._is_plain_string(choice):
+            return pa.string()
+        kinds, in_json, leaves = [], [], []
+        for index, look in enumerate(self._looks):
+            for entry in (entry for scan in self._surveys.get(index, [look]) for entry in scan.entries):
+                own = next((own for own in entry.names if self._spellings.get(own, own) == name), None)
+                declared = entry.declared.types[entry.declared.names.index(own)] if entry.declared and own else None
+                if entry.bare and name == "text":
+                    kinds.append(pa.string())
+                elif declared and not schemas.holds_json(declared):
+                    kinds.append(schemas.plain(declared))
+                elif own is not None:
+                    leaves += [(path[1:], kind) for path, kind in entry.leaves if path[0] == own]
+                    in_json.append(declared)
+            if values := self._partition_values(index, name):
+                kinds.append(schemas.plain(narrowest_type(pa.array(values))))
+        leaves = list(dict.fromkeys(leaves))
+        _check_limits(leaves, name, self.name)
+        is_only_kept = name not in choice.tested and choice.typed_paths.count((name,)) == sum(
+            path[0] == name for path in choice.typed_paths
+        )
+        if is_only_kept and not kinds and len(set(in_json)) == 1 and in_json[0]:
+            return in_json[0]  # it stays JSON text, as `datasets` wrote it
+        return _storable(reduce(widen, kinds, schemas.type_of(leaves)))
+
+    def _partition_values(self, index: int, name: str) -> list[str]:
+        """What the group's folder names hold for a column that at least one of its files lacks."""
+        entries = [entry for entry in self._looks[index].entries if entry.leaves or entry.bare]
+        if fold(name) == "text" or all(match_name(entry.names, name) for entry in entries):
+            return []
+        scans = (self._looks[index], *self._surveys.get(index, ()))
+        return [
+            value for found in (self._folders[index], *(s.partitions for s in scans)) for value in found.get(name, ())
+        ]
+
+    def _class_names(self, path: tuple[str | None, ...]) -> tuple[str, ...]:
+        """The names of a ClassLabel, which `datasets` stores beside the schema."""
+        found = {}
+        for _, file, entry in self._entries() if path else ():
+            with suppress(KeyError, TypeError, ValueError, AttributeError):
+                feature = json.loads(entry.declared.metadata[b"huggingface"])["info"]["features"]  # type: ignore[union-attr]
+                for name in names_in(path):
+                    feature = feature[name]
+                if feature["_type"] == "ClassLabel":
+                    found.setdefault(tuple(map(str, feature["names"])), file)
+        longest = max(found, key=len, default=())
+        if other := next((file for names, file in found.items() if names != longest[: len(names)]), None):
+            raise TokenmillError(
+                f'The numbers in "{spell(path)}" stand for other classes in {other} than in {found[longest]}. '
+                "Give the files the same ClassLabel, or leave the column out."
+            )
+        return longest
+
+    def _check_headers(self) -> None:
+        """A CSV file without a header would lose its first row."""
+        settings = self.settings
+        if settings.column or settings.query or settings.chat or settings.prompt:
+            return
+        for _, file, entry in self._entries():
+            if not entry.header_line or match_name(entry.names, "text"):
+                continue
+            for (name,) in candidates(list(entry.leaves))[:1]:
+                assert name is not None
+                if len(name.split()) > 3 or name.endswith((".", "!")) or any(map(str.isdigit, entry.names)):
+                    raise TokenmillError(
+                        f"{file} seems to have no header: line {entry.header_line} looks like a row. Add a line that "
+                        f"names the columns, or pass --format text. If that line is the header, pass --column "
+                        f"{name[:60]!r}."
+                    )
+
+
+def with_common_kept_types(settled: dict[int, SourceSchema]) -> dict[int, SourceSchema]:
+    """The dataset has one type for a kept column. If that is text, a source reads 3.10 as text, not as 3.1."""
+    free = {
+        source: {title for title, path in schema.choice.kept if path == (title,) and title not in schema.choice.tested}
+        for source, schema in settled.items()
+        if schema.choice is schema.layout.choice
+    }
+    common = schemas.widest(settled[source].layout.schema for source in free)
+    result = dict(settled)
+    for source, names in free.items():
+        layout = settled[source].layout
+        as_text = {name for name in names if common.field(name).type == pa.string()}
+        fields = [field.with_type(pa.string()) if field.name in as_text else field for field in layout.schema]
+        result[source] = replace(settled[source], layout=replace(layout, schema=pa.schema(fields)))
+    return result
+
+
+def _with_rows(look: Scan, row_keys: frozenset[str]) -> Scan:
+    """The look, with the objects that only seemed to be tables taken as rows."""
+    entries = [
+        FileColumns(entry.leaves_as_row) if entry.leaves_as_row and not row_keys.isdisjoint(entry.keys) else entry
+        for entry in look.entries
+    ]
+    return replace(look, entries=entries, complete=look.complete and not row_keys)
+
+
+def _spellings(files: Sequence[list[str]]) -> dict[str, str]:
+    """For each column name, the first spelling of it. "Text" is "text", unless one file has both."""
+    ambiguous = set()
+    for names in files:
+        first: dict[str, str] = {}
+        ambiguous |= {fold(name) for name in names if first.setdefault(fold(name), name) != name}
+    first = {"text": "text"} if any("text" in names for names in files) else {}
+    return {
+        name: first.setdefault(fold(name), name) for names in files for name in names if fold(name) not in ambiguous
+    }
+
+
+def _folder_values(group: FileGroup) -> dict[str, list[str]]:
+    values: dict[str, set[str]] = {}
+    for file in group.files:
+        for key, value in partitions_of(file.name).items():
+            values.setdefault(key, set()).add(value)
+    return {key: sorted(found) for key, found in values.items()}
+
+
+def _check_limits(leaves: Sequence[Leaf], column: str, source: str) -> None:
+    if any(kind == TOO_DEEP for _, kind in leaves):
+        problem = f"is nested over {MAX_NESTING} levels deep"
+    elif len(leaves) > MAX_FIELDS // 2:
+        problem = f"has over {MAX_FIELDS // 2:,} different keys"
+    else:
+        return
+    raise TokenmillError(f'Column "{column}" of {source} {problem}, the limit. Flatten it, or leave it out.')
+
+
+def _storable(kind: pa.DataType) -> pa.DataType:
+    """Parquet cannot store an object that has no fields, so that becomes the text "{}"."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_storable(field.type)) for field in kind]) if kind.num_fields else pa.string()
+    is_changed = schemas.is_list(kind) and _storable(kind.value_type) != kind.value_type
+    return pa.list_(_storable(kind.value_type)) if is_changed else kind
