@@ -95,3 +95,20 @@ def test_beside_any_models_config_the_ids_stay(tmp_path, like):
             assert ids_of(loaded, texts) == ids_of(trained, texts)
             assert (len(loaded), loaded.special_tokens_map) == (600, trained.special_tokens_map)
             assert loaded.decode(loaded.encode(texts[0])) == trained.decode(trained.encode(texts[0]))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        models.BPE({"a": 0, "b": 1}, [], unk_token="[UNK]"),
+        models.WordPiece({"a": 0, "b": 1}),
+        models.WordLevel({"a": 0, "b": 1}, "[UNK]"),
+        models.Unigram([("a", -1.0), ("b", -1.0)], None),
+    ],
+)
+def test_a_missing_unknown_token_is_named_once_it_is_needed(model, tmp_path):
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenmill.tokenize(iter(["a b"]), tokenizer, tmp_path)
+    with pytest.raises(TokenmillError, match="unknown token is missing"):
+        tokenmill.tokenize(iter(["a z"]), tokenizer, tmp_path)

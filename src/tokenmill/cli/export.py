@@ -1,13 +1,25 @@
-"""Write a tokenized dataset for Megatron, nanotron or llm.c."""
+"""Write a dataset for Megatron, nanotron or llm.c, or a tokenizer for tiktoken, SentencePiece or llama.cpp."""
 
 import argparse
+import sys
+import warnings
+from pathlib import Path
+
+from tokenmill.errors import TokenmillWarning
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("dataset", metavar="DATASET", help="the folder OUT/dataset that `run` or `tokenize` wrote")
-    add("--format", required=True, help="megatron, nanotron (or datatrove), or llm.c")
+    add("source", metavar="DATASET|TOKENIZER", help="OUT/dataset; or OUT/tokenizer, a tokenizer.json or a Hub model id")
+    add(
+        "--format",
+        required=True,
+        help="megatron, nanotron, datatrove or llm.c for a dataset; tiktoken, sentencepiece or gguf for a tokenizer",
+    )
     add("--out", required=True, metavar="DIR", help="the folder for the files")
+    add = parser.add_argument_group("for a dataset").add_argument
+    add("--mix", metavar="NAME=SHARE,...", help="each source's share of the train split's tokens (default: the job's)")
+    add("--epoch-tokens", metavar="N", help="how many tokens to write, like 2B (default: as many as the train split)")
     add("--shuffle", action="store_true", help="shuffle the documents of the train split")
     add("--seed", type=int, metavar="N", help="the seed of the shuffle, which it implies (default: 0)")
     add("--add-eos", action="store_true", help="end each document with EOS, unless the dataset does already")
@@ -16,18 +28,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from tokenmill.export.datasets import export
+    from tokenmill.export.dispatch import DatasetOptions, export
     from tokenmill.units import format_bytes
+    from tokenmill.wording import printable
 
-    files = export(
-        arguments.dataset,
-        arguments.out,
-        format=arguments.format,
-        shuffle=arguments.shuffle or arguments.seed is not None,
-        seed=arguments.seed or 0,
-        add_eos=arguments.add_eos,
-        file_tokens=arguments.file_tokens,
-        tokenizer_name=arguments.tokenizer_name,
-    )
+    given = vars(arguments) | {"shuffle": arguments.shuffle or arguments.seed is not None}
+    options = {name: given[name] for name in DatasetOptions.__annotations__ if given[name] is not None}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TokenmillWarning)
+        files = export(arguments.source, arguments.out, format=arguments.format, **options)
     for file in files:
-        print(f"{format_bytes(file.stat().st_size):>10}  {file}")
+        size = format_bytes(file.stat().st_size) if isinstance(file, Path) else ""
+        print(f"{size:>10}  {printable(str(file))}")
+    for warning in caught:
+        print("Warning:", "\n".join(map(printable, str(warning.message).split("\n"))), file=sys.stderr)

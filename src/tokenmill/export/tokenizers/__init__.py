@@ -1,0 +1,1 @@
+"""A tokenizer in the formats of tiktoken, SentencePiece and llama.cpp."""

@@ -1,0 +1,1 @@
+"""Fitting a transformers model to a tokenizer that was extended or pruned."""
