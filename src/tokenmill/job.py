@@ -417,7 +417,7 @@ def unused_settings(flow: str) -> set[str]:
         "run": set(),
         "select": training | tokenizing | {"sample", "shares"},
         "train": tokenizing | {"new_tokens"},
-        "extend": (tokenizing - {"tokenizer"}) | {"like", "vocab_size", "limit_alphabet", "superwords"},
+        "extend": (tokenizing - {"tokenizer"}) | {"like", "vocab_size", "superwords"},
         "prune": (training | tokenizing) - {"tokenizer", "vocab_size", "weights", "max_table_size"},
         "tokenize": training | {"sample"},
     }[flow]

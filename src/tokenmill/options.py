@@ -66,10 +66,10 @@ class _LearnOptions(SelectOptions, total=False):
     max_token_length: int
     weights: Sequence[float]
     max_table_size: int | str
+    limit_alphabet: int
 
 
 class _NewVocabularyOptions(_LearnOptions, total=False):
-    limit_alphabet: int
     superwords: float
 
 

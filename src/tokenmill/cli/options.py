@@ -74,7 +74,8 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def used_settings(settings: dict[str, Any], command: str) -> dict[str, Any]:
     """One job file serves all commands: each takes its own part."""
-    return {name: value for name, value in settings.items() if name not in unused_settings(command)}
+    unused = unused_settings(command) | ({"limit_alphabet"} if command == "extend" else set())  # meant for `train`
+    return {name: value for name, value in settings.items() if name not in unused}
 
 
 def _option(name: str, field: FieldInfo) -> dict[str, Any]:
