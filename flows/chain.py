@@ -34,7 +34,8 @@ STAGES = tuple(stage.name for stage in CHAIN)
 
 
 def run_chain(run: Run, plan: Plan) -> Results:
-    from tokenmill.flows.outcome import check_rows
+    from tokenmill.flows.outcome import check_rows, source_files
+    from tokenmill.workspace.inputs import blaming_changes
 
     for warning in plan.warnings:
         run.warn(warning)
@@ -42,7 +43,7 @@ def run_chain(run: Run, plan: Plan) -> Results:
     for stage in CHAIN:
         if stage.when(plan):
             perform = import_module(f"tokenmill.tasks.{stage.name}").perform
-            with run.stage(stage.name) as log:
+            with run.stage(stage.name) as log, blaming_changes(source_files(results)):
                 result = perform(run, plan, results)
                 log.facts |= result.facts()
             results = Results((*results.stages, result))

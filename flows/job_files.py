@@ -70,7 +70,7 @@ def deployable_job(path: str | Path) -> dict[str, Any]:
         raise TokenmillError(f"{path} has no sources. List them under `sources:`.")
     job = make_job(settings)
     benchmarks = [item for source in job.resolved_sources() for item in source.decontaminate]
-    for source in job.paths + [getattr(item, "path", item) for item in benchmarks]:
+    for source in [job.out, *job.paths] + [getattr(item, "path", item) for item in benchmarks]:
         if without_secrets(source) != source:
             raise TokenmillError(
                 f"{path}: Prefect would store the password or query of {without_secrets(source)}. "

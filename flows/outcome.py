@@ -1,12 +1,12 @@
 """What the results of the stages add up to: the count of rows, the report and the output folder."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tokenmill.publishing.destinations import publish
 from tokenmill.selection.accounting import RowTotals, totals_by_source
 from tokenmill.tasks import CorpusResult, Plan, Results
 from tokenmill.tasks.download import DownloadResult
-from tokenmill.workspace.publish import publish
+from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.run import Run
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def publish_results(run: Run, plan: Plan, results: Results) -> "Report":
 
     report = build_report(run.log, plan.job, _totals(plan, results))
     parts = {part: files for result in results.stages for part, files in result.outputs.items()}
-    publish(Path(plan.job.out), parts | {"report": report_outputs(report)})
+    publish(plan.job.out, parts | {"report": report_outputs(report)}, hub_token=plan.hub_token)
     return report
 
 
@@ -56,6 +56,11 @@ def _figures(rows: RowTotals) -> dict[str, Any]:
     return {"read": rows.read, "kept": rows.kept, "dropped": rows.dropped}
 
 
+def source_files(results: Results) -> list[SourceFile]:
+    downloaded = results.find(DownloadResult)
+    return downloaded.fetched.files if downloaded else []
+
+
 def _files(results: Results) -> str:
-    files = results.of(DownloadResult).fetched.files
+    files = source_files(results)
     return files[0].name if len(files) == 1 else f"{len(files):,} files"

@@ -2,7 +2,6 @@
 
 import os
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from tokenmill.counting.weights import check_weights
@@ -10,6 +9,7 @@ from tokenmill.encoding.examples.settings import check_examples
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.job_files import is_local
 from tokenmill.job import CleanSettings, Job, Source, unused_settings
+from tokenmill.publishing.destinations import check_out
 from tokenmill.selection.select import check_selection
 from tokenmill.sources.folders import local_files
 from tokenmill.tasks import Plan
@@ -17,7 +17,6 @@ from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.loading import load_base, load_trained
 from tokenmill.units import MB
 from tokenmill.workspace.budget import plan_budget
-from tokenmill.workspace.publish import check_out
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.store import Workspace
 
@@ -47,7 +46,7 @@ def make_plan(
     sources = _checked_sources(job)
     check_examples(job, sources, learns)
     if saves:
-        check_out(Path(job.out), _REPORT + _TOKENIZER * learns + _DATASET * tokenizes)
+        check_out(job.out, _REPORT + _TOKENIZER * learns + _DATASET * tokenizes, hub_token=hub_token)
     budget = plan_budget(None if job.on_cluster else job.memory, job.workers, reserved)
     workspace = Workspace.open(job.workspace, job.verify)
     for source in sources + _checked_benchmarks(sources):

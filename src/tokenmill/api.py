@@ -19,9 +19,9 @@ from tokenmill.flows.plan import make_plan
 from tokenmill.job import make_job
 from tokenmill.options import ExtendOptions, Folder, RunOptions, SelectOptions, TokenizeOptions, TrainOptions
 from tokenmill.progress.displays import function_listener
+from tokenmill.publishing.destinations import located
 from tokenmill.selection.accounting import RowTotals
 from tokenmill.sources.arguments import listed_sources
-from tokenmill.sources.secrets import is_url
 from tokenmill.tasks import Plan, Results
 from tokenmill.tokenizer.loading import to_transformers
 from tokenmill.workspace.run import Run
@@ -77,8 +77,10 @@ def select(source: Any, out: Folder, **options: Unpack[SelectOptions]) -> Select
     """
     plan, results = _perform("select", source, options, out=out)
     rows = RowTotals.of(results.rows)
-    files = [_in_out(plan, name) for result in results.stages for name in result.outputs.get("shards", ())]
-    return Selected(_in_out(plan), files, _in_out(plan, "report.html"), rows.read, rows.kept, rows.dropped)
+    files = [located(plan.job.out, name) for result in results.stages for name in result.outputs.get("shards", ())]
+    return Selected(
+        located(plan.job.out), files, located(plan.job.out, "report.html"), rows.read, rows.kept, rows.dropped
+    )
 
 
 def train(
@@ -136,7 +138,12 @@ def tokenize(source: Any, tokenizer: Any, out: Folder, **options: Unpack[Tokeniz
     plan, results = _perform("tokenize", source, options, tokenizer=tokenizer, out=out)
     rows, result = RowTotals.of(results.rows), results.of(TokenizeResult)
     folder = posixpath.normpath(f"dataset/{result.info.tokenizer_folder}")
-    paths = _in_out(plan), _in_out(plan, "dataset"), _in_out(plan, folder), _in_out(plan, "report.html")
+    paths = (
+        located(plan.job.out),
+        located(plan.job.out, "dataset"),
+        located(plan.job.out, folder),
+        located(plan.job.out, "report.html"),
+    )
     return Tokenized(*paths, rows.read, rows.kept, result.facts()["tokens"], rows.dropped)
 
 
@@ -169,8 +176,3 @@ def _tokenizer(plan: Plan, results: Results) -> "PreTrainedTokenizerFast":
     from tokenmill.tasks.train import TrainResult
 
     return to_transformers(results.of(TrainResult).tokenizers[-1])
-
-
-def _in_out(plan: Plan, name: str = "") -> Path | str:
-    out = plan.job.out
-    return posixpath.join(out, name).rstrip("/") if is_url(out) else Path(out, name)

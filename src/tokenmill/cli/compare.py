@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -44,15 +45,15 @@ def main(arguments: argparse.Namespace) -> None:
     from tokenmill.flows.chain import run_chain
     from tokenmill.flows.plan import make_plan
     from tokenmill.progress.displays import terminal_listener
+    from tokenmill.publishing.destinations import check_out, located, publish
     from tokenmill.report.browser import show_page
     from tokenmill.report.pages import comparison_page
     from tokenmill.report.quality import measure_quality
     from tokenmill.report.terminal import print_comparison
     from tokenmill.tasks.download import DownloadResult
-    from tokenmill.workspace.publish import check_out, publish
     from tokenmill.workspace.run import Run
 
-    out = Path(job.out).expanduser()
+    out = os.path.expanduser(job.out)
     check_out(out, ("compare.json", "compare.html"))
     plan = replace(make_plan("select", job, 0, saves=False), flow="compare")
     if size * _SAMPLE_COPIES > plan.budget.working:
@@ -72,7 +73,7 @@ def main(arguments: argparse.Namespace) -> None:
     outputs = {"compare.json": json.dumps(quality).encode(), "compare.html": comparison_page(quality).encode()}
     publish(out, {"comparison": outputs})
     print_comparison(quality)
-    show_page(out / "compare.html", in_browser=not arguments.no_open)
+    show_page(located(out, "compare.html"), in_browser=not arguments.no_open)
 
 
 def _job(arguments: argparse.Namespace) -> Job:

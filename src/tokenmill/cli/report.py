@@ -9,13 +9,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from pathlib import Path
-
     from tokenmill.errors import TokenmillError
+    from tokenmill.publishing.destinations import local_copy
     from tokenmill.report.browser import read_report, show_page
     from tokenmill.report.terminal import print_report, print_warnings
 
-    given = Path(arguments.out).expanduser()
+    given = local_copy(arguments.out, parts=("report",))
     folder = given.parent if given.name in ("report.json", "report.html") else given
     report = read_report(folder)
     print_report(report)

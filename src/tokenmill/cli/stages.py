@@ -35,8 +35,8 @@ def job_of(arguments: argparse.Namespace) -> Job:
     elif arguments.command == "run" and "sources" not in settings:
         settings = _DEMO | {"sources": [str(_sample())]} | settings
     job = make_job(settings)
-    if job.out.startswith("~"):  # a shell leaves it alone in --out=~/results
-        job = job.model_copy(update={"out": os.path.expanduser(job.out)})
+    if (out := hide_secrets(os.path.expanduser(job.out))) != job.out:  # a shell leaves the ~ in --out=~/results
+        job = job.model_copy(update={"out": out})
     hidden = [hide_secrets(source) if isinstance(source, str) else source for source in job.decontaminate]
     job = job.model_copy(update={"decontaminate": hidden}) if hidden else job
     return job.with_paths([hide_secrets(path) for path in job.paths])

@@ -54,4 +54,4 @@ def count_shard(rules: str, memory: int, shard: Shard, context: StepContext) -> 
         for_each_batch(reader, context, lambda documents, _: tally.add(documents))
         tally.flush()
     context.timing.spilled_bytes = tally.spilled_bytes
-    return {"tally": reader.tally, "has_chunks": chunks.rows > 0}
+    return reader.save(context) | {"has_chunks": chunks.rows > 0}

@@ -89,7 +89,7 @@ class ShardEncoder:
 
         with context.create(TOKENS_NAME) as file, pa.ipc.new_stream(file, schema) as stream:
             for_each_batch(reader, context, write)
-        return totals | {"tally": reader.tally}, strings_of_texts(sample)
+        return totals | reader.save(context), strings_of_texts(sample)
 
 
 def _sample_of(documents: Strings) -> str:

@@ -31,9 +31,9 @@ def read_report(folder: Path) -> Report:
     return report
 
 
-def show_page(path: Path, in_browser: bool) -> None:
+def show_page(path: Path | str, in_browser: bool) -> None:
     """Always says where the page is: over SSH there is no browser to open."""
-    opened = in_browser and _has_browser() and webbrowser.open(path.resolve().as_uri())
+    opened = in_browser and isinstance(path, Path) and _has_browser() and webbrowser.open(path.resolve().as_uri())
     print(f"\n{'Opened' if opened else 'The page is'} {printable(str(path))}")
 
 

@@ -122,7 +122,12 @@ class Run:
                 stage.cpu_seconds += record.timing.cpu_seconds
             for message in record.warnings:
                 self.warn(message)
+        self.workspace = self.workspace.after(records)
         return records
+
+    def has(self, step: Step) -> bool:
+        """Whether the step's result is stored already."""
+        return self.workspace.load(replace(step, stage=self._stage.name)) is not None
 
     def warn(self, message: str) -> None:
         if message not in self.log.warnings:
