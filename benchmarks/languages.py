@@ -2,7 +2,9 @@
 
 The corpus has no labels, so this unpacks its Debian packages again, and labels a document by the edition that it is
 from. The handbook's editions are only partly translated. A document of it counts as English if 90% of its text is in
-lines of the English edition, as translated if at most 10% is, and is left out as mixed otherwise.
+lines of the English edition, as translated if at most 10% is, and is left out as mixed otherwise. The other
+editions have English pages and markup too: where their script is not Latin, a document with mostly ASCII letters is
+left out as mixed.
 """
 
 import json
@@ -12,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.make_corpus import documents, read_files, unpack
-from tokenmill.cleaning.language import identify, language_codes
+from tokenmill.cleaning.language import VARIETIES, identify, language_codes
 
 _MODEL_CODES = {"nb": "no"}
 _MIXED = 0.1
@@ -30,15 +32,20 @@ def handbook(scratch: Path) -> Iterator[tuple[str, str, str]]:
             yield "handbook", label, text
 
 
+def by_script(code: str, text: str) -> str:
+    letters = Counter(character.isascii() for character in text if character.isalpha())
+    return code if letters[False] > letters[True] else "mixed"
+
+
 def labelled(scratch: Path) -> Iterator[tuple[str, str, str]]:
     """The part of the corpus, the label and the text of each document."""
     yield from handbook(scratch)
     for code in ("hi", "ja"):
         for text in documents(read_files(unpack(f"libreoffice-help-{code}", scratch), "*.html")):
-            yield f"help pages, {code}", code, text
+            yield "help pages", by_script(code, text), text
     for code in ("ja", "zh", "ru", "de"):
         for text in documents(read_files(unpack(f"manpages-{code}", scratch) / "usr/share/man", "*.gz")):
-            yield "manual pages", code, text
+            yield "manual pages", code if code == "de" else by_script(code, text), text
 
 
 def main() -> None:
@@ -47,7 +54,8 @@ def main() -> None:
         Path(scratch).chmod(0o755)
         rows = list(labelled(Path(scratch)))
     for (part, label, _), number in zip(rows, identify([text for _, _, text in rows]), strict=True):
-        answers[part][label, language_codes()[number]] += 1
+        found = language_codes()[number]
+        answers[part][label, label if found in VARIETIES.get(label, ()) else found] += 1
     figures = {}
     for part, counts in (answers | {"all": sum(answers.values(), Counter())}).items():
         judged = Counter({pair: count for pair, count in counts.items() if pair[0] != "mixed"})

@@ -159,7 +159,7 @@ def _source_figures(run: Run, source: Source, rules: Rules, shards: ShardFigures
         bands = bands_for(source.near_duplicates)
         figures["near_duplicates"] = {"bands": bands.number, "width": bands.width, "threshold": bands.threshold}
     if source.language and shards:
-        figures["language"] = {"kept": [code.lower() for code in source.language], "found": language_figures(shards)}
+        figures["language"] = language_figures(rules.languages, shards)
     if source.quality and shards:
         quality = figures["quality"] = {"rules": source.quality} | quality_figures(rules.thresholds, shards)
         if 2 * quality["dropped"] > quality["judged"]:

@@ -66,6 +66,12 @@ def test_the_language_is_that_of_the_whole_document(tmp_path):
     assert cleaned.stage["facts"]["sources"][0]["language"]["found"] == {"de": 1, "en": 1}
 
 
+def test_chinese_includes_its_varieties(tmp_path):
+    texts = ["佢哋喺度食緊飯，我唔知佢幾時先至返嚟。", "他们正在吃饭，我不知道他什么时候才回来。", ENGLISH]
+    assert clean(tmp_path, texts, language="zh").texts() == texts[:2]
+    assert clean(tmp_path, texts, language="yue").texts() == texts[:1]
+
+
 def test_benchmarks_drop_what_shares_thirteen_words(tmp_path):
     question, answer, chinese = words(101, 30), words(102, 20), "".join(words(103, 30, HAN))
     rows = [{"id": "q1", "question": " ".join(question), "choices": ["no", " ".join(answer)]}, {"question": "Why?"}]

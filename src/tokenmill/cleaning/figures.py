@@ -35,14 +35,14 @@ def quality_figures(thresholds: Thresholds, shards: ShardFigures) -> dict[str, A
     return {name: sum(shard[name] for shard in shards) for name in ("judged", "dropped")} | {"signals": signals}
 
 
-def language_figures(shards: ShardFigures) -> dict[str, int]:
-    """The documents in each language, the commonest first."""
+def language_figures(kept: Sequence[int], shards: ShardFigures) -> dict[str, Any]:
+    """The languages that stay, and the documents in each language, the commonest first."""
     from tokenmill.cleaning.language import language_codes
 
     totals: Counter[str] = Counter()
     for code, count in zip(language_codes(), np.sum([shard["languages"] for shard in shards], axis=0), strict=False):
         totals[code] += int(count)
-    return dict((+totals).most_common())
+    return {"kept": sorted({language_codes()[number] for number in kept}), "found": dict((+totals).most_common())}
 
 
 def benchmark_hits(benchmarks: int, shards: ShardFigures) -> list[int]:

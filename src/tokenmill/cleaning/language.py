@@ -16,6 +16,9 @@ from tokenmill.kernels.jit import borrowing
 from tokenmill.kernels.strings import Strings, signed, strings_of_texts, unsigned
 
 UNKNOWN = "unknown"  # of a text in which the model finds nothing
+# A code that ISO 639 gives to a group of languages keeps those that the model tells apart, too. It takes about a tenth
+# of written Chinese for Cantonese or Wu.
+VARIETIES = {"ar": ("ary", "arz"), "ku": ("sdh",), "no": ("nn",), "uz": ("uzs",), "zh": ("wuu", "yue")}
 _LANES = 16
 _AHEAD = 6  # how many runs earlier their weights are fetched
 _CACHE_LINE_WEIGHTS = 16

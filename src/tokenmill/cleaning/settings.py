@@ -60,10 +60,11 @@ def _check_near_duplicates(threshold: bool | float) -> None:
 def _language_numbers(languages: Sequence[str]) -> list[int]:
     if not find_spec("py3langid"):
         raise TokenmillError("--language needs py3langid. Install it with `pip install 'tokenmill[language]'`.")
-    from tokenmill.cleaning.language import language_codes
+    from tokenmill.cleaning.language import VARIETIES, language_codes
 
     codes, wanted = language_codes(), [language.lower() for language in languages]
     for language in wanted:
         if language not in codes:
             raise TokenmillError(f'There is no language "{language}". Choose from: {", ".join(sorted(set(codes)))}.')
+    wanted += [variety for language in wanted for variety in VARIETIES.get(language, ())]
     return [number for number, code in enumerate(codes) if code in wanted]
