@@ -2,14 +2,10 @@
 
 import os
 import re
-import shutil
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from tokenmill.dataset.documents import Documents, find_dataset, split_names
 from tokenmill.dataset.layout import read_info
@@ -18,8 +14,7 @@ from tokenmill.dataset.shuffling import permutation
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.export.token_files import LLMC_FILE_TOKENS, LlmC, Megatron, Nanotron, Writer
 from tokenmill.loader.options import whole_number
-from tokenmill.workspace.files import explain_os_errors
-from tokenmill.workspace.publish import OWN_FOLDER, check_out, publish
+from tokenmill.publishing.destinations import check_out, drafts_folder, local_copy, located, publish
 
 _WRITERS: dict[str, type[Writer]] = {"megatron": Megatron, "nanotron": Nanotron, "llm.c": LlmC}
 _OTHER_NAMES = {"datatrove": "nanotron", "llmc": "llm.c"}
@@ -38,8 +33,8 @@ def export(
     add_eos: bool = False,
     file_tokens: int | None = None,
     tokenizer_name: str | None = None,
-) -> list[Path]:
-    """Write each split of a dataset into the folder `out`, and return the files.
+) -> list[Path | str]:
+    """Write each split of a dataset into `out`, and return the files. Both may be folders or addresses.
 
         tokenmill.export("out/dataset", "out/megatron", format="megatron", shuffle=True, add_eos=True)
 
@@ -54,7 +49,11 @@ def export(
         tokenizer_name: For nanotron, the Hub id or folder from which it is to load the tokenizer.
     """
     kind = _checked_format(format, file_tokens, tokenizer_name)
-    seed, dataset_dir, out = whole_number("seed", seed), find_dataset(dataset_dir), Path(out).expanduser()
+    seed = whole_number("seed", seed)
+    check_out(out)
+    if isinstance(dataset_dir, str | os.PathLike):
+        dataset_dir = local_copy(dataset_dir, parts=("dataset", "tokenizer"))
+    dataset_dir = find_dataset(dataset_dir)
     if read_info(dataset_dir).kind != "documents":
         warnings.warn(
             f"{dataset_dir} holds examples, and the {kind} format has a place for their input_ids only. "
@@ -76,11 +75,11 @@ def export(
         raise TokenmillError(f"{dataset_dir} has no documents to export. Tokenize some text first.")
     names = [name for writer in writers for name in writer.names()]
     check_out(out, names)
-    with explain_os_errors(out, "--out"), _drafts(out) as drafts:
+    with drafts_folder(out) as drafts:
         for writer in writers:
             writer.write(drafts)
         publish(out, {f"export {kind}": {name: drafts / name for name in names}})
-    return [out / name for name in names]
+    return [located(out, name) for name in names]
 
 
 def _order(writer: Writer, mix: Mix | None, seed: int | None) -> np.ndarray:
@@ -127,18 +126,3 @@ def _vocab_size(path: Path) -> int | None:
         return max(Tokenizer.from_file(str(path)).get_vocab().values()) + 1
     except Exception:  # tokenizers raises nothing narrower
         return None
-
-
-@contextmanager
-def _drafts(out: Path) -> Iterator[Path]:
-    """A folder on the disk of `out`, for files until they are whole. The next export clears what a killed one left."""
-    drafts = out / OWN_FOLDER / "export"
-    drafts.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(drafts.with_suffix(".lock")):
-        with suppress(FileNotFoundError):
-            shutil.rmtree(drafts)
-        drafts.mkdir()
-        try:
-            yield drafts
-        finally:
-            shutil.rmtree(drafts, ignore_errors=True)

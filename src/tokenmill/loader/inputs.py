@@ -9,12 +9,13 @@ from tokenmill.dataset.foreign import ForeignDocuments
 from tokenmill.dataset.layout import INFO_NAME, TokenInfo
 from tokenmill.errors import TokenmillError
 from tokenmill.loader.options import Options
+from tokenmill.publishing.destinations import local_copy
 
 
 def resolve_dataset(dataset: Any) -> Any:
     """The Path of a tokenmill dataset on this machine, or else a Dataset or a DatasetDict."""
     if isinstance(dataset, str | os.PathLike):
-        path = Path(dataset).expanduser()
+        path = local_copy(dataset, parts=("dataset",))
         saved = any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
         return _load_saved(path) if saved and not (path / INFO_NAME).exists() else find_dataset(path)
     import datasets
