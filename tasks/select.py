@@ -20,7 +20,8 @@ class SelectResult(CorpusResult):
 
 
 def perform(run: Run, plan: Plan, earlier: Results) -> SelectResult:
-    selected = select_documents(run, plan.sources, earlier.of(DownloadResult).fetched.files)
+    fetched = earlier.of(DownloadResult).fetched
+    selected = select_documents(run, fetched.sources, fetched.files)
     masked = apply_masks(run, plan.job, selected.shards)
     rows, outputs = selected.rows + masked.rows, {}
     if plan.flow == "select" and not plan.cleans:

@@ -136,3 +136,49 @@ def test_archives_nest_up_to_a_limit(tmp_path):
     assert texts(write(tmp_path / "b.zip", content)) == ["deep"]
     with pytest.raises(TokenmillError, match="inside 3 archives, the limit"):
         select(write(tmp_path / "a.zip", zipped({"b.zip": content})))
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_zeros_between_streams_are_passed_over(tmp_path, suffix):
+    content = b"".join(COMPRESSORS[suffix](line) + bytes(8) for line in (b"one\n", b"two\n"))
+    assert texts(write(tmp_path / f"a.txt.{suffix}", content)) == ["one", "two"]
+
+
+@pytest.mark.parametrize("offset", [0, 5, 20])
+@pytest.mark.parametrize("suffix", ["bz2", "xz"])
+def test_damage_in_a_later_stream_does_not_end_the_file(tmp_path, suffix, offset):
+    stream = COMPRESSORS[suffix](NOISE[:999])
+    content = bytearray(stream * 3)
+    content[len(stream) + offset] ^= 1
+    with pytest.raises(TokenmillError, match="is cut short or damaged"):
+        select(write(tmp_path / f"a.txt.{suffix}", bytes(content)), on_error="skip")
+
+
+def test_zstd_with_a_long_window(tmp_path):
+    header = b"\x28\xb5\x2f\xfd\x00" + bytes([(31 - 10) << 3])  # as `zstd --long=31` writes it on a pipe
+    frame = header + (len(FILES["a.txt"]) << 3 | 1).to_bytes(3, "little") + FILES["a.txt"]
+    assert texts(write(tmp_path / "a.txt.zst", frame)) == ["one", "two"]
+
+
+@pytest.mark.parametrize("suffix", ["tar", "tgz"])
+def test_the_side_files_of_a_webdataset_are_columns(tmp_path, suffix):
+    members = {}
+    for number, text in enumerate(["a cat\non a mat", "a dog"]):
+        side = b'{\n "caption": "not a document",\n "width": %d\n}' % number
+        members |= {f"s/{number}.jpg": b"\xff", f"s/{number}.json": side, f"s/{number}.txt": text.encode()}
+    path = write(tmp_path / f"a.{suffix}", PACKERS[suffix](members))
+    assert select(path, keep="json.width").table().to_pydict() == {
+        "text": ["a cat\non a mat", "a dog"],
+        "json.width": [0, 1],
+    }
+    assert texts(path, column="json.caption", where="__key__ = 's/1'") == ["not a document"]
+
+
+def test_a_column_may_first_appear_late_in_an_archive(tmp_path):
+    members = {f"{number:03}.txt": b"plain" for number in range(210)} | {"z.jsonl": b'{"body": "late", "id": 1}'}
+    path = write(tmp_path / "a.tar", tarred(members))
+    assert texts(path, column="body")[-2:] == ["plain", "late"]
+    assert select(path, keep="id").table().to_pylist()[-2:] == [
+        {"text": "plain", "id": None},
+        {"text": "late", "id": 1},
+    ]

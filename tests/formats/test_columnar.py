@@ -6,6 +6,7 @@ import pytest
 
 from tests.selection.selecting import parquet, select, texts, write
 from tokenmill import TokenmillError
+from tokenmill.formats import parquet_pages
 from tokenmill.selection import file_ranges, planning
 from tokenmill.selection.reading import ShardReader
 
@@ -105,3 +106,18 @@ def test_a_file_without_rows_adds_nothing(tmp_path):
     assert texts(empty, parquet(tmp_path / "b.parquet", {"text": ["one"]})) == ["one"]
     with pytest.raises(TokenmillError, match="The corpus is empty.*a.parquet"):
         select(empty)
+
+
+@pytest.mark.parametrize("options", [{}, {"data_page_version": "2.0"}, {"use_dictionary": False}], ids=str)
+@pytest.mark.parametrize("kind", ["sorted", "copies", "lists"])
+def test_long_rows_after_short_ones_are_decoded_a_few_at_a_time(tmp_path, monkeypatch, kind, options):
+    for name, size in {"_STEP_BYTES": 240_000, "_HAZARD_STEP_BYTES": 40_000, "_WORST_BYTES": 640_000}.items():
+        monkeypatch.setattr(parquet_pages, name, size)
+    monkeypatch.setattr(planning.parquet, "BATCH_BYTES", 30_000)
+    rows = [f"short {n}" for n in range(20_000)] + [f"{n * (kind != 'copies')}" + "x" * 5000 for n in range(1400)]
+    rows = [[text] for text in rows] if kind == "lists" else rows
+    sizes = {"dictionary_pagesize_limit": 400_000 if kind == "copies" else 10_000, "data_page_size": 10_000}
+    with planning.parquet.open_parquet(parquet(tmp_path / "a.parquet", {"text": rows}, **sizes, **options)) as file:
+        batches = list(planning.parquet.batches(file, [0], [0]))
+    assert max(batch.nbytes for batch in batches) < 300_000
+    assert pa.Table.from_batches(batches)["text"].to_pylist() == rows

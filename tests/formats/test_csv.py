@@ -159,3 +159,13 @@ def test_types_come_from_the_whole_file(tmp_path, shard_size):
         ["007", 2, "01067", 0.25, False],
         ["1.0", 3, "1", None, True],
     ]
+
+
+@pytest.mark.parametrize("name", ["text", "review"])
+def test_a_very_wide_header(tmp_path, monkeypatch, name):
+    header = ",".join([*(f"a long name for feature {number}" for number in range(5000)), name])
+    path = write(tmp_path / "a.csv", header + "\n" + ("1," * 5000 + "hello\n") * 3)
+    assert texts(path) == ["hello"] * 3
+    monkeypatch.setattr("tokenmill.formats.csv_dialect._MAX_HEADER_BYTES", 130_000)
+    with pytest.raises(TokenmillError, match="header of .*a.csv is over .* the limit"):
+        select(path, column=name)

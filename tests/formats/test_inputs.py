@@ -109,3 +109,8 @@ def test_a_damaged_byte_in_utf8_is_a_malformed_row(tmp_path, name, line):
 def test_encoding_mistakes_are_named(tmp_path, content, settings, message):
     with pytest.raises(TokenmillError, match=message):
         select(write(tmp_path / "a.txt", content), **settings)
+
+
+@pytest.mark.parametrize("text", ["é", "naïve", "£5 ½ °C ±", "ação não é", "it’s", "© 2020 ® ™", "¿Qué? ¡Sí!"])
+def test_a_few_western_characters_are_enough(tmp_path, text):
+    assert texts(write(tmp_path / "a.txt", text.encode("cp1252"))) == [text]

@@ -1,14 +1,18 @@
 import json
 
+import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.selection.selecting import jsonl, select, texts, write
 from tokenmill import TokenmillError
-from tokenmill.formats import json_rows
+from tokenmill.formats import json_files, json_rows, json_types
 from tokenmill.formats.inputs import Input
-from tokenmill.formats.json_values import ARRAY, SEQUENCE, values
+from tokenmill.formats.json_values import ARRAY, SEQUENCE, Values, values
+from tokenmill.formats.layout import ColumnChoice, Layout, Survey
+from tokenmill.formats.schemas import type_of
 from tokenmill.job import Job
 
 ROWS = [{"id": 1, "text": "one"}, {"id": 2, "text": "two"}]
@@ -170,3 +174,80 @@ def test_types_come_from_the_whole_file(tmp_path, shard_size):
     assert rows[0] == {"text": "early", "score": 1.0, "id": "7", "hash": "1", "meta": {"tags": None}}
     assert rows[-1] == late | {"hash": str(2**64 - 1)}
     assert texts(path, where="score < 0.75", shard_size=shard_size) == ["late"]
+
+
+@pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table"])
+@pytest.mark.parametrize("labels", [[0, 1], ["first", "second"]], ids=["numbers", "names"])
+def test_the_orients_of_pandas(tmp_path, orient, labels):
+    pd.DataFrame(ROWS, labels).to_json(tmp_path / "a.json", orient=orient)
+    assert select(tmp_path / "a.json", keep="id").table().to_pylist() == ROWS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"id": [1, 2], "text": ["one", "two"]}',
+        '{"name": "my set", "reviews": [{"text": "one"}, {"text": "two"}], "authors": [{"name": "x"}]}',
+        '{"response": {"count": 2, "docs": [{"body": "one"}, {"body": "two"}]}}',
+        '{"text": "one"}{"text": "two"}',
+        '{"text": "one"} {"text": "two"}\n',
+        '{"text": null}\n{"text": "one"}{"text": "two"}\n',
+        '{"text": "one"}\n{"text": NaN}\n{"text": "two",}',
+    ],
+)
+def test_json_as_programs_write_it(tmp_path, content):
+    assert texts(write(tmp_path / "a.json", content)) == ["one", "two"]
+
+
+def test_rows_without_names_are_refused(tmp_path):
+    with pytest.raises(TokenmillError, match="its rows are lists, which do not name their columns"):
+        select(write(tmp_path / "a.json", '[["id", "text"], [1, "one"]]'))
+
+
+def test_nan_is_null_in_every_column(tmp_path):
+    path = write(tmp_path / "a.jsonl", '{"text": "NaN", "score": NaN}\n{"text": "b", "score": 0.5}\n')
+    assert select(path, keep="score").table().to_pydict() == {"text": ["NaN", "b"], "score": [None, 0.5]}
+
+
+def test_a_late_row_of_another_shape_is_read_or_named(tmp_path):
+    early = [{"turns": [{"content": "hi"}]}] * 300
+    parts = [{"type": "text", "text": "look"}, {"type": "image_url", "image_url": {"url": "data:"}}]
+    path = write(
+        tmp_path / "a.jsonl", jsonl([*early, {"turns": {"content": "alone"}}, {"turns": [{"content": parts}]}])
+    )
+    assert texts(path, column="turns[].content")[-3:] == ["hi", "alone", "look"]
+    for late in ("a string", [{"content": {"a": "b"}}]):
+        with pytest.raises(TokenmillError, match=r'line 301: "turns\[\].content" h'):
+            select(write(tmp_path / "a.jsonl", jsonl([*early, {"turns": late}])), column="turns[].content")
+
+
+SHAPES = st.recursive(
+    st.sampled_from([None, "", "x", "y", 1, 2.5, True]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("ab"), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(SHAPES, min_size=1, max_size=3),
+    st.sampled_from([(), (None,), ("a",), (None, "a"), ("a", None)]),
+    st.booleans(),
+)
+def test_arrow_reads_nested_rows_as_python_does(shapes, path, is_kept):
+    rows, leaves = [{"c": shape} for shape in shapes], {}
+    json_types.add_leaves(rows, (), leaves)
+    layout = Layout(ColumnChoice((("c", *path),)), pa.schema(type_of(leaves) if is_kept else []))
+    if (fast := json_rows._by_arrow(pa.array(map(json.dumps, rows)), layout)) is not None:
+        builder = json_rows._RowBuilder(layout)
+        assert [builder.add(json.dumps(row).encode()) for row in rows] == [([None], 0)] * len(rows)
+        assert (fast.texts, fast.table.to_pydict()) == (builder.parsed().texts, builder.parsed().table.to_pydict())
+
+
+@settings(max_examples=60)
+@given(st.lists(SHAPES, min_size=1, max_size=4))
+def test_a_survey_finds_the_type_of_all_rows(shapes):
+    rows, leaves = [{"c": shape, "other": 1} for shape in shapes], {}
+    json_types.add_leaves(shapes, ("c",), leaves)
+    blocks = (Values(pa.array([json.dumps(row)]), None) for row in rows)
+    assert type_of(json_files._surveyed(blocks, Survey(frozenset("c")))) == type_of(leaves)

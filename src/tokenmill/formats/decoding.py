@@ -20,8 +20,6 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_HIGH_BYTES = bytes(range(0x80, 0x100))
-_RUNS = bytes(0x20 if byte < 0x80 else 0x78 for byte in range(0x100))
 
 
 class _Transcoder:
@@ -98,12 +96,12 @@ def _from_windows(line: bytes) -> bytes:
 
 
 def _guess(input: Input) -> str:
-    """Judged by the file's first block that is not ASCII, so that every shard comes to the same answer.
+    """Judged by the file's first block that is not ASCII, so that every shard comes to the same answer."""
+    import chardetng_py
 
-    Western text has lone accented letters. Other scripts have runs of high bytes, and are not guessed at.
-    """
     block = next((block for block in blocks(whole(input)) if not block.isascii()), b"")
-    high = len(block) - len(block.translate(None, _HIGH_BYTES))
-    invalid = len(block) - len(block.decode("utf-8", "ignore").encode())
-    in_runs = 3 * block.translate(_RUNS).count(b"xxx")
-    return "cp1252" if 2 * invalid > high and 4 * in_runs < high else "utf-8"
+    sound = block.decode(errors="ignore").encode()
+    if len(sound) - len(sound.decode("ascii", "ignore")) >= len(block) - len(sound):
+        return "utf-8"  # with some damage, which a detector would take for another encoding
+    # Firefox's detector. The domain makes it prefer Western European where a few letters cannot tell.
+    return "cp1252" if chardetng_py.detect(block, tld=b"fr") == "windows-1252" else "utf-8"

@@ -1,11 +1,15 @@
 """Decoding chosen Parquet columns in batches of bounded size, on the calling thread."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenmill.formats.parquet_pages import RowLimits, chunk_start
 from tokenmill.formats.schemas import FieldPath, leaves, names_in
 from tokenmill.formats.strings import BATCH_BYTES
 
@@ -16,8 +20,14 @@ _MOST_ROWS = 1 << 17
 _GROWTH = 8
 
 
+class _File(pq.ParquetFile):  # type: ignore[misc]
+    def __init__(self, source: Any) -> None:
+        super().__init__(source, pre_buffer=False, buffer_size=_BUFFER_BYTES)
+        self.source = source
+
+
 def open_parquet(source: Any) -> pq.ParquetFile:
-    return pq.ParquetFile(source, pre_buffer=False, buffer_size=_BUFFER_BYTES)
+    return _File(source)
 
 
 def leaf_columns(file: pq.ParquetFile, paths: Sequence[FieldPath]) -> list[int]:
@@ -51,7 +61,7 @@ def stored_spans(file: pq.ParquetFile, columns: Sequence[int], file_size: int) -
     spans = []
     for group in map(file.metadata.row_group, range(file.num_row_groups)):
         for chunk in map(group.column, columns):
-            start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+            start = chunk_start(chunk)
             spans.append((start, start + chunk.total_compressed_size))
     return [*spans, (max(0, file_size - file.metadata.serialized_size - _TRAILER_BYTES), file_size)]
 
@@ -64,8 +74,34 @@ def batches(file: pq.ParquetFile, row_groups: Sequence[int], columns: Sequence[i
         equal_shares = -(-group.num_rows // (stored // BATCH_BYTES + 1))
         most = max(1, min(equal_shares, _MOST_ROWS))
         rows = most if stored > _FIRST_ROWS * group.num_rows else min(most, _FIRST_ROWS)
-        for batch in file.reader.iter_batches(rows, [index], column_indices=columns, use_threads=False):
+        reader = _GroupReader(file, index, columns)
+        while (batch := reader.read(rows)) is not None:
             fitting = len(batch) * 2 * BATCH_BYTES // (batch.nbytes + 1)
             rows = max(1, min(most, fitting, rows * _GROWTH))
-            file.reader.set_batch_size(rows)
             yield batch
+
+
+class _GroupReader:
+    """Reads a row group in small steps wherever its pages show that a few rows could be very large."""
+
+    def __init__(self, file: pq.ParquetFile, index: int, columns: Sequence[int]) -> None:
+        self._file, self._position = file, 0
+        group = file.metadata.row_group(index)
+        texts = [chunk for chunk in map(group.column, columns) if chunk.physical_type == "BYTE_ARRAY"]
+        with open(file.source, "rb", buffering=0) if isinstance(file.source, Path) else nullcontext(file.source) as raw:
+            self._limits = [RowLimits(raw, chunk, group.num_rows) for chunk in texts]
+        self._start = partial(file.reader.iter_batches, row_groups=[index], column_indices=columns, use_threads=False)
+        self._batches: Iterator[pa.RecordBatch] | None = None
+
+    def read(self, rows: int) -> pa.RecordBatch | None:
+        """So many rows, or fewer if they are large. None at the end."""
+        parts, size = [], 0
+        while rows and size < 2 * BATCH_BYTES:
+            step = min([rows, *(limits.at(self._position) for limits in self._limits)])
+            self._batches = self._batches or self._start(step)
+            self._file.reader.set_batch_size(step)
+            if (part := next(self._batches, None)) is None:
+                break
+            parts.append(part)
+            rows, size, self._position = rows - len(part), size + part.nbytes, self._position + len(part)
+        return pa.concat_batches(parts) if len(parts) > 1 else parts[0] if parts else None

@@ -1,0 +1,239 @@
+"""A source has one schema, whichever files its rows lie in."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import uuid
+
+import datasets
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tokenmill
+from tests.formats.test_archives import tarred, zipped
+from tests.selection.selecting import jsonl, parquet, select, texts, write
+from tokenmill import TokenmillError
+from tokenmill.selection import scanning
+
+ROW = st.fixed_dictionaries(
+    {"body": st.none() | st.sampled_from(["one two", 'é, "quoted"\nline', "3.10 words", "NaN?", "[x]", "}{"])},
+    optional={
+        "score": st.sampled_from([None, 1, 2, 0.5]),
+        "version_tag": st.sampled_from(["3.10", "3.10.1", "007"]),
+    },
+)
+
+
+def as_columns(rows):
+    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(key for row in rows for key in row)}
+
+
+def as_csv(rows, delimiter=","):
+    file = io.StringIO()
+    writer = csv.DictWriter(file, list(as_columns(rows)), delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(rows)
+    return file.getvalue()
+
+
+def as_arrow(rows, save):
+    save(pa.table(as_columns(rows)), file := io.BytesIO())
+    return file.getvalue()
+
+
+SPELLINGS = {
+    "lines.jsonl": jsonl,
+    "nan.jsonl": lambda rows: jsonl(rows).replace("null", "NaN"),
+    "capitals.jsonl": lambda rows: jsonl({key.title(): value for key, value in row.items()} for row in rows),
+    "lines.jsonl.gz": lambda rows: gzip.compress(jsonl(rows).encode()),
+    "array.json": lambda rows: json.dumps(rows, indent=1),
+    "glued.json": lambda rows: "".join(map(json.dumps, rows)),
+    "indented.json": lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows),
+    "under_key.json": lambda rows: json.dumps({"version": "1", "data": rows}),
+    "lists.json": lambda rows: json.dumps(as_columns(rows)),
+    "columns.json": lambda rows: json.dumps({k: dict(enumerate(values)) for k, values in as_columns(rows).items()}),
+    "index.json": lambda rows: json.dumps(dict(enumerate(rows))),
+    "split.json": lambda rows: json.dumps(
+        {"columns": [*as_columns(rows)], "data": [*zip(*as_columns(rows).values(), strict=True)]}
+    ),
+    "commas.csv": as_csv,
+    "semicolons.csv.bz2": lambda rows: bz2.compress(as_csv(rows, ";").encode()),
+    "table.parquet": lambda rows: as_arrow(rows, pq.write_table),
+    "table.arrow": lambda rows: as_arrow(rows, pyarrow.feather.write_feather),
+    "members.zip": lambda rows: zipped({"a.jsonl": jsonl(rows[:1]), "b.json": json.dumps(rows[1:])}),
+    "members.tar": lambda rows: tarred({"a.csv": as_csv(rows).encode()}),
+}
+
+
+@settings(max_examples=120)
+@given(
+    files=st.lists(st.tuples(st.sampled_from(sorted(SPELLINGS)), st.lists(ROW, min_size=1, max_size=4)), max_size=4),
+    shard_size=st.sampled_from([60, 10**8]),
+    column=st.sampled_from([[], ["body"]]),
+)
+def test_the_same_rows_give_the_same_documents_however_they_are_dealt(tmp_path, files, shard_size, column):
+    files = [*files, ("lines.jsonl", [{"body": "last", "score": 0.25, "version_tag": "v"}])]
+    paths = [write(tmp_path / f"{number}-{name}", SPELLINGS[name](rows)) for number, (name, rows) in enumerate(files)]
+    rows = [row for _, own in files for row in own]
+    selected = select(
+        *paths, column=column, keep="score,version_tag", where="score IS DISTINCT FROM 2", shard_size=shard_size
+    )
+    # CSV has no null for text, only an empty cell.
+    found = [(row["text"], row["score"], row["version_tag"] or None) for row in selected.table().to_pylist()]
+    assert found == [
+        (row["body"], row.get("score"), row.get("version_tag")) for row in rows if row["body"] and row.get("score") != 2
+    ]
+    assert selected.facts["rows"]["read"] == len(rows)
+
+
+def test_the_guess_is_made_once_and_said(tmp_path):
+    paths = write(tmp_path / "a.jsonl", jsonl([{"id": 1, "body": "one"}])), write(tmp_path / "b.csv", "id\n2\n")
+    selected = select(*paths)
+    assert selected.texts() == ["one"] and selected.facts["rows"]["dropped"] == {"null": 1}
+    assert '"body" was taken as the text' in selected.warnings
+    assert 'b.csv has nothing in the column "body"' in selected.warnings
+    with pytest.raises(TokenmillError, match="several columns that could hold the text: body, review"):
+        select(*paths, write(tmp_path / "c.csv", "review\ngood\n"))
+
+
+def test_a_better_column_late_in_a_file_is_not_overlooked(tmp_path):
+    early = [{"title": "heading", "body": None}] * 300
+    with pytest.raises(TokenmillError, match="several columns that could hold the text: title, body"):
+        select(write(tmp_path / "a.jsonl", jsonl([*early, {"title": "x", "body": "article"}])))
+    with pytest.raises(TokenmillError, match="several columns that could hold the text: title, body"):
+        select(write(tmp_path / "a.csv", as_csv([*early, {"title": "x", "body": "article"}])))
+    assert texts(write(tmp_path / "a.jsonl", jsonl([*early, {"text": "article"}]))) == ["article"]
+
+
+@pytest.mark.parametrize("link", [{"anchor": "click"}, {"text": "click"}, {"body": "click"}])
+def test_an_article_is_never_replaced_by_its_links(tmp_path, link):
+    linked = write(tmp_path / "2.json", json.dumps({"id": 2, "body": "two", "links": [link]}))
+    paths = write(tmp_path / "1.json", json.dumps({"id": 1, "body": "one", "links": []})), linked
+    for files in (paths, [linked]):
+        with pytest.raises(TokenmillError, match="like --column body"):
+            select(*files)
+    only_links = write(tmp_path / "3.json", json.dumps({"id": 3, "links": [link]}))
+    assert texts(*paths, only_links, column="body") == ["one", "two"]
+
+
+def test_an_object_of_lists_is_a_row_among_rows_like_it(tmp_path):
+    lists = write(tmp_path / "a.json", '{"lines": ["a", "b"], "tags": ["x", "y"]}')
+    row = write(tmp_path / "b.json", '{"lines": ["c", "d"], "tags": []}')
+    assert texts(lists, column="lines") == ["a", "b"]
+    assert texts(lists, column="lines[]") == ["a\nb"]
+    assert texts(lists, row, column="lines") == ["a\nb", "c\nd"]
+
+
+def test_a_list_may_be_empty_in_one_file_and_a_string_in_another(tmp_path):
+    paths = [
+        write(tmp_path / "a.jsonl", jsonl([{"title": "quiet", "comments": []}])),
+        parquet(tmp_path / "b.parquet", {"title": ["empty"], "comments": [[]]}),
+        parquet(tmp_path / "c.parquet", {"title": ["busy"], "comments": [[{"body": ["me", "too"]}]]}),
+        parquet(tmp_path / "d.parquet", {"comments": [[{"body": "alone"}]]}),
+    ]
+    assert texts(*paths, column=["title", "comments[].body"]) == ["quiet", "empty", "busy\nme\ntoo", "alone"]
+
+
+def test_a_file_whose_column_holds_something_else_is_named(tmp_path):
+    first = parquet(tmp_path / "a.parquet", {"text": ["one"]})
+    for values in ([1], [{"body": "x"}], [["x"]]):
+        with pytest.raises(TokenmillError, match=r'Column "text.*" of .*b.parquet holds'):
+            select(first, parquet(tmp_path / "b.parquet", {"text": values}))
+
+
+@pytest.mark.parametrize("sources", ["one", "two"])
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.csv", "text,v\none,3.10\n"), ("a.json", '{"text": "one", "v": 3.10}')]
+)
+def test_a_number_in_a_column_of_text_keeps_its_spelling(tmp_path, name, content, sources):
+    paths = [write(tmp_path / "data" / name, content), write(tmp_path / "data" / "b.csv", "text,v\ntwo,3.10.1\n")]
+    tokenmill.select(paths if sources == "two" else tmp_path / "data", tmp_path / "out", keep="v", progress=False)
+    parts = sorted((tmp_path / "out").glob("*.parquet"))
+    assert [value for part in parts for value in pq.read_table(part)["v"].to_pylist()] == ["3.10", "3.10.1"]
+
+
+def test_kept_records_get_the_fields_of_all_files(tmp_path):
+    paths = [
+        parquet(tmp_path / "a.parquet", {"text": ["a"], "meta": [{"year": 1999}]}),
+        write(tmp_path / "b.jsonl", jsonl([{"text": "b", "meta": {"tags": ["x"], "year": 0.5}}])),
+        write(tmp_path / "c.txt", "c"),
+    ]
+    found = select(*paths, keep="meta").table()["meta"].to_pylist()
+    assert found == [{"year": 1999.0, "tags": None}, {"year": 0.5, "tags": ["x"]}, None]
+
+
+def test_an_added_file_is_the_only_one_read_unless_it_changes_a_type(tmp_path, monkeypatch):
+    paths = [write(tmp_path / f"{n}.jsonl", jsonl([{"body": f"row {n}", "n": n}] * 201)) for n in range(3)]
+    select(*paths, keep="n")
+    opened, open_range = [], scanning.open_range
+    monkeypatch.setattr(
+        scanning, "open_range", lambda part, *rest: opened.append(part.file.path) or open_range(part, *rest)
+    )
+    added = write(tmp_path / "3.jsonl", jsonl([{"body": "new", "n": 3, "other": 1}]))
+    assert select(*paths, added, keep="n").redone == [str(added)] and opened == [added]
+    widened = select(*paths, write(tmp_path / "4.jsonl", jsonl([{"body": "half", "n": 0.5}])), keep="n")
+    assert len(widened.redone) == 4 and set(opened).isdisjoint(paths)
+
+
+@pytest.mark.parametrize("name", ["table.parquet", "lines.jsonl", "commas.csv", "members.zip"])
+def test_partition_folders_give_columns(tmp_path, name):
+    folders = {"lang=en/year=2020": "a", "lang=pt%2FBR/year=2021": "b", "lang=__HIVE_DEFAULT_PARTITION__/year=9": "c"}
+    paths = [
+        write(tmp_path / "text=x" / folder / name, SPELLINGS[name]([{"text": t}])) for folder, t in folders.items()
+    ]
+    assert select(*paths, keep="lang,year", where="year <> 2020 AND text <> 'x'").table().to_pylist() == [
+        {"text": "b", "lang": "pt/BR", "year": 2021},
+        {"text": "c", "lang": None, "year": 9},
+    ]
+    moved = write(tmp_path / "lang=de" / "year=1" / name, paths[0].read_bytes())
+    assert select(paths[0], moved, keep="lang").table()["lang"].to_pylist() == ["en", "de"]
+
+
+def test_partitions_inside_an_archive_and_beside_a_column_of_that_name(tmp_path):
+    members = {"lang=en/a.jsonl": jsonl([{"text": "a"}]), "lang=en/b.jsonl": jsonl([{"text": "b", "lang": "fr"}])}
+    assert select(write(tmp_path / "a.zip", zipped(members)), keep="lang").table()["lang"].to_pylist() == ["en", "fr"]
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrow"])
+def test_fields_inside_json_columns_can_be_named(tmp_path, form):
+    turns = [['{"content": "hi"}', '{"content": "calling", "tools": [1]}'], ['{"content": "bye"}']]
+    messages = pa.array(turns, pa.list_(pa.string())).cast(pa.list_(pa.json_()))
+    table = pa.table({"messages": messages, "meta": pa.array(['{"n": 1}', '{"n": 2.5}'], pa.json_())})
+    path = tmp_path / f"a.{form}"
+    (pq.write_table if form == "parquet" else pyarrow.feather.write_feather)(table, path)
+    found = select(path, column="messages[].content", keep="meta.n,messages", where="meta.n > 0").table()
+    assert found.to_pydict() == {"text": ["hi\ncalling", "bye"], "meta.n": [1.0, 2.5], "messages": turns}
+
+
+def test_kept_columns_of_rare_types_open_in_datasets(tmp_path):
+    views = pa.array(["x"], pa.string_view())
+    kept = {
+        "map": (pa.array([[("k", "v")]], pa.map_(pa.string(), pa.string())), [{"key": "k", "value": "v"}]),
+        "uuid": (pa.array([uuid.UUID(int=1).bytes], pa.binary(16)).cast(pa.uuid()), str(uuid.UUID(int=1))),
+        "category": (pa.DictionaryArray.from_arrays(pa.array([0], pa.uint32()), views), "x"),
+        "views": (pa.LargeListArray.from_arrays([0, 1], views), ["x"]),
+        "record": (pa.StructArray.from_arrays([views], ["a"]), {"a": "x"}),
+        "fixed": (pa.array([b"ab"], pa.binary(2)), b"ab"),
+    }
+    table = pa.table({"text": pa.array(["one"], pa.string_view())} | {name: pair[0] for name, pair in kept.items()})
+    pyarrow.feather.write_feather(table, tmp_path / "a.arrow")
+    parquet(tmp_path / "b.parquet", table.drop_columns("category"))
+    found = select(tmp_path / "a.arrow", tmp_path / "b.parquet", keep=list(kept), where="map['k'] = 'v'").table()
+    expected = {"text": "one"} | {name: pair[1] for name, pair in kept.items()}
+    assert datasets.Dataset(found).to_list() == [expected, expected | {"category": None}]
+    assert texts(tmp_path / "a.arrow", column=["views", "category", "record.a"]) == ["x\nx\nx"]
+
+
+def test_files_that_number_their_classes_differently_are_refused(tmp_path):
+    def save(name, classes):
+        features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=classes)})
+        return parquet(tmp_path / name, pa.table({"text": ["a"], "label": [0]}, features.arrow_schema))
+
+    with pytest.raises(TokenmillError, match='"label" stand for other classes in .*b.parquet than in .*a.parquet'):
+        select(save("a.parquet", ["neg", "pos"]), save("b.parquet", ["pos", "neg"]), keep="label")
