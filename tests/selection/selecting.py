@@ -12,11 +12,10 @@ from tokenmill.selection.accounting import RowCount, RowTotals
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.select import check_selection
 from tokenmill.sources.download import FetchedFiles
-from tokenmill.sources.folders import local_file
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.download import DownloadResult
 from tokenmill.workspace.budget import plan_budget
-from tokenmill.workspace.inputs import SourceFile
+from tokenmill.workspace.inputs import SourceFile, stamp_of
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.store import Workspace
 
@@ -65,10 +64,10 @@ class Selected:
 
 def select(*paths, workers=1, **settings):
     run = Run(Workspace.open(), plan_budget(None, workers))
-    files = [SourceFile(path, str(path), path.stat().st_size, 0, stamp=local_file(str(path)).stamp) for path in paths]
+    files = [SourceFile(path, str(path), path.stat().st_size, 0, stamp=stamp_of(path.stat())) for path in paths]
     plan = plan_of(run, "files", **settings)
     check_selection(plan.sources[0])
-    downloaded = DownloadResult(FetchedFiles(files, {}, {}), ["files"])
+    downloaded = DownloadResult(FetchedFiles(files, list(plan.sources), {}, {}), ["files"])
     return Selected(run, plan, perform(run, plan, "select", earlier=[downloaded]))
 
 

@@ -175,9 +175,10 @@ def _find_text(leaves: Sequence[Leaf], taken: Collection[FieldPath], name: str) 
     if len(found) == 1 and None not in found[0]:
         return found[0]
     if len(found) > 1:
+        likely = min(reversed(found), key=lambda path: None in path)
         raise TokenmillError(
             f"{name} has several columns that could hold the text: {_listing(map(spell, found))}. "
-            f"Choose with --column, like --column {typed(spell(min(reversed(found), key=lambda path: None in path)))}; repeat it to join several."
+            f"Choose with --column, like --column {typed(spell(likely))}; repeat it to join several."
             f"{_example_advice(leaves)}"
         )
     if found:
