@@ -1,48 +1,18 @@
+# ruff: noqa: F811
 import logging
 import pickle
 
-import boto3
 import fsspec
 import pyarrow.parquet as pq
 import pytest
 import s3fs
-from moto.moto_server.werkzeug_app import create_backend_app
-from werkzeug.serving import make_server
 
+from tests.sources.mock_s3 import s3, server  # noqa: F401
 from tests.sources.places import contents, everything_said, fetch, parquet_bytes, wide_table
-from tests.sources.web import local_only, serving  # noqa: F401
+from tests.sources.web import local_only  # noqa: F401
 from tokenmill.errors import TokenmillError
 from tokenmill.sources import buckets
 from tokenmill.workspace.run import Run, execute_on_threads
-
-
-@pytest.fixture(scope="module")
-def server():
-    """moto's S3 server, counting the bytes of its answers."""
-    application = create_backend_app("s3")
-
-    def counted(environment, start_response):
-        for block in application(environment, start_response):
-            running.sent += len(block)
-            yield block
-
-    with serving(make_server("127.0.0.1", 0, counted, threaded=True)) as running:
-        running.sent = 0
-        yield running
-
-
-@pytest.fixture
-def s3(server, monkeypatch, tmp_path):
-    for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
-        monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
-    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
-        monkeypatch.setenv(name, str(tmp_path / "none"))
-    monkeypatch.delenv("AWS_PROFILE", raising=False)
-    s3fs.S3FileSystem.clear_instance_cache()
-    client = boto3.Session().client("s3", region_name="us-east-1")
-    client.create_bucket(Bucket="corpus")
-    client.put = lambda key, body, **options: client.put_object(Bucket="corpus", Key=key, Body=body, **options)
-    return client
 
 
 def test_objects_prefixes_and_globs(run, s3):
@@ -131,3 +101,11 @@ def test_a_missing_client_names_its_extra(run, monkeypatch, scheme, extra):
     monkeypatch.setattr(fsspec, "get_filesystem_class", missing)
     with pytest.raises(TokenmillError, match=rf"pip install 'tokenmill\[{extra}\]'"):
         fetch(run, f"{scheme}://corpus/a.txt")
+
+
+def test_the_columns_to_fetch_are_chosen_for_the_whole_source(run, s3):
+    table = wide_table()
+    s3.put("uneven/lang=en/a.parquet", parquet_bytes(table.drop_columns("id")))
+    s3.put("uneven/lang=pa/b.parquet", parquet_bytes(table.rename_columns({"text": "Text"})))
+    files = fetch(run, "s3://corpus/uneven", column="text", keep="id", where="lang = 'en'")
+    assert [pq.read_schema(file.path).names for file in files] == [["text"], ["id", "Text"]]

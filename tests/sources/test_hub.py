@@ -1,15 +1,24 @@
 # ruff: noqa: F811
 import logging
+import random
+import shutil
+import threading
+from dataclasses import replace
 
 import datasets
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import HfFileSystem, constants
 
 import tokenmill
+from tests.sources.mock_hub import Hub, hub  # noqa: F401
 from tests.sources.places import contents, everything_said, fetch, parquet_bytes, wide_table
-from tests.sources.web import Hub, local_only, refusing_url, serving, web  # noqa: F401
+from tests.sources.web import digest, local_only, refusing_url, web  # noqa: F401
 from tokenmill.errors import TokenmillError
+from tokenmill.sources.hub_client import HubSource, hub_file
+from tokenmill.sources.transfer import fetch_step
+from tokenmill.workspace.steps import Cancelled, ProgressCallback
 
 CARD = b"""---
 configs:
@@ -32,31 +41,8 @@ TRAIN = [FILES["en/train-0.jsonl"], FILES["en/train-1.jsonl"]]
 
 
 @pytest.fixture(autouse=True)
-def hub(web, monkeypatch, tmp_path):
-    with serving(Hub(storage=web)) as server:
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        for module, values in {
-            constants: {
-                "ENDPOINT": server.url,
-                "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-                "HF_HUB_CACHE": str(tmp_path / "hub"),
-                "HF_TOKEN_PATH": str(tmp_path / "token"),
-                "HF_HUB_OFFLINE": False,
-            },
-            datasets.config: {
-                "HF_ENDPOINT": server.url,
-                "HF_DATASETS_CACHE": tmp_path / "datasets",
-                "HF_UPDATE_DOWNLOAD_COUNTS": False,
-                "HF_HUB_OFFLINE": False,
-            },
-        }.items():
-            for name, value in values.items():
-                monkeypatch.setattr(module, name, value)
-        HfFileSystem.clear_instance_cache()
-        server.first_commit = server.push("lab/news", FILES)
-        yield server
-        HfFileSystem.clear_instance_cache()
+def news(hub):
+    hub.first_commit = hub.push("lab/news", FILES)
 
 
 def test_the_files_are_those_that_load_dataset_reads(run, hub):
@@ -164,3 +150,101 @@ def test_a_path_in_an_existing_folder_goes_to_no_server(run, hub, tmp_path):
     with pytest.raises(TokenmillError, match="Did you mean data/corpus2"):
         fetch(run, "data/corpus")
     assert not hub.requests
+
+
+def resolver_calls(hub):
+    return [request for request in hub.requests if "/resolve/" in request.path and "parquet" in request.path]
+
+
+@pytest.mark.parametrize("other_bytes", [10, 2000], ids=["mostly text", "text between images"])
+def test_many_small_row_groups_cost_a_few_requests(run, hub, other_bytes):
+    draw = random.Random(0)
+    table = pa.table({"text": [draw.randbytes(99).hex() for _ in range(400)]})
+    table = table.append_column("image", [[draw.randbytes(other_bytes) for _ in range(400)]])
+    files = {f"data/train-{n}.parquet": parquet_bytes(table.slice(n), row_group_size=2) for n in range(3)}
+    hub.push("lab/web", files)
+    assert contents(fetch(run, "lab/web")) == list(files.values())
+    assert len(resolver_calls(hub)) == 3 + 2  # one for each file, and two for one footer
+
+
+def test_a_mirror_without_ranges_sends_the_file_whole(run, hub, web):
+    web.ranges = False
+    hub.push("lab/wide", {"train.parquet": (content := parquet_bytes(wide_table()))})
+    assert contents(fetch(run, "lab/wide")) == [content]
+
+
+def test_a_failed_download_is_tried_again(run, hub, web):
+    hub.push("lab/web", {"train.parquet": (content := parquet_bytes(pa.table({"text": ["one"]})))})
+    web.faults[f"/{digest(content)}"] = [None, None, (500, {}), (503, {})]
+    assert contents(fetch(run, "lab/web")) == [content]
+    assert not web.faults[f"/{digest(content)}"]
+
+
+def test_a_stopped_run_does_not_wait_for_a_download(run, hub):
+    released, progress = threading.Event(), ProgressCallback()
+    hub.on_request = lambda handler: progress.stop.set() or released.wait(30)
+    file = hub_file(HubSource("lab/news", hub.first_commit), "en/train-0.jsonl", len(TRAIN[0]), "blob")
+    with pytest.raises(Cancelled):
+        run.workspace.complete(replace(fetch_step(run, file, None), stage="download"), progress)
+    released.set()
+
+
+@pytest.mark.parametrize("route", ["/datasets/lab/news/resolve/{}/news.py", "/api/datasets/lab/news/tree/{}"])
+def test_the_users_own_copy_does_not_stand_in_for_a_failed_request(run, hub, route):
+    datasets.load_dataset("lab/news", "en", revision=hub.first_commit)
+    HfFileSystem.clear_instance_cache()
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    faults = hub.faults[route.format(hub.first_commit)] = [(500, {})] * 8
+    assert contents(fetch(run, "lab/news", hub_config="en", hub_split="train")) == TRAIN
+    assert len(faults) < 8
+
+
+def carded(options):
+    return f"---\nconfigs:\n- config_name: default\n  data_files: train.*\n  {options}\n---\n".encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("train.csv", "text\nпривет мир\n".encode("cp1251"), "encoding: cp1251"),
+        ("train.csv", b"id\ttext\n1\tone, two\n", 'sep: "\\t"'),
+        ("train.txt", b"one\ntwo\n\nthree", "sample_by: paragraph"),
+        ("train.parquet", None, 'filters: [[n, ">", 1]]'),
+        ("train.parquet", None, "filters: [[[n, '==', 1]], [[kind, in, [\"it's\"]], [n, '<', 3]]]"),
+        ("train.parquet", None, "filters: [[kind, not in, [a]]]"),
+    ],
+    ids=range(6),
+)
+def test_a_cards_options_give_the_rows_that_load_dataset_gives(hub, tmp_path, name, content, options):
+    rows = pa.table({"text": list("wxyz"), "n": [1, 2, 3, 4], "kind": ["a", "it's", "it's", None]})
+    commit = hub.push("lab/card", {"README.md": carded(options), name: content or parquet_bytes(rows)})
+    tokenmill.select("lab/card", "out")
+    expected = datasets.load_dataset("lab/card", split="train", revision=commit)["text"]
+    assert pq.read_table(sorted(tmp_path.glob("out/*.parquet")))["text"].to_pylist() == list(expected)
+
+
+def test_an_option_that_cannot_be_applied_is_named(run, hub):
+    hub.push("lab/card", {"README.md": carded("skiprows: 1"), "train.csv": b"note\ntext\none\n"})
+    fetch(run, "lab/card")
+    assert run.log.warnings == ["The card of lab/card sets skiprows=1, which is not applied. Check the documents."]
+
+
+@pytest.mark.parametrize("path", ["en/train-0.jsonl", "wide.parquet"])
+def test_a_gated_file_says_to_accept_the_terms(run, hub, path):
+    hub.push("lab/news", FILES | {"wide.parquet": parquet_bytes(wide_table())})
+    hub.tokens["lab/news"] = "hf_opensesame"
+    hub.gated.add("lab/news")
+    with pytest.raises(TokenmillError, match="is gated. Accept its terms"):
+        fetch(run, f"hf://datasets/lab/news/{path}")
+
+
+def test_a_bucket_on_the_hub_is_a_source(run, hub):
+    files = hub.buckets["lab/store"] = {"en/a.txt": b"one", "en/old/b.txt": b"two", "other.txt": b"three"}
+    assert contents(fetch(run, "hf://buckets/lab/store/en")) == [b"one", b"two"]
+    files["en/a.txt"] = b"ONE"
+    assert contents(fetch(run, ["hf://buckets/lab/store/*/a.txt", "hf://buckets/lab/store/other.txt"])) == [
+        b"ONE",
+        b"three",
+    ]
+    with pytest.raises(TokenmillError, match="nothing at hf://buckets/lab/gone"):
+        fetch(run, "hf://buckets/lab/gone")

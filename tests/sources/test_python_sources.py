@@ -1,7 +1,10 @@
+import json
 from pathlib import Path
 
 import datasets
 import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -153,3 +156,54 @@ def test_objects_and_files_are_selected_in_their_order(tmp_path):
     tokenmill.select([batches, tmp_path / "middle.txt", dataset().select([1, 0])], tmp_path / "out")
     texts = pa.concat_tables(map(pq.read_table, sorted(tmp_path.glob("out/*.parquet"))))["text"]
     assert texts.to_pylist() == [*TEXTS, "from a file", TEXTS[1], TEXTS[0]]
+
+
+def test_the_splits_of_a_dictionary_reach_the_output(tmp_path):
+    splits = datasets.DatasetDict(test=dataset().select([0]), train=dataset().select([1, 2]), dev=dataset().select([3]))
+    tokenmill.select(splits, tmp_path / "first")
+    tokenmill.select(tmp_path / "first", tmp_path / "second")
+    for out in (tmp_path / "first", tmp_path / "second"):
+        texts = {path.parent.name: pq.read_table(path)["text"].to_pylist() for path in out.rglob("part-*.parquet")}
+        assert texts == {out.name: TEXTS[1:3], "test": TEXTS[:1], "dev": TEXTS[3:4]}
+
+
+def test_a_source_of_one_split_takes_the_split_of_that_name(run):
+    splits = datasets.DatasetDict(train=dataset(), dev=dataset().select([3]))
+    assert spooled(run, tokenmill.Source(splits, split="validation")) == {"text": [TEXTS[3]]}
+    assert '"dev" is read as "validation"' in run.log.warnings[0]
+
+
+@pytest.mark.parametrize("make", [dict, pd.DataFrame, lambda columns: pd.DataFrame(columns).to_dict("records")])
+def test_only_the_columns_in_use_need_one_type(run, make):
+    columns = {"id": [1, "b-2", None], "text": ["one", float("nan"), "three"], 7: [object(), 2**70, {}]}
+    assert spooled(run, make(columns)) == {"text": ["one", None, "three"]}
+    with pytest.raises(TokenmillError, match='because of column "id"'):
+        fetch(run, make(columns), keep="id")
+    with pytest.raises(TokenmillError, match="several columns that could hold the text"):
+        fetch(run, make({"title": ["a", "b"], "body": ["long", 5]}))
+
+
+@pytest.mark.parametrize("convert", [lambda frame: frame, pa.table])
+def test_polars_texts_inside_dictionaries_and_lists(tmp_path, convert):
+    columns = {"text": ["one", "two"], "kind": ["a", None], "tags": [["x"], []], "meta": [{"of": ["y"]}, None]}
+    columns["kinds"] = [["a"], ["b", "a"]]
+    types = {"text": pl.Categorical, "kind": pl.Enum(["a"]), "kinds": pl.List(pl.Categorical)}
+    tokenmill.select(convert(pl.DataFrame(columns, schema_overrides=types)), tmp_path, keep=list(columns)[1:])
+    assert pq.read_table(sorted(tmp_path.glob("*.parquet"))).to_pydict() == columns
+
+
+def test_a_field_that_first_appears_late_is_kept(run, monkeypatch):
+    monkeypatch.setattr(spool, "_GROUP_BYTES", 1)
+    metas = [None, {"a": 1}, {"a": 2.5, "b": "late"}]
+    stored = spooled(run, iter({"text": "x", "meta": meta} for meta in metas), keep="meta")
+    assert stored["meta"] == [None, {"a": 1, "b": None}, metas[2]]
+
+
+def test_chats_keep_their_own_keys(run):
+    chats = [[{"role": "user", "content": "hi"}], [{"role": "tool", "name": "f", "content": [{"text": "ho"}]}]]
+    stored = spooled(run, [{"messages": chat} for chat in chats], chat="messages")
+    assert list(map(json.loads, stored["messages"])) == chats
+
+
+def test_a_query_brings_the_columns_that_it_names(run):
+    assert spooled(run, dataset(), query="select id::varchar as text from source").keys() == {"id"}

@@ -1,7 +1,6 @@
-"""A web server on 127.0.0.1 that counts what it sends and fails on request, and a stand-in for the Hub on top of it."""
+"""A web server on 127.0.0.1 that counts what it sends and fails on request."""
 
 import hashlib
-import json
 import re
 import socket
 import threading
@@ -10,7 +9,7 @@ from collections import defaultdict
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -26,7 +25,7 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             self.server.answer(self)
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
 
     def reply(self, status, body=b"", headers=(), cut=None):
         self.send_response(status)
@@ -77,74 +76,6 @@ class Web(ThreadingHTTPServer):
         handler.reply(
             206, content[start:end], headers | {"Content-Range": f"bytes {start}-{end - 1}/{len(content)}"}, cut
         )
-
-
-class Hub(Web):
-    """The routes, fields and error codes that huggingface_hub's hf_api, file_download and utils/_http use.
-
-    As on the Hub, Parquet files are answered with a redirect to a signed URL on another origin.
-    """
-
-    SIGNATURE = "signed-by-the-hub"
-
-    def __init__(self, storage):
-        super().__init__()
-        self.storage = storage
-        self.commits, self.branches, self.tokens, self.gated = {}, {}, {}, set()
-
-    def push(self, repository, files, branch="main"):
-        commit = digest(repr((repository, files, self.url)).encode())
-        self.commits[repository, commit] = files
-        self.branches[repository, branch] = commit
-        return commit
-
-    def answer(self, handler):
-        if self.faults[handler.route]:
-            return super().answer(handler)
-        pattern = r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve|paths-info)/([^/]+)/?(.*))?"
-        found = re.fullmatch(pattern, urlsplit(handler.path).path)
-        if not found:
-            return handler.reply(404)
-        repository, action, revision, path = (unquote(part or "") for part in found.groups())
-        token = self.tokens.get(repository)
-        allowed = not token or handler.headers.get("Authorization") == f"Bearer {token}"
-        if (repository, "main") not in self.branches or not (allowed or repository in self.gated):
-            return handler.reply(401, headers={"X-Error-Code": "RepoNotFound"})
-        if not allowed and action == "resolve":
-            return handler.reply(401, headers={"X-Error-Code": "GatedRepo"})
-        commit = self.branches.get((repository, revision or "main"), revision)
-        if (files := self.commits.get((repository, commit))) is None:
-            return handler.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        if action == "resolve":
-            return self.resolve(handler, commit, path, files.get(path))
-        body = {"id": repository, "sha": commit}
-        if action == "paths-info":
-            asked = parse_qs(handler.rfile.read(int(handler.headers["Content-Length"])).decode())["paths"]
-            body = [entry for entry in entries(files) if entry["path"] in asked]
-        elif action == "tree":
-            prefix, deep = f"{path}/".lstrip("/"), "recursive=true" in handler.query.lower()
-            body = [entry for entry in entries(files) if entry["path"].startswith(prefix)]
-            body = [entry for entry in body if deep or "/" not in entry["path"].removeprefix(prefix)]
-            if not body:
-                return handler.reply(404, headers={"X-Error-Code": "EntryNotFound"})
-        handler.reply(200, json.dumps(body).encode())
-
-    def resolve(self, handler, commit, path, content):
-        headers = {"X-Repo-Commit": commit}
-        if content is None:
-            return handler.reply(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
-        if not path.endswith(".parquet"):
-            return self.send_file(handler, content, headers)
-        location = f"{self.storage.add(f'/{digest(content)}', content)}?Signature={self.SIGNATURE}"
-        linked = {"X-Linked-Etag": f'"{digest(content)}"', "X-Linked-Size": len(content), "Location": location}
-        handler.reply(302, headers=headers | linked)
-
-
-def entries(files):
-    folders = {path[: slash.start()] for path in files for slash in re.finditer("/", path)}
-    return [{"type": "directory", "path": path, "oid": digest(path.encode())} for path in sorted(folders)] + [
-        {"type": "file", "path": path, "size": len(content), "oid": digest(content)} for path, content in files.items()
-    ]
 
 
 def digest(content):

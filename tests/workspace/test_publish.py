@@ -1,8 +1,10 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
+from tests.publishing.outputs import flat, is_never_a_mix, output
 from tokenmill.errors import TokenmillError
 from tokenmill.workspace.publish import check_out, publish, published
 
@@ -82,3 +84,35 @@ def test_ctrl_c_between_two_renames_does_not_mix_old_and_new(tmp_path, monkeypat
     with pytest.raises(KeyboardInterrupt):
         publish(tmp_path, {"dataset": {"a": b"2", "b": b"2"}})
     assert contents(tmp_path) == {"a": b"2", "b": b"2"}
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 2), (3, 2), (2, 3)], ids=["first", "fewer shards", "more shards"])
+def test_a_kill_at_any_moment_leaves_no_mix_that_opens_and_the_next_use_finishes(tmp_path, monkeypatch, before, after):
+    """A copy of the folder, taken before each change to it, is what a kill at that moment would leave."""
+    out, old, new, moments = tmp_path / "out", output(1, before), output(2, after), []
+    publish(out, old if before else {})
+
+    def watched(change):
+        def copy_first(path, *arguments, **options):
+            moments.append(shutil.copytree(out, tmp_path / str(len(moments))))
+            return change(path, *arguments, **options)
+
+        return copy_first
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "unlink", "write_bytes"):
+            patch.setattr(Path, name, watched(getattr(Path, name)))
+        publish(out, new)
+    assert len(moments) > 20 and contents(out) == flat(new)
+    for moment in moments:
+        assert is_never_a_mix(contents(moment), old, new)
+        check_out(moment)
+        assert contents(moment) in (flat(old) if before else {}, flat(new))
+        assert published(moment).keys() == contents(moment).keys()
+
+
+def test_a_rerun_leaves_unchanged_files_alone(tmp_path):
+    publish(tmp_path, output(1))
+    before = {name: (tmp_path / name).stat().st_ino for name in flat(output(1))}
+    publish(tmp_path, output(1) | {"report": {"report.json": b"later"}})
+    assert [name for name, inode in before.items() if (tmp_path / name).stat().st_ino != inode] == ["report.json"]

@@ -69,10 +69,10 @@ def test_of_many_that_want_one_step_one_builds_it(space):
 
 
 def test_a_stopped_run_does_not_wait_for_a_lock(space):
-    step, watch = writing(), ProgressCallback()
+    step, progress = writing(), ProgressCallback()
     with space.locked(f"{step.stage}-{step.key}"), pytest.raises(Cancelled):
-        threading.Timer(0.05, watch.stop.set).start()
-        space.complete(step, watch)
+        threading.Timer(0.05, progress.stop.set).start()
+        space.complete(step, progress)
 
 
 def test_a_failure_stops_the_other_steps_and_keeps_the_finished_ones(run):

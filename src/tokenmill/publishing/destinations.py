@@ -124,7 +124,7 @@ def _folder(place: Place) -> Path:
 
 def _store(place: Place, hub_token: str | None, to_write: bool = True) -> "Store":
     given = unhide(os.fspath(place))
-    url, name = expand_references(given).rstrip("/"), without_secrets(given).rstrip("/")
+    url, name = (re.sub(r"(?<=[^/:])/+$", "", form) for form in (expand_references(given), without_secrets(given)))
     guard_client_logs()
     if url.lower().startswith(("http://", "https://")):
         raise TokenmillError(

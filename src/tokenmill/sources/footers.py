@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,15 +31,11 @@ def plan_excerpts(run: Run, sources: Sequence[tuple[Source, list[RemoteFile]]]) 
     footers = _footers(run, [file for _, files in sources for file in _first_asked(files)])
     plans: list[Excerpt | None] = []
     for source, files in sources:
-        columns = None
-        if len(first := _first_asked(files)) < len(rest := [file for file in files if _has_footer(file)]):
-            with suppress(TokenmillError):  # other files may have the column that this one lacks
-                columns = _columns(source, first, footers)
-            if columns is None or _is_worth_ranges(first[0], columns, footers):
-                footers, columns = footers | _footers(run, rest), None
-        # Files of other formats may decide which column holds the text.
-        if columns is None and len(rest) == len(files):
-            columns = _columns(source, files, footers)
+        parquet, first = list(filter(_has_footer, files)), _first_asked(files)
+        columns = _likely_columns(source, first, footers) if len(first) < len(parquet) else None
+        if columns is None or _is_worth_ranges(first[0], columns, footers):
+            footers |= _footers(run, [file for file in parquet if file.version not in footers and file is not first[0]])
+            columns = (_columns if len(parquet) == len(files) else _likely_columns)(source, parquet, footers)
         plans += [_excerpt(run, file, columns, footers.get(file.version)) if columns else None for file in files]
     return plans
 
@@ -100,6 +95,15 @@ def _columns(source: Source, files: list[RemoteFile], footers: dict[str | None, 
         return needed_columns(pa.schema([*schema, *((key, pa.null()) for key in sorted(partitions))]), source, name)
 
 
+def _likely_columns(source: Source, files: list[RemoteFile], footers: dict[str | None, Path]) -> list[str] | None:
+    """The same, from some of the source's files. The others may have a column that these lack, or change a guess."""
+    with suppress(TokenmillError):
+        columns = _columns(source, files, footers)
+        if columns and (source.column or source.query or source.example_columns or "text" in columns):
+            return columns
+    return None
+
+
 def _is_worth_ranges(file: RemoteFile, columns: list[str], footers: dict[str | None, Path]) -> bool:
     assert file.size and file.ranges
     return plan_excerpt(footers[file.version], columns, file.size, file.ranges) is not None
@@ -107,10 +111,13 @@ def _is_worth_ranges(file: RemoteFile, columns: list[str], footers: dict[str | N
 
 def _excerpt(run: Run, file: RemoteFile, columns: list[str], footer: Path | None) -> Excerpt | None:
     """A copy that the workspace has already is cheapest of all."""
+    if not _has_footer(file):
+        return None
     names = pq.read_schema(footer).names if footer else columns
-    stored = Excerpt(footer or Path(), [name for name in names if name in columns], [])
+    folded = {name.strip().casefold() for name in columns}  # as selection finds "Text" in one file for "text"
+    stored = Excerpt(footer or Path(), [name for name in dict.fromkeys(names) if name.strip().casefold() in folded], [])
     for candidate in (stored, None):
-        if run.workspace.load(replace(fetch_step(run, file, candidate), stage=next(reversed(run.log.stages)))):
+        if run.has(fetch_step(run, file, candidate)):
             return candidate
     if not (footer and file.size and file.ranges):
         return None

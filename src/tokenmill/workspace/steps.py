@@ -31,20 +31,20 @@ class ProgressCallback:
 class StepContext:
     """A step while it runs: its folder, and its meters. Files left in `folder` become its result."""
 
-    def __init__(self, folder: Path, watch: ProgressCallback | None = None) -> None:
+    def __init__(self, folder: Path, progress: ProgressCallback | None = None) -> None:
         self.folder = folder
         self.warnings: list[str] = []
         self.hashes: dict[Path, str] = {}  # of the files from `create`
         self.timing = TaskTiming(started=time.time(), worker=f"{os.getpid()}/{threading.current_thread().name}")
-        self._watch = watch or ProgressCallback()
+        self._progress = progress or ProgressCallback()
 
     def advance(self, rows: int = 0, size: int = 0) -> None:
         """Count work done. Call it every second or so: it is also where a cancelled task stops."""
-        if self._watch.stop.is_set():
+        if self._progress.stop.is_set():
             raise Cancelled
         self.timing.rows += rows
         self.timing.bytes += size
-        self._watch.on_bytes(size)
+        self._progress.on_bytes(size)
 
     def warn(self, message: str) -> None:
         """Stored with the result, so that a cached rerun repeats it."""

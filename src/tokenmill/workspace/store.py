@@ -60,16 +60,16 @@ class Workspace:
         check_unchanged(step.inputs)  # the key may stand for a mix of two versions
         return record.model_copy(update={"label": step.label, "folder": folder, "cached": True})
 
-    def complete(self, step: Step, watch: ProgressCallback | None = None) -> Record:
+    def complete(self, step: Step, progress: ProgressCallback | None = None) -> Record:
         """Load the step's result, or build it. Of two runs that want one key, the second waits for the first."""
         if record := self.load(step):
             return record
-        watch = watch or ProgressCallback()
+        progress = progress or ProgressCallback()
         with explain_os_errors(self.root, "--workspace"):
-            while not watch.stop.is_set():
+            while not progress.stop.is_set():
                 with self.locked(f"{step.stage}-{step.key}", _LOCK_SECONDS) as acquired:
                     if acquired:
-                        return self.load(step) or self._build(step, watch)
+                        return self.load(step) or self._build(step, progress)
         raise Cancelled
 
     @contextmanager
@@ -93,14 +93,14 @@ class Workspace:
             return False
         return (stat.st_mtime_ns == file.mtime_ns and not self.verify) or hash_file(path) == file.hash
 
-    def _build(self, step: Step, watch: ProgressCallback) -> Record:
+    def _build(self, step: Step, progress: ProgressCallback) -> Record:
         partial = self.root / "partial" / f"{step.stage}-{step.key}"
         folder = self.root / step.stage / step.key
         shutil.rmtree(partial, ignore_errors=True)  # left by a killed run
         partial.mkdir(parents=True)
         try:
             with blaming_changes(step.inputs):
-                record = _perform(step, StepContext(partial, watch))
+                record = _perform(step, StepContext(partial, progress))
             check_unchanged(step.inputs)
             record.checked = not self.uses_unchecked
             (partial / RECORD_NAME).write_bytes(record.stored())

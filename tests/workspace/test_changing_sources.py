@@ -1,0 +1,153 @@
+"""Nothing wrong is ever stored as done: not from a source that changes, and not in a record that is damaged."""
+
+import json
+import os
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tokenmill
+from tests.sources.places import parquet_bytes
+from tests.workspace.steps import doing, write, writing
+from tokenmill.errors import TokenmillError
+from tokenmill.sources import fingerprints
+from tokenmill.workspace import inputs
+from tokenmill.workspace.inputs import SourceFile, Stamp, stamp_of
+from tokenmill.workspace.records import read_record
+from tokenmill.workspace.run import Run
+from tokenmill.workspace.steps import StepContext
+from tokenmill.workspace.store import Workspace
+
+TEXTS = [f"document {number:04} of the corpus" for number in range(600)]
+WRITERS = {
+    "txt": lambda texts: "\n".join(texts).encode(),
+    "csv": lambda texts: "\n".join(["text", *texts]).encode(),
+    "jsonl": lambda texts: "".join(json.dumps({"text": text}) + "\n" for text in texts).encode(),
+    "parquet": lambda texts: parquet_bytes(pa.table({"text": texts}), compression="none"),
+}
+
+
+def edit_in_place(path, other):
+    """With its size and its time of modification as they were, as `rsync --inplace --times` leaves a file."""
+    stat = path.stat()
+    path.write_bytes(other)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+CHANGES = {
+    "cut": lambda path, other: os.truncate(path, path.stat().st_size // 2),
+    "emptied": lambda path, other: path.write_bytes(b""),
+    "grown": lambda path, other: path.write_bytes(path.read_bytes() + other),
+    "edited": edit_in_place,
+    "replaced": lambda path, other: (path.with_name(".new").write_bytes(other), path.with_name(".new").replace(path)),
+    "removed": lambda path, other: path.unlink(),
+}
+
+
+def selected(source, out, **options):
+    tokenmill.select(source, out, workers=1, shard_size="8KB", **options)
+    return pq.read_table(sorted(out.glob("*.parquet")))["text"].to_pylist()
+
+
+@settings(max_examples=30)
+@given(
+    kind=st.sampled_from(list(WRITERS)),
+    change=st.sampled_from(list(CHANGES)),
+    moment=st.floats(0, 1, exclude_max=True),
+    undone_after=st.sampled_from([None, 1, 3]),
+    deduplicate=st.booleans(),
+)
+def test_a_source_that_changes_at_any_moment_never_spoils_a_rerun(kind, change, moment, undone_after, deduplicate):
+    """The moments are those at which a run hashes, starts a step or gets on with one."""
+    content, other = WRITERS[kind](TEXTS), WRITERS[kind]([text.upper() for text in TEXTS])
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        root, passed, events = Path(folder), [], {}
+        source = root / f"a.{kind}"
+
+        def with_events(function):
+            def call(*arguments, **options):
+                events.pop(len(passed), lambda: None)()
+                passed.append(function)
+                return function(*arguments, **options)
+
+            return call
+
+        hooks = (fingerprints, "make_key"), (Workspace, "load"), (StepContext, "__init__"), (StepContext, "advance")
+        for owner, name in hooks:
+            patch.setattr(owner, name, with_events(getattr(owner, name)))
+        patch.setattr(fingerprints, "_SETTLE_NS", 0)  # so that hashes are remembered, as those of older files are
+        source.write_bytes(content)
+        assert selected(source, root / "out", workspace=root / "rehearsal", deduplicate=deduplicate) == TEXTS
+        turn = len(passed) + int(moment * len(passed))
+        events[turn] = lambda: CHANGES[change](source, other)
+        if undone_after:
+            events[turn + undone_after] = lambda: source.write_bytes(content)
+        options = {"workspace": root / "workspace", "deduplicate": deduplicate}
+        try:
+            assert selected(source, root / "out", **options) == TEXTS
+        except TokenmillError as error:
+            assert str(error).startswith((f"{source} changed while", f"{source} was removed while"))
+        assert turn not in events
+        events.clear()
+        source.write_bytes(content)
+        assert selected(source, root / "out", **options) == TEXTS
+        source.write_bytes(other)
+        assert selected(source, root / "out", **options) == [text.upper() for text in TEXTS]
+
+
+def test_a_step_whose_input_has_changed_stores_nothing(workspace, tmp_path):
+    (path := tmp_path / "a.txt").write_text("one")
+    file = SourceFile(path, "a.txt", 3, 0, stamp=stamp_of(path.stat()))
+    step = doing(lambda context: path.write_text("three") and write(b"wrong", context))
+    with pytest.raises(TokenmillError, match="^a.txt changed while"):
+        Workspace.open(workspace).complete(replace(step, inputs=(file,)))
+    assert not list(workspace.rglob("record.json"))
+
+
+def test_a_file_system_that_keeps_whole_seconds_is_waited_for(monkeypatch):
+    pauses = []
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    now = time.time_ns() // 10**9 * 10**9
+    for changed in (now - 5 * 10**9, now + 3600 * 10**9, now):
+        inputs.wait_until_stamps_tell([Stamp(changed, changed, 1)])
+    assert len(pauses) == 1 and 0 < pauses[0] <= 2
+
+
+def test_no_flipped_bit_in_a_record_goes_unnoticed(workspace):
+    record = Workspace.open(workspace).complete(writing())
+    content = record.path("record.json").read_bytes()
+    assert read_record(content).facts == record.facts
+    for bit in range(8 * len(content)):
+        damaged = bytearray(content)
+        damaged[bit // 8] ^= 1 << bit % 8
+        assert read_record(bytes(damaged)) is None
+
+
+def as_first_format(record):
+    stored = json.loads(record.path("record.json").read_bytes()) | {"format_version": 1}
+    del stored["checksum"], stored["checked"]
+    record.path("record.json").write_text(json.dumps(stored))
+
+
+def test_verify_redoes_what_was_stored_without_the_check_and_all_that_was_made_from_it(run):
+    def cached(verify):
+        active = Run(Workspace.open(run.workspace.root, verify), run.budget)
+        with active.stage("count"):
+            return [active.execute([step])[0].cached for step in (writing(b"old"), writing(b"made from it"))]
+
+    as_first_format(run.workspace.complete(writing(b"old")))
+    assert cached(verify=False) == [True, False]
+    assert cached(verify=True) == [False, False]
+    assert cached(verify=True) == [True, True]
+
+
+def test_verify_keeps_the_downloads_of_the_first_format(run):
+    as_first_format(run.workspace.complete(step := writing(stage="download")))
+    assert Workspace.open(run.workspace.root, verify=True).load(step)
