@@ -32,10 +32,10 @@ def local_files(run: Run, source: Source, place: str) -> list[LocalFile]:
     path = place if os.path.lexists(place) else os.path.expanduser(place)
     try:
         if os.path.isfile(path):
-            return [_local_file(_slashed(path), source.split)]
+            return [local_file(_slashed(path), source.split)]
         with no_collections():
             listing = _listing(place, path)
-            return [_local_file(listing.root + name, split) for name, split in data_files(run, source, listing).items()]
+            return [local_file(listing.root + name, split) for name, split in data_files(run, source, listing).items()]
     except OSError as error:
         raise TokenmillError(
             f"Cannot read {error.filename}: {error.strerror}. Check the path and its rights."
@@ -58,7 +58,7 @@ def missing_path(source: str) -> str:
     return f"There is no file or folder {source}. {remedy}"
 
 
-def _local_file(path: str, split: str) -> LocalFile:
+def local_file(path: str, split: str = "train") -> LocalFile:
     stat = os.stat(path)
     return LocalFile(path, stat.st_size, stamp_of(stat), split)
 

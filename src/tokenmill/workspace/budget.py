@@ -18,7 +18,7 @@ _DEFAULT_SHARE = 0.75
 @dataclass(frozen=True)
 class Budget:
     total: int  # for all the run's processes together
-    working: int  # what is left for data; a stage with one task may use it all
+    working: int  # what is left for data; a stage with one step may use it all
     workers: int
     cores: int
 

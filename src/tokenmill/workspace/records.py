@@ -19,11 +19,11 @@ class StoredFile(BaseModel):
 
 
 class TaskTiming(BaseModel):
-    """What one task did. Time that is neither reading nor writing is computing."""
+    """What one step did. Time that is neither reading nor writing is computing."""
 
     started: float = 0  # seconds since the epoch
     wall_seconds: float = 0
-    cpu_seconds: float = 0  # of the task's own thread
+    cpu_seconds: float = 0  # of the step's own thread
     queued_seconds: float = 0  # in which that thread was ready, but had no core
     read_seconds: float = 0
     write_seconds: float = 0

@@ -17,12 +17,12 @@ T = TypeVar("T")
 
 
 class Cancelled(BaseException):
-    """The run has failed elsewhere or was interrupted, so this task stops too."""
+    """The run has failed elsewhere or was interrupted, so this step stops too."""
 
 
 @dataclass
 class ProgressCallback:
-    """A run's line to its tasks in the same process."""
+    """How steps in the run's own process report their progress, and learn that they must stop."""
 
     on_bytes: Callable[[int], None] = lambda size: None
     stop: threading.Event = field(default_factory=threading.Event)
@@ -39,7 +39,7 @@ class StepContext:
         self._progress = progress or ProgressCallback()
 
     def advance(self, rows: int = 0, size: int = 0) -> None:
-        """Count work done. Call it every second or so: it is also where a cancelled task stops."""
+        """Count work done. Call it every second or so: it is also where a cancelled step stops."""
         if self._progress.stop.is_set():
             raise Cancelled
         self.timing.rows += rows

@@ -1,4 +1,4 @@
-"""What a run measures: tasks, stages and the whole. The reports are made from these alone."""
+"""What a run measures: steps, stages and the whole. The reports are made from these alone."""
 
 import threading
 import time
