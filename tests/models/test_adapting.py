@@ -82,7 +82,7 @@ def test_after_pruning_the_logits_of_the_kept_tokens_are_the_same(folder, name, 
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_after_extending_a_new_token_is_the_mean_of_its_parts(folder, name, tmp_path):
+def test_after_extending_a_new_token_starts_from_the_mean_of_its_parts(folder, name, tmp_path):
     old = model_of(name)
     new = reloaded(adapt_model(copy.deepcopy(old), folder / "extended/tokenizer"), tmp_path)
     ids = list(range(0, SIZE, 11))
@@ -90,9 +90,11 @@ def test_after_extending_a_new_token_is_the_mean_of_its_parts(folder, name, tmp_
     assert after.shape[1] == new.config.vocab_size == max(SIZE + 50, old.config.vocab_size)
     torch.testing.assert_close(after[:, :SIZE], before[:, :SIZE])
     for token in json.loads((folder / "extended/tokenizer/new_tokens.json").read_text())["tokens"]:
-        torch.testing.assert_close(after[:, token["id"]], before[:, token["old_ids"]].mean(dim=1))
-        embeddings = new.get_input_embeddings().weight
-        torch.testing.assert_close(embeddings[token["id"]], embeddings[token["old_ids"]].mean(dim=0))
+        expected = 0.7 * before[:, token["old_ids"]].mean(dim=1) + 0.3 * before[:, :SIZE].mean(dim=1)
+        torch.testing.assert_close(after[:, token["id"]], expected)
+        if not is_tied(new):
+            embeddings = new.get_input_embeddings().weight
+            torch.testing.assert_close(embeddings[token["id"]], embeddings[token["old_ids"]].mean(dim=0))
 
 
 def test_the_ids_for_generation_follow_their_tokens(folder):

@@ -14,6 +14,9 @@ from tokenmill.wording import printable
 
 # Many models have spare rows, which make their number a multiple of 8 or more.
 _PADDING_MULTIPLE, _USUAL_PADDING, _MOST_PADDING_SHARE = 8, 128, 0.03
+# At the plain mean of their parts, thousands of new tokens together take a fifth of the probability from the old ones.
+# So their rows in the head go only this share of the way from the mean of all rows, which the model finds unlikely.
+_HEAD_SHARE = 0.7
 _ADAPTED_TOKENS = "_tokenmill_tokens"  # an attribute of a model: the tokenizer that it was adapted to in this process
 
 
@@ -24,8 +27,8 @@ def adapt_model(model: Any, out: str | os.PathLike[str]) -> Any:
         model = tokenmill.adapt_model(AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M"), "out")
 
     The model is changed in place; a Hub id or a folder is loaded first. A token that stays keeps its rows in the
-    embeddings and the head, and a new token starts at the mean of the rows of its parts. The token ids in the model's
-    configuration and generation configuration follow their tokens.
+    embeddings and the head, and a new token starts from the mean of the rows of its parts. The token ids in the
+    model's configuration and generation configuration follow their tokens.
     """
     change = read_change(out)
     model = _load(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
@@ -113,11 +116,14 @@ def _move_rows(model: Any, change: VocabularyChange, old_rows: int, rows: int) -
     ]
     if rows == old_rows:
         model.resize_token_embeddings(rows, mean_resizing=False)
-    after = _tensors(model)
+    after, head = _tensors(model), model.get_output_embeddings()
+    inputs = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    inputs_only = {id(weight) for weight in inputs if weight is not getattr(head, "weight", None)}
     with torch.no_grad():
         for name in resized:
             axis = list(before[name].shape).index(old_rows)
-            _fill(after[name].movedim(axis, 0), before[name].movedim(axis, 0), change)
+            share = 1.0 if id(after[name]) in inputs_only else _HEAD_SHARE
+            _fill(after[name].movedim(axis, 0), before[name].movedim(axis, 0), change, share)
     for name in filter(after.__contains__, frozen):
         after[name].requires_grad_(False)
     mender = IdMender(change)
@@ -136,7 +142,8 @@ def _tensors(model: Any) -> dict[str, Any]:
     return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
 
 
-def _fill(new: Any, old: Any, change: VocabularyChange) -> None:
+def _fill(new: Any, old: Any, change: VocabularyChange, share: float) -> None:
     new[list(change.new_ids.values())] = old[list(change.new_ids)]
+    centre = old[: change.old_size].mean(dim=0).float()
     for token_id, parts in change.parts.items():
-        new[token_id] = (old[parts] if parts else old[: change.old_size]).float().mean(dim=0)
+        new[token_id] = centre.lerp(old[parts].float().mean(dim=0), share) if parts else centre
