@@ -76,6 +76,9 @@ def deployable_job(path: str | Path) -> dict[str, Any]:
                 f"{path}: Prefect would store the password or query of {without_secrets(source)}. "
                 "Put it in an environment variable, and write ${NAME} in its place in the URL."
             )
+    for name in settings.keys() & {"vocab_size", "new_tokens", "shard_size", "max_table_size", "memory"}:
+        if value := settings[name]:  # as text, so that Prefect's form takes 16k in its place
+            settings[name] = list(map(str, value)) if isinstance(value, list) else str(value)
     return {"out": _absolute("out", Path(path).absolute().parent)} | settings
 
 

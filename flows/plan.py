@@ -1,7 +1,6 @@
 """All that is settled, and all that can be refused, before a flow starts. It needs neither Prefect nor a server."""
 
 import os
-from importlib.util import find_spec
 from typing import Any
 
 from tokenmill.counting.weights import check_weights
@@ -70,8 +69,10 @@ def _check_settings(flow: str, job: Job, has_tokenizer: bool) -> None:
         raise TokenmillError("Give the one size to prune to, like --vocab-size 24000.")
     if not has_tokenizer and (flow in ("extend", "prune", "tokenize") or (flow == "run" and job.new_tokens)):
         raise TokenmillError("Say which tokenizer, with --tokenizer: a Hub model id, a folder or a tokenizer.json.")
-    if job.dask and not find_spec("prefect_dask"):
-        raise TokenmillError("--dask needs prefect-dask. Install it with `pip install prefect-dask`.")
+    if job.on_cluster:
+        from tokenmill.runners.clusters import check_cluster_settings
+
+        check_cluster_settings(job)
 
 
 def _without_unused(job: Job, flow: str, work: set[str]) -> tuple[Job, list[str]]:

@@ -7,17 +7,19 @@ from tokenmill.errors import TokenmillError, TokenmillWarning
 
 if TYPE_CHECKING:
     from tokenmill.api import extend, prune, run, select, tokenize, train
-    from tokenmill.export.datasets import export
+    from tokenmill.export.dispatch import export
     from tokenmill.job import Source
     from tokenmill.loader.lightning import DataModule as DataModule
     from tokenmill.loader.loader import data_loader
     from tokenmill.loader.trainer import TrainerMixin as TrainerMixin
+    from tokenmill.models.adapting import adapt_model
 
 # DataModule and TrainerMixin are public too, but `from tokenmill import *` must work without PyTorch.
 __all__ = [
     "Source",
     "TokenmillError",
     "TokenmillWarning",
+    "adapt_model",
     "data_loader",
     "export",
     "extend",
@@ -37,8 +39,9 @@ _HOMES = {
     "DataModule": "loader.lightning",
     "Source": "job",
     "TrainerMixin": "loader.trainer",
+    "adapt_model": "models.adapting",
     "data_loader": "loader.loader",
-    "export": "export.datasets",
+    "export": "export.dispatch",
     "extend": "api",
     "prune": "api",
     "run": "api",

@@ -72,8 +72,12 @@ def _switch_or_number(value: Any) -> Any:
     return (words[value.lower()] if value.lower() in words else float(value)) if isinstance(value, str) else value
 
 
-Bytes = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes)]
-VocabSize = Annotated[int, Field(gt=0), BeforeValidator(parse_vocab_size)]
+# Prefect's form would cut 16k to 16 in a field for numbers.
+_AS_TEXT = WithJsonSchema(
+    {"anyOf": [{"type": "string", "title": "With a unit"}, {"type": "integer", "title": "Plain number"}]}
+)
+Bytes = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes), _AS_TEXT]
+VocabSize = Annotated[int, Field(gt=0), BeforeValidator(parse_vocab_size), _AS_TEXT]
 Listed = BeforeValidator(_listed)
 OneOrMany = BeforeValidator(_one_or_many)
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -174,7 +178,7 @@ class SelectSettings(ExampleSettings):
     """The seed of the sample and of the validation split."""
     on_error: Literal["stop", "skip"] = "stop"
     """What a malformed row does: stop the run, or get counted and saved to a file."""
-    shard_size: Bytes = 128 * MB
+    shard_size: Bytes = Field(128 * MB, json_schema_extra={"default": "128MB"})
     """The most text in one shard. It never changes a result."""
 
 
@@ -266,7 +270,9 @@ class SourceSettings(HubSettings):
 class TrainSettings(Settings):
     like: str = "gpt2"
     """The base to train like: a preset, a Hub model id, a folder or a tokenizer.json."""
-    vocab_size: Annotated[list[VocabSize], Listed] = Field([32768], min_length=1)
+    vocab_size: Annotated[list[VocabSize], Listed] = Field(
+        [32768], min_length=1, json_schema_extra={"default": ["32k"]}
+    )
     """The vocabulary size, or several like 16k,32k,64k (k is 1,024)."""
     special_tokens: Annotated[list[str], OneOrMany] = []
     """Special tokens to add to those of the base."""
@@ -278,7 +284,7 @@ class TrainSettings(Settings):
     """Keep only this many of the most frequent characters."""
     weights: Annotated[list[Weight], Listed] = []
     """One weight per source, like 1,3. It multiplies that source's word counts."""
-    max_table_size: Bytes = 96 * MB
+    max_table_size: Bytes = Field(96 * MB, json_schema_extra={"default": "96MB"})
     """The most text in the word table; a larger table is reduced, with a warning."""
     superwords: float = Field(0, ge=0, lt=1)
     """The share of the vocabulary that may span several words (SuperBPE), like 0.2."""
@@ -318,8 +324,8 @@ class ClusterSettings(Settings):
     """The partition. Default: Slurm's own."""
     account: str | None = None
     """The account to charge."""
-    walltime: str = "04:00:00"
-    """Each job's time limit."""
+    walltime: str | None = None
+    """Each job's time limit, like 04:00:00. Default: the partition's own."""
     interface: str | None = None
     """The network interface on which the nodes reach this machine, like ib0."""
     host: str | None = None

@@ -18,7 +18,7 @@ COMMANDS = {
     "extend": ("stages", "add tokens to a tokenizer, keeping its ids"),
     "prune": ("stages", "cut a tokenizer down to the tokens that a corpus needs"),
     "tokenize": ("stages", "tokenize a corpus with an existing tokenizer"),
-    "export": ("export", "write a tokenized dataset for Megatron, nanotron or llm.c"),
+    "export": ("export", "write a dataset or a tokenizer in another program's format"),
     "compare": ("compare", "set tokenizers side by side on your text"),
     "report": ("report", "show the report of a run"),
     "ui": ("ui", "open the history of runs in Prefect's web interface"),
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
-        print("Interrupted. Finished shards are kept: run the same command to go on.", file=sys.stderr, flush=True)
+        print("Interrupted. Finished steps are kept: run the same command to go on.", file=sys.stderr, flush=True)
         os._exit(INTERRUPTED)  # a normal exit would wait for threads inside compiled loops
 
 

@@ -73,7 +73,7 @@ class ShardEncoder:
         reader = ShardReader(shard, keep=True)
         sample: list[str] = []
         totals = dict.fromkeys(("documents", "tokens", "special_tokens_in_text"), 0)
-        schema = pa.schema([pa.field("input_ids", ids_type(self.layout.dtype)), *shard.kept])
+        schema = pa.schema([pa.field("input_ids", ids_type(self.layout.dtype)), *shard.kept], shard.kept.metadata)
 
         def write(documents: Strings, batch: pa.RecordBatch) -> None:
             ids, offsets, special_tokens = encode(documents, memory)

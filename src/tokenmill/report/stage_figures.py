@@ -1,5 +1,7 @@
 """One stage's figures. A cached task's timing is that of the run that made it, so it counts for nothing here."""
 
+import re
+from collections import defaultdict
 from typing import Any
 
 from tokenmill.wording import shorten
@@ -62,6 +64,14 @@ def task_seconds(stage: dict[str, Any]) -> float:
 
 
 def _stragglers(slowest_first: list[Record]) -> list[Record]:
+    """Only steps of one kind are compared. A label tells the kind by its verb, as in "hash a.jsonl"."""
+    groups = defaultdict(list)
+    for record in slowest_first:
+        groups[verb[0] if (verb := re.match("[a-z]+ (?=[^(#\\d])", record.label)) else ""].append(record)
+    return [record for group in groups.values() for record in _slow_among(group)][:_MOST_STRAGGLERS]
+
+
+def _slow_among(slowest_first: list[Record]) -> list[Record]:
     """Tasks that took several times as long as the median task. Scraps, like a validation split's, set no standard."""
     scrap = _SCRAP_SHARE * ratio(sum(record.timing.bytes for record in slowest_first), len(slowest_first))
     seconds = [record.timing.wall_seconds for record in slowest_first if record.timing.bytes >= scrap]

@@ -1,5 +1,6 @@
 """A report in words and table cells. All of it is plain text, which each medium escapes in its own way."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ _SPLITTERS = {
     2: "the tokenizers library, once for each distinct stretch of text",
     3: "the tokenizers library, on every document (the slowest way)",
 }
+_MOST_REASONS = 6
 _LEAST_OTHER_SHARE = 0.02
 _LEAST_QUEUED_SHARE = 0.25
 _LEAST_DELAY_SECONDS = 1
@@ -126,7 +128,10 @@ def delays(report: Report) -> list[tuple[str, str]]:
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
     if rows := stage_facts(report, "select").get("rows"):
         dropped = {reason: number for reason, number in rows["dropped"].items() if number}
-        reasons = ", ".join(f"{number:,} {reason.replace('_', ' ')}" for reason, number in dropped.items())
+        largest = Counter(dropped).most_common(_MOST_REASONS)
+        reasons = ", ".join(f"{number:,} {reason}" for reason, number in largest)
+        if others := sum(dropped.values()) - sum(number for _, number in largest):
+            reasons += f", and {others:,} for other reasons"
         sums = f"{rows['read']:,} read = {rows['kept']:,} kept + {sum(dropped.values()):,} dropped"
         yield "Rows", f"{sums} ({reasons})" if reasons else sums
 

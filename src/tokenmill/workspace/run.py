@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from queue import Empty, SimpleQueue
 from typing import Protocol, Self
 
 from tokenmill.workspace.budget import Budget
@@ -13,6 +14,9 @@ from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import ProgressCallback, Step
 from tokenmill.workspace.store import Workspace
 from tokenmill.workspace.timings import RunLog, StageLog, measure
+
+# Python acts on Ctrl-C only in the main thread, and a signal does not always end its wait.
+_WAKE_SECONDS = 0.2
 
 
 class Listener:
@@ -37,7 +41,7 @@ class Executor(Protocol):
         workspace: Workspace,
         steps: Sequence[Step],
         workers: int,
-        watch: ProgressCallback,
+        progress: ProgressCallback,
         done: Callable[[int, Record], None],
     ) -> None:
         """Complete the steps, at most `workers` at once, and call `done` with the position and record of each."""
@@ -47,16 +51,23 @@ def execute_on_threads(
     workspace: Workspace,
     steps: Sequence[Step],
     workers: int,
-    watch: ProgressCallback,
+    progress: ProgressCallback,
     done: Callable[[int, Record], None],
 ) -> None:
     with ThreadPoolExecutor(workers, thread_name_prefix="worker") as pool:
         try:
-            futures = {pool.submit(workspace.complete, step, watch): index for index, step in enumerate(steps)}
-            for future in as_completed(futures):
-                done(futures[future], future.result())
+            futures = {pool.submit(workspace.complete, step, progress): index for index, step in enumerate(steps)}
+            ended: SimpleQueue[Future[Record]] = SimpleQueue()
+            for future in futures:
+                future.add_done_callback(ended.put)
+            while futures:
+                try:
+                    future = ended.get(timeout=_WAKE_SECONDS)
+                except Empty:
+                    continue
+                done(futures.pop(future), future.result())
         except BaseException:
-            watch.stop.set()
+            progress.stop.set()
             pool.shutdown(cancel_futures=True)
             raise
 
