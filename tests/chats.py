@@ -1,7 +1,11 @@
 """Chats of every kind, the templates in the trl wheel, and what transformers makes of them."""
 
+import json
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+
+from tests.texts import sample_texts
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
@@ -144,3 +148,29 @@ def by_transformers(source, messages, tools):
     except Exception:
         return None
     return texts[0], spans[0] if marked else None
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@cache
+def chat_tokenizer(template=None):
+    """A small byte-level BPE that puts BOS before a text. Its template is SmolLM2's, unless one is given."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = ["<s>", "</s>", "<pad>", "<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(sample_texts()[:60], trainer)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A </s> $B:1", [("<s>", 0), ("</s>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        chat_template=template or source_of("smollm2"),
+        **NAMES,
+    )
