@@ -2,9 +2,9 @@
 
     python -m benchmarks.chats [--chats 200000] [--templates smollm2,qwen3] [--tools-share 0]
 
-Each tool starts from the same JSONL file in a new process, with empty caches, and ends with `input_ids` and `labels` on
-disk. Imports and loading the tokenizer are outside the clock for both. TRL gets the marked twin of the template, since it
-cannot do without one.
+Each tool starts from the same JSONL file in a new process, with empty caches, and ends with `input_ids` and `labels`
+on disk. Imports and loading the tokenizer are outside the clock for both. TRL gets the marked twin of the template,
+since it cannot do without one.
 """
 
 import argparse
@@ -78,7 +78,9 @@ def by_trl(chats: Path, template: Path, scratch: Path, has_tools: bool) -> dict[
 
     datasets.disable_progress_bars()
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    settings = SFTConfig(scratch, assistant_only_loss=True, max_length=None, dataset_num_proc=machine_cores(), use_cpu=True)
+    settings = SFTConfig(
+        scratch, assistant_only_loss=True, max_length=None, dataset_num_proc=machine_cores(), use_cpu=True
+    )
     twin = template.with_stem(f"{template.stem}_training").read_text("utf-8")
     trainer = SimpleNamespace(chat_template=twin, completion_only_loss=False, _tokenizer=tokenizer)  # it needs no model
     started = _now()
@@ -114,10 +116,17 @@ def main() -> None:
         write_chats(chats := Path(folder, "chats.jsonl"), options.chats, options.tools_share)
         for name in options.templates.split(","):
             template = Path(trl.origin).parent / "chat_templates" / f"{name}.jinja"
-            ours, theirs = (_in_new_process(tool, chats, template, options.tools_share > 0) for tool in (by_tokenmill, by_trl))
+            ours, theirs = (
+                _in_new_process(tool, chats, template, options.tools_share > 0) for tool in (by_tokenmill, by_trl)
+            )
             # Some twins render other text than their template does: Qwen3's keeps the reasoning of earlier turns.
             equal = sum(first == second for first, second in zip(ours.pop("ids"), theirs.pop("ids"), strict=True))
-            figures = {"template": name, "chats": options.chats, "bytes": chats.stat().st_size, "cores": machine_cores()}
+            figures = {
+                "template": name,
+                "chats": options.chats,
+                "bytes": chats.stat().st_size,
+                "cores": machine_cores(),
+            }
             figures |= {"tokenmill": ours, "trl": theirs, "ratio": round(theirs["seconds"] / ours["seconds"], 1)}
             print(json.dumps(figures | {"equal_ids": f"{equal} of {min(options.chats, _COMPARED_CHATS)}"}), flush=True)
 

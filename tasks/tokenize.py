@@ -12,17 +12,20 @@ from typing import Any
 import tokenizers
 
 from tokenmill.counting.shards import WORDS_VERSION
+from tokenmill.dataset.class_labels import with_classes
 from tokenmill.dataset.layout import SourceInfo, TokenInfo, dataset_files
+from tokenmill.dataset.mixing import repeats_warnings, source_figures
 from tokenmill.encoding.examples.settings import kind_of
 from tokenmill.encoding.markers import Layout, plan_layout
 from tokenmill.encoding.shards import ENCODING_VERSION, TOKENS_NAME, release_encoder, tokenize_shard, warm_up
+from tokenmill.publishing.destinations import located, published, read_output
 from tokenmill.selection.accounting import reading_counts
 from tokenmill.selection.shards import Shard
 from tokenmill.tasks import Plan, Results, StageResult
+from tokenmill.tasks.select import SelectResult
 from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.saving import TOKENIZER_NAME, tokenizer_files
+from tokenmill.tokenizer.saving import CONFIG_NAME, TOKENIZER_NAME, tokenizer_files
 from tokenmill.workspace.keys import make_key
-from tokenmill.workspace.publish import published
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
 
@@ -46,7 +49,7 @@ class TokenizeResult(StageResult):
             "redone_shards": _total(records, "redone"),
             "cache_resets": _total([record for record in records if not record.cached], "cache_resets"),
             "dtype": self.dtype,
-            "sources": self.info.model_dump()["sources"],
+            "sources": source_figures(self.info),
             **({"examples": self.examples} if self.examples else {}),
         }
 
@@ -56,6 +59,9 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
     shards = [shard for split in earlier.corpus.splits.values() for shard in split]
     layout, info = plan_layout(base, plan.job)
     key = make_key(ENCODING_VERSION, WORDS_VERSION, tokenizers.__version__, base.key, astuple(layout))
+    if classes := _kept_classes(run, earlier):
+        shards = [replace(shard, kept=with_classes(shard.kept, classes)) for shard in shards]
+        key = make_key(key, classes)
     examples = None
     if kind_of(plan.sources[0]) == "documents":
         work = partial(tokenize_shard, base, layout, run.budget.per_worker)
@@ -67,7 +73,7 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
         records, info, examples = _tokenize_examples(run, plan, shards, layout, info, key)
     in_order = iter(records)
     splits = {name: [(shard, next(in_order)) for shard in split] for name, split in earlier.corpus.splits.items()}
-    folder, files = ("tokenizer", {}) if plan.learns else _tokenizer_copy(run, Path(plan.job.out), base)
+    folder, files = ("tokenizer", {}) if plan.learns else _tokenizer_copy(run, plan)
     info = info.model_copy(
         update={
             "tokenizer": Path(base.name).name if os.path.isabs(base.name) else base.name,
@@ -75,6 +81,8 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
             "sources": {name: _sources(plan, name, split) for name, split in splits.items()},
         }
     )
+    for warning in repeats_warnings(info):
+        run.warn(warning)
     stored = dataset_files({name: _token_files(split) for name, split in splits.items()}, info)
     outputs = {"dataset": files | {f"dataset/{name}": content for name, content in stored.items()}}
     return TokenizeResult(splits, info, layout.dtype, examples, rows=reading_counts(shards, records), outputs=outputs)
@@ -129,18 +137,32 @@ def _tokenizer(plan: Plan, earlier: Results) -> tuple[Base, tuple[str, ...]]:
     return trained.tokenizers[-1], (trained.records[-1].key,)
 
 
-def _tokenizer_copy(run: Run, out: Path, base: Base) -> tuple[str, dict[str, Path | bytes]]:
-    """The folder in `out` that holds the dataset's tokenizer, and the files to write there.
+def _kept_classes(run: Run, earlier: Results) -> dict[str, tuple[str, ...]]:
+    """The classes of each kept column that is a ClassLabel in the sources."""
+    found = {pair for schema in earlier.of(SelectResult).selected.schemas.values() for pair in schema.class_names}
+    classes = dict(sorted(found))
+    for column in sorted({column for column, names in found if names != classes[column]}):
+        run.warn(f'The sources give different classes to the numbers in "{column}", so it is kept as plain numbers.')
+        del classes[column]
+    return classes
 
-    A tokenizer that was trained into `out`, or that the user saved there, is never replaced.
+
+def _tokenizer_copy(run: Run, plan: Plan) -> tuple[str, dict[str, Path | bytes]]:
+    """The folder of the output that holds the dataset's tokenizer, and the files to write there.
+
+    A tokenizer that was trained into the output, or that the user saved there, is never replaced.
     """
-    folder = "tokenizer"
-    if (out / folder).exists() and published(out).get(f"{folder}/{TOKENIZER_NAME}") != "dataset":
-        with suppress(OSError, ValueError):
-            if json.loads((out / folder / TOKENIZER_NAME).read_bytes()) == base.spec:
+    out, base, folder, name = plan.job.out, plan.tokenizer, "tokenizer", f"tokenizer/{TOKENIZER_NAME}"
+    saved = read_output(out, name, hub_token=plan.hub_token)
+    is_taken = saved is not None or read_output(out, f"tokenizer/{CONFIG_NAME}", hub_token=plan.hub_token) is not None
+    if is_taken and published(out, hub_token=plan.hub_token).get(name) != "dataset":
+        with suppress(ValueError):
+            if json.loads(saved or b"") == base.spec:
                 return folder, {}
-        run.warn(f"{out / folder} holds another tokenizer, so the dataset's own is in {out / 'dataset' / folder}.")
-        folder = f"dataset/{folder}"
+        folder = "dataset/tokenizer"
+        run.warn(
+            f"{located(out, 'tokenizer')} holds another tokenizer, so the dataset's own is in {located(out, folder)}."
+        )
     return folder, {f"{folder}/{name}": content for name, content in tokenizer_files(base).items()}
 
 

@@ -165,7 +165,9 @@ def chat_tokenizer(template=None):
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     special = ["<s>", "</s>", "<pad>", "<|im_start|>", "<|im_end|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
     backend.train_from_iterator(sample_texts()[:60], trainer)
     backend.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A </s> $B:1", [("<s>", 0), ("</s>", 1)])
     return PreTrainedTokenizerFast(

@@ -105,7 +105,10 @@ def test_chats_of_every_form_mix_and_copies_go(tokenized, tmp_path):
 
 
 def test_tool_schemas_get_no_null_keys_from_parquet(tokenized, tmp_path):
-    other = {"type": "function", "function": {"name": "now", "parameters": {"properties": {"zone": {"type": "string"}}}}}
+    other = {
+        "type": "function",
+        "function": {"name": "now", "parameters": {"properties": {"zone": {"type": "string"}}}},
+    }
     rows = [{"messages": [user("q"), calling("Oslo")], "tools": [WEATHER]}, {"messages": HELLO, "tools": [other]}]
     datasets.Dataset.from_list(rows).to_parquet(tmp_path / "rows.parquet")
     tokenizer = chat_tokenizer(source_of("qwen2_5"))
@@ -115,7 +118,14 @@ def test_tool_schemas_get_no_null_keys_from_parquet(tokenized, tmp_path):
 
 
 def test_bad_rows_are_named_or_counted(tokenized):
-    chats = [HELLO, [user("q"), assistant("a", weight=0)], [user("q")], [{"role": "wizard", "content": "x"}], None, HELLO]
+    chats = [
+        HELLO,
+        [user("q"), assistant("a", weight=0)],
+        [user("q")],
+        [{"role": "wizard", "content": "x"}],
+        None,
+        HELLO,
+    ]
     rows = [{"messages": chat, "id": number} for number, chat in enumerate(chats)]
     with pytest.raises(TokenmillError, match=r"rows.jsonl, row 2\b.*no assistant turn.*--on-error skip"):
         tokenized(rows, chat="messages")
@@ -125,15 +135,19 @@ def test_bad_rows_are_named_or_counted(tokenized):
 
 
 def test_shards_and_workers_change_nothing_and_a_second_run_is_cached(tokenized, tmp_path):
-    rows = [{"messages": [user(text[:50]), assistant(text[50 : 50 + 3 * n])]} for n, text in enumerate(sample_texts()[:200])]
+    rows = [
+        {"messages": [user(text[:50]), assistant(text[50 : 50 + 3 * n])]} for n, text in enumerate(sample_texts()[:200])
+    ]
     whole = {name: split.to_dict() for name, split in tokenized(rows, chat="messages", validation=0.2).items()}
     figures = tokenize_facts(tokenized.report)["examples"]
     for _ in range(2):
-        parts = tokenized([Source(tmp_path / "rows.jsonl")], chat="messages", validation=0.2, shard_size=20_000, workers=2)
+        parts = tokenized(
+            [Source(tmp_path / "rows.jsonl")], chat="messages", validation=0.2, shard_size=20_000, workers=2
+        )
         assert {name: split.to_dict() for name, split in parts.items()} == whole
         assert tokenize_facts(tokenized.report)["examples"] == figures
     stage = next(stage for stage in tokenized.report["stages"] if stage["name"] == "tokenize")
-    assert stage["cached_tasks"] == stage["tasks"] > 2
+    assert stage["cached"] == stage["tasks"] > 2
 
     labels = [np.array(row) != -100 for split in whole.values() for row in split["labels"]]
     assert figures["learned_share"] == sum(row.sum() for row in labels) / sum(map(len, labels))
@@ -262,4 +276,7 @@ def test_the_kernels_masks_equal_those_from_offsets(family, texts, chooser):
     spans = [[(a, b), (c, d)] for a, b, c, d in edges]
     rows = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
     ids = Ragged(np.concatenate(rows).astype(np.int32), np.array([len(row) for row in rows]))
-    assert masks(strings_of_texts(texts), spans, ids, 10**9).tolist() == np.concatenate(masks.by_offsets(texts, spans)).tolist()
+    assert (
+        masks(strings_of_texts(texts), spans, ids, 10**9).tolist()
+        == np.concatenate(masks.by_offsets(texts, spans)).tolist()
+    )

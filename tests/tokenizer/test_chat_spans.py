@@ -4,6 +4,9 @@ from datetime import datetime
 from functools import cache
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
 from tests.chats import (
     CHATS,
     FOLDER,
@@ -20,9 +23,6 @@ from tests.chats import (
     tools_of,
     user,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.chat.dialect import find_dialect
 from tokenmill.tokenizer.chat.messages import BadExample, read_chat

@@ -1,8 +1,8 @@
 """From spans of a text to its tokens: a token is learned if any of its characters lies in a span.
 
-The compiled encoder gives no offsets. So a kernel lays each token's spelling against the text, from left to right. If they
-agree to the end, that proves where each token lies. If not, as when a normalizer has changed the text, `tokenizers` is
-asked for the offsets of that text.
+The compiled encoder gives no offsets. So a kernel lays each token's spelling against the text, from left to right.
+If they agree to the end, that proves where each token lies. If not, as when a normalizer has changed the text,
+`tokenizers` is asked for the offsets of that text.
 """
 
 import re

@@ -101,6 +101,6 @@ def _check_target_markers(base: Base, places: tuple[Place, ...]) -> None:
     for token, number in ids_by_token(base).items():
         if number in markers and _LANGUAGE_TOKEN.fullmatch(token):
             raise TokenmillError(
-                f"{base.name} marks each text with its language ({token}), so a target would be marked as the input is. "
+                f"{base.name} marks each text with its language ({token}), and a target needs another one. "
                 "Pass --no-add-special-tokens, and put the markers into the texts with --query."
             )

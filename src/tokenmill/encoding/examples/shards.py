@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.dataset.layout import ids_type, with_class_label
+from tokenmill.dataset.class_labels import with_classes
+from tokenmill.dataset.layout import ids_type
 from tokenmill.encoding.examples.encoder import Columns, ExampleEncoder
 from tokenmill.encoding.examples.lengths import LengthTally
 from tokenmill.encoding.examples.masks import TokenMasks
@@ -88,8 +89,8 @@ class _ShardWork:
                     batch, first = batch.slice(count), first + count
         if encoder.fell_back:
             context.warn(
-                f"{self._reader.shard.label}: the compiled encoder and `tokenizers` differ on a sample, so `tokenizers` "
-                "did the rest. This is a fault in tokenmill: please report it."
+                f"{self._reader.shard.label}: the compiled encoder and `tokenizers` differ on a sample, so "
+                "`tokenizers` did the rest. This is a fault in tokenmill: please report it."
             )
         facts = self._tools.texts.splitting.facts | {"redone": encoder.fell_back, "cache_resets": 0, **self._totals}
         return facts | {"notices": dict(+self._notices), "lengths": self._lengths.facts()} | self._reader.save(context)
@@ -168,8 +169,8 @@ def _schema(plan: ExamplePlan, kept: pa.Schema) -> pa.Schema:
         fields.append(pa.field("token_type_ids", pa.list_(pa.int8())))
     if plan.labels:
         fields.append(pa.field("label", pa.type_for_alias(plan.labels.dtype)))
-    schema = pa.schema([*fields, *kept])
-    return with_class_label(schema, list(plan.labels.names)) if plan.labels and plan.labels.names else schema
+    schema = pa.schema([*fields, *kept], kept.metadata)
+    return with_classes(schema, {"label": plan.labels.names}) if plan.labels and plan.labels.names else schema
 
 
 _shared: dict[tuple[str, str], _Tools] = {}

@@ -1,7 +1,7 @@
 """The fast way to a chat's spans: find them once for all chats of one shape.
 
-An outline is the rendering of a chat whose texts are blanks, with its spans. Each chat is still rendered for real, and the
-outline counts only if filling in its blanks gives that very text. So the shortcut is proved anew for every chat.
+An outline is the rendering of a chat whose texts are blanks, with its spans. Each chat is still rendered for real,
+and the outline counts only if filling in its blanks gives that very text. So the shortcut is proved for every chat.
 """
 
 import json

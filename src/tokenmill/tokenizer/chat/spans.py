@@ -189,7 +189,7 @@ class _Search:
         return anchor, self._after(anchor, self._header(before, last, prompt))
 
     def _asks(self, before: list[Message], prompt: Marked) -> bool:
-        """Whether the template added anything to ask for the turn. Some never do, and some not after a tool's result."""
+        """Whether the template adds a prompt here. Some never do, and some not after a tool's result."""
         usual = self._finder.prompt_addition
         return (bool(usual) and prompt.text.endswith(usual)) or prompt.text != self._rendered(before).text
 
@@ -230,7 +230,7 @@ class _Search:
         return answered.text[at : answer_end - len(_ANSWER)], [end - at for end in ends]
 
     def _end(self, chat: list[Message], own: Mark, is_last: bool) -> int:
-        """`chat` ends with the turn. Its closing is what follows its last mark both when the chat goes on and when not."""
+        """`chat` ends with the turn. Its closing is what follows its last mark, whether the chat goes on or not."""
         finder, text = self._finder, self._whole.text
         other = self._followed(chat) if is_last else self._as_last(chat)
         there = other.text[_same_place(own, self._whole, other) :]
