@@ -81,7 +81,9 @@ def peer_seconds(source: Path, peer: str) -> float:
 def speed(corpus: Path, repeats: int) -> dict[str, Any]:
     ours = {}
     for name, settings in JOBS.items():
-        runs = sorted((in_new_process(select, corpus, settings) for _ in range(repeats)), key=lambda r: r["cpu_seconds"])
+        runs = sorted(
+            (in_new_process(select, corpus, settings) for _ in range(repeats)), key=lambda r: r["cpu_seconds"]
+        )
         ours[name] = runs[len(runs) // 2]
     peers = {}
     for peer, job in PEERS.items():
@@ -136,7 +138,10 @@ def scale(documents: int, memory: str, one_cluster: bool) -> dict[str, Any]:
             in_new_process(write_documents, Path(folder), count, one_cluster)
             results[count] = in_new_process(select, Path(folder), {"near_duplicates": True, "memory": memory})
     small, large = results.values()
-    return {**results, "ratios": {name: round(large[name] / small[name], 1) for name in ("cpu_seconds", "wall_seconds")}}
+    return {
+        **results,
+        "ratios": {name: round(large[name] / small[name], 1) for name in ("cpu_seconds", "wall_seconds")},
+    }
 
 
 def main() -> None:

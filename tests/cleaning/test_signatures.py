@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.texts import sample_texts
 from tokenmill.cleaning.bands import HASHES, bands_for
-from tokenmill.cleaning.normalizing import _UNSPACED, Normalizer, runs_of
+from tokenmill.cleaning.normalizing import _MOST_GROWTH, _UNSPACED, Normalizer, _replacement, runs_of
 from tokenmill.cleaning.signatures import _FACTORS, _SCRAMBLE, signatures_of
 from tokenmill.kernels.strings import strings_of_texts
 
@@ -36,6 +36,11 @@ def assert_words_as_in_datatrove(texts):
 @example(["1.5.7 1,000,000 2.", "5 a1.", "3", "한" * 99, "ΟΔΟΣ οδος"])
 def test_words_are_normalized_as_in_datatrove(texts):
     assert_words_as_in_datatrove([*texts, *(text.lower() for text in texts)])
+
+
+def test_no_character_outgrows_the_room_that_the_kernel_has_for_it():
+    characters = (chr(code) for code in range(0x30000) if not 0xD800 <= code < 0xE000)
+    assert max(len(_replacement(c).encode()) / len(c.encode()) for c in characters) == _MOST_GROWTH
 
 
 def test_real_text_is_normalized_as_in_datatrove():

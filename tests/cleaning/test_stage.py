@@ -38,6 +38,24 @@ def test_a_new_file_is_the_only_one_that_is_read(tmp_path):
     assert ["tuesday" in label for label in cleaned.redone] == [False, True, True, True]
 
 
+def test_an_interrupted_stage_goes_on_with_the_shards_that_are_left(tmp_path, monkeypatch):
+    paths = [save(tmp_path / f"{day}.parquet", [document(day), document(0, "x")]) for day in range(3)]
+    real, started = measuring._signatures, []
+
+    def signatures():
+        started.append(True)
+        if len(started) > 2:
+            raise KeyboardInterrupt
+        return real()
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(measuring, "_signatures", signatures)
+        clean(tmp_path, *paths, near_duplicates=True, workers=1)
+    cleaned = clean(tmp_path, *paths, near_duplicates=True)
+    assert cleaned.texts() == list(map(document, range(3)))
+    assert [label.split()[0] for label in cleaned.redone] == ["copies", "sign"]
+
+
 def test_rules_that_drop_most_of_a_source_warn_and_can_be_given_other_stop_words(tmp_path):
     texts = [f"der {' '.join(words(seed, 80))} und" for seed in range(9)] + [document(1)]
     with pytest.warns(TokenmillWarning, match="drop most of 0: 9 of 10 documents, and 9 fail min_stop_words=2"):

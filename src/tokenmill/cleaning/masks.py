@@ -76,7 +76,8 @@ def _choices(source: Source, shard: Shard) -> Choices:
     bands = bands_for(source.near_duplicates) if source.near_duplicates else None
     if shard.split != "train":
         return Choices(source.deduplicate, 0, 1, source.seed, bands, held_out=True)
-    return Choices(source.deduplicate, source.validation, source.sample, source.seed, bands)
+    # A default is a whole number, and would give another key than the same value does when it is set.
+    return Choices(source.deduplicate, float(source.validation), float(source.sample), source.seed, bands)
 
 
 def _decide(run: Run, choices: list[Choices], read: list[Record], hashed: ByShard, found: Findings) -> Record:

@@ -6,7 +6,7 @@ Their kernels are imported inside the steps, so a run that finds them all cached
 import json
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -103,8 +103,12 @@ def _batches(reader: ShardReader, context: StepContext) -> Iterator[pa.Array]:
 
 def _prose_of(examples: pa.Array) -> pa.Array:
     """An example is stored as JSON. The rules look at the texts in it, each on a line of its own."""
-    texts = ("\n".join(_strings_in(json.loads(example))) for example in examples.to_pylist())
-    return pa.array([text.encode(errors="replace") for text in texts], pa.string())
+    texts = []
+    for text in examples.to_pylist():
+        with suppress(ValueError):  # tokenizing refuses a broken example, and names its row
+            text = "\n".join(_strings_in(json.loads(text)))
+        texts.append(text.encode(errors="replace"))
+    return pa.array(texts, pa.string())
 
 
 def _strings_in(value: Any) -> Iterator[str]:

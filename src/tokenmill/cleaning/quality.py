@@ -125,7 +125,7 @@ _FINEWEB_QUALITY = (
     Rule("line_punct_ratio", "line_punct_thr", 0.12, "share of lines that end a sentence",
          _ratio(Signal.PUNCTUATED_LINES, Signal.FILLED_LINES), is_minimum=True),
     Rule("short_line_ratio", "short_line_thr", 0.67, "share of short lines", _short_lines, zero_is_off=False),
-    Rule("char_dup_ratio", "char_duplicates_ratio", 0.01, "share of text in repeated lines that are not blank",
+    Rule("char_dup_ratio", "char_duplicates_ratio", 0.01, "share of text in repeated, non-blank lines",
          _repeated_filled_lines, zero_is_off=False),
     Rule("list_ratio", "new_line_ratio", 0.3, "line ends per word", _ratio(Signal.NEWLINES, Signal.WORDS),
          most=math.inf, zero_is_off=False),
@@ -195,7 +195,7 @@ def histogram_edges(thresholds: Thresholds) -> dict[str, np.ndarray]:
     highest: dict[str, float] = {}
     for rule, limit in active_rules(thresholds):
         highest[rule.meaning] = max(highest.get(rule.meaning, 0), limit, rule.default)
-    shares = {rule.meaning for rule in RULES if rule.most == 1}
+    whole_shares = {rule.meaning for rule in RULES if rule.most == 1 and (rule.is_minimum or rule.default >= 0.25)}
     edges = {}
     for meaning, limit in highest.items():
         if meaning == _WORDS:
@@ -203,6 +203,6 @@ def histogram_edges(thresholds: Thresholds) -> dict[str, np.ndarray]:
         elif meaning == _STOP_WORDS:
             edges[meaning] = np.linspace(0, top := max(2 * math.ceil(limit), 10), min(top, _BINS) + 1)
         else:
-            top = 1 if meaning in shares and limit >= 0.25 else 4 * limit if limit < 1 else 2 * limit
+            top = 1 if meaning in whole_shares else 4 * limit if limit < 1 else 2 * limit
             edges[meaning] = np.linspace(0, top, _BINS + 1)
     return edges
