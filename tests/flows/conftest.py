@@ -1,6 +1,6 @@
 import pytest
 
-from tests.flows.support import VICTIMS, environment, ui
+from tests.flows.support import VICTIMS, environment, ui, write_corpus
 from tests.flows.zygote import zygote
 
 _PRELOADED = (
@@ -39,3 +39,16 @@ def server(env):
 def command(server, forked, tmp_path):
     """Runs a command line in `tmp_path`."""
     return lambda *words: forked.command(*words, cwd=tmp_path)
+
+
+@pytest.fixture
+def local_job(command, tmp_path):
+    """Runs a command line on this machine, into `expected`, and returns it."""
+
+    def run(*options):
+        write_corpus(tmp_path / "corpus", range(2), documents=8)
+        words = ["run", "corpus", "--vocab-size", 400, *options]
+        assert command(*words, "--workspace", "local", "--out", "expected").returncode == 0
+        return words
+
+    return run

@@ -25,25 +25,12 @@ def cluster(env, tmp_path_factory):
         return stack.enter_context(background(*words, env=env, cwd=tmp_path_factory.mktemp("dask")))
 
     with ExitStack() as stack:
-        start("scheduler --port 0")
+        scheduler = start("scheduler --port 0")
         workers = {name: start(f"{WORKER} --name {name}") for name in ("one", "two")}
         eventually(contact.exists)
         client = stack.enter_context(Client(scheduler_file=str(contact), set_as_default=False, timeout=300))
         client.wait_for_workers(2, timeout=300)
-        yield SimpleNamespace(address=client.scheduler.address, client=client, workers=workers)
-
-
-@pytest.fixture
-def local_job(command, tmp_path):
-    """Runs a command line on this machine, into `expected`, and returns it."""
-
-    def run(*options):
-        write_corpus(tmp_path / "corpus", range(2), documents=8)
-        words = ["run", "corpus", "--vocab-size", 400, *options]
-        assert command(*words, "--workspace", "local", "--out", "expected").returncode == 0
-        return words
-
-    return run
+        yield SimpleNamespace(address=client.scheduler.address, client=client, scheduler=scheduler, workers=workers)
 
 
 def test_a_cluster_gives_the_same_bytes(command, server, cluster, local_job, workspace, tmp_path):
@@ -52,7 +39,7 @@ def test_a_cluster_gives_the_same_bytes(command, server, cluster, local_job, wor
     assert results(tmp_path / "out") == results(tmp_path / "expected")
     assert states(server.finished_tasks(run, task_count(tmp_path / "out")))["count", "Completed"] == 2
     records = [json.loads(path.read_bytes()) for path in workspace.glob("*/*/record.json")]
-    processes = {int(record["timing"]["worker"].partition("/")[0]) for record in records if record["stage"] != "train"}
+    processes = {int(record["timing"]["worker"].partition("/")[0]) for record in records}
     assert processes == {worker.pid for worker in cluster.workers.values()}
 
     again = server.run_of(command(*job, "--dask", cluster.address))
@@ -90,3 +77,15 @@ def test_a_killed_worker_changes_nothing(command, cluster, local_job, workspace,
             victim.wait()
         assert running.result().returncode == 0, running.result().stderr
     assert results(tmp_path / "out") == results(tmp_path / "expected")
+
+
+def test_losing_the_scheduler_gets_one_message(command, server, cluster, local_job, workspace, tmp_path):
+    job = local_job()
+    with ThreadPoolExecutor() as pool, holding_a_step(workspace, "count", tmp_path / "local"):
+        running = pool.submit(command, *job, "--dask", cluster.address)
+        eventually(lambda: list(workspace.glob("count/*")))
+        cluster.scheduler.kill()
+        done = running.result(120)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith(f"Error: The connection to the Dask scheduler at {cluster.address}")
+    assert server.last_run()["state_type"] == "FAILED"

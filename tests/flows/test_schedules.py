@@ -51,7 +51,7 @@ def test_serve_works_on_the_new_file_alone_and_never_runs_twice_at_once(command,
         with holding_a_step(workspace, "merge", tmp_path / "by-hand"):
             eventually(lambda: runs_of(server, "daily", "RUNNING") and runs_of(server, "daily", "CANCELLED"))
             assert len(runs_of(server, "daily", "PENDING", "RUNNING")) == 1
-        seen = tasks_of_first_run(server, "daily", 11)
+        seen = tasks_of_first_run(server, "daily", 12)
         process.terminate()
         assert process.wait(60) == 0
     assert [seen[stage, state] for stage in ("select", "count") for state in ("Completed", "Cached")] == [1, 2, 1, 2]
@@ -61,6 +61,7 @@ def test_serve_works_on_the_new_file_alone_and_never_runs_twice_at_once(command,
     form = deployment["parameter_openapi_schema"]["definitions"]["Job"]["properties"]
     assert form.keys() == Job.model_fields.keys() and all(field["description"] for field in form.values())
     assert deployment["paused"]
+    assert runs_of(server, "daily", "COMPLETED")[0]["name"] == "run corpus, 400 tokens like gpt2"
 
 
 def test_a_deployment_with_a_fixed_tokenizer_tokenizes_the_new_file_alone(command, server, workspace, tmp_path):

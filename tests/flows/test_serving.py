@@ -1,0 +1,115 @@
+"""`tokenmill serve` with its own server: across a reboot, beside another job, and from the form in a browser."""
+
+import json
+import re
+import shutil
+import signal
+from contextlib import contextmanager, suppress
+from subprocess import PIPE
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import tokenmill
+from tests.flows.support import TOKENMILL, Server, background, eventually, holding_a_step, is_gone, write_corpus
+
+
+@contextmanager
+def serving(job_file, env, workspace):
+    env = env | {"PREFECT_RUNNER_POLL_FREQUENCY": "1", "TOKENMILL_WORKSPACE": str(workspace)}
+    with background(*TOKENMILL, "serve", job_file, "--port", 0, env=env, stdout=PIPE) as process:
+        server = Server(process.stdout.readline().split()[-1], env, process.pid)
+        name = process.stdout.readline().split()[1]
+        [deployment] = eventually(lambda: server.post("/deployments/filter", deployments={"name": {"any_": [name]}}))
+
+        def start(**fields):
+            return server.post(f"/deployments/{deployment['id']}/create_flow_run", **fields)
+
+        yield SimpleNamespace(process=process, server=server, deployment=deployment, start=start)
+
+
+def job_in(folder):
+    write_corpus(folder / "corpus", [0], documents=20)
+    (folder / "nightly.yaml").write_text("sources: corpus\nvocab_size: 400")
+    return folder / "nightly.yaml"
+
+
+def signal_all(process, number):
+    family = [process, *process.children(recursive=True)]
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            member.send_signal(number)
+    eventually(lambda: all(map(is_gone, family)), 50)
+
+
+def has_crashed(server, run):
+    return server.state_of(run) == "CRASHED" and server.task_states(run) <= {"COMPLETED", "CRASHED", "CANCELLED"}
+
+
+def test_a_job_goes_on_after_a_reboot_a_restart_and_a_killed_run(env, workspace, tmp_path):
+    job = job_in(tmp_path)
+    tokenmill.train(tmp_path / "corpus", vocab_size=400, workspace=tmp_path / "by-hand")
+    with holding_a_step(workspace, "train", tmp_path / "by-hand"):
+        with serving(job, env, workspace) as served:
+            rebooted = served.start()
+            served.server.running_task("train")
+            signal_all(served.process, signal.SIGKILL)
+        with serving(job, env, workspace) as served:
+            assert has_crashed(served.server, rebooted)
+            restarted = served.start()
+            served.server.running_task("train")
+            signal_all(served.process, signal.SIGTERM)
+            assert served.process.wait() == 0
+        with serving(job, env, workspace) as served:
+            assert has_crashed(served.server, restarted) and not served.deployment["paused"]
+            killed = served.start()
+            served.server.running_task("train")
+            [child] = [child for child in served.process.children() if "spawn_main" in " ".join(child.cmdline())]
+            child.kill()
+            eventually(lambda: has_crashed(served.server, killed), 120)
+    with serving(job, env, workspace) as served:
+        run = served.start(name="my-own-name")
+        eventually(lambda: served.server.state_of(run) not in ("SCHEDULED", "PENDING", "RUNNING"))
+        run = served.server.last_run()
+        assert (run["name"], run["state_name"]) == ("my-own-name", "Completed")
+    stages = json.loads((tmp_path / "out/report.json").read_bytes())["stages"]
+    assert {stage["name"] for stage in stages if stage["cached"]} == {"select", "count", "merge"}
+
+
+@pytest.fixture(scope="module")
+def served(server, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    with serving(
+        job_in(folder / "first" / "a").rename(folder / "first/a/weekly.yaml"), server.env, folder / "ws"
+    ) as found:
+        found.folder = folder / "first"
+        yield found
+
+
+def test_two_job_files_of_one_name_are_two_deployments(command, server, served, workspace):
+    other = job_in(served.folder / "b").rename(served.folder / "b/weekly.yaml")
+    with serving(other, server.env, workspace) as second:
+        assert (served.deployment["name"], second.deployment["name"]) == ("weekly", "b-weekly")
+    again, taken = command("serve", served.folder / "a/weekly.yaml"), command("serve", other, "--name", "weekly")
+    assert again.returncode == 1 and "is already being served as weekly" in again.stderr
+    assert taken.returncode == 1 and f"belongs to {served.folder / 'a/weekly.yaml'}" in taken.stderr
+
+
+@pytest.mark.system
+def test_the_form_takes_16k_and_a_name(server, served):
+    with sync_playwright() as playwright:
+        options = {"executable_path": shutil.which("chromium"), "args": ["--disable-3d-apis"]}
+        page = playwright.chromium.launch(**options).new_page()
+        page.set_default_timeout(120_000)
+        page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        page.goto(f"{server.url}/v2/deployments/deployment/{served.deployment['id']}/run")
+        page.get_by_label("Run Name").fill("typed by me")
+        page.locator("textarea, input").filter(has_text="400").fill("16k")
+        page.get_by_role("button", name="Submit").click()
+        expect(page).to_have_url(re.compile("flow-run"), timeout=120_000)
+    [run] = eventually(
+        lambda: server.flow_runs(flow_runs={"name": {"any_": ["typed by me"]}, "tags": {"all_": ["tokenmill"]}})
+    )
+    assert "vocab_size=16384" in run["tags"]
