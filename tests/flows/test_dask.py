@@ -34,7 +34,7 @@ def cluster(env, tmp_path_factory):
 
 
 def test_a_cluster_gives_the_same_bytes(command, server, cluster, local_job, workspace, tmp_path):
-    job = local_job("--deduplicate")
+    job = local_job("--deduplicate", "--near-duplicates", "--quality", "gopher_repetition")
     run = server.run_of(command(*job, "--dask", cluster.address))
     assert results(tmp_path / "out") == results(tmp_path / "expected")
     assert states(server.finished_tasks(run, task_count(tmp_path / "out")))["count", "Completed"] == 2
