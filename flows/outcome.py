@@ -2,10 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tokenmill.provenance.recording import Recorder
+from tokenmill.provenance.trace import trace_files
 from tokenmill.publishing.destinations import publish
 from tokenmill.selection.accounting import RowTotals, totals_by_source
 from tokenmill.tasks import CorpusResult, Plan, Results
 from tokenmill.tasks.download import DownloadResult
+from tokenmill.tasks.select import SelectResult
 from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.run import Run
 
@@ -29,10 +32,27 @@ def publish_results(run: Run, plan: Plan, results: Results) -> "Report":
     """Write all outputs and the report together."""
     from tokenmill.report.report import build_report, report_outputs
 
-    report = build_report(run.log, plan.job, _totals(plan, results))
     parts = {part: files for result in results.stages for part, files in result.outputs.items()}
+    # What a user dropped, for its licence or its privacy, must not be published on the Hub beside what they kept.
+    with_texts = not plan.job.out.startswith("hf://")
+    recorder = _recorder(plan, results)
+    traced = next(part for part in ("dataset", "shards", "tokenizer") if part in parts)
+    parts[traced] = {**trace_files(recorder.trace, traced, with_texts), **parts[traced]}
+    clusters = run.log.stages["clean"].facts["clusters"] if "clean" in run.log.stages else []
+    provenance = recorder.facts(clusters, with_texts)
+    report = build_report(run.log, plan.job, _totals(plan, results)) | {"provenance": provenance}
     publish(plan.job.out, parts | {"report": report_outputs(report)}, hub_token=plan.hub_token)
     return report
+
+
+def _recorder(plan: Plan, results: Results) -> Recorder:
+    tokenized = {}
+    if plan.tokenizes:
+        from tokenmill.tasks.tokenize import TokenizeResult
+
+        tokenized = results.of(TokenizeResult).splits
+    fetched, selected = results.of(DownloadResult).fetched, results.of(SelectResult).selected
+    return Recorder(fetched.sources, fetched.files, selected, results.corpus, results.rows, tokenized)
 
 
 def _totals(plan: Plan, results: Results) -> dict[str, dict[str, Any]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokenmill.errors import TokenmillError
+from tokenmill.selection.drops import Drops
 from tokenmill.selection.shards import Shard
 from tokenmill.workspace.records import Record
 
@@ -31,13 +32,15 @@ class RowCount:
     dropped: Mapping[str, int] = field(default_factory=dict)
     # Each stage that reads a shard meets the same null and empty texts. Counts that name one shard count once.
     shard: int | None = None
+    blanks: Drops | None = None  # where in that shard they are
 
 
 def reading_counts(shards: Sequence[Shard], records: Sequence[Record]) -> list[RowCount]:
     """What the steps that read these shards left out, as `ShardReader.save` stored it."""
     counts = []
     for shard, record in zip(shards, records, strict=True):
-        counts.append(RowCount(shard.source, dropped=record.facts["tally"], shard=shard.position))
+        blanks = Drops.load(record.folder, record.facts["blanks"]) if "blanks" in record.facts else None
+        counts.append(RowCount(shard.source, dropped=record.facts["tally"], shard=shard.position, blanks=blanks))
         if dropped := record.facts.get("dropped"):
             counts.append(RowCount(shard.source, dropped=dropped))
     return counts

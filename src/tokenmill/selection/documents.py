@@ -1,46 +1,42 @@
-"""From rows to documents: join the text, apply the condition and the length limits, and count what is dropped."""
+"""From rows to documents: the query, the condition, the transform and the length limits, in that order."""
 
-from collections import Counter
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import TokenmillError
-from tokenmill.formats.arrays import whole_array
+from tokenmill.formats.arrays import Picked, pick
 from tokenmill.formats.conditions import condition_error, named_columns
 from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, too_large
-from tokenmill.formats.layout import ColumnChoice
 from tokenmill.formats.queries import check_query
 from tokenmill.formats.sql import QueryError, query
 from tokenmill.formats.strings import as_mask, offsets_of
 from tokenmill.job import SelectSettings
 from tokenmill.selection.examples import example_texts
+from tokenmill.selection.planning import ShardPlan
+from tokenmill.selection.querying import Query
+from tokenmill.selection.reading import as_flags
 from tokenmill.selection.rows import Rows
-from tokenmill.selection.transforms import load_transform
+from tokenmill.selection.transforms import describe_failure, load_transform
+
+Locate = Callable[[int], object]  # says where the row at a position came from, for a message
 
 
-def documents_of(rows: Rows, choice: ColumnChoice, settings: SelectSettings, dropped: Counter[str]) -> pa.RecordBatch:
-    """`text` and the kept columns of the rows that stay. A dropped row counts for the first reason that applies."""
-    texts = example_texts(rows.examples) if rows.examples else rows.texts
-    assert texts is not None
-    sizes = np.diff(offsets_of(texts))
-    reasons = {"where": ~_met(rows, texts, choice, settings.where)} if settings.where else {}
-    if texts.null_count:
-        reasons["null"] = texts.is_null().to_numpy(zero_copy_only=False)
-    reasons["empty"] = sizes == 0
-    if settings.min_length or settings.max_length:
-        lengths = pc.utf8_length(texts).fill_null(0).to_numpy()
-        reasons["too_short"] = lengths < (settings.min_length or 0)
-        reasons["too_long"] = lengths > (settings.max_length or np.inf)
-    stays = np.ones(len(texts), bool)
-    for reason, applies in reasons.items():
-        dropped[reason] += int(np.count_nonzero(stays & applies))
-        stays &= ~applies
-    if np.any(stays & (sizes > MAX_DOCUMENT_BYTES)):
-        raise too_large(f"A text in {rows.name}", "Split it, or set --max-length.")
-    batch = pa.record_batch({"text": texts} | rows.kept)
-    return batch if stays.all() else batch.filter(as_mask(stays))
+@dataclass(frozen=True)
+class Judged:
+    """What became of some rows. Each has one entry, or one for each result if a query gave several."""
+
+    size: int  # the number of entries
+    rows: np.ndarray | None  # for each entry, the position of its row; None if those are the same
+    dropped: dict[str, np.ndarray]  # the entries that each reason dropped
+    documents: pa.RecordBatch | None  # `text` and the kept columns of the other entries
+    text: Callable[[int], str | None]  # of an entry
+    details: dict[int, str] = field(default_factory=dict)  # why an entry was dropped
 
 
 def check_documents(settings: SelectSettings) -> None:
@@ -55,12 +51,142 @@ def check_documents(settings: SelectSettings) -> None:
         load_transform(settings.transform)
 
 
-def _met(rows: Rows, texts: pa.Array, choice: ColumnChoice, where: str) -> np.ndarray:
-    given = {column: rows.table[column] for column in choice.tested}
-    if not any(column.lower() == "text" for column in given):
-        given["text"] = texts
-    try:
-        result = query(f"SELECT coalesce(CAST((\n{where}\n) AS BOOLEAN), false) FROM batch", pa.table(given))
-    except QueryError as error:
-        raise condition_error(where, f"on {rows.name}, DuckDB says: {error}") from None
-    return np.asarray(whole_array(result[0]).to_numpy(zero_copy_only=False))
+class Judge:
+    """Makes the documents of one step. A dropped row counts for the first reason that applies."""
+
+    def __init__(self, plan: ShardPlan, settings: SelectSettings, still_working: Callable[[], None]) -> None:
+        self._plan = plan
+        self._settings = settings
+        self._still_working = still_working
+        self._query = Query(settings.query) if settings.query else None
+
+    def __call__(self, rows: Rows, place: Locate) -> Iterator[Judged]:
+        if not self._query:
+            yield self._judge(Picked(rows.texts, rows.kept, rows.examples), rows.table, rows.name, place)
+            return
+        done = 0
+        unselected = _SourceTexts(rows.table)
+        for result, origins in self._query.run(rows.table, rows.name, place):
+            self._still_working()
+            picked = pick(result, self._plan.choice, rows.name)
+            judged = self._judge(picked, result, rows.name, partial(_place_of_result, place, origins))
+            yield _with_unselected(judged, origins, done, unselected)
+            done = int(origins[-1]) + 1
+        if rest := len(rows) - done:
+            yield Judged(
+                rest, np.arange(done, len(rows)), {"query": np.arange(rest)}, None, lambda at: unselected(done + at)
+            )
+
+    def _judge(self, values: Picked, table: pa.Table, name: str, place: Locate) -> Judged:
+        settings = self._settings
+        texts = example_texts(values.examples, self._plan.schema.label_names) if values.examples else values.texts
+        assert texts is not None
+        stays = np.ones(len(texts), bool)
+        dropped: dict[str, np.ndarray] = {}
+        details: dict[int, str] = {}
+
+        def drop(reason: str, applies: np.ndarray) -> None:
+            if len(positions := np.flatnonzero(stays & applies)):
+                dropped[reason] = np.union1d(dropped[reason], positions) if reason in dropped else positions
+                stays[positions] = False
+
+        if settings.where:
+            drop("where", ~self._meets(settings.where, table, texts, name))
+        if texts.null_count:
+            drop("null", as_flags(texts.is_null()))
+        sizes = np.diff(offsets_of(texts))
+        drop("empty", sizes == 0)
+        if self._plan.transform:
+            texts, returned_none = self._transformed(texts, stays, place, details)
+            drop("transform_error", np.isin(np.arange(len(texts)), list(details)))
+            drop("transform", returned_none)
+            sizes = np.diff(offsets_of(texts))
+            drop("empty", sizes == 0)
+        if settings.min_length or settings.max_length:
+            lengths = np.frombuffer(pc.utf8_length(texts).buffers()[1], np.int32, len(texts))
+            drop("too_short", lengths < (settings.min_length or 0))
+            drop("too_long", lengths > (settings.max_length or np.inf))
+        if sizes.max() > MAX_DOCUMENT_BYTES and np.any(too_long := stays & (sizes > MAX_DOCUMENT_BYTES)):
+            raise too_large(f"The text of {place(int(too_long.argmax()))}", "Split it, or set --max-length.")
+        batch = pa.record_batch({"text": texts} | values.kept)
+        documents = batch.filter(as_mask(stays)) if dropped else batch
+        return Judged(len(texts), None, dropped, documents, lambda at: texts[at].as_py(), details)
+
+    def _meets(self, where: str, table: pa.Table, texts: pa.Array, name: str) -> np.ndarray:
+        given = {column: table[column] for column in self._plan.choice.tested}
+        if not any(column.lower() == "text" for column in given):
+            given["text"] = texts
+        try:
+            met = query(f"SELECT coalesce(CAST((\n{where}\n) AS BOOLEAN), false) FROM batch", pa.table(given))[0]
+        except QueryError as error:
+            raise condition_error(where, f"on {name}, DuckDB says: {error}") from None
+        return as_flags(met.combine_chunks())
+
+    def _transformed(
+        self, texts: pa.Array, chosen: np.ndarray, place: Locate, failures: dict[int, str]
+    ) -> tuple[pa.Array, np.ndarray]:
+        """The texts with the chosen ones transformed, and where the function returned None."""
+        transform = self._plan.transform
+        assert transform
+        function = transform.function()
+        results = texts.to_pylist()
+        returned_none = np.zeros(len(results), bool)
+        for position in np.flatnonzero(chosen).tolist():
+            self._still_working()
+            try:
+                result = function(results[position])
+                if result is None:
+                    returned_none[position] = True
+                elif not isinstance(result, str):
+                    raise TypeError(f"it returned {type(result).__name__}, not str or None")
+                else:
+                    results[position] = result.encode()
+            except (Exception, SystemExit) as error:
+                failures[position] = describe_failure(error)
+                if self._settings.on_error == "stop":
+                    raise TokenmillError(
+                        f"{place(position)}: the transform {transform.name} failed with {failures[position]}. "
+                        "Mend the function, or pass --on-error skip to drop such rows."
+                    ) from error
+        return pa.array(results, pa.string()), returned_none
+
+
+class _SourceTexts:
+    """Text to show for a row of which the query made nothing: its value in the column with the most text."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
+        texts = [column for column in table.columns if column.type in (pa.string(), pa.large_string())]
+        largest = max(table.columns, key=lambda column: column.nbytes)
+        self._column = (
+            max(texts, key=lambda column: column.nbytes) if texts and not pa.types.is_nested(largest.type) else None
+        )
+
+    def __call__(self, row: int) -> str | None:
+        if self._column is not None:
+            return self._column[row].as_py()  # type: ignore[no-any-return]
+        return json.dumps(self._table.slice(row, 1).to_pylist()[0], ensure_ascii=False, default=str)
+
+
+def _place_of_result(place: Locate, origins: np.ndarray, position: int) -> object:
+    return place(int(origins[position]))
+
+
+def _with_unselected(judged: Judged, origins: np.ndarray, first: int, unselected: _SourceTexts) -> Judged:
+    """Put an entry among the query's results for each row from `first` on that gave none."""
+    gave = np.zeros(origins[-1] + 1 - first, bool)
+    gave[origins[origins >= first] - first] = True
+    missing = np.flatnonzero(~gave) + first
+    of_results = np.arange(len(origins)) + missing.searchsorted(origins)
+    of_missing = np.arange(len(missing)) + origins.searchsorted(missing)
+    rows = np.empty(len(origins) + len(missing), np.int64)
+    rows[of_results], rows[of_missing] = origins, missing
+
+    def text(entry: int) -> str | None:
+        result = int(of_results.searchsorted(entry))
+        is_result = result < len(of_results) and of_results[result] == entry
+        return judged.text(result) if is_result else unselected(int(rows[entry]))
+
+    dropped = {"query": of_missing} | {reason: of_results[entries] for reason, entries in judged.dropped.items()}
+    details = {int(of_results[entry]): detail for entry, detail in judged.details.items()}
+    return Judged(len(rows), rows, dropped, judged.documents, text, details)

@@ -14,6 +14,7 @@ from tokenmill.units import MB
 
 KEPT = 0  # any other verdict is a position in the list of reasons, counted from 1
 EXAMPLES_PER_REASON = 3
+BLANK_REASONS = ("null", "empty")  # of rows that have no text to show
 TEXT_BYTES_PER_STEP = 1 * MB  # a strict condition must not cost a copy of the corpus
 
 _EXAMPLE_CHARACTERS = 2000
@@ -27,6 +28,11 @@ class DroppedText(NamedTuple):
     detail: str | None = None  # what was wrong with the row
     is_cut: bool = False
 
+    @classmethod
+    def example(cls, text: str | None, detail: str | None = None) -> "DroppedText":
+        """With no more of the text than an example needs."""
+        return cls(text and text[:_EXAMPLE_CHARACTERS], detail, len(text or "") > _EXAMPLE_CHARACTERS)
+
 
 @dataclass(frozen=True)
 class Drops:
@@ -36,6 +42,7 @@ class Drops:
     counts: dict[str, int] = field(default_factory=dict)  # by reason, in the order of the verdicts
     verdicts: Stored | None = None  # None if every row was kept
     texts: Stored | None = None
+    lacks_texts: bool = False  # whether some dropped rows' texts are missing from `texts`, or cut
 
     @property
     def kept(self) -> int:
@@ -54,12 +61,13 @@ class Drops:
         files = {kind: content for kind in ("verdicts", "texts") if (content := getattr(self, kind))}
         for kind, content in files.items():
             (folder / f"{name}.{kind}").write_bytes(content)
-        return {"rows": self.rows, "counts": list(self.counts.items())} | {kind: f"{name}.{kind}" for kind in files}
+        facts = {"rows": self.rows, "counts": list(self.counts.items()), "lacks_texts": self.lacks_texts}
+        return facts | {kind: f"{name}.{kind}" for kind in files}
 
     @classmethod
     def load(cls, folder: Path, facts: Mapping[str, Any]) -> "Drops":
         verdicts, texts = (folder / facts[kind] if kind in facts else None for kind in ("verdicts", "texts"))
-        return cls(facts["rows"], dict(facts["counts"]), verdicts, texts)
+        return cls(facts["rows"], dict(facts["counts"]), verdicts, texts, facts["lacks_texts"])
 
 
 class DropLog:
@@ -92,13 +100,12 @@ class DropLog:
         if not self.wants_text(reason):
             return
         self._examples[reason] += 1
-        is_cut = len(text or "") > max(self._room, _EXAMPLE_CHARACTERS)
-        text = text[:_EXAMPLE_CHARACTERS] if text and is_cut else text
-        self._texts[position] = DroppedText(text, detail, is_cut)
+        fits = len(text or "") <= self._room
+        self._texts[position] = DroppedText(text, detail) if fits else DroppedText.example(text, detail)
         self._room -= len(text or "") + len(detail or "") + 100  # so that very short texts are limited in number too
 
     def finish(self) -> Drops:
-        return Drops(self.rows, self.counts, self._verdicts.finish(), pack_texts(self._texts))
+        return Drops(self.rows, self.counts, self._verdicts.finish(), pack_texts(self._texts), self._room <= 0)
 
 
 class CompressedBuffer:

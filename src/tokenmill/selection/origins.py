@@ -73,6 +73,7 @@ class Origins:
         self.log = log
         runs = log.runs if isinstance(log.runs, tuple) else np.frombuffer(decompressed(log.runs), "<i8")
         self._runs = np.asarray(runs, np.int64).reshape(-1, 3)
+        self._starts = np.cumsum(self._runs[:, 2]) - self._runs[:, 2]
 
     @cached_property
     def verdicts(self) -> np.ndarray:
@@ -84,11 +85,22 @@ class Origins:
 
     def positions(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each entry, its file's position and its row."""
-        return locate_in_runs(self._runs, entries, self.log.first_row)
+        found = self._starts.searchsorted(entries, "right") - 1
+        return self._runs[found, 0], self._runs[found, 1] + (entries - self._starts[found]) + self.log.first_row
 
     def places(self, entries: np.ndarray) -> list[Place]:
         files, rows = self.positions(entries)
         return [Place(self.name(file), row) for file, row in zip(files.tolist(), rows.tolist(), strict=True)]
+
+    def item(self, entry: int) -> int:
+        """How many entries before this one came from the same row."""
+        count = 16
+        while True:
+            files, rows = self.positions(np.arange(entry, max(-1, entry - count), -1))
+            others = np.flatnonzero((files != files[0]) | (rows != rows[0]))
+            if len(others) or count > entry:
+                return int(others[0] if len(others) else len(rows)) - 1
+            count *= 16
 
     def name(self, file: int) -> str:
         outer, member = self.member(file)
@@ -105,9 +117,3 @@ class Origins:
     @cached_property
     def _kept(self) -> np.ndarray:
         return np.flatnonzero(self.verdicts == KEPT)
-
-
-def locate_in_runs(runs: np.ndarray, entries: np.ndarray, first_row: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    starts = np.cumsum(runs[:, 2]) - runs[:, 2]
-    found = starts.searchsorted(entries, "right") - 1
-    return runs[found, 0], runs[found, 1] + (entries - starts[found]) + first_row

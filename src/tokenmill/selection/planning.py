@@ -28,7 +28,7 @@ from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.keys import make_key
 
 SELECT_VERSION = 1  # of the shards' keys. Raising it makes every later stage start again.
-READ_VERSION = 2  # of the steps that read files and write shards
+READ_VERSION = 3  # of the steps that read files and write shards
 # The settings that decide which documents a file gives, with the schema, the query and the transform.
 _DECIDING = {"column", "keep", "where", "format", "encoding", "document", "min_length", "max_length", "on_error"}
 

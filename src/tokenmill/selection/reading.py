@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import parquet
+from tokenmill.formats.arrays import conform
 from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, explain_damage, too_large
 from tokenmill.formats.strings import all_utf8, as_mask, invalid_rows, offsets_of, slices
 from tokenmill.selection.drops import DropLog
@@ -17,6 +18,7 @@ from tokenmill.units import MB
 from tokenmill.workspace.steps import StepContext
 
 _MOST_BATCH_BYTES = 4 * MB
+_FEW_ROWS = 8
 
 
 class ShardReader:
@@ -90,11 +92,9 @@ class ShardReader:
             check_unchanged(part)
             groups = range(file.num_row_groups) if part.row_groups is None else part.row_groups
             row = sum(file.metadata.row_group(index).num_rows for index in range(groups[0])) if groups else 0
-            columns = parquet.leaf_columns(file, [(name,) for name in (part.column, *kept)])
+            columns = parquet.leaf_columns(file, [(name,) for name in (part.column, *kept) if name is not None])
             for stored in parquet.batches(file, groups, columns):
-                others = [
-                    _conform(stored.column(name), field, part) for name, field in zip(kept, self.kept, strict=True)
-                ]
+                others = [_kept(stored, name, field, part) for name, field in zip(kept, self.kept, strict=True)]
                 batch = pa.record_batch([stored.column(part.column), *others], names=["text", *self.kept.names])
                 yield batch if part.modified_ns is None else self._checked(batch, part, row)
                 row += len(batch)
@@ -117,6 +117,38 @@ class ShardReader:
         return batch.filter(as_mask(sizes > 0))
 
 
+def texts_at(shard: Shard, rows: np.ndarray) -> Iterator[tuple[pa.Array, int]]:
+    """The texts at these rising positions of the shard's parts, batch by batch, each with the bytes read for it."""
+    first = 0
+    for part in shard.parts:
+        if part.rows and not _between(rows, first, first + part.rows).size:
+            first += part.rows
+            continue
+        with explain_damage(part.name), parquet.open_parquet(part.path) as file:
+            check_unchanged(part)
+            columns = parquet.leaf_columns(file, [(part.column,)])
+            for group in range(file.num_row_groups) if part.row_groups is None else part.row_groups:
+                start, first = first, first + file.metadata.row_group(group).num_rows
+                wanted = _between(rows, start, first)
+                if not len(wanted):
+                    continue
+                # A few rows at the start are what the report shows of every source, so they are not worth a batch.
+                if wanted[-1] - start < _FEW_ROWS:
+                    batches = file.reader.iter_batches(_FEW_ROWS, [group], column_indices=columns, use_threads=False)
+                else:
+                    batches = parquet.batches(file, [group], columns)
+                for batch in batches:
+                    chosen = np.zeros(len(batch), bool)
+                    chosen[_between(wanted, start, start + len(batch)) - start] = True
+                    yield batch.column(0).filter(as_mask(chosen)), batch.nbytes
+                    if (start := start + len(batch)) > wanted[-1]:
+                        break
+
+
+def _between(rows: np.ndarray, start: int, end: int) -> np.ndarray:
+    return rows[rows.searchsorted(start) : rows.searchsorted(end)]
+
+
 def as_flags(values: pa.Array) -> np.ndarray:
     """Booleans without nulls. Arrow's own conversion would first import pandas."""
     bits = np.unpackbits(np.frombuffer(values.buffers()[1], np.uint8), bitorder="little")
@@ -128,9 +160,10 @@ def check_unchanged(part: RowGroups) -> None:
         raise TokenmillError(f"{part.name} changed during the run. Run again when it is complete.")
 
 
-def _conform(values: pa.Array, field: pa.Field, part: RowGroups) -> pa.Array:
+def _kept(stored: pa.RecordBatch, name: str | None, field: pa.Field, part: RowGroups) -> pa.Array:
+    values = pa.nulls(len(stored)) if name is None else stored.column(name)
     try:
-        return values if values.type == field.type else values.cast(field.type)
+        return conform(values, field.type)
     except pa.ArrowException:
         raise TokenmillError(
             f'Cannot keep "{field.name}": in {part.name} it holds {values.type}, which does not fit '

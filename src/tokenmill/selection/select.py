@@ -21,10 +21,11 @@ from tokenmill.selection.accounting import RowCount, reading_counts
 from tokenmill.selection.documents import check_documents
 from tokenmill.selection.file_ranges import FileGroup, file_groups
 from tokenmill.selection.notices import report_findings
+from tokenmill.selection.origins import RowLog
 from tokenmill.selection.planning import SELECT_VERSION, ShardPlan, plan_group
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.scanning import Scan, look_at, survey_steps
-from tokenmill.selection.shard_building import build_shards
+from tokenmill.selection.shard_building import build_shards, row_logs
 from tokenmill.selection.shards import Corpus, RowGroups, Shard
 from tokenmill.selection.source_schema import SourceColumns, SourceSchema, with_common_kept_types
 from tokenmill.selection.transforms import load_transform
@@ -45,21 +46,23 @@ class SelectedShards:
     rows: list[RowCount]
     findings: dict[str, Any]  # for the report
     schemas: dict[int, SourceSchema]  # by source
+    logs: list[RowLog]  # of the steps that read files, also of those that kept no row
 
 
 def select_documents(run: Run, sources: Sequence[Source], files: Sequence[SourceFile]) -> SelectedShards:
     settings = [source.selection for source in sources]
-    planned, settled = _plan(run, settings, files)
+    planned, settled = plan_selection(run, settings, files)
     plans = [item for item in planned if isinstance(item, ShardPlan)]
     records = run.execute([_build_step(plan, settings) for plan in plans])
     findings = report_findings(run, plans, records)
-    shards = _numbered(list(_shards(planned, iter(records))))
+    logs = row_logs(plans, records)
+    shards = _numbered(list(_shards(planned, zip(records, logs, strict=True))))
     rows = [RowCount(shard.source, shard.rows) for shard in shards]
     for plan, record in zip(plans, records, strict=True):
         dropped = record.facts["dropped"]
         rows.append(RowCount(plan.ranges[0].file.source, sum(dropped.values()), dropped))
     findings["columns"] = sorted({schemas.spell(path) for schema in settled.values() for path in schema.choice.texts})
-    return SelectedShards(shards, rows, findings, settled)
+    return SelectedShards(shards, rows, findings, settled, logs)
 
 
 def _build_step(plan: ShardPlan, settings: list[SelectSettings]) -> Step:
@@ -97,7 +100,7 @@ def check_selection(job: SelectSettings) -> None:
         raise TokenmillError(f"--min-length {job.min_length} is above --max-length {job.max_length}. Swap them.")
 
 
-def _plan(
+def plan_selection(
     run: Run, settings: list[SelectSettings], files: Sequence[SourceFile]
 ) -> tuple[list[Shard | ShardPlan], dict[int, SourceSchema]]:
     """Settle each source's schema, and then divide the work."""
@@ -149,12 +152,13 @@ def _name_of(groups: Sequence[FileGroup]) -> str:
     return first if first == last else commonprefix([first, last]).rpartition("/")[0] or f"{first} and its source"
 
 
-def _shards(planned: Sequence[Shard | ShardPlan], records: Iterator[Record]) -> Iterator[Shard]:
+def _shards(planned: Sequence[Shard | ShardPlan], built: Iterator[tuple[Record, RowLog]]) -> Iterator[Shard]:
     for item in planned:
         if isinstance(item, Shard):
             yield item
             continue
-        record = next(records)
+        record, log = next(built)
+        first_document = 0
         files = record.facts["files"]
         for position, file in enumerate(files):
             kept = schemas.from_json(file["kept"])
@@ -163,18 +167,25 @@ def _shards(planned: Sequence[Shard | ShardPlan], records: Iterator[Record]) -> 
             key = make_key(SELECT_VERSION, record.files[file["name"]].hash)
             first = item.ranges[0].file
             shard = Shard(key, label, first.source, file["bytes"], (part,), file["rows"], kept=kept)
-            yield replace(shard, split=first.split, made_by=(record.key,))
+            yield replace(shard, split=first.split, made_by=(record.key,), log=log, first_document=first_document)
+            first_document += shard.rows
 
 
 def _numbered(shards: list[Shard]) -> list[Shard]:
     """Number the shards, and give all the same types for the kept columns."""
     kept = schemas.widest(shard.kept for shard in shards)
     return [
-        replace(shard, position=position)
-        if shard.kept == kept
-        else replace(shard, position=position, kept=kept, key=make_key(shard.key, schemas.to_json(kept)))
+        replace(shard, position=position) if shard.kept == kept else replace(_widened(shard, kept), position=position)
         for position, shard in enumerate(shards)
     ]
+
+
+def _widened(shard: Shard, kept: pa.Schema) -> Shard:
+    parts = []
+    for part in shard.parts:
+        stored = dict(zip(shard.kept.names, part.kept, strict=True))
+        parts.append(replace(part, kept=tuple(stored.get(name) for name in kept.names)))
+    return replace(shard, parts=tuple(parts), kept=kept, key=make_key(shard.key, schemas.to_json(kept)))
 
 
 def _is_written(shard: Shard) -> bool:

@@ -1,82 +1,162 @@
-"""The task that turns a unit's pieces into shards."""
+"""The step that reads some files, or a range of one, and writes their documents as shards."""
 
 import json
-from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
+
+import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.columnar import rows_before
 from tokenmill.formats.file_types import COLUMNAR
-from tokenmill.formats.inputs import Input
+from tokenmill.formats.inputs import Input, Observer
 from tokenmill.formats.lines import lines_before
 from tokenmill.job import SelectSettings
-from tokenmill.selection.documents import documents_of
+from tokenmill.selection.documents import Judge, Judged
+from tokenmill.selection.drops import BLANK_REASONS, DropLog, Drops
+from tokenmill.selection.origins import Place, RowLog, RunWriter
 from tokenmill.selection.planning import ShardPlan
-from tokenmill.selection.rows import read_rows
+from tokenmill.selection.rows import Rows, read_rows
 from tokenmill.selection.scanning import Progress
 from tokenmill.selection.writing import ShardWriter
+from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import StepContext
 
 SKIPPED_NAME = "skipped.jsonl"
+_RUNS_NAME = "rows.runs"
+_MEMBERS_NAME = "rows.members"
 _MOST_NOTED_FILES = 3
 _LARGE_ALLOCATION_BYTES = 1 << 24
 
 
-class RowLog(Progress):
-    """What a task met. Files are named by position, since a cached result may serve the same file under a new name."""
+def build_shards(plan: ShardPlan, settings: SelectSettings, context: StepContext) -> dict[str, Any]:
+    _reuse_freed_memory()
+    log, judge = _StepLog(context, plan), Judge(plan, settings, context.advance)
+    with closing(ShardWriter(context, plan.shard_size)) as writer:
+        for rows in context.read(read_rows(plan, settings, log, context.folder)):
+            context.advance(rows=len(rows))
+            for judged in judge(rows, partial(_place, plan, settings, context, rows)):
+                log.add(rows, judged)
+                if judged.documents is not None:
+                    writer.write(judged.documents)
+    log.report()
+    return log.save() | {"files": writer.files}
 
-    def __init__(self, context: StepContext, unit: ShardPlan) -> None:
-        super().__init__(context, unit.size)
-        self.dropped: Counter[str] = Counter()
-        self.surrogates = 0
-        self.notes: dict[str, list[tuple[int, str]]] = {}
-        self.lines = 0
+
+def row_logs(plans: Sequence[ShardPlan], records: Sequence[Record]) -> list[RowLog]:
+    """What these steps logged, with the files' present names."""
+    logs = []
+    first_row = 0
+    for plan, record in zip(plans, records, strict=True):
+        first_row = first_row if plan.ranges[0].continues else 0
+        runs, members = (record.path(name) if name in record.files else None for name in (_RUNS_NAME, _MEMBERS_NAME))
+        names = tuple(part.file.name for part in plan.ranges)
+        drops = Drops.load(record.folder, record.facts["drops"])
+        logs.append(RowLog(plan.ranges[0].file.source, names, runs or (), drops, first_row, members))
+        first_row += record.facts["last_file_rows"]
+    return logs
+
+
+def malformed_text(content: bytes) -> str:
+    return content.rstrip(b"\r\n").decode(errors="replace")
+
+
+class _StepLog(Progress):
+    """What a step met. Files are named by position, since a cached result may serve the same file under a new name."""
+
+    def __init__(self, context: StepContext, plan: ShardPlan) -> None:
+        super().__init__(context, plan.size)
+        self._facts: dict[str, Any] = {"surrogates": 0, "notes": {}}
+        self._runs, self._drops = RunWriter(), DropLog()
+        self._files = len(plan.ranges)
+        self._members: dict[tuple[int, str], int] = {}
+
+    def add(self, rows: Rows, judged: Judged) -> None:
+        numbers = rows.numbers
+        if judged.rows is None and len(rows.inputs) == 1 and numbers[-1] - numbers[0] == len(rows) - 1:
+            self._runs.add(self._file(rows.inputs[0]), int(numbers[0]), len(rows))
+        else:
+            files = np.repeat([*map(self._file, rows.inputs)], rows.counts)
+            chosen = slice(None) if judged.rows is None else judged.rows
+            self._runs.add_rows(files[chosen], numbers[chosen])
+        first = self._drops.add(judged.size, judged.dropped)
+        for reason, entries in judged.dropped.items():
+            for entry in map(int, entries) if reason not in BLANK_REASONS else ():
+                if not self._drops.wants_text(reason):
+                    break
+                self._drops.add_text(first + entry, reason, judged.text(entry), judged.details.get(entry))
+        if judged.details and "transform_error" in judged.dropped and "failure" not in self._facts:
+            self._facts["failure"] = next(iter(judged.details.values()))
+            self.context.warn(
+                f"The transform failed on some rows, which were dropped: {self._facts['failure']}. "
+                "`tokenmill show --dropped transform_error` lists them."
+            )
+
+    def save(self) -> dict[str, Any]:
+        """Write the log into the step's folder. Returns the facts."""
+        folder = self.context.folder
+        with self.context.writing():
+            if runs := self._runs.finish():
+                (folder / _RUNS_NAME).write_bytes(runs)
+            if self._members:
+                (folder / _MEMBERS_NAME).write_text(json.dumps(list(self._members)))
+            return self._facts | {"dropped": self._drops.counts, "drops": self._drops.finish().save(folder, "rows")}
 
     def noted(self, input: Input, message: str) -> None:
-        places = self.notes.setdefault(message, [])
-        if len(places) <= _MOST_NOTED_FILES and self._place(input) not in places:
-            places.append(self._place(input))
+        places = self._facts["notes"].setdefault(message, [])
+        if len(places) <= _MOST_NOTED_FILES and (input.range_index, input.member) not in places:
+            places.append((input.range_index, input.member))
 
     def malformed(self, input: Input, row: int, line: int, reason: str, content: bytes) -> None:
         word = "row" if input.kind in COLUMNAR else "line"
         if input.settings.on_error == "stop":
             line += rows_before(input) if input.kind == "parquet" else lines_before(input)
             raise TokenmillError(f"{input.name}, {word} {line}: {reason}. Mend it, or pass --on-error skip.")
-        self.dropped["malformed"] += 1
+        self._runs.add(self._file(input), row, 1)
+        entry = self._drops.add(1, {"malformed": np.zeros(1, np.int64)})
+        self._drops.add_text(entry, "malformed", malformed_text(content), reason)
         text = content.rstrip(b"\r\n").decode(errors="surrogateescape")
         with open(self.context.folder / SKIPPED_NAME, "a") as file:
-            print(json.dumps([*self._place(input), word, line, reason, text]), file=file)
+            print(json.dumps([input.range_index, input.member, word, line, reason, text]), file=file)
 
     def finished(self, rows: int, lines: int) -> None:
-        self.lines = lines
+        self._facts |= {"last_file_rows": rows, "lines": lines}
 
     def replaced(self, input: Input, count: int) -> None:
-        self.surrogates += count
+        self._facts["surrogates"] += count
         if count:
             self.noted(input, "has halves of surrogate pairs, like \\ud83d alone. Each was replaced by U+FFFD.")
 
-    def _place(self, input: Input) -> tuple[int, str]:
-        """The piece, and the path inside it if it is an archive."""
-        return input.range_index, input.member
+    def _file(self, input: Input) -> int:
+        """The input's position among the log's files. Those inside archives come after the plan's own."""
+        if not input.member:
+            return input.range_index
+        return self._members.setdefault((input.range_index, input.member), self._files + len(self._members))
 
 
-def build_shards(unit: ShardPlan, settings: SelectSettings, context: StepContext) -> dict[str, Any]:
-    _reuse_freed_memory()
-    ledger = RowLog(context, unit)
-    with closing(ShardWriter(context, unit.shard_size)) as writer:
-        for rows in context.read(read_rows(unit, settings, ledger, context.folder)):
-            context.advance(rows=len(rows))
-            writer.write(documents_of(rows, unit.choice, settings, ledger.dropped))
-    ledger.report()
-    return {
-        "lines": ledger.lines,
-        "files": writer.files,
-        "dropped": dict(+ledger.dropped),
-        "surrogates": ledger.surrogates,
-        "notes": ledger.notes,
-    }
+def _place(plan: ShardPlan, settings: SelectSettings, context: StepContext, rows: Rows, position: int) -> Place:
+    """A row's place, for an error. A step does not know how many rows the earlier ranges have, so it counts them."""
+    input = rows.inputs[int(np.cumsum(rows.counts).searchsorted(position, "right"))]
+    part, row = plan.ranges[input.range_index], int(rows.numbers[position])
+    if not part.continues:
+        return Place(input.name, row)
+    if input.kind == "parquet":
+        return Place(input.name, rows_before(input) + row)
+    counter = _RowCounter()
+    earlier = replace(plan, ranges=(replace(part, start=0, end=part.start, continues=False),))
+    for _ in read_rows(earlier, settings, counter, context.folder):
+        context.advance()
+    return Place(input.name, counter.rows + row)
+
+
+class _RowCounter(Observer):
+    rows = 0
+
+    def finished(self, rows: int, lines: int) -> None:
+        self.rows = rows
 
 
 @cache

@@ -153,7 +153,7 @@ class _Describer(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> bytes | None:
         if isinstance(value, set | frozenset):
-            return b"set" + b"".join(sorted(_describe(item, self._seen) for item in value))
+            return b"set" + b"".join(sorted(_describe(item, dict(self._seen)) for item in value))
         if isinstance(value, types.CodeType):
             parts = value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable
             return _describe(parts, self._seen)
@@ -170,11 +170,13 @@ class _Describer(pickle.Pickler):
 
 
 def _describe(value: Any, seen: dict[int, Any]) -> bytes:
-    file = io.BytesIO()
+    file, described = io.BytesIO(), len(seen)
     try:
         _Describer(file, seen).dump(value)
     except Exception:
         # A lock or a connection cannot be written. Whatever lies beside it in the same object still counts.
+        while len(seen) > described:
+            seen.popitem()  # the descriptions of these were lost with the attempt
         if id(value) in seen:
             return b"again"
         seen[id(value)] = value

@@ -1,0 +1,261 @@
+"""An output folder, opened for looking at its rows: those that were kept, and those that were dropped."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.dataset.documents import split_names
+from tokenmill.dataset.layout import INFO_NAME, TokenInfo, read_info
+from tokenmill.errors import TokenmillError
+from tokenmill.provenance.decoding import Decoder
+from tokenmill.provenance.lookup import DroppedRow, Lookup, Origin
+from tokenmill.provenance.rereading import Rereader
+from tokenmill.provenance.tables import Table, TextTable, TokenTable
+from tokenmill.provenance.trace import FOLDER, damaged, read_trace
+from tokenmill.wording import counted
+
+# Reasons that any job may have. The trace lists those of cleaning.
+_USUAL_REASONS = (
+    *("malformed", "query", "where", "null", "empty", "transform", "transform_error", "too_short", "too_long"),
+    *("duplicate", "near_duplicate", "language", "contaminated", "nothing_to_learn"),
+)
+_ROWS_AT_ONCE = 256
+_WITH_LABELS = ("chat", "completion", "target")
+
+
+@dataclass(frozen=True)
+class Row:
+    origin: Origin | None  # None in a folder that has no trace
+    text: str | None
+    split: str | None = None  # of a kept row
+    number: int | None = None  # in that split
+    ids: list[int] | None = None
+    labels: list[int] | None = None  # one for each id
+    target: list[int] | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    reason: str | None = None  # of a dropped row
+    detail: str | None = None
+    note: str | None = None  # why the text is missing or not whole
+    original: "Row | None" = None  # of a copy
+
+
+class Output:
+    def __init__(self, folder: Path, tokenizer: str | None = None) -> None:
+        """`folder` is OUT or OUT/dataset. `tokenizer` decodes the rows instead of the one that OUT holds."""
+        self.notes: list[str] = []  # what the user should know about this folder
+        self._tokenizer = tokenizer
+        self._tables: dict[str, Table] = {}
+        is_dataset = (folder / INFO_NAME).exists() and (folder / "dataset_dict.json").exists()
+        self._out = folder.resolve().parent if is_dataset else folder
+        self._dataset = folder if is_dataset else folder / "dataset"
+        self._part = self._find_part(folder)
+        # A dataset that was moved on its own may lie beside another run's trace.
+        is_beside = self._part != "dataset" or self._dataset.resolve().name == "dataset"
+        trace = read_trace(self._out, self._part) if is_beside else None
+        self._lookup = Lookup(trace) if trace else None
+        self._report = _report(self._out) if is_beside and not trace else {}
+
+    @cached_property
+    def splits(self) -> list[str]:
+        return split_names(self._dataset) if self._part == "dataset" else list(self._shard_files)
+
+    @property
+    def is_traced(self) -> bool:
+        return self._lookup is not None
+
+    @property
+    def lone_source(self) -> str | None:
+        """For a folder without a trace: its source, if it had only one."""
+        sources = self._report.get("sources", [])
+        return str(sources[0]) if len(sources) == 1 else None
+
+    def size(self, split: str) -> int:
+        return len(self._table(split))
+
+    def dropped_counts(self) -> Counter[str]:
+        if not self._lookup:
+            stages = (stage for stage in self._report.get("stages", []) if stage["name"] == "select")
+            return Counter(next(stages, {}).get("facts", {}).get("rows", {}).get("dropped", {}))
+        with self._reading_trace():
+            return sum(self._lookup.dropped_counts(), Counter())
+
+    def kept(self, split: str, first: int = 0, source: str | None = None) -> Iterator[Row]:
+        """The split's rows, or one source's among them, from the one numbered `first` on."""
+        table = self._table(split)
+        if source is None:
+            ranges = [range(len(table))]
+        else:
+            ranges = self._traced("which source each row came from").ranges(split, self._sources(source))
+        _check_row(first, sum(map(len, ranges)), f'The split "{split}"' + (f" of {source}" if source else ""))
+        for rows in ranges:
+            for start in range(first, len(rows), _ROWS_AT_ONCE):
+                some = rows[start : start + _ROWS_AT_ONCE]
+                yield from self._kept_rows(split, np.arange(some.start, some.stop))
+            first = max(0, first - len(rows))
+
+    def dropped(self, reason: str | None, first: int = 0, source: str | None = None) -> Iterator[Row]:
+        """The rows that were dropped for `reason`, or for any, from the one numbered `first` on."""
+        found = self.dropped_counts()
+        listing = ", ".join(f"{name} ({count:,})" for name, count in found.most_common())
+        lookup = self._traced(f"which rows were dropped{f': {listing}' if found else ''}")
+        if reason and reason not in (*found, *_USUAL_REASONS, *lookup.trace.reasons.values()):
+            choices = f"The reasons in this run: {listing}." if found else "This run dropped no rows."
+            raise TokenmillError(f'There is no reason "{reason}". {choices}')
+        sources = self._sources(source)
+        with self._reading_trace():
+            counts = [own for position, own in enumerate(lookup.dropped_counts()) if position in sources]
+            total = sum(own[reason] if reason else own.total() for own in counts)
+            if not total:
+                others = f" The reasons in this run: {listing}." if found else ""
+                why = f" as {reason}" if reason else ""
+                self.notes.append(f"No row{f' of {source}' if source else ''} was dropped{why}.{others}")
+                return
+            _check_row(first, total, "That list of dropped rows")
+            with Rereader(lookup) as rereader:
+                for row in lookup.dropped(reason, sources, first):
+                    yield self._dropped_row(lookup, row, rereader)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self._tokenizer_json(self.info), self.info)
+
+    def _kept_rows(self, split: str, numbers: np.ndarray) -> Iterator[Row]:
+        with self._reading_trace():
+            origins = self._lookup.origins_of_rows(split, numbers) if self._lookup else [None] * len(numbers)
+        for number, origin, columns in zip(numbers.tolist(), origins, self._table(split).rows(numbers), strict=True):
+            if self._part != "dataset":
+                yield Row(origin, columns.pop("text"), split, number, columns=columns)
+                continue
+            ids = columns.pop("input_ids")
+            if self.info.label_names and columns["label"] in range(len(self.info.label_names)):
+                columns["label"] = self.info.label_names[columns["label"]]
+            labels = columns.pop("labels") if self.info.kind in _WITH_LABELS else None
+            if labels is not None and self.info.kind != "target":
+                yield Row(origin, self.decoder.text(ids), split, number, ids, labels, columns=columns)
+            else:
+                yield Row(origin, self.decoder.document(ids), split, number, ids, target=labels, columns=columns)
+
+    def _dropped_row(self, lookup: Lookup, row: DroppedRow, rereader: Rereader) -> Row:
+        original = None
+        if row.original:
+            place = lookup.output_row(row.original) if self._part != "tokenizer" else None
+            if place:
+                original = next(self._kept_rows(place[0], np.array([place[1]])))
+            else:
+                original = Row(lookup.origin_of(row.original), None, note="The original is not in this folder.")
+        shown = Row(row.origin, None, reason=row.reason, detail=row.stored and row.stored.detail, original=original)
+        if row.stored and not row.stored.is_cut:
+            return replace(shown, text=row.stored.text)
+        again = rereader.text(row)
+        if again.text is not None:
+            return replace(shown, text=again.text, detail=shown.detail or again.detail, note=again.note)
+        if original and original.text is not None and row.reason == "duplicate":
+            return replace(shown, text=original.text)
+        if row.stored:
+            return replace(shown, text=row.stored.text, note=f"Only the text's beginning is stored, and {again.note}.")
+        return replace(shown, note=f"The text is not stored, and {again.note}.")
+
+    def _find_part(self, folder: Path) -> str:
+        if (self._dataset / INFO_NAME).exists():
+            return "dataset"
+        if self._shard_files:
+            return "shards"
+        if (self._out / FOLDER / "tokenizer").is_dir():
+            return "tokenizer"
+        problem = "holds no dataset and no shards" if folder.is_dir() else "is not a folder"
+        raise TokenmillError(
+            f"{folder} {problem}. Give the --out folder of `tokenmill run`, `tokenmill tokenize` or `tokenmill select`."
+        )
+
+    @cached_property
+    def _shard_files(self) -> dict[str, list[Path]]:
+        folders = [self._out, *sorted(path for path in self._out.glob("[!.]*") if path.is_dir())]
+        files = {folder: sorted(folder.glob("part-[0-9]*.parquet")) for folder in folders}
+        return {"train" if folder == self._out else folder.name: found for folder, found in files.items() if found}
+
+    @cached_property
+    def info(self) -> TokenInfo:
+        return read_info(self._dataset)
+
+    def _table(self, split: str) -> Table:
+        if self._part == "tokenizer":
+            raise TokenmillError(f"{self._out} holds a tokenizer, and no rows. To see those left out, pass --dropped.")
+        if split not in self.splits:
+            raise TokenmillError(f'{self._out} has no split "{split}". Its splits: {", ".join(self.splits)}.')
+        if split not in self._tables:
+            is_tokens = self._part == "dataset"
+            table = TokenTable(self._dataset, split) if is_tokens else TextTable(self._shard_files[split])
+            if self._lookup and self._lookup.rows_in(split) != len(table):
+                raise TokenmillError(
+                    f'The split "{split}" of {self._out} has {counted(len(table), "row")}, but its run wrote '
+                    f"{self._lookup.rows_in(split):,}, so their origins are unknown. Run the job again to restore it."
+                )
+            self._tables[split] = table
+        return self._tables[split]
+
+    def _traced(self, what: str) -> Lookup:
+        if not self._lookup:
+            raise TokenmillError(
+                f"{self._out} has no {FOLDER} folder, as when an earlier tokenmill wrote it, "
+                f"so it does not say {what}. Run the job again to record that."
+            )
+        return self._lookup
+
+    def _sources(self, name: str | None) -> set[int]:
+        names = [source.name for source in self._traced("which source each row came from").trace.sources]
+        if name is not None and name not in names:
+            raise TokenmillError(f'There is no source "{name}". The sources: {", ".join(names[:30])}.')
+        return {position for position, own in enumerate(names) if name in (None, own)}
+
+    def _tokenizer_json(self, info: TokenInfo) -> str | None:
+        if not self._tokenizer and info.tokenizer_folder:
+            with suppress(OSError):
+                return (self._dataset / info.tokenizer_folder / "tokenizer.json").read_text(encoding="utf-8")
+        from tokenmill.tokenizer.loading import load_trained
+
+        if self._tokenizer:
+            return load_trained(self._tokenizer).json
+        # An earlier version did not copy a tokenizer that the run was given, so OUT/tokenizer may be another one.
+        settings = self._report.get("settings", {})
+        beside = [str(self._out / "tokenizer")] if (self._out / "tokenizer").is_dir() else []
+        was_given = settings.get("tokenizer") and not settings.get("new_tokens")
+        for candidate in [settings["tokenizer"], *beside] if was_given else beside:
+            with suppress(TokenmillError):
+                found = load_trained(candidate)
+                if _vocab_size(found.spec) == info.vocab_size:
+                    return found.json
+        self.notes.append("The dataset's tokenizer was not found, so ids are shown. Name it with --tokenizer.")
+        return None
+
+    @contextmanager
+    def _reading_trace(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, IndexError, EOFError, pa.ArrowException):
+            raise damaged(self._out / FOLDER / self._part) from None
+
+
+def _check_row(row: int, count: int, what: str) -> None:
+    if row and row >= count:
+        raise TokenmillError(f"{what} has {counted(count, 'row')}, numbered from 0, so there is no row {row}.")
+
+
+def _vocab_size(spec: dict[str, Any]) -> int:
+    vocab = spec["model"]["vocab"]
+    ids = vocab.values() if isinstance(vocab, dict) else [len(vocab) - 1]
+    return 1 + int(max([*ids, *(token["id"] for token in spec["added_tokens"])]))
+
+
+def _report(out: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((out / "report.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

@@ -1,0 +1,155 @@
+"""Reading a dropped row's text from its file again, when the trace does not hold it."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.formats.inputs import Input, Observer
+from tokenmill.job import SelectSettings
+from tokenmill.provenance.lookup import DroppedRow, Lookup
+from tokenmill.provenance.trace import LocalFile, SourceTrace
+from tokenmill.selection.documents import Judge
+from tokenmill.selection.planning import ShardPlan
+from tokenmill.selection.rows import read_rows
+from tokenmill.selection.select import plan_selection
+from tokenmill.selection.shard_building import malformed_text
+from tokenmill.workspace.budget import plan_budget
+from tokenmill.workspace.inputs import SourceFile
+from tokenmill.workspace.run import Run
+from tokenmill.workspace.store import Workspace
+
+# With these, no row is left out but by the query, and none stops the reading.
+_UNFILTERED = {"where": None, "keep": [], "min_length": None, "max_length": None, "on_error": "skip"}
+
+
+class Reread(NamedTuple):
+    text: str | None
+    detail: str | None = None
+    note: str | None = None  # without a text: why not, as the end of a sentence
+
+
+class _Entry(NamedTuple):
+    member: str
+    row: int
+    item: int  # among the results that a query gave for the row
+
+
+Entries = Iterator[tuple[_Entry, Callable[[], str | None], str | None]]  # each with its text and what is wrong with it
+
+
+@dataclass
+class _Cursor:
+    entries: Entries
+    passed: tuple[int, int] = (-1, -1)  # the log and the entry that it gave last
+
+
+class Rereader:
+    """Rows are asked for in a few rising sequences, one for each sieve. A cursor follows each through the file."""
+
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup = lookup
+        self._scratch = ExitStack()
+        self._file: tuple[int, str] | None = None
+        self._cursors: dict[bool, list[_Cursor]] = {}  # those of malformed rows apart
+        self._failure: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cursors.clear()
+        self._scratch.close()
+
+    def text(self, row: DroppedRow) -> Reread:
+        origins = self._lookup.origins(row.log)
+        source = self._lookup.trace.sources[origins.log.source]
+        outer, member = origins.member(int(origins.positions(np.array([row.entry]))[0][0]))
+        name = origins.log.files[outer]
+        if self._file != (origins.log.source, name):
+            self.__exit__()
+            self._file, self._failure = (origins.log.source, name), _problem(name, source.files.get(name))
+        if self._failure:
+            return Reread(None, note=self._failure)
+        wanted = _Entry(member, row.origin.row, origins.item(row.entry) if "query" in source.settings else 0)
+        try:
+            for entry, text, detail in self._cursor(source, name, row).entries:
+                if entry == wanted:
+                    note = "This is the text before the transform." if source.has_transform else None
+                    return Reread(text() or "", detail, note)
+            self._failure = f"{name} no longer has that row"
+        except TokenmillError as error:
+            self._failure = f"{name} cannot be read again ({error})"
+        return Reread(None, note=self._failure)
+
+    def _cursor(self, source: SourceTrace, name: str, row: DroppedRow) -> _Cursor:
+        is_malformed = row.reason == "malformed" and bool(self._lookup.origins(row.log).verdicts[row.entry])
+        cursors = self._cursors.setdefault(is_malformed, [])
+        behind = [cursor for cursor in cursors if cursor.passed < (row.log, row.entry)]
+        if not behind:
+            scratch = Path(self._scratch.enter_context(tempfile.TemporaryDirectory()))
+            behind = [_Cursor(_entries(source, name, scratch, is_malformed))]
+            cursors += behind
+        cursor = max(behind, key=lambda cursor: cursor.passed)
+        cursor.passed = (row.log, row.entry)
+        return cursor
+
+
+def _problem(name: str, file: LocalFile | None) -> str | None:
+    if file is None:
+        return f"this folder does not say where {name} lies"
+    try:
+        stat = os.stat(file.path)
+    except OSError:
+        return f"{name} is no longer where the run read it"
+    is_same = stat.st_size == file.size and file.modified_ns in (None, stat.st_mtime_ns)
+    return None if is_same else f"{name} has changed since the run"
+
+
+class _MalformedRows(Observer):
+    def __init__(self) -> None:
+        self.found: list[tuple[str, int, bytes, str]] = []
+        self.rows = 0
+
+    def malformed(self, input: Input, row: int, line: int, reason: str, content: bytes) -> None:
+        self.found.append((input.member, row, content, reason))
+
+    def finished(self, rows: int, lines: int) -> None:
+        self.rows = rows
+
+
+def _entries(source: SourceTrace, name: str, scratch: Path, of_malformed: bool) -> Entries:
+    # A folder may come from anywhere, so no function that it names is ever run.
+    settings = SelectSettings(**source.settings | _UNFILTERED | {"transform": None})
+    stored = source.files[name]
+    file = SourceFile(Path(stored.path), name, stored.size, 0, hash="not needed in a new workspace")
+    with Run(Workspace.open(scratch / "workspace"), plan_budget(None, None)) as run, run.stage("select"):
+        plans = [plan for plan in plan_selection(run, [settings], [file])[0] if isinstance(plan, ShardPlan)]
+    first_row = 0
+    last = _Entry("", -1, 0)
+    for plan in plans:
+        first_row = first_row if plan.ranges[0].continues else 0
+        observer, judge = _MalformedRows(), Judge(plan, settings, lambda: None)
+        for rows in chain(read_rows(plan, settings, observer, scratch), [None]):
+            for member, row, content, reason in observer.found if of_malformed else ():
+                yield _Entry(member, first_row + row, 0), partial(malformed_text, content), reason
+            observer.found.clear()
+            if rows is None or of_malformed:
+                continue
+            members = np.repeat(np.array([input.member for input in rows.inputs], object), rows.counts)
+            for judged in judge(rows, lambda position: name):
+                chosen = slice(None) if judged.rows is None else judged.rows
+                for at, place in enumerate(
+                    zip(members[chosen], (first_row + rows.numbers[chosen]).tolist(), strict=True)
+                ):
+                    last = _Entry(*place, last.item + 1 if last[:2] == place else 0)
+                    yield last, partial(judged.text, at), None
+        first_row += observer.rows
