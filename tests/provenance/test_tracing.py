@@ -175,7 +175,7 @@ def test_a_near_copy_stands_beside_its_original_and_each_rule_has_its_rows(tmp_p
     assert (copy["source"], copy["row"], copy["text"]) == ("mirror", 1, original + " again")
     assert (copy["duplicate_of"], copy["original_text"]) == ({"source": "web", "file": str(web), "row": 1}, original)
     assert "its original, kept as train row 0" in printed(tmp_path / "out", "--dropped", "near-duplicate")
-    assert places(shown(tmp_path / "out", "--dropped", "gopher_short_doc")) == [("web.jsonl", 0, "too short")]
+    assert places(shown(tmp_path / "out", "--dropped", "top_2_gram")) == [("web.jsonl", 0, "too short")]
     (cluster,) = json.loads((tmp_path / "out/report.json").read_text())["provenance"]["clusters"]
     assert (cluster["row"], cluster["copies"], cluster["text"][:50]) == (1, 1, original[:50])
 
