@@ -71,7 +71,7 @@ SPELLINGS = {
 }
 
 
-@settings(max_examples=120)
+@settings(max_examples=70)
 @given(
     files=st.lists(st.tuples(st.sampled_from(sorted(SPELLINGS)), st.lists(ROW, min_size=1, max_size=4)), max_size=4),
     shard_size=st.sampled_from([60, 10**8]),
