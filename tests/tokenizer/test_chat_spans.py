@@ -109,11 +109,26 @@ def test_outlines_equal_the_search(name, turns):
         assert spans == finder(messages, None, text)
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "llama3_1", "gptoss", "gemma4_v5", "glm5"])
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(
+    st.dictionaries(st.sampled_from("ab"), _TEXT | st.integers() | st.lists(st.booleans(), max_size=1)), _TEXT, _TEXT
+)
+def test_outlines_of_tool_calls_equal_the_search(name, arguments, text_beside, tool_text):
+    finder, outlines = finder_of(name)
+    call = calling("Oslo", content=text_beside)
+    call["tool_calls"][0]["function"]["arguments"] = arguments
+    messages = [user("q"), call, result("Oslo", f"r{tool_text}"), assistant("a")]
+    text = finder.render(messages, [WEATHER])
+    if spans := outlines.spans(messages, [WEATHER], text):
+        assert spans == finder(messages, [WEATHER], text)
+
+
 def test_usual_chats_take_the_outline():
     finder, outlines = finder_of("qwen3")
-    for title in ("system", "white space", "reasoning", "reasoning in the text"):
-        messages = read_chat({"chat": CHATS[title]}).messages
-        assert outlines.spans(messages, None, finder.render(messages)), title
+    for title in ("system", "white space", "reasoning", "reasoning in the text", "two tools", "tool steps"):
+        messages, tools = read_chat({"chat": CHATS[title]}).messages, tools_of(title)
+        assert outlines.spans(messages, tools, finder.render(messages, tools)), title
 
 
 @pytest.mark.parametrize(
