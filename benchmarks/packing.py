@@ -1,9 +1,9 @@
 """`pack="whole"` against TRL's `pack_dataset`, on tokenized chats: python -m benchmarks.packing
 
 Both get the same saved Dataset, from the page cache, and run in one process after a warm-up on a few rows. TRL runs
-with its defaults: best fit decreasing, 1,000 examples at a time, written to a new Arrow file. "packed" is the time until
-every example has its row: for tokenmill, until the first batch. "batches" is the time until all batches of an epoch
-have been made, for TRL by its own padding-free collator.
+with its defaults: best fit decreasing, 1,000 examples at a time, written to a new Arrow file. "packed" is the time
+until every example has its row: for tokenmill, until the first batch. "batches" is the time until all batches of an
+epoch have been made, for TRL by its own padding-free collator.
 """
 
 import argparse

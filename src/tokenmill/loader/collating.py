@@ -1,6 +1,7 @@
 """From spans of documents to the arrays of one batch."""
 
 import warnings
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,10 +48,12 @@ class Collator:
 
     def padded(self, rows: Rows, numbers: np.ndarray, key: tuple[int, ...]) -> Batch:
         """The rows with these numbers. `key` seeds the masked objective."""
-        spans, lengths = rows.spans(numbers), rows.lengths[numbers].astype(np.int64)
+        spans = rows.spans(numbers)
+        lengths = spans.sizes if len(spans.sizes) == len(numbers) else rows.lengths[numbers].astype(np.int64)
         shape = count, width = len(lengths), self._width(lengths)
         margins = width - lengths if self._pad_left else 0
-        places = _places(spans, np.arange(0, count * width, width) + margins)
+        row_starts = np.arange(0, count * width, width)
+        places = _places(spans, row_starts + margins if self._pad_left else row_starts)
         ids = self._ids(spans, places, count * width).reshape(shape)
         # By length, not by id: the pad token may be a real EOS too. Rows are alike, so few columns have padding.
         shortest = int(lengths.min())
@@ -73,7 +76,9 @@ class Collator:
                 batch[name] = self._gathered(name, spans, places, ids.size, _COLUMN_PADDING.get(name, 0)).reshape(shape)
             else:
                 batch[name] = self._cut_lists(name, spans, count)
-        return self._with_row_columns(batch, spans.documents[:: len(spans.documents) // count])
+        if self._per_row:
+            self._add_row_columns(batch, spans.documents[:: len(spans.documents) // count])
+        return batch
 
     def packed(self, packed: PackedRows, width: int) -> Batch:
         """transformers keeps the sequences apart only with no attention mask and no cache."""
@@ -126,7 +131,7 @@ class Collator:
         slices = self._documents.slices(spans.documents, spans.starts, stops, column)
         stored = self._documents.lists(column).dtype
         # Copying between memoryviews is fastest, but needs one type, and the stored one may not hold the padding.
-        holds_padding = stored.kind not in "iu" or np.iinfo(stored).min <= padding <= np.iinfo(stored).max
+        holds_padding = _holds(stored, padding)
         target = np.full(size, padding, stored if holds_padding else np.int64)
         view: Any = target.data if holds_padding else target
         for place, numbers in zip(places.tolist(), slices, strict=True):
@@ -143,7 +148,7 @@ class Collator:
             for values, row_starts, sizes in rows
         ]
 
-    def _with_row_columns(self, batch: Batch, documents: np.ndarray) -> Batch:
+    def _add_row_columns(self, batch: Batch, documents: np.ndarray) -> None:
         for name, dtype in self._per_row.items():
             values = self._documents.values(name, documents)
             batch[name] = values if dtype is None else np.array(values, dtype)
@@ -151,7 +156,6 @@ class Collator:
             batch["labels"] = batch["label"].copy()  # the name under which a model takes it
             if self._info.label_names:
                 batch["labels"][batch["labels"] < 0] = IGNORED  # a ClassLabel is -1 where the class is unknown
-        return batch
 
 
 class Masker:
@@ -181,6 +185,11 @@ class Masker:
         strangers = random.choice(self._ordinary_ids, len(originals))
         ids[chosen] = np.where(fates < 0.8, self._mask_id, np.where(fates < 0.9, strangers, originals))
         return labels
+
+
+@cache
+def _holds(dtype: np.dtype, number: int) -> bool:
+    return dtype.kind not in "iu" or np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
 
 
 def _places(spans: Spans, row_starts: np.ndarray) -> np.ndarray:
