@@ -3,7 +3,7 @@
 Both get the same saved Dataset, from the page cache, and run in one process after a warm-up on a few rows. TRL runs
 with its defaults: best fit decreasing, 1,000 examples at a time, written to a new Arrow file. "packed" is the time
 until every example has its row: for tokenmill, until the first batch. "batches" is the time until all batches of an
-epoch have been made, for TRL by its own padding-free collator.
+epoch have been made, for TRL by its own padding-free collator. Times are the CPU time of the process.
 """
 
 import argparse
@@ -59,16 +59,16 @@ def timed(pack: Callable[[Any], tuple[int, Iterable[Any]]], chats: Any, tokens: 
     pack(chats.select(range(64)).flatten_indices())
     seconds = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = time.process_time()
         rows, batches = pack(chats)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
     packed = float(np.median(seconds))
-    start = time.perf_counter()
+    start = time.process_time()
     for _ in batches:
         pass
     return {
         "packed_seconds": round(packed, 3),
-        "batches_seconds": round(packed + time.perf_counter() - start, 3),
+        "batches_seconds": round(packed + time.process_time() - start, 3),
         "rows": rows,
         "waste": round(1 - tokens / (rows * WIDTH), 5),
     }
