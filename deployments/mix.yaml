@@ -4,10 +4,7 @@
 sources:
   - {path: ../data/sample.jsonl, name: english, where: "source = 'en' and id % 20 > 0", share: 0.6}
   - {path: ../data/sample.jsonl, name: german, where: "source = 'de'", share: 0.1}
-  - path: ../data/sample.jsonl
-    name: others
-    query: select text from source where source.source not in ('en', 'de')
-    share: 0.3
+  - {path: ../data/sample.jsonl, name: others, where: "source not in ('en', 'de')", share: 0.3}
   - {path: ../data/sample.jsonl, name: held_out, where: "source = 'en' and id % 20 = 0", split: validation}
 like: gpt2
 vocab_size: 4k

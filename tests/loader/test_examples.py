@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import tokenmill
 from tests.loader.samples import BOS, EOS, LIKE_BERT, PAD, log_normal, numbered, numbers, tiny_model, write_dataset
 from tokenmill import TokenmillError, TokenmillWarning, data_loader
-from tokenmill.dataset.layout import with_class_label
+from tokenmill.dataset.class_labels import with_classes
 from tokenmill.loader.best_fit import assign_rows
 
 NO = -100
@@ -143,7 +143,7 @@ def test_a_per_token_column_is_split_and_padded_with_its_row(tmp_path):
 
 def test_a_class_label_reaches_datasets_and_the_model(tmp_path):
     rows = pa.table({"input_ids": [[5, 6], [7]], "label": [1, -1]})
-    rows = rows.cast(with_class_label(rows.schema, ["no", "yes"]))
+    rows = rows.cast(with_classes(rows.schema, {"label": ["no", "yes"]}))
     dataset = datasets.Dataset(rows)
     assert dataset.features["label"] == datasets.ClassLabel(names=["no", "yes"])
     loader = data_loader(dataset, batch_size=2, shuffle=False)

@@ -33,6 +33,8 @@ def test_the_docs_example_trains_to_a_falling_loss(example, capsys):
     tokenizer = example("From raw text to a falling loss")["tokenizer"]
     first, second, third = map(float, re.findall(r"validation loss (\S+)", capsys.readouterr().out))
     assert math.log(len(tokenizer)) - 0.5 > first > second > third
+    own = example("Your own Dataset")
+    assert own["loader"].counts.documents == 725 and next(iter(own["loader"]))["labels"].shape[0] == 8
 
 
 @pytest.mark.parametrize("like", ["gpt2", "bert"])

@@ -96,9 +96,3 @@ def split_files(dataset_dir: Path, split: str) -> list[Path]:
 def ids_type(dtype: str) -> pa.DataType:
     """The type of the `input_ids` column. `concatenate_datasets` joins only a plain list to what `map` makes."""
     return (pa.large_list if dtype == "uint16" else pa.list_)(pa.type_for_alias(dtype))
-
-
-def with_class_label(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
-    """With the metadata that makes `datasets` read the int64 column `label` as a ClassLabel."""
-    features = {"label": {"names": list(names), "_type": "ClassLabel"}}
-    return schema.with_metadata({"huggingface": json.dumps({"info": {"features": features}})})

@@ -1,0 +1,79 @@
+"""docs/mixing.md and deployments/mix.yaml, run as they are written, and a dataset at an address."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+import yaml
+
+import tokenmill
+from tests.loader.samples import numbered, numbers, write_dataset
+from tokenmill import TokenmillError, TokenmillWarning
+from tokenmill.cli.main import main
+from tokenmill.dataset.layout import read_info
+from tokenmill.publishing.destinations import publish
+
+
+def run_job(path, **changes):
+    """Through the function, which runs the same stages as the command and needs no Prefect server."""
+    job = yaml.safe_load(path.read_text()) | changes
+    sources = [tokenmill.Source(**(source | {"path": path.parent / source["path"]})) for source in job.pop("sources")]
+    tokenmill.run(sources, **job)
+
+
+def test_the_examples_run_as_written(pytestconfig, tmp_path, monkeypatch, capsys):
+    page, names = (pytestconfig.rootpath / "docs/mixing.md").read_text(encoding="utf-8"), {}
+    for folder in ("data", "deployments"):
+        (tmp_path / folder).symlink_to(pytestconfig.rootpath / folder)
+    monkeypatch.chdir(tmp_path)
+    trained = []
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+        if language == "python":
+            exec(code, names)
+        elif language == "yaml":
+            Path("job.yaml").write_text(code)
+            run_job(Path("job.yaml"))
+        elif "--config" in code:
+            trained.append(read_info(Path("out/mix/dataset")).sources)
+            run_job(Path(shlex.split(code)[3]), out=shlex.split(code)[5])
+        else:
+            main(shlex.split(code)[1:])
+    assert "german: 10% of the tokens" in capsys.readouterr().out
+    assert trained == [read_info(Path("out/mix/dataset")).sources]  # the job file is the first example
+    assert sum(int(batch["attention_mask"].sum()) for batch in names["loader"]) == pytest.approx(100_000, rel=0.005)
+    assert np.fromfile("out/llmc/train_000000.bin", "<i4", 3)[2] == pytest.approx(150_000, rel=0.005)
+
+
+def test_the_report_has_each_sources_epochs_and_warns_above_four(tmp_path):
+    texts = {"web": [f"a web page, number {n}" for n in range(200)], "<b>wiki": ["an article"] * 9}
+    sources = [tokenmill.Source(rows, name=name, share=0.5) for name, rows in texts.items()]
+    with pytest.warns(TokenmillWarning, match='"<b>wiki" is repeated'):
+        tokenmill.run(sources, tmp_path, vocab_size=280)
+    report, page = json.loads((tmp_path / "report.json").read_text()), (tmp_path / "report.html").read_text()
+    web, wiki = next(stage for stage in report["stages"] if stage["name"] == "tokenize")["facts"]["sources"]["train"]
+    assert (web["rows"], wiki["rows"], wiki["share"]) == (200, 9, 0.5)
+    assert wiki["epochs"] == pytest.approx((web["tokens"] + wiki["tokens"]) / 2 / wiki["tokens"])
+    assert wiki["epochs"] == pytest.approx(tokenmill.data_loader(tmp_path, batch_size=2).mix[1].epochs)
+    assert f"{wiki['epochs']:.2f}, repeated too often" in page and "<b>wiki" not in page
+    assert sum("is repeated" in warning for warning in report["warnings"]) == 1
+
+
+def test_a_dataset_is_loaded_from_and_exported_to_an_address(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    dataset, address = write_dataset(tmp_path / "local", numbered(30), numbered(4)), f"memory://{tmp_path.name}"
+    files = sorted(path for path in dataset.rglob("*") if path.is_file() and ".tokenmill" not in path.parts)
+    publish(f"{address}/out", {"dataset": {f"dataset/{path.relative_to(dataset)}": path for path in files}})
+    expected = list(map(numbers, tokenmill.data_loader(dataset, batch_size=4)))
+    for place in (f"{address}/out", f"{address}/out/dataset"):
+        assert list(map(numbers, tokenmill.data_loader(place, batch_size=4))) == expected
+    assert len(tokenmill.DataModule(f"{address}/out", batch_size=4).val_dataloader()) == 1
+    remote = tokenmill.export(dataset_dir=f"{address}/out", out=f"{address}/megatron", format="megatron")
+    local = tokenmill.export(dataset, tmp_path / "local/megatron", format="megatron")
+    assert [fsspec.filesystem("memory").cat_file(file) for file in remote] == [file.read_bytes() for file in local]
+    with pytest.raises(TokenmillError, match="nowhere"):
+        tokenmill.export(dataset, "nowhere://bucket/tokens", format="megatron")
+    assert [path.name for path in tmp_path.iterdir()] == ["local"]
