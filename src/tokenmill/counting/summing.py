@@ -1,8 +1,9 @@
-"""Adding up counts with DuckDB, which spills to disk what does not fit its share of the memory."""
+"""Adding up counts: in a hash table while they fit, and else with DuckDB, which spills to disk."""
 
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import pyarrow as pa
 from tokenmill.counting.count_files import count_batch
 from tokenmill.counting.table import TABLE_SCHEMA
 from tokenmill.errors import TokenmillError
+from tokenmill.kernels.strings import strings_of_arrow
+from tokenmill.splitting.chunk_table import ChunkTable
 from tokenmill.units import MB
 from tokenmill.workspace.steps import StepContext
 
@@ -28,6 +31,23 @@ class CountSummer:
 
     def __call__(self, counts: Counts, divisor: int = 1) -> Iterator[tuple[pa.Array, np.ndarray]]:
         """Each distinct word in the order of its bytes, with its sum divided by `divisor` and rounded."""
+        table, sums, batches = ChunkTable(), np.zeros(0, np.int64), iter(counts)
+        for words, numbers in batches:
+            places = table.number(strings_of_arrow(words))
+            sums = sums if len(sums) >= table.size else np.pad(sums, (0, table.size))
+            np.add.at(sums, places, numbers)
+            if table.outgrows(self.memory, sums.nbytes):
+                break
+        else:
+            words, sums = table.chunks().to_arrow(), sums[: table.size]
+            del table
+            yield from _in_order(words, (sums + divisor // 2) // divisor)
+            return
+        so_far = _in_batches(table.chunks().to_arrow(), sums)
+        del table, sums
+        yield from self._on_disk(chain(so_far, batches), divisor)
+
+    def _on_disk(self, counts: Counts, divisor: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
         import duckdb
 
         spill = self.context.folder / "spill"
@@ -63,6 +83,22 @@ class CountSummer:
             raise
         finally:
             shutil.rmtree(spill, ignore_errors=True)
+
+
+def _in_order(words: pa.Array, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    """In batches of the size that DuckDB gives, so that the table's file, and the keys made from it, are the same."""
+    import pyarrow.compute as pc
+
+    order = pc.sort_indices(words)
+    for start in range(0, len(order), _RESULT_ROWS):
+        some = order.slice(start, _RESULT_ROWS)
+        yield words.take(some), sums[np.from_dlpack(some)]
+
+
+def _in_batches(words: pa.Array, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    for start in range(0, len(words), _RESULT_ROWS):
+        some = words.slice(start, _RESULT_ROWS)
+        yield some, sums[start : start + len(some)]
 
 
 class _Stream:

@@ -4,17 +4,21 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 from numba.extending import intrinsic
 
 from tokenmill.kernels.intrinsics import address_of
-from tokenmill.kernels.vectors import has_avx2
+from tokenmill.kernels.vectors import call, instruction_set, shuffle_bytes
 
 LANES = 8
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 _VECTOR, _QUAD = ir.VectorType(_INT32, LANES), ir.VectorType(_INT32, 4)
+_SIXTEEN = ir.VectorType(ir.IntType(8), 16)
 # For each byte: eight int32 that begin with the places of its set bits.
-PICKS = np.array([sorted(range(LANES), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.int32).ravel()
+_PLACES = np.array([sorted(range(LANES), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.int32)
+# Behind them, for vectors of 128 bits: the same for each half of a byte, as the places of four int32's bytes.
+_BYTE_PICKS = _PLACES.size
+PICKS = np.append(_PLACES, _PLACES[:16, :4] * 0x04040404 + 0x03020100).astype(np.int32)
 
 
 def each(value: int) -> Any:
@@ -45,24 +49,29 @@ class Quads:
         pairs = [self._mixed(rows, row, picks) for picks in ((0, 8, 1, 9), (2, 10, 3, 11)) for row in (0, 2)]
         return [self._mixed(pairs, row, picks) for row in (0, 2) for picks in ((0, 1, 8, 9), (2, 3, 10, 11))]
 
-    def lowest_bits(self, values: Any, bits: Any) -> Any:
-        """Of each value, with zeros for the others. A count of bits may be below 0 or above 32."""
-        builder = self._builder
-        bits = builder.select(builder.icmp_signed(">", bits, each(0)), bits, each(0))
-        dropped = builder.select(builder.icmp_unsigned("<", bits, each(32)), builder.shl(each(-1), bits), each(0))
-        return builder.and_(values, builder.not_(dropped))
+    def first_bytes(self, values: Any, counts: Any, skipped: int) -> Any:
+        """Of each value, its first `count - skipped` bytes, with zeros for the others. A count over 127 gives junk.
 
-    def permuted(self, values: Any, places: Any) -> Any:
-        builder = self._builder
-        if has_avx2(self._context):
-            kind = ir.FunctionType(_VECTOR, [_VECTOR, _VECTOR])
-            permute = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.permd")
-            return builder.call(permute, [values, places])
-        picked = _VECTOR(None)
-        for lane in map(_INT32, range(LANES)):
-            value = builder.extract_element(values, builder.extract_element(places, lane))
-            picked = builder.insert_element(picked, value, lane)
-        return picked
+        It compares bytes, because shifting each lane by its own amount is slow without AVX2.
+        """
+        builder, kind = self._builder, ir.VectorType(ir.IntType(8), 4 * LANES)
+        spread = builder.bitcast(builder.mul(counts, each(0x01010101)), kind)
+        kept = builder.icmp_signed(">", spread, kind([*range(skipped, skipped + 4)] * LANES))
+        return builder.and_(values, builder.bitcast(builder.sext(kept, kind), _VECTOR))
+
+    def store_chosen(self, picks: int, chosen: Any, values: int, index: Any, out: int, out_index: Any) -> None:
+        builder, instructions = self._builder, instruction_set(self._context)
+        if instructions == "avx2":
+            places = self.load(picks, builder.mul(chosen, _INT64(LANES)))
+            self.store(call(builder, "llvm.x86.avx2.permd", self.load(values, index), places), out, out_index)
+            return
+        for half in (0, 4):
+            four = builder.and_(builder.lshr(chosen, _INT64(half)), _INT64(0xF))
+            places = builder.load(self._pointer(picks, builder.mul(four, _INT64(4)), _BYTE_PICKS, 4, _SIXTEEN), align=1)
+            stored = builder.load(self._pointer(values, index, half, 4, _SIXTEEN), align=1)
+            picked = shuffle_bytes(builder, instructions, stored, places)
+            builder.store(picked, self._pointer(out, out_index, 0, 4, _SIXTEEN), align=1)
+            out_index = builder.add(out_index, builder.ctpop(four))
 
     def bits(self, flags: Any) -> Any:
         return self._builder.zext(self._builder.bitcast(flags, ir.IntType(LANES)), _INT64)
@@ -84,8 +93,6 @@ def store_chosen(
     """Write those of eight values that have their bit in the byte `chosen`, and junk up to eight. `picks` is PICKS."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        quads = Quads(context, builder, signature, arguments)
-        places = quads.load(0, builder.mul(arguments[1], _INT64(LANES)))
-        quads.store(quads.permuted(quads.load(2, arguments[3]), places), 4, arguments[5])
+        Quads(context, builder, signature, arguments).store_chosen(0, arguments[1], 2, arguments[3], 4, arguments[5])
 
     return types.void(picks, types.uint64, values, types.int64, out, types.int64), generate

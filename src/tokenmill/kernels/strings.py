@@ -10,7 +10,7 @@ from tokenmill.kernels.intrinsics import load_eight
 from tokenmill.kernels.jit import borrowing, inlined
 
 CODE_POINTS = 0x110000
-_REPLACEMENT = 0xFFFD
+_REPLACEMENT, _SPACE = 0xFFFD, 0x20
 
 # Casts for kernels, where both are plain integers.
 signed: Any = np.int64
@@ -91,7 +91,7 @@ def _gather(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, copied: np.n
         length = ends[span] - starts[span]
         target = offsets[span + 1] - length
         if target > offsets[span]:
-            copied[offsets[span]] = ord(" ")
+            copied[offsets[span]] = _SPACE
         copy_bytes(data, starts[span], copied, target, length)
 
 

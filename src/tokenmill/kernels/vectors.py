@@ -1,6 +1,6 @@
-"""Instructions for 32 values at once. With AVX2 a look-up in a table is one of them; elsewhere LLVM does its best."""
+"""Instructions for 32 bytes at once. A look-up in a table is one of them with AVX2, and two with SSSE3 or NEON."""
 
-from typing import Any
+from typing import Any, Literal
 
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -12,6 +12,10 @@ LANES = 32
 TABLE_SIZE = 16
 _BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _BYTES = ir.VectorType(_BYTE, LANES)
+_BYTE_SHUFFLES = {"ssse3": "llvm.x86.ssse3.pshuf.b.128", "neon": "llvm.aarch64.neon.tbl1.v16i8"}
+_ADD_PAIRS = "llvm.aarch64.neon.addp.v16i8"
+
+InstructionSet = Literal["avx2", "ssse3", "neon", "plain"]
 
 
 class _Vectors:
@@ -19,6 +23,7 @@ class _Vectors:
 
     def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         self._context, self._builder, self._types, self._arguments = context, builder, signature.args, arguments
+        self._instructions = instruction_set(context)
 
     def pointer(self, array: int, index: Any, shift: int = 0, width: int = LANES) -> Any:
         index = self._builder.add(index, _INT64(shift))
@@ -29,25 +34,63 @@ class _Vectors:
         return self._builder.load(self.pointer(array, index, shift, width), align=1)
 
     def look_up(self, table: Any, indexes: Any) -> Any:
-        """`table` has 16 bytes, and each index is below 16."""
-        builder = self._builder
-        if has_avx2(self._context):
-            twice = builder.shuffle_vector(table, table, ir.VectorType(_INT32, LANES)([*range(TABLE_SIZE)] * 2))
-            kind = ir.FunctionType(_BYTES, [_BYTES, _BYTES])
-            shuffle = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.pshuf.b")
-            return builder.call(shuffle, [twice, indexes])
-        found = _BYTES(None)
-        for lane in map(_INT32, range(LANES)):
-            value = builder.extract_element(table, builder.extract_element(indexes, lane))
-            found = builder.insert_element(found, value, lane)
-        return found
+        return look_up(self._builder, self._instructions, table, indexes)
 
     def bits(self, flags: Any) -> Any:
-        return self._builder.zext(self._builder.bitcast(flags, _INT32), _INT64)
+        return bit_mask(self._builder, self._instructions, flags)
 
 
-def has_avx2(context: Any) -> bool:
-    return "+avx2" in context.codegen().magic_tuple()[2].split(",")
+def instruction_set(context: Any) -> InstructionSet:
+    triple, _, features = context.codegen().magic_tuple()
+    if triple.startswith(("aarch64", "arm64")):
+        return "neon"
+    present = features.split(",")
+    return "avx2" if "+avx2" in present else "ssse3" if "+ssse3" in present else "plain"
+
+
+def call(builder: Any, name: str, *vectors: Any) -> Any:
+    """One of LLVM's intrinsics whose result is of its arguments' type."""
+    kind = ir.FunctionType(vectors[0].type, [vector.type for vector in vectors])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), vectors)
+
+
+def halves(builder: Any, vector: Any) -> list[Any]:
+    count = vector.type.count // 2
+    lanes = ir.VectorType(_INT32, count)
+    return [builder.shuffle_vector(vector, vector, lanes([*range(first, first + count)])) for first in (0, count)]
+
+
+def shuffle_bytes(builder: Any, instructions: InstructionSet, table: Any, indexes: Any) -> Any:
+    """`table[index]` for 16 indexes, each of which is below 16."""
+    if name := _BYTE_SHUFFLES.get(instructions):
+        return call(builder, name, table, indexes)
+    found = table.type(None)
+    for lane in map(_INT32, range(TABLE_SIZE)):
+        found = builder.insert_element(
+            found, builder.extract_element(table, builder.extract_element(indexes, lane)), lane
+        )
+    return found
+
+
+def look_up(builder: Any, instructions: InstructionSet, table: Any, indexes: Any) -> Any:
+    """The same for 32 indexes."""
+    lanes = ir.VectorType(_INT32, LANES)
+    if instructions == "avx2":
+        twice = builder.shuffle_vector(table, table, lanes([*range(TABLE_SIZE)] * 2))
+        return call(builder, "llvm.x86.avx2.pshuf.b", twice, indexes)
+    low, high = (shuffle_bytes(builder, instructions, table, half) for half in halves(builder, indexes))
+    return builder.shuffle_vector(low, high, lanes([*range(LANES)]))
+
+
+def bit_mask(builder: Any, instructions: InstructionSet, flags: Any) -> Any:
+    """A bit for each of 32 flags. NEON has no instruction for it, but adds the lanes' bits up in three."""
+    if instructions != "neon":
+        return builder.zext(builder.bitcast(flags, _INT32), _INT64)
+    weighted = builder.and_(builder.sext(flags, _BYTES), _BYTES([1, 2, 4, 8, 16, 32, 64, -128] * 4))
+    sums = call(builder, _ADD_PAIRS, *halves(builder, weighted))
+    for _ in range(2):
+        sums = call(builder, _ADD_PAIRS, sums, sums)
+    return builder.zext(builder.extract_element(builder.bitcast(sums, ir.VectorType(_INT32, 4)), _INT32(0)), _INT64)
 
 
 def _each(value: int) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.kernels.jit import borrowing
+from tokenmill.kernels.jit import borrowing, inner
 from tokenmill.kernels.strings import Strings, decode, signed, strings, unsigned
 from tokenmill.splitting.characters import DIGIT, EDGE, LOWER, SYMBOL, Characters, by_patterns
 from tokenmill.tokenizer.base import Base, components
@@ -71,7 +71,7 @@ def _cut(classes: np.ndarray, texts: Strings, offsets: np.ndarray, firsts: np.nd
     return count
 
 
-@borrowing
+@inner
 def _count_digits(classes: np.ndarray, data: np.ndarray, index: int, end: int) -> int:
     count = 0
     while index < end:

@@ -66,8 +66,7 @@ def _make_keys(typing_context: Any, data: Any, offsets: Any, first: Any, recent:
         quads = Quads(context, builder, signature, arguments)
         lengths = builder.sub(quads.load(1, arguments[2], 1), quads.load(1, arguments[2]))
         texts = quads.gather(0, quads.indexes(1, arguments[2]), 16)
-        bits = builder.shl(lengths, each(3))
-        key = [quads.lowest_bits(texts[field], builder.sub(bits, each(32 * field))) for field in range(3)]
+        key = [quads.first_bytes(texts[field], lengths, 4 * field) for field in range(3)]
         is_short = builder.icmp_signed("<=", lengths, each(RECENT_BYTES))
         key[2] = builder.select(is_short, builder.or_(key[2], builder.shl(lengths, each(24))), each(-1))
         spread = builder.add(key[0], builder.mul(key[1], each(_FACTORS[0])))

@@ -1,6 +1,6 @@
 """Splitting a chunk into its words, character by character. It happens once for each distinct chunk.
 
-Each scanner follows its pattern in `bases.patterns` alternative by alternative, and gives the end of the word
+Each scanner follows its pattern in `tokenizer.patterns` alternative by alternative, and gives the end of the word
 that begins at `start`.
 """
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.kernels.jit import borrowing, inlined
+from tokenmill.kernels.jit import borrowing, inlined, inner
 from tokenmill.kernels.strings import Strings, character_before, copy_bytes, decode, signed, strings, unsigned
 from tokenmill.splitting import characters as kinds
 
@@ -30,6 +30,8 @@ _LINE_ENDS_AND_SLASHES = _set(kinds.LINE_END, kinds.SLASH)
 _UPPER = _set(kinds.UPPER, kinds.CASELESS, kinds.MARK)
 _LOWER = _set(kinds.LOWER, kinds.CASELESS, kinds.MARK)
 _NOT_LEADING = _LETTERS | _DIGITS | _LINE_ENDS
+# As numbers, since a string in a kernel makes Numba compile its support for Unicode.
+_SPACE, _LINE_FEED, _RETURN, _APOSTROPHE, _S, _T, _M, _D, _E, _R, _V, _L = b" \n\r'stmdervl"
 _THIS_CASE, _ANY_CASE = signed(0), signed(0x20)
 
 
@@ -57,7 +59,7 @@ def make_spelling(changes: dict[int, str]) -> np.ndarray:
 
 
 def scan(scanner: Scanner, chunks: Strings) -> Words:
-    """The cutter must have seen the chunks' characters."""
+    """The chunker must have seen the chunks' characters."""
     size = int(chunks.offsets[-1] - chunks.offsets[0])
     data = np.empty(size * (len(scanner.prefix) + int(scanner.spelling[:, 0].max())), np.uint8)
     offsets, firsts = np.empty(size + 1, np.int32), np.empty(chunks.size + 1, np.int32)
@@ -108,7 +110,7 @@ def _spell(spelling: np.ndarray, data: np.ndarray, start: int, end: int, out: np
     return used
 
 
-@borrowing
+@inner
 def _word_end(family: int, digits: int, classes: np.ndarray, data: np.ndarray, start: int, end: int) -> int:
     if family == WHOLE:
         return end
@@ -129,7 +131,7 @@ def _gpt2_end(classes: np.ndarray, data: np.ndarray, start: int, end: int) -> in
     stop = _contraction_end(data, start, end, _THIS_CASE)
     if stop > start:
         return stop
-    index = start + (data[start] == ord(" "))
+    index = start + (data[start] == _SPACE)
     kind, _ = _peek(classes, data, index, end)
     for group in (_LETTERS, _DIGITS, _SYMBOLS):
         if kind & group:
@@ -183,13 +185,13 @@ def _no_letters_end(classes: np.ndarray, data: np.ndarray, start: int, end: int,
         index = after
     if index > start:
         return index
-    index += data[start] == ord(" ")
+    index += data[start] == _SPACE
     stop = _skip(classes, data, index, end, _SYMBOLS)
     if stop > index:
         return _skip(classes, data, stop, end, tail)
     stop = _skip(classes, data, start, end, _WHITESPACE)
     for index in range(stop, start, -1):
-        if data[index - 1] == ord("\n") or data[index - 1] == ord("\r"):
+        if data[index - 1] == _LINE_FEED or data[index - 1] == _RETURN:
             return index
     return _blanks_end(data, start, stop, end)
 
@@ -201,21 +203,21 @@ def _blanks_end(data: np.ndarray, start: int, stop: int, end: int) -> int:
     return last if stop < end and last > start else stop
 
 
-@borrowing
+@inner
 def _contraction_end(data: np.ndarray, start: int, end: int, case_bit: int) -> int:
-    if start + 1 >= end or data[start] != ord("'"):
+    if start + 1 >= end or data[start] != _APOSTROPHE:
         return start
     first = data[start + 1] | case_bit
     second = data[start + 2] | case_bit if start + 2 < end else 0
-    if first == ord("s") or first == ord("t") or first == ord("m") or first == ord("d"):
+    if first == _S or first == _T or first == _M or first == _D:  # noqa: SIM109  (`in` compiles to a loop)
         return start + 2
-    if (second == ord("e") and (first == ord("r") or first == ord("v"))) or (first == second == ord("l")):
+    if (second == _E and (first == _R or first == _V)) or (first == second == _L):  # noqa: SIM109
         return start + 3
     is_long_s = start + 2 < end and data[start + 1] == 0xC5 and data[start + 2] == 0xBF
     return start + 3 if is_long_s and case_bit else start  # ſ is an s, where case is ignored
 
 
-@borrowing
+@inner
 def _skip(classes: np.ndarray, data: np.ndarray, index: int, end: int, wanted: int) -> int:
     while index < end:
         code, after = decode(data, index, end)
@@ -225,7 +227,7 @@ def _skip(classes: np.ndarray, data: np.ndarray, index: int, end: int, wanted: i
     return index
 
 
-@borrowing
+@inner
 def _peek(classes: np.ndarray, data: np.ndarray, index: int, end: int) -> tuple[int, int]:
     """The class at `index`, as a set of one, and where the next character begins."""
     if index >= end:

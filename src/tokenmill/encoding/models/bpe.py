@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.encoding.models.common import FAILED, vocabulary_trie
 from tokenmill.encoding.models.ranks import NO_RANK, make_ranks, rank_of
 from tokenmill.kernels.intrinsics import highest_bit, lowest_bit
-from tokenmill.kernels.jit import borrowing, inlined
+from tokenmill.kernels.jit import borrowing, inlined, inner
 from tokenmill.kernels.strings import CODE_POINTS, Strings, decode, signed, unsigned
 from tokenmill.kernels.trie import ABSENT, Trie, longest_match
 
@@ -126,7 +126,7 @@ def _merge_by_search(model: Bpe, symbols: np.ndarray, count: int, pending: np.nd
     return count
 
 
-@borrowing
+@inner
 def merge_by_queue(model: Bpe, symbols: np.ndarray, count: int, scratch: np.ndarray) -> int:
     """The symbols are a linked list. A queue entry is rank << 32 | place, and is stale unless `pending` agrees."""
     before, after, pending = scratch[:count], scratch[count : 2 * count], scratch[2 * count : 3 * count]

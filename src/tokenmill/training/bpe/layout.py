@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.counting.table import WordTable
-from tokenmill.kernels.jit import borrowing, inlined
+from tokenmill.kernels.jit import borrowing, inlined, inner
 from tokenmill.training.alphabet import code_of, read_character
 from tokenmill.training.bpe.queue import pop, push
 from tokenmill.training.bpe.text import BARRIER, Text, end_word, index_text, next_token, previous_token
@@ -120,7 +120,7 @@ def _given_merge(cells: np.ndarray, position: int, given: np.ndarray) -> np.reco
     return given[find_slot(given, pair_key(cells[position], cells[next_token(cells, position)]))]
 
 
-@borrowing
+@inner
 def _offer(cells: np.ndarray, position: int, given: np.ndarray, queue: np.ndarray, queued: int) -> int:
     if cells[position] == BARRIER:
         return queued

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.kernels.intrinsics import prefetch
-from tokenmill.kernels.jit import borrowing, inlined
+from tokenmill.kernels.jit import borrowing, inlined, inner
 from tokenmill.training.bpe.pairs import Pairs
 from tokenmill.training.bpe.queue import beats, pop, push
 from tokenmill.training.bpe.spellings import Spellings, is_too_long, spell
@@ -170,7 +170,7 @@ def _prefetch_slots(
         prefetch(pairs.slots, home_slot(pairs.slots, key * may_be_tracked))
 
 
-@borrowing
+@inner
 def _update_pairs(pairs: Pairs, neighbours: Neighbours, seen: int, left: int, right: int, merged: int) -> None:
     """Move each tally from the broken pair to the new one, and point its cursor to where the positions go."""
     state, slots = pairs.state[0], pairs.slots
@@ -194,7 +194,7 @@ def _update_pairs(pairs: Pairs, neighbours: Neighbours, seen: int, left: int, ri
         tally.weight = tally.length = 0
 
 
-@borrowing
+@inner
 def _file_positions(positions: np.ndarray, tallies: np.ndarray, notes: np.ndarray, noted: int) -> None:
     for index in range(0, noted, 2):
         tally = tallies[np.uint64(notes[np.uint64(index)])]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.kernels.jit import borrowing, inlined
+from tokenmill.kernels.jit import borrowing, inlined, inner
 
 
 @inlined
@@ -10,7 +10,7 @@ def beats(count: int, key: int, other_count: int, other_key: int) -> bool:
     return (count > other_count) | ((count == other_count) & (key < other_key))
 
 
-@borrowing
+@inner
 def push(queue: np.ndarray, size: int, count: int, key: int) -> int:
     """Returns the new size."""
     at = size
