@@ -1,19 +1,25 @@
 """Add up the counts of the shards into one word table."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenmill.counting.merging import CountedShard, Merge
+from tokenmill.counting.count_files import CHUNKS_NAME, WORDS_NAME
+from tokenmill.counting.merging import CountFile, TableLimit, add_counts, split_chunks, write_table
 from tokenmill.counting.table import TABLE_NAME
 from tokenmill.counting.weights import weights_of_shares, whole_weights
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.count import CountResult
+from tokenmill.units import MB
 from tokenmill.wording import counted
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
-from tokenmill.workspace.steps import Step
+from tokenmill.workspace.steps import Step, Work
+
+_FILES_PER_STEP = 16
+_SPLIT_BYTES, _MOST_SPLIT_PARTS = 4 * MB, 64
 
 
 @dataclass(frozen=True)
@@ -34,14 +40,65 @@ class MergeResult(StageResult):
 
 
 def perform(run: Run, plan: Plan, earlier: Results) -> MergeResult:
-    result, most_bytes = earlier.of(CountResult), plan.job.max_table_size
+    """Counts are added up as a tree, so that only the last few files meet in a single step."""
+    result = earlier.of(CountResult)
     sizes = [(shard.source, record.timing.bytes) for shard, record in result.counts]
     by_source = plan.job.weights or weights_of_shares([source.share for source in plan.sources], sizes)
     unit, weights = whole_weights(by_source, [shard for shard, _ in result.counts])
     used = [(record, weight) for (_, record), weight in zip(result.counts, weights, strict=True) if weight]
-    shards = [CountedShard(record.folder, weight, record.facts["has_chunks"]) for record, weight in used]
-    merge = Merge(shards, unit, result.splitting.pipeline, most_bytes, run.budget.working, run.budget.workers)
-    key = make_key(sorted((record.key, weight) for record, weight in used), unit, most_bytes)
-    size = sum(file.size for record, _ in used for file in record.files.values())
-    [record] = run.execute([Step(f"counts of {counted(len(shards), 'shard')}", key, merge, size)])
+    files = [_file(record, WORDS_NAME, weight) for record, weight in used]
+    if chunks := [_file(record, CHUNKS_NAME, weight) for record, weight in used if record.facts["has_chunks"]]:
+        files += _split(run, chunks, result.splitting.pipeline)
+    files = _fewer(run, files, "words")
+    limit = TableLimit(plan.job.max_table_size, plan.tokenizer.spec["model"]["type"] == "Unigram")
+    key = make_key(sorted((record.key, weight) for record, weight in used), unit, limit.given or astuple(limit))
+    work = partial(write_table, files, unit, limit, run.budget.working, run.budget.workers)
+    [record] = run.execute([_step(f"word table of {counted(len(used), 'shard')}", key, work, files)])
     return MergeResult(record, by_source)
+
+
+def _split(run: Run, chunks: list[CountFile], pipeline: dict[str, Any]) -> list[CountFile]:
+    """What the compiled code left to `tokenizers` is split once for each distinct chunk."""
+    [distinct] = _add(run, [_fewer(run, chunks, "unsplit text")], "unsplit text")
+    size = distinct.facts["word_bytes"]
+    parts = min(size // _SPLIT_BYTES + 1, _MOST_SPLIT_PARTS)
+    memory = run.budget.working // min(parts, run.budget.workers)
+    steps = [
+        Step(
+            f"split part {part + 1} of {parts}",
+            make_key("split", distinct.key, part, parts),
+            partial(split_chunks, distinct.path(WORDS_NAME), part, parts, pipeline, memory),
+            size // parts,
+        )
+        for part in range(parts)
+    ]
+    return [_file(record) for record in run.execute(steps)]
+
+
+def _fewer(run: Run, files: list[CountFile], what: str) -> list[CountFile]:
+    while len(files) > _FILES_PER_STEP:
+        groups = [files[start : start + _FILES_PER_STEP] for start in range(0, len(files), _FILES_PER_STEP)]
+        files = [_file(record) for record in _add(run, groups, what)]
+    return files
+
+
+def _add(run: Run, groups: list[list[CountFile]], what: str) -> list[Record]:
+    memory = run.budget.working // min(len(groups), run.budget.workers)
+    steps = [
+        _step(
+            f"add {what}, group {number} of {len(groups)}",
+            make_key("add", [(file.step, file.path.name, file.weight) for file in group]),
+            partial(add_counts, group, memory),
+            group,
+        )
+        for number, group in enumerate(groups, 1)
+    ]
+    return run.execute(steps)
+
+
+def _step(label: str, key: str, work: Work, files: list[CountFile]) -> Step:
+    return Step(label, key, work, sum(file.size for file in files), after=tuple(file.step for file in files))
+
+
+def _file(record: Record, name: str = WORDS_NAME, weight: int = 1) -> CountFile:
+    return CountFile(record.path(name), record.files[name].size, record.key, weight)

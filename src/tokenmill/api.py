@@ -7,7 +7,10 @@ mistake raises `TokenmillError`.
 
 import os
 import posixpath
+import sys
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -164,10 +167,21 @@ def _perform(flow: str, source: Any, options: Mapping[str, Any], **named: Any) -
         )
     plan = make_plan(flow, job, 0, saves="out" in given, hub_token=hub_token, **objects)
     with function_listener(progress) as listener, Run(plan.workspace, plan.budget, listener=listener) as active:
-        results = run_chain(active, plan)
+        results = run_chain(active, plan, _import_transformers)
         if plan.saves:
             publish_results(active, plan, results)
     return plan, results
+
+
+def _import_transformers(stage: str) -> None:
+    """Only the result needs transformers. Training leaves a core idle, so it is imported meanwhile."""
+
+    def load() -> None:
+        with suppress(Exception):  # making the result raises it again
+            from transformers import PreTrainedTokenizerFast  # noqa: F401
+
+    if stage == "train" and "transformers" not in sys.modules:
+        threading.Thread(target=load, name="import").start()
 
 
 def _tokenizer(plan: Plan, results: Results) -> "PreTrainedTokenizerFast":

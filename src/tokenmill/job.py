@@ -284,8 +284,8 @@ class TrainSettings(Settings):
     """Keep only this many of the most frequent characters."""
     weights: Annotated[list[Weight], Listed] = []
     """One weight per source, like 1,3. It multiplies that source's word counts."""
-    max_table_size: Bytes = Field(96 * MB, json_schema_extra={"default": "96MB"})
-    """The most text in the word table; a larger table is reduced, with a warning."""
+    max_table_size: Bytes | None = None
+    """The most text in the word table; a larger one is reduced, with a warning. Default: 96MB to 200MB."""
     superwords: float = Field(0, ge=0, lt=1)
     """The share of the vocabulary that may span several words (SuperBPE), like 0.2."""
     new_tokens: VocabSize | None = None

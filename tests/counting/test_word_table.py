@@ -12,6 +12,7 @@ import tokenmill
 from tests.pipelines import tokenizer_with
 from tests.stages import perform, plan_of
 from tests.texts import SAMPLE, sample_texts
+from tokenmill.counting.merging import TableLimit
 from tokenmill.counting.summing import CountSummer
 from tokenmill.counting.table import TABLE_NAME, read_table
 from tokenmill.tokenizer.loading import load_base
@@ -122,3 +123,35 @@ def test_a_text_that_tokenizers_cannot_take_in_the_budget_is_refused_by_name(tmp
     source = saved(tmp_path / "big.parquet", ["small", "x" * 3_000_000])
     with pytest.raises(tokenmill.TokenmillError, match=f"{named}.*Raise --memory"):
         tokenmill.train(source, like=tokenizer_with(pipeline), memory="1GB")
+
+
+@pytest.mark.parametrize("like", ["gpt2", "t5"])
+def test_counts_that_are_added_up_in_parts_give_the_same_table(run, monkeypatch, like):
+    whole = table_of(run, [SAMPLE], like)
+    monkeypatch.setattr("tokenmill.tasks.merge._FILES_PER_STEP", 3)
+    monkeypatch.setattr("tokenmill.tasks.merge._SPLIT_BYTES", 10_000)
+    monkeypatch.setattr("tokenmill.counting.count_files._BATCH_BYTES", 5000)
+    assert table_of(run, [SAMPLE], like, shard_size="150KB") == whole
+    labels = [record.label for record in run.log.stages["merge"].records]
+    assert any(label.startswith("add words, group 2") for label in labels)
+    assert any(label.startswith("split part 2") for label in labels) == (like == "t5")
+
+
+def test_counts_that_outgrow_the_table_in_memory_give_the_same_file(run, monkeypatch):
+    in_memory = merged(run, [SAMPLE]).files[TABLE_NAME].hash
+    monkeypatch.setattr("tokenmill.counting.summing.ChunkTable.outgrows", lambda table, *_: table.size > 20_000)
+    assert merged(run, [SAMPLE], shard_size="500KB").files[TABLE_NAME].hash == in_memory
+
+
+@pytest.mark.parametrize(
+    ("given", "is_unigram", "words", "size", "most"),
+    [
+        (None, False, 6_400_000, 150 * MB, 150 * MB),
+        (None, False, 400_000, 150 * MB, 96 * MB),
+        (None, False, 20_000_000, 250 * MB, 96 * MB),
+        (None, True, 6_400_000, 150 * MB, 96 * MB),
+        (50 * MB, False, 6_400_000, 150 * MB, 50 * MB),
+    ],
+)
+def test_by_default_a_large_table_of_ordinary_words_stays_whole(given, is_unigram, words, size, most):
+    assert TableLimit(given, is_unigram).most_bytes(words, size) == most

@@ -118,7 +118,7 @@ def test_the_closing_table_fits_80_columns_and_tells_the_run():
     assert max(map(len, lines)) <= 80 and "…" not in text
     assert "count 0.81 s <1% 8 0 988 4.0 10% 80% 10% 500.0 MB" in [" ".join(line.split()) for line in lines]
     assert "The slowest stage was train: 1 h 06 min" in text
-    assert "1,200 read = 1,000 kept + 200 dropped (150 empty, 50 too short)" in text
+    assert "1,200 read = 1,000 kept + 200 dropped (150 empty, 50 too_short)" in text
     assert "by compiled code" in text
 
 

@@ -3,10 +3,12 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
 from tokenmill.errors import TokenmillError, near_miss
+from tokenmill.wording import printable
 
 INTERRUPTED = 130
 
@@ -42,7 +44,9 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except TokenmillError as error:
         print("Error:", error, file=sys.stderr)
         return 1
@@ -52,6 +56,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted. Finished steps are kept: run the same command to go on.", file=sys.stderr, flush=True)
         os._exit(INTERRUPTED)  # a normal exit would wait for threads inside compiled loops
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """Without the file and the line of our code, which tell a user nothing."""
+    print("Warning:", *map(printable, str(message).split("\n")), file=sys.stderr)
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Protocol, Self
 
+from tokenmill.memory import release_freed_memory
 from tokenmill.workspace.budget import Budget
 from tokenmill.workspace.leases import lease
 from tokenmill.workspace.records import Record
@@ -105,6 +106,7 @@ class Run:
         self._listener.stage_started(name)
         with measure(stage):
             yield stage
+            release_freed_memory()
         self._listener.stage_finished(stage)
 
     def execute(self, steps: Sequence[Step]) -> list[Record]:
