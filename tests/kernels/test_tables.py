@@ -1,5 +1,8 @@
 """The hash tables and the trie, against Python's own."""
 
+from functools import cache
+
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,6 +14,8 @@ from tokenmill.kernels.trie import ABSENT, longest_match, make_trie
 from tokenmill.splitting import chunk_table as chunks
 from tokenmill.splitting.chunk_table import ChunkTable
 from tokenmill.splitting.recent_chunks import RECENT_BYTES, recall
+
+compiled = cache(numba.njit)  # a part of a kernel has no entry from Python
 
 pytestmark = pytest.mark.kernel
 
@@ -47,7 +52,7 @@ def test_a_short_chunk_is_recalled_and_none_that_differs_in_one_byte(length):
     changed = [chunk[:place] + b"?" + chunk[place + 1 :] for place in range(length)]
     asked = packed([chunk, *changed, *[chunk + b"\0"] * (63 - length), b"." * 16])
     numbers, misses = np.zeros(64, np.int32), np.zeros(64, np.int64)
-    missed = recall(table._recent, asked.data, asked.offsets[:-1], numbers, misses)
+    missed = compiled(recall)(table._recent, asked.data, asked.offsets[:-1], numbers, misses)
     if length <= RECENT_BYTES:
         assert (numbers[0], misses[:missed].tolist()) == (1, [*range(1, 64)])
     else:
@@ -69,12 +74,12 @@ def test_ranks_are_a_dict(merges, others):
     slots = make_ranks(*np.array(merges, np.int64).reshape(-1, 2).T)
     ranks = {pair: rank for rank, pair in enumerate(merges)}
     for pair in merges + others:
-        assert rank_of(slots, *pair) == ranks.get(pair, NO_RANK)
+        assert compiled(rank_of)(slots, *pair) == ranks.get(pair, NO_RANK)
 
 
 @given(st.lists(similar), similar)
 def test_a_trie_finds_the_longest_key(keys, text):
     values = {key: value for value, key in enumerate(keys)}
     longest = max((key for key in keys if text.startswith(key)), key=len, default=b"")
-    found = longest_match(make_trie(packed(keys), np.arange(len(keys))), packed([text]).data, 0, len(text))
+    found = compiled(longest_match)(make_trie(packed(keys), np.arange(len(keys))), packed([text]).data, 0, len(text))
     assert found == (values.get(longest, ABSENT), len(longest))

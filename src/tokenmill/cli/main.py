@@ -21,6 +21,7 @@ COMMANDS = {
     "prune": ("stages", "cut a tokenizer down to the tokens that a corpus needs"),
     "tokenize": ("stages", "tokenize a corpus with an existing tokenizer"),
     "export": ("export", "write a dataset or a tokenizer in another program's format"),
+    "show": ("show", "print rows with their tokens and where they came from"),
     "compare": ("compare", "set tokenizers side by side on your text"),
     "report": ("report", "show the report of a run"),
     "ui": ("ui", "open the history of runs in Prefect's web interface"),
