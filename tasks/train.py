@@ -106,17 +106,19 @@ def _prune(run: Run, plan: Plan, earlier: Results) -> TrainResult:
     [size] = job.vocab_size
     key = _key(job, base, words, "prune", PRUNING_VERSION, size)
     label = f"{base.spec['model']['type']}, pruned to {size:,} tokens"
-    records = run.execute([Step(label, key, partial(prune_base, base, words.table, size), size, "tokens")])
+    # Measuring the cost takes about as long as pruning does, so the two share the stage's progress.
+    share = size // 2 if plan.saves else size
+    records = run.execute([Step(label, key, partial(prune_base, base, words.table, size, share), share, "tokens")])
     pruned = _read(f"{base.name}, pruned", records[0].path(PRUNED_NAME), base)
     if plan.saves:
         validation = corpus.splits.get("validation", [])
         is_weighted = job.weights or any(source.share for source in plan.sources)
         # A document can be taken out of the word table again only if it was counted once.
         shards = validation or ([] if is_weighted else corpus.training)
-        work = partial(measure_cost, base, pruned, shards, None if validation else words.table)
+        work = partial(measure_cost, base, pruned, shards, None if validation else words.table, size - share)
         key = make_key(key, "cost", bool(validation), [shard.key for shard in shards])
         inputs = tuple(dict.fromkeys(stamp for shard in shards for stamp in shard.inputs))
-        records += run.execute([Step("the cost of pruning", key, work, size, "tokens", inputs=inputs)])
+        records += run.execute([Step("the cost of pruning", key, work, size - share, "tokens", inputs=inputs)])
     files = _files([pruned]) | {f"tokenizer/{ID_MAP_NAME}": records[0].path(ID_MAP_NAME).read_bytes()}
     return TrainResult([base, pruned], base, records, outputs={"tokenizer": files})
 

@@ -2,20 +2,18 @@
 
 import json
 import re
-import subprocess
 import warnings
 from functools import cache
 
 import gguf
 import pytest
 import sentencepiece
-import tiktoken
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiktoken.load import load_tiktoken_bpe
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 import tokenmill
+from benchmarks.tokenizer_formats import SEPARATOR, llama_tokenize, load_tiktoken, runtime_ids
 from tests.texts import sample_texts, shuffled_awkward_texts
 from tests.training.test_pruning import odd_merges
 from tests.training.texts import ENGLISH, FOREIGN, TRAINING, ids_of
@@ -32,7 +30,6 @@ REAL = sample_texts()[::3]
 AWKWARD = shuffled_awkward_texts(3000, "1234567", "   ", "<0x41>")
 # The tokenizers learn from awkward text too, or it would be all single bytes however it is split.
 LEARNED = TRAINING + [text.replace("\0", "") for text in shuffled_awkward_texts(4000, "1234567", "   ", seed=1)]
-SEPARATOR = "<|sep|>"
 
 
 def with_steps(like, normalizer=None, *steps):
@@ -89,14 +86,9 @@ def differing(texts, expected, got):
     return [text for text, first, second in zip(texts, expected, got, strict=True) if first != second]
 
 
-def load_tiktoken(ranks, beside):
-    saved = json.loads(beside.read_text())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TIKTOKEN_CACHE_DIR", str(ranks.parent / "cache"))
-        table = load_tiktoken_bpe(str(ranks), saved["sha256"])
-    return tiktoken.Encoding(
-        "a", pat_str=saved["pat_str"], mergeable_ranks=table, special_tokens=saved["special_tokens"]
-    )
+@pytest.fixture(autouse=True)
+def no_tiktoken_cache(monkeypatch):
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
 
 
 BYTE_LEVEL = ["gpt2", "llama3", "o200k", "multilingual", "smollm", "qwen", "superbpe", "own pattern"]
@@ -129,7 +121,7 @@ def test_sentencepiece_gives_the_same_ids(trained, name, tmp_path):
 def ties_alone_differ(tokenizer, texts, got):
     """Where the ids differ, both ways have the same score."""
     scores = [score for _, score in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["vocab"]]
-    expected = tokenizer(texts)["input_ids"]
+    expected = ids_of(tokenizer, texts)
     assert len(differing(texts, expected, got)) < 0.05 * len(texts)
     for first, second in zip(expected, got, strict=True):
         assert sum(scores[i] for i in first) == pytest.approx(sum(scores[i] for i in second), abs=0.01)
@@ -139,24 +131,7 @@ def test_sentencepiece_differs_from_unigram_only_where_it_is_said_to(trained, tm
     [file], said = exported(trained("t5"), tmp_path, "sentencepiece")
     assert "same score" in said and "Nmt, NFKC" in said
     texts = [*REAL, "  ﬁ\x85Ａ e\u0301\t\x07ｶﾞ \u200b한 🦙🦄▁x "]
-    ties_alone_differ(trained("t5"), texts, sentencepiece.SentencePieceProcessor(str(file)).encode(texts, add_eos=True))
-
-
-def llama_ids(file, tokenizer, texts):
-    """One call for all texts, with a special token between them. The markers come back for each."""
-    prompt = file.with_name("prompt")
-    prompt.write_bytes(SEPARATOR.join(texts).encode())
-    command = ["llama-tokenize", "-m", file, "-f", prompt, "--ids", "--no-escape", "--log-disable"]
-    ids = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    markers = tokenizer("")["input_ids"]
-    prefix, suffix = ([], markers) if markers == [tokenizer.eos_token_id] else (markers, [])
-    assert ids[: len(prefix)] == prefix
-    # This program only asks for markers if there is a BOS.
-    assert not suffix or gguf.GGUFReader(file).fields["tokenizer.ggml.add_eos_token"].contents()
-    rows, separator = [[]], tokenizer.convert_tokens_to_ids(SEPARATOR)
-    for token_id in ids[len(prefix) :]:
-        rows.append([]) if token_id == separator else rows[-1].append(token_id)
-    return [prefix + row + suffix for row in rows]
+    ties_alone_differ(trained("t5"), texts, runtime_ids("sentencepiece", [file], None, texts))
 
 
 GGUF_NAMES = {
@@ -183,7 +158,8 @@ def test_llama_cpp_gives_the_same_ids(trained, name, tmp_path):
     if name == "superbpe":
         assert "digits other than 0 to 9" in said
         texts, said = [text for text in texts if not re.search(r"(?![0-9])\d", text)], ""
-    assert not differing(texts, tokenizer(texts)["input_ids"], llama_ids(file, tokenizer, texts))
+    assert not differing(texts, ids_of(tokenizer, texts), runtime_ids("gguf", [file], tokenizer, texts))
+    assert llama_tokenize(file, "with its BOS") == tokenizer("with its BOS")["input_ids"]
     assert not said
 
 
@@ -191,10 +167,10 @@ def test_llama_cpp_gives_the_same_ids(trained, name, tmp_path):
 def test_llama_cpp_differs_only_where_it_is_said_to(trained, tmp_path):
     [file], said = exported(trained("o200k"), tmp_path, "gguf")
     assert "gpt-4o only approximates" in said
-    assert llama_ids(file, trained("o200k"), ENGLISH) == trained("o200k")(ENGLISH)["input_ids"]
+    assert runtime_ids("gguf", [file], trained("o200k"), ENGLISH) == ids_of(trained("o200k"), ENGLISH)
     [file], said = exported(trained("t5"), tmp_path, "gguf")
     assert "same score" in said
-    ties_alone_differ(trained("t5"), REAL, llama_ids(file, trained("t5"), REAL))
+    ties_alone_differ(trained("t5"), REAL, runtime_ids("gguf", [file], trained("t5"), REAL))
 
 
 def test_a_gguf_holds_the_roles_and_the_chat_template(trained, tmp_path):

@@ -17,6 +17,7 @@ from tokenmill.splitting import reference
 from tokenmill.splitting.tiers import splitting_pipeline
 from tokenmill.tokenizer.backend import parse_backend
 from tokenmill.tokenizer.base import Base
+from tokenmill.training.progress import scaled
 from tokenmill.training.pruning.passages import PASSAGES
 from tokenmill.training.pruning.vocabulary import prune_vocabulary
 from tokenmill.units import KB
@@ -29,22 +30,22 @@ _MOST_BATCHES = 8  # of each shard, however few of its documents are short enoug
 
 
 def measure_cost(
-    base: Base, pruned: Base, shards: Sequence[Shard], table_path: Path | None, context: StepContext
+    base: Base, pruned: Base, shards: Sequence[Shard], table_path: Path | None, progress: int, context: StepContext
 ) -> dict[str, Any]:
     """`shards` are the validation split, unless they were counted into the word table at `table_path`.
 
     Then the pruned tokenizer has seen them, so a trial is measured in its place: the same pruning, on the table without
-    the words of the sample.
+    the words of the sample. The step advances by `progress` in all.
     """
     old, new, size = parse_backend(base.json), parse_backend(pruned.json), len(pruned.token_ids())
     scripts = [{"name": name} | _cost(old, new, [passage]) for name, passage in PASSAGES.items()]
     sample = _sample(shards, _HELD_OUT_EVERY if table_path else 1)
+    on_progress = scaled(partial(context.advance, 0), progress, size)
     if sample and table_path:
         with no_collections():
             table = _without(read_table(table_path), base, sample)
-            new = parse_backend(prune_vocabulary(base, table, size, partial(context.advance, 0)).json)
-    else:
-        context.advance(0, size)
+            new = parse_backend(prune_vocabulary(base, table, size, on_progress).json)
+    on_progress(size)
     held_out = {"documents": len(sample), "is_trial": bool(table_path)} | _cost(old, new, sample) if sample else None
     return {"held_out_cost": held_out, "script_costs": scripts}
 

@@ -9,6 +9,7 @@ from tokenmill.counting.table import read_table
 from tokenmill.gc_pause import no_collections
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.saving import ID_MAP_FORMAT, ID_MAP_NAME
+from tokenmill.training.progress import scaled
 from tokenmill.training.pruning.vocabulary import prune_vocabulary
 from tokenmill.workspace.steps import StepContext
 
@@ -16,12 +17,13 @@ PRUNING_VERSION = 1  # raise it when anything in this package changes a result
 PRUNED_NAME = "pruned.json"
 
 
-def prune_base(base: Base, table_path: Path, size: int, context: StepContext) -> dict[str, Any]:
+def prune_base(base: Base, table_path: Path, size: int, progress: int, context: StepContext) -> dict[str, Any]:
+    """The step advances by `progress` in all."""
     with context.reading():
         table = read_table(table_path)
     context.advance(rows=len(table.counts))
     with no_collections():
-        pruned = prune_vocabulary(base, table, size, partial(context.advance, 0))
+        pruned = prune_vocabulary(base, table, size, scaled(partial(context.advance, 0), progress, size))
     if pruned.unreachable:
         context.warn(
             f"No text can reach {pruned.unreachable:,} of the tokens that were kept to fill the size. "
