@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile -
 # Python compiles the modules that are used, once. That is a fraction of what pip would compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint bench-install clean-kernels kernels bounds
+.PHONY: run test test-system lint reference bench-install clean-kernels kernels bounds
 
 # The whole flow on data/sample.jsonl. Add arguments like this: make run ARGS="--like bert"
 run: .venv/run.installed
@@ -12,12 +12,20 @@ run: .venv/run.installed
 
 test: .venv/test.installed
 	$(MAKE) --no-print-directory --jobs 2 bounds kernels
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not system' $(ARGS)
+
+# These need Chromium, Slurm, llama.cpp and network namespaces. .ci/run installs them.
+test-system: .venv/test.installed
+	$(BIN)/pytest --quiet -m system $(ARGS)
+
+reference: .venv/run.installed
+	$(BIN)/python docs/write_reference.py
 
 lint: .venv/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 
 # Once, so that no test waits for the compiler.
 kernels:

@@ -1,4 +1,4 @@
-"""Fills Numba's cache, by training and tokenizing with each family of model."""
+"""Fills Numba's cache, by training and tokenizing with each family of model, and by cleaning."""
 
 import tempfile
 import warnings
@@ -12,3 +12,7 @@ if __name__ == "__main__":
         for like in ("gpt2", "gemma", "bert", "t5"):
             texts = iter([*sample_texts()[:20], "<|endoftext|>"])
             tokenmill.run(texts, f"{folder}/out", like=like, vocab_size=1000, workspace=folder, progress=False)
+        rules = {"quality": "gopher", "near_duplicates": True}
+        tokenmill.run(
+            iter(sample_texts()[:20]), f"{folder}/out", vocab_size=1000, superwords=0.2, workspace=folder, **rules
+        )

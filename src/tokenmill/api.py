@@ -9,8 +9,8 @@ import os
 import posixpath
 import sys
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -167,21 +167,33 @@ def _perform(flow: str, source: Any, options: Mapping[str, Any], **named: Any) -
         )
     plan = make_plan(flow, job, 0, saves="out" in given, hub_token=hub_token, **objects)
     with function_listener(progress) as listener, Run(plan.workspace, plan.budget, listener=listener) as active:
-        results = run_chain(active, plan, _import_transformers)
+        with _transformers_meanwhile() as before_stage:
+            results = run_chain(active, plan, before_stage)
         if plan.saves:
             publish_results(active, plan, results)
     return plan, results
 
 
-def _import_transformers(stage: str) -> None:
-    """Only the result needs transformers. Training leaves a core idle, so it is imported meanwhile."""
+@contextmanager
+def _transformers_meanwhile() -> Iterator[Callable[[str], None]]:
+    """Only the result needs transformers. Training leaves a core idle, so it is imported during that stage."""
 
     def load() -> None:
         with suppress(Exception):  # making the result raises it again
             from transformers import PreTrainedTokenizerFast  # noqa: F401
 
-    if stage == "train" and "transformers" not in sys.modules:
-        threading.Thread(target=load, name="import").start()
+    def before_stage(name: str) -> None:
+        wait()
+        if name == "train" and "transformers" not in sys.modules:
+            importer.start()
+
+    def wait() -> None:
+        if importer.is_alive():  # transformers swaps its own module, so a second import at the same time would fail
+            importer.join()
+
+    importer = threading.Thread(target=load, name="import")
+    yield before_stage
+    wait()
 
 
 def _tokenizer(plan: Plan, results: Results) -> "PreTrainedTokenizerFast":

@@ -87,14 +87,14 @@ def _option(name: str, field: FieldInfo) -> dict[str, Any]:
     if name in _REPEATED:
         text += " Repeat it for several."
     elif field.default and "Default:" not in text:
-        text += f" Default: {_shown(name, field.default)}."
+        text += f" Default: {shown_default(name, field.default)}."
     option = {"help": text, "action": "append" if name in _REPEATED else "store"}
     if get_origin(field.annotation) is Literal:
         return option | {"choices": get_args(field.annotation)}
     return option | {"metavar": next((word for word, names in _METAVARS.items() if name in names), "N")}
 
 
-def _shown(name: str, default: Any) -> str:
+def shown_default(name: str, default: Any) -> str:
     if name in _METAVARS["SIZE"]:
         return format_bytes(default).replace(".0 ", "")
     return ",".join(map(str, default)) if isinstance(default, list) else str(default)

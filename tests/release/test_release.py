@@ -1,0 +1,121 @@
+"""What worked in release 0.1.0 (commit 9c3ccbe) still works, and what it stored still opens.
+
+stored.zip and interface.json were written by that release. Never write them again with later code.
+"""
+
+import inspect
+import json
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import yaml
+from transformers import AutoTokenizer
+
+import tokenmill
+from tests.release.make_stored import JOB, LOADERS, digests
+from tokenmill.cli.main import main
+from tokenmill.flows.job_files import job_step, read_job
+from tokenmill.job import Job
+
+pytestmark = pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
+HERE = Path(__file__).parent
+INTERFACE = json.loads((HERE / "interface.json").read_text())
+SOURCES = ["a.jsonl", "b.parquet"]
+
+
+@pytest.fixture
+def expected(tmp_path, monkeypatch):
+    shutil.unpack_archive(HERE / "stored.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+def rows(folder):
+    return {split: part.to_list() for split, part in datasets.load_from_disk(f"{folder}/dataset").items()}
+
+
+def redone(out):
+    stages = json.loads(Path(out, "report.json").read_text())["stages"]
+    return {stage["name"] for stage in stages if stage["tasks"] > stage["cached"]}
+
+
+@pytest.mark.parametrize("name", INTERFACE["functions"])
+def test_functions_take_their_arguments_by_position_and_by_name(name):
+    signature, released = inspect.signature(getattr(tokenmill, name)), INTERFACE["functions"][name]
+    keywords = dict.fromkeys(released["keywords"])
+    signature.bind(*released["positional"], **keywords)
+    signature.bind(**dict.fromkeys(released["positional"]), **keywords)
+
+
+@pytest.mark.parametrize("command", INTERFACE["commands"])
+def test_commands_keep_their_options(command, capsys):
+    with suppress(SystemExit):
+        main([command, "--help"])
+    assert set(INTERFACE["commands"][command].split()) <= set(capsys.readouterr().out.replace(",", " ").split())
+
+
+def test_every_setting_is_still_accepted_by_every_function(expected):
+    assert set(INTERFACE["settings"]) <= set(Job.model_fields)
+    unused = {"like": "bert", "vocab_size": 700, "weights": [2], "sample": 0.5, "min_frequency": 2}
+    with pytest.warns(tokenmill.TokenmillWarning) as warned:
+        tokenmill.tokenize("a.jsonl", "out/tokenizer", "new", **unused)
+    assert {name for name in unused if any(f"{name} has no effect" in str(w.message) for w in warned)} == set(unused)
+    assert len(rows("new")["train"]) == 30
+
+
+def test_job_files_and_entry_points_still_work(expected):
+    from tokenmill.flows import pipeline
+
+    assert read_job("deployments/punjabi.yaml")["vocab_size"] == [16384, 32768, 65536]
+    for deployment in yaml.safe_load(Path("deployments/prefect.yaml").read_text())["deployments"]:
+        [(step, given)] = deployment["build"][0].items()
+        assert (deployment["entrypoint"], step) == ("tokenmill.flows.pipeline.run", f"{job_step.__module__}.job_step")
+        assert pipeline.run.validate_parameters(job_step(f"deployments/{given['path']}"))["job"].sources
+    for name in ("run", "select", "train", "extend", "tokenize"):
+        assert getattr(pipeline, name).name == f"tokenmill-{name}"
+
+
+def test_tokenizers_and_ids_are_the_same(expected, tmp_path):
+    assert digests(tmp_path / "again") == expected["digests"]
+
+
+def test_the_workspace_spares_a_rerun_its_work_and_the_output_is_replaced(expected):
+    before, tokenizer = rows("out"), Path("out/tokenizer/tokenizer.json").read_bytes()
+    tokenmill.run(SOURCES, "out", **JOB)
+    assert not redone("out") & {"count", "train", "tokenize"}
+    assert (rows("out"), Path("out/tokenizer/tokenizer.json").read_bytes()) == (before, tokenizer)
+
+
+def test_the_workspace_is_listed_and_pruned(expected, capsys):
+    assert main(["cache", "--workspace", "workspace"]) == 0
+    assert {"select", "count", "merge", "train", "tokenize"} <= set(capsys.readouterr().out.split())
+    assert main(["cache", "--workspace", "workspace", "--all"]) == 0
+    assert not list(Path("workspace").rglob("record.json"))
+
+
+def test_reports_open(expected, capsys):
+    for folder in ("out", "extended", "selected"):
+        assert main(["report", folder, "--no-open"]) == 0
+    assert "bytes per token on held-out text" in capsys.readouterr().out
+
+
+def test_outputs_serve_as_tokenizers_sources_and_datasets(expected):
+    assert len(AutoTokenizer.from_pretrained("extended/tokenizer")) == 620
+    assert tokenmill.tokenize("selected", "extended/tokenizer", "new").documents == 30
+    tokenmill.export(dataset_dir="out/dataset", out="exported", format="megatron")
+    stored = np.fromfile(next(Path("exported").glob("train*.bin")), np.uint16)
+    assert stored[stored != 0].tolist() == [number for row in rows("out")["train"] for number in row["input_ids"]]
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loader_keeps_its_order_and_resumes_from_a_stored_state(expected, name):
+    stored = expected["loaders"][name]
+    loader = tokenmill.data_loader(dataset_dir="out/dataset", **LOADERS[name])
+    assert [batch["input_ids"].tolist() for batch in loader] == stored["first"] + stored["rest"]
+    loader = tokenmill.data_loader("out/dataset", **LOADERS[name])
+    loader.load_state_dict(stored["state"])
+    assert [batch["input_ids"].tolist() for batch in loader] == stored["rest"]
