@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.buckets import explained, open_bucket, remote_file
@@ -20,14 +20,14 @@ T = TypeVar("T")
 _UPLOADS_AT_ONCE = 4
 
 
-@dataclass(frozen=True)
+@dataclass
 class BucketStore:
     name: str
     url: str = field(repr=False)
     filesystem: Any = field(repr=False)
     root: str
     action: str  # for messages
-    globbed = GLOBBED
+    globbed: ClassVar[tuple[str, ...]] = GLOBBED
     atomic_changes = 0
 
     @classmethod

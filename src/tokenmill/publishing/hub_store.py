@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, RepoFile, errors
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, RepoFile, errors
 
 from tokenmill.errors import TokenmillError
 from tokenmill.publishing.cards import CARD, updated_card
@@ -26,7 +26,7 @@ class HubStore:
     name: str
     repository: HubSource  # its path is our folder
     commit: str | None = None  # that all reads are of, until the next write
-    globbed = (*GLOBBED, ".arrow")  # the card names the token shards by a glob
+    globbed: ClassVar[tuple[str, ...]] = (*GLOBBED, ".arrow")  # the card names the token shards by a glob
     atomic_changes = _CHANGES_PER_COMMIT - 3  # the card, the manifest and the journal change too
 
     @classmethod
@@ -116,7 +116,10 @@ class HubStore:
                 folders = {name.rpartition("/")[0] for name in removed}
                 present = {name for folder in folders for name in self.files(folder)}
                 removed, self.commit = [name for name in removed if name in present], None
-            operations = [*(CommitOperationDelete(self._path(name), is_folder=False) for name in removed), *additions]
+            operations: list[CommitOperation] = [
+                *(CommitOperationDelete(self._path(name), is_folder=False) for name in removed),
+                *additions,
+            ]
             if operations:
                 repository.api().create_commit(
                     repository.id,

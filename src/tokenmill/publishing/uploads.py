@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, Self
+from typing import ClassVar, Protocol, Self
 
 import xxhash
 
@@ -27,7 +27,7 @@ class Store(Protocol):
     """A folder at an address. Names are relative to it, and every method retries what may pass."""
 
     name: str  # for people
-    globbed: tuple[str, ...]  # the suffixes of the files that readers find there by a glob
+    globbed: ClassVar[tuple[str, ...]]  # the suffixes of the files that readers find there by a glob
     atomic_changes: int  # how many files one `write` can change in a single move
 
     def check_writable(self) -> None: ...

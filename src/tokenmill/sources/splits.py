@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
 
 import yaml
 from fsspec.utils import glob_translate
@@ -93,9 +94,10 @@ def files_by_card(run: Run, source: Source, name: str, card: bytes, paths: list[
             listed = ", ".join(configs)
             run.warn(f'The card of {name} has no config "{chosen}", so all of them are read. Its configs: {listed}.')
             return None
-        folder, files = configs[chosen].get("data_dir", ""), configs[chosen].get("data_files") or "**"
+        folder = configs[chosen].get("data_dir", "")
+        files: Any = configs[chosen].get("data_files") or "**"
         by_split = isinstance(files, list) and isinstance(files[0], dict)
-        globs = {entry["split"]: entry["path"] for entry in files} if by_split else {None: files}
+        globs: dict[str | None, Any] = {entry["split"]: entry["path"] for entry in files} if by_split else {None: files}
         found = {
             path: split
             for split, patterns in globs.items()
