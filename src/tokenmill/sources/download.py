@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from tokenmill.formats.file_types import known_format
@@ -57,12 +58,7 @@ def download(run: Run, sources: Sequence[Source], hub_token: str | None = None) 
             files.append(_stored(record, name, position, split))
         files += [_stored(next(records), file.name, position, split) for file, split in entry.remote]
         with no_collections():
-            files += [
-                SourceFile(
-                    Path(file.path).absolute(), file.path, file.size, position, stamp=file.stamp, split=file.split
-                )
-                for file in entry.local
-            ]
+            files += _listed(entry.local, position)
     wait_until_stamps_tell([file.stamp for entry in found for file in entry.local])
     commits = dict(entry.hub_commit for entry in found if entry.hub_commit)
     return FetchedFiles(files, [entry.source for entry in found], commits, iterables)
@@ -73,6 +69,13 @@ def source_label(source: Source, position: int) -> str:
     if isinstance(source.path, str):
         return without_secrets(source.path)
     return f"source {position + 1} ({type(source.path).__name__})"
+
+
+def _listed(files: list[LocalFile], position: int) -> Iterator[SourceFile]:
+    absolute = cache(lambda folder: Path(folder).absolute())  # parsing a whole path costs more than a small file's stat
+    for path, size, stamp, split in files:
+        folder, slash, name = path.rpartition("/")
+        yield SourceFile(absolute(folder + slash) / name, path, size, position, stamp=stamp, split=split)
 
 
 def _stored(record: Record, name: str, position: int, split: str) -> SourceFile:
