@@ -24,4 +24,4 @@ class DownloadResult(StageResult):
 
 def perform(run: Run, plan: Plan, earlier: Results) -> DownloadResult:
     labels = [source_label(source, position) for position, source in enumerate(plan.sources)]
-    return DownloadResult(download(run, plan.sources, plan.hub_token), labels)
+    return DownloadResult(download(run, plan.sources, plan.hub_token, is_corpus=True), labels)

@@ -207,3 +207,13 @@ def test_chats_keep_their_own_keys(run):
 
 def test_a_query_brings_the_columns_that_it_names(run):
     assert spooled(run, dataset(), query="select id::varchar as text from source").keys() == {"id"}
+
+
+def test_a_benchmark_needs_no_train_split_but_a_source_does(tmp_path):
+    leaked = "a question of more than thirteen words that has found its way from a test into the corpus"
+    benchmark = datasets.DatasetDict(test=datasets.Dataset.from_dict({"question": [leaked]}))
+    with pytest.raises(TokenmillError, match='no split "train". Its splits: test'):
+        tokenmill.select(benchmark, tmp_path)
+    benchmark.save_to_disk(tmp_path / "benchmark")
+    tokenmill.select(iter([leaked, "other"]), tmp_path, decontaminate=tmp_path / "benchmark")
+    assert pq.read_table(sorted(tmp_path.glob("*.parquet")))["text"].to_pylist() == ["other"]

@@ -16,6 +16,7 @@ from tokenmill.sources.footers import plan_excerpts
 from tokenmill.sources.python_objects import object_splits, store_object
 from tokenmill.sources.remote import RemoteFile
 from tokenmill.sources.secrets import expand_references, guard_client_logs, is_url, path_of, unhide, without_secrets
+from tokenmill.sources.splits import no_split
 from tokenmill.sources.transfer import fetch_files
 from tokenmill.workspace.inputs import SourceFile, wait_until_stamps_tell
 from tokenmill.workspace.records import Record, TaskTiming
@@ -43,11 +44,24 @@ class _Found:
     web_address: tuple[str, str] | None = None  # and its name; looked up later, with the others
     hub_commit: tuple[str, str] | None = None
 
+    @property
+    def splits(self) -> list[str]:
+        splits = [file.split for file in self.local] + [file[1] for file in self.remote or self.objects]
+        return list(dict.fromkeys(splits))
 
-def download(run: Run, sources: Sequence[Source], hub_token: str | None = None) -> FetchedFiles:
-    """Every name is looked up before anything is fetched or iterated, so that a mistake shows at once."""
+
+def download(
+    run: Run, sources: Sequence[Source], hub_token: str | None = None, *, is_corpus: bool = False
+) -> FetchedFiles:
+    """Every name is looked up before anything is fetched or iterated, so that a mistake shows at once.
+
+    A source of the corpus must have the split that it is meant for. A benchmark may have any.
+    """
     found = [_find(run, source, position, hub_token) for position, source in enumerate(sources)]
     _probe([entry for entry in found if entry.web_address])
+    for position, entry in enumerate(found):
+        if is_corpus and entry.source.split not in entry.splits:
+            raise no_split(source_label(entry.source, position), entry.source.split, entry.splits)
     remote = [(entry.source, [file for file, _ in entry.remote]) for entry in found if entry.remote]
     wanted = zip((file for _, files in remote for file in files), plan_excerpts(run, remote), strict=True)
     records = iter(fetch_files(run, list(wanted)))

@@ -31,7 +31,7 @@ def asked_split(source: Source) -> str | None:
 def chosen_splits(run: Run, source: Source, name: str, available: Collection[str]) -> dict[str, str]:
     """Those of the `available` splits that are read, each with its name in the output."""
     wanted = asked_split(source)
-    if wanted is None and source.split == "train" and "train" in available:
+    if wanted is None and source.split == "train":
         if odd := [split for split in available if not re.fullmatch(r"\w+(\.\w+)*", split)]:
             raise TokenmillError(
                 f'{name} has a split "{odd[0]}", but the name of a split takes only letters, digits and _. '
@@ -44,10 +44,14 @@ def chosen_splits(run: Run, source: Source, name: str, available: Collection[str
         if len(available) > 1 and wanted in available and wanted != source.split:
             run.warn(f'Of the splits of {name} ({", ".join(available)}), "{wanted}" is read as "{source.split}".')
     if wanted not in available:
-        raise TokenmillError(
-            f'{name} has no split "{wanted}". Its splits: {", ".join(available)}. Choose one with --hub-split.'
-        )
+        raise no_split(name, wanted, available)
     return {wanted: source.split}
+
+
+def no_split(name: str, wanted: str, available: Collection[str]) -> TokenmillError:
+    return TokenmillError(
+        f'{name} has no split "{wanted}". Its splits: {", ".join(available)}. Choose one with --hub-split.'
+    )
 
 
 def files_by_name(run: Run, source: Source, name: str, root: str, paths: list[str]) -> list[str]:
