@@ -114,6 +114,8 @@ def main() -> None:
     assert trl and trl.origin, "install the bench extra"
     with tempfile.TemporaryDirectory() as folder:
         write_chats(chats := Path(folder, "chats.jsonl"), options.chats, options.tools_share)
+        write_chats(few := Path(folder, "few.jsonl"), 10)
+        _in_new_process(by_tokenmill, few, Path(trl.origin).parent / "chat_templates/smollm2.jinja", False)  # compiles
         for name in options.templates.split(","):
             template = Path(trl.origin).parent / "chat_templates" / f"{name}.jinja"
             ours, theirs = (

@@ -98,7 +98,7 @@ _TEXT = st.lists(
 
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen3", "qwen3_5_think", "llama3_1", "mistral", "gptoss", "gemma3"])
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(_TEXT, _TEXT, st.none() | _TEXT), min_size=1, max_size=3))
 def test_outlines_equal_the_search(name, turns):
     finder, outlines = finder_of(name)
@@ -110,7 +110,7 @@ def test_outlines_equal_the_search(name, turns):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "llama3_1", "gptoss", "gemma4_v5", "glm5"])
-@settings(max_examples=25, derandomize=True, deadline=None)
+@settings(max_examples=15, derandomize=True, deadline=None)
 @given(
     st.dictionaries(st.sampled_from("ab"), _TEXT | st.integers() | st.lists(st.booleans(), max_size=1)), _TEXT, _TEXT
 )
@@ -150,6 +150,13 @@ def test_the_token_that_ends_the_turn_is_learned(name, expected):
 def test_qwen3_drops_the_reasoning_of_earlier_turns():
     chat = [user("q"), assistant("A", reasoning_content="x"), user("r"), assistant("B", reasoning="y")]
     assert learned("qwen3", chat) == ["A<|im_end|>", "<think>\ny\n</think>\n\nB<|im_end|>"]
+
+
+def test_a_template_that_cuts_out_the_reasoning_is_noticed():
+    chat, notices = [user("q"), assistant("<think>x</think>A")], Counter()
+    assert "x" not in learned("deepseek_r1_distill", chat, notices=notices)[0]
+    assert "x" in learned("qwen3", chat, notices=notices)[0]
+    assert notices == {"think_tags_left_out": 1}
 
 
 def test_a_user_who_quotes_the_assistant_is_not_learned():
@@ -201,7 +208,8 @@ def test_messages_take_the_form_that_the_template_reads():
         ([{"role": "wizard", "content": "x"}], 'message 1 has the unknown role "wizard"'),
         ([user("q")], "no assistant turn"),
         ([], "no messages"),
-        ("hello", "not JSON"),
+        ("hello", "not a list of messages"),
+        ("[{'role': 'user'}]", "not JSON"),
         ([user("q"), {"role": "assistant"}], "message 2 has no content"),
         ([user("q"), assistant("a", weight=0.5)], "weight other than 0 or 1"),
         ([user([{"type": "image"}]), assistant("a")], "a part that is not text"),

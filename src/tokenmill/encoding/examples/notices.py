@@ -13,6 +13,7 @@ _SENTENCES = {
     "tools_left_out": f"The chat template leaves out the tools of {{}}. {_OTHER_TEMPLATE}",
     "tool_calls_left_out": f"The chat template leaves out the tool calls of {{}}. {_OTHER_TEMPLATE}",
     "reasoning_left_out": f"The chat template leaves out the reasoning of {{}}. {_OTHER_TEMPLATE}",
+    "think_tags_left_out": f"The chat template cuts the <think> block out of the last turn of {{}}. {_OTHER_TEMPLATE}",
     "arguments_rewritten": "In {}, the arguments of tool calls were turned from JSON text into an object, or back, "
     "since the chat template reads only one of the two.",
     "surrogates": "In {}, halves of surrogate pairs, like \\ud83d alone, were replaced by U+FFFD.",

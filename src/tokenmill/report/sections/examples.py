@@ -13,8 +13,7 @@ _MOST_NAMED_CLASSES = 8
 
 
 def examples_of(report: "Report") -> dict[str, Any]:
-    facts = next((stage["facts"] for stage in report["stages"] if stage["name"] == "tokenize"), {})
-    return facts.get("examples") or {}
+    return next((stage["facts"].get("examples", {}) for stage in report["stages"] if stage["name"] == "tokenize"), {})
 
 
 def notes(report: "Report") -> Iterator[tuple[str, str]]:

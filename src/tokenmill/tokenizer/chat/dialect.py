@@ -32,6 +32,7 @@ class Dialect:
     needs_content: bool  # even beside a tool call
     shows_tools: bool
     shows_reasoning: bool
+    shows_think_tags: bool  # what the last answer has between <think> and </think>. DeepSeek R1 drops it.
 
     @property
     def shows_tool_calls(self) -> bool:
@@ -95,6 +96,7 @@ def find_dialect(render: Renderer) -> Dialect:
     expected = _ARGUMENTS["trial_key"]
     takes_argument_object = shows(_ARGUMENTS)
     reasoning = dict.fromkeys(("reasoning_content", "thinking"), "Trial thought")
+    thinking = f"<think>Trial thought</think>{_ANSWER}"
     return Dialect(
         takes_text,
         takes_parts,
@@ -103,6 +105,7 @@ def find_dialect(render: Renderer) -> Dialect:
         needs_content=expected not in called(_ARGUMENTS if takes_argument_object else argument_text),
         shows_tools="trial_tool" in tried(question, {"content": answer}, [TRIAL_TOOL]),
         shows_reasoning="Trial thought" in tried(question, {"content": answer, **reasoning}),
+        shows_think_tags="Trial thought" in tried(question, {"content": thinking if takes_text else _parts(thinking)}),
     )
 
 

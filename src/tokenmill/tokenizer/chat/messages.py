@@ -43,8 +43,14 @@ def read_chat(row: dict[str, Any]) -> Chat:
         prompt = _messages(row["prompt"], "user")
         return Chat(prompt + _messages(row.get("completion", []), "assistant"), tools, len(prompt))
     chat = row["chat"]
-    if isinstance(chat, str):
-        chat = _alpaca_messages(row) if "output" in row or "response" in row else _parsed(chat, "its chat")
+    if isinstance(chat, str) and ("output" in row or "response" in row):
+        chat = _alpaca_messages(row)
+    elif isinstance(chat, str) and not chat.lstrip().startswith("["):
+        raise BadExample(
+            f'its chat is the text {shown(chat)}: not a list of messages, nor an instruction with an "output"'
+        )
+    elif isinstance(chat, str):
+        chat = _parsed(chat, "its chat")
     messages = _messages(chat)
     if (system := row.get("system")) and isinstance(system, str) and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})

@@ -35,6 +35,10 @@ class TemplateSource:
 
 def template_source(base: Base, file: str | None) -> TemplateSource:
     """The template in `file`, or else the tokenizer's own."""
+    if file and ("{%" in file or "{{" in file):
+        raise TokenmillError(
+            "chat_template takes the name of a file, not the template itself. Save it to a file first."
+        )
     found = _read_template(Path(file).expanduser()) if file else base.config.get("chat_template")
     if not found:
         raise TokenmillError(
@@ -62,7 +66,7 @@ def _read_template(path: Path) -> Any:
     except (OSError, ValueError, TypeError, KeyError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise TokenmillError(
-            f"Cannot read the chat template {str(path)[:200]}: {cause}. Name a Jinja file, saved as UTF-8."
+            f"Cannot read the chat template {path}: {cause}. Name a Jinja file, saved as UTF-8."
         ) from None
     if not found:
         raise TokenmillError(f"{path} holds no chat template. Name a Jinja file, like a model's chat_template.jinja.")
@@ -91,6 +95,8 @@ class ChatTemplate:
             raise BadExample("it has no assistant turn" if messages else "it has no messages")
         if tools and not variant.dialect.shows_tools:
             notices["tools_left_out"] += 1
+        if not variant.dialect.shows_think_tags and "</think>" in str(messages[-1].get("content")):
+            notices["think_tags_left_out"] += 1
         messages = variant.translate(messages, notices)
         text = variant.render(messages, tools)
         chosen = turns[-1:] if self._loss == "last" else turns
