@@ -1,9 +1,14 @@
 """What the results of the stages add up to: the count of rows, the report and the output folder."""
 
+import posixpath
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.provenance.recording import Recorder
-from tokenmill.provenance.trace import trace_files
+from tokenmill.provenance.trace import TOKENIZER_FILE, trace_files
+from tokenmill.selection.drops import content_of
+from tokenmill.workspace.publish import Outputs
+from xxhash import xxh3_128_hexdigest
 from tokenmill.publishing.destinations import publish
 from tokenmill.selection.accounting import RowTotals, totals_by_source
 from tokenmill.tasks import CorpusResult, Plan, Results
@@ -37,7 +42,8 @@ def publish_results(run: Run, plan: Plan, results: Results) -> "Report":
     with_texts = not plan.job.out.startswith("hf://")
     recorder = _recorder(plan, results)
     traced = next(part for part in ("dataset", "shards", "tokenizer") if part in parts)
-    parts[traced] = {**trace_files(recorder.trace, traced, with_texts), **parts[traced]}
+    trace = replace(recorder.trace, tokenizer_hash=_tokenizer_hash(plan, results, parts))
+    parts[traced] = {**trace_files(trace, traced, with_texts), **parts[traced]}
     clusters = run.log.stages["clean"].facts["clusters"] if "clean" in run.log.stages else []
     provenance = recorder.facts(clusters, with_texts)
     report = build_report(run.log, plan.job, _totals(plan, results)) | {"provenance": provenance}
@@ -53,6 +59,17 @@ def _recorder(plan: Plan, results: Results) -> Recorder:
         tokenized = results.of(TokenizeResult).splits
     fetched, selected = results.of(DownloadResult).fetched, results.of(SelectResult).selected
     return Recorder(fetched.sources, fetched.files, selected, results.corpus, results.rows, tokenized)
+
+
+def _tokenizer_hash(plan: Plan, results: Results, parts: dict[str, Outputs]) -> str | None:
+    """Of the dataset's tokenizer.json, if this run writes one."""
+    if not plan.tokenizes:
+        return None
+    from tokenmill.tasks.tokenize import TokenizeResult
+
+    folder = results.of(TokenizeResult).info.tokenizer_folder
+    name = posixpath.normpath(f"dataset/{folder}/{TOKENIZER_FILE}")
+    return next((xxh3_128_hexdigest(content_of(files[name])) for files in parts.values() if name in files), None)
 
 
 def _totals(plan: Plan, results: Results) -> dict[str, dict[str, Any]]:

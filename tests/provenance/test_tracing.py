@@ -8,7 +8,6 @@ import random
 import shutil
 import zipfile
 from collections import Counter
-from functools import partial
 
 import pyarrow.parquet as pq
 import pytest
@@ -19,7 +18,6 @@ from tests.selection.selecting import jsonl, parquet, write
 from tokenmill import Source, TokenmillError
 from tokenmill.provenance import recording
 from tokenmill.selection import shard_building
-from tokenmill.selection.drops import DropLog
 from tokenmill.selection.reading import ShardReader
 
 
@@ -103,7 +101,7 @@ def test_a_dataset_is_traced_after_it_is_moved_and_all_else_is_gone(tmp_path, wo
 
 @pytest.fixture
 def few_stored_texts(monkeypatch):
-    monkeypatch.setattr(shard_building, "DropLog", partial(DropLog, 0))
+    monkeypatch.setattr(shard_building, "text_room", lambda size: 0)
     monkeypatch.setattr(recording, "_MOST_STORED_BYTES", 0)
 
 

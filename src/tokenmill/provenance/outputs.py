@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_128_hexdigest
 
 from tokenmill.dataset.documents import split_names
 from tokenmill.dataset.layout import INFO_NAME, TokenInfo, read_info
@@ -19,7 +20,7 @@ from tokenmill.provenance.decoding import Decoder
 from tokenmill.provenance.lookup import DroppedRow, Lookup, Origin
 from tokenmill.provenance.rereading import Rereader
 from tokenmill.provenance.tables import Table, TextTable, TokenTable
-from tokenmill.provenance.trace import FOLDER, damaged, read_trace
+from tokenmill.provenance.trace import FOLDER, TOKENIZER_FILE, damaged, read_trace
 from tokenmill.wording import counted
 
 # Reasons that any job may have. The trace lists those of cleaning.
@@ -216,23 +217,30 @@ class Output:
         return {position for position, own in enumerate(names) if name in (None, own)}
 
     def _tokenizer_json(self, info: TokenInfo) -> str | None:
-        if not self._tokenizer and info.tokenizer_folder:
+        if info.tokenizer_folder and not self._tokenizer:
             with suppress(OSError):
-                return (self._dataset / info.tokenizer_folder / "tokenizer.json").read_text(encoding="utf-8")
+                content = (self._dataset / info.tokenizer_folder / TOKENIZER_FILE).read_bytes()
+                # Training into the same folder replaces the tokenizer, and leaves the dataset.
+                if not self._lookup or self._lookup.trace.tokenizer_hash in (None, xxh3_128_hexdigest(content)):
+                    return content.decode()
+        elif found := self._load_tokenizer(info):
+            return found
+        self.notes.append("The dataset's tokenizer was not found, so ids are shown. Name it with --tokenizer.")
+        return None
+
+    def _load_tokenizer(self, info: TokenInfo) -> str | None:
+        """An earlier version did not copy a tokenizer that the run was given. It stored only its name."""
         from tokenmill.tokenizer.loading import load_trained
 
         if self._tokenizer:
             return load_trained(self._tokenizer).json
-        # An earlier version did not copy a tokenizer that the run was given, so OUT/tokenizer may be another one.
-        settings = self._report.get("settings", {})
         beside = [str(self._out / "tokenizer")] if (self._out / "tokenizer").is_dir() else []
-        was_given = settings.get("tokenizer") and not settings.get("new_tokens")
-        for candidate in [settings["tokenizer"], *beside] if was_given else beside:
+        was_trained = any(stage["name"] == "train" for stage in self._report.get("stages", []))
+        for candidate in beside if was_trained else [info.tokenizer, *beside]:
             with suppress(TokenmillError):
                 found = load_trained(candidate)
                 if _vocab_size(found.spec) == info.vocab_size:
                     return found.json
-        self.notes.append("The dataset's tokenizer was not found, so ids are shown. Name it with --tokenizer.")
         return None
 
     @contextmanager

@@ -93,8 +93,8 @@ class RowPrinter:
         else:
             self._print_tokens(row, row.ids, row.labels)
         if row.target is not None:
-            self._line("target:", "dim")
-            self._print_tokens(Row(None, self._output.decoder.text(row.target)), row.target, row.target)
+            self._line("target, which is learned:", "dim")
+            self._print_tokens(Row(None, self._output.decoder.document(row.target)), row.target, None)
         for name, value in row.columns.items():
             self._line(f"{name}: {value if self._whole else shorten(str(value), 200)}", "dim")
 
@@ -116,7 +116,7 @@ class RowPrinter:
         stretches = [decoder.tokens(ids[part], labels and labels[part]) for part in parts]
         gap = f" … {counted(len(ids) - _MOST_TOKENS, 'more token')} … "
         if self._has_colour:
-            self._console.print(Text(gap, "dim").join(map(_coloured, stretches)))
+            self._console.print(Text.assemble((gap, "dim")).join(map(_coloured, stretches)))
             return
         self._print_text(row)
         self._line("tokens: " + gap.join(_BOUNDARY.join(token.text for token in tokens) for tokens in stretches))

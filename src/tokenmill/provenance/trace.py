@@ -21,6 +21,7 @@ from tokenmill.selection.origins import RowLog
 
 TRACE_FORMAT = 1
 FOLDER = ".provenance"
+TOKENIZER_FILE = "tokenizer.json"
 _INDEX = "trace.json"
 _FILE = "$file"
 
@@ -70,6 +71,7 @@ class Trace:
     shards: dict[int, ShardTrace]  # by position in the corpus
     splits: dict[str, list[SplitPart]]
     reasons: dict[int, str]  # of the masks
+    tokenizer_hash: str | None = None  # of the tokenizer.json that was written with the dataset
     format_version: int = TRACE_FORMAT
 
 

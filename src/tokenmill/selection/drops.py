@@ -15,8 +15,9 @@ from tokenmill.units import MB
 KEPT = 0  # any other verdict is a position in the list of reasons, counted from 1
 EXAMPLES_PER_REASON = 3
 BLANK_REASONS = ("null", "empty")  # of rows that have no text to show
-TEXT_BYTES_PER_STEP = 1 * MB  # a strict condition must not cost a copy of the corpus
 
+_MOST_TEXT_BYTES = 1 * MB
+_SMALL_STEP_BYTES = 2 * MB
 _EXAMPLE_CHARACTERS = 2000
 _BLOCK_BYTES = 1 * MB
 
@@ -73,7 +74,7 @@ class Drops:
 class DropLog:
     """Collects verdicts, batch by batch. While every row is kept, it does nothing but count."""
 
-    def __init__(self, text_bytes: int = TEXT_BYTES_PER_STEP) -> None:
+    def __init__(self, text_bytes: int = _MOST_TEXT_BYTES) -> None:
         self.rows = 0
         self.counts: dict[str, int] = {}
         self._verdicts = CompressedBuffer()
@@ -129,6 +130,11 @@ class CompressedBuffer:
         if self._pending:
             self._frames.append(pa.compress(self._pending, "zstd", asbytes=True))
             self._pending = bytearray()
+
+
+def text_room(size: int) -> int:
+    """How much dropped text a step stores that reads `size` bytes. A strict condition must not cost a second corpus."""
+    return _MOST_TEXT_BYTES if size <= _SMALL_STEP_BYTES else min(_MOST_TEXT_BYTES, size // 100)
 
 
 def content_of(stored: Stored) -> bytes:

@@ -1,20 +1,24 @@
 """Running a source's query on batches of its rows, and following each row through it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.formats import sql
 from tokenmill.formats.queries import ROW_NUMBER, TABLE, functions_of, numbered_query, query_error, query_schema
 from tokenmill.formats.strings import BATCH_BYTES
+from tokenmill.selection.rows import Rows
 
 # These can make a value of any size out of a small one.
 _INFLATING = {"repeat", "lpad", "rpad", "range", "generate_series", "list_resize", "array_resize"}
 _FIRST_ROWS = 4
 _GROWTH = 8
 _MOST_ROWS = 1 << 17
+_GATHERED_BYTES = 5 * BATCH_BYTES
 
 
 class QueryBatch(NamedTuple):
@@ -62,7 +66,7 @@ class Query:
     def _batch_rows(self, rows: pa.Table) -> int:
         """An unnest repeats a row's other values for each item, so a batch of results may hold few of the longest."""
         if "unnest" not in functions_of(self.text):
-            return _MOST_ROWS
+            return max(1, min(_MOST_ROWS, len(rows) * BATCH_BYTES // (rows.nbytes + 1)))
         return max(1, min(_MOST_ROWS, 8 * BATCH_BYTES // (1 + _repeated_bytes(rows))))
 
     def _first_failure(self, statement: str, rows: pa.Table, error: sql.QueryError) -> tuple[int, sql.QueryError]:
@@ -77,10 +81,31 @@ class Query:
         return rows[ROW_NUMBER][0].as_py(), error
 
 
+def gathered(batches: Iterable[Rows]) -> Iterator[Rows]:
+    """Larger batches, since starting a query takes DuckDB three times as long as passing one usual batch through it."""
+    held: list[Rows] = []
+    size = 0
+    for rows in batches:
+        held.append(rows)
+        if (size := size + rows.table.nbytes + rows.numbers.nbytes) >= _GATHERED_BYTES:
+            yield _joined(held)
+            held, size = [], 0
+    if held:
+        yield _joined(held)
+
+
+def _joined(batches: list[Rows]) -> Rows:
+    return replace(
+        batches[0],
+        table=pa.concat_tables([rows.table for rows in batches]),
+        inputs=[input for rows in batches for input in rows.inputs],
+        counts=np.concatenate([rows.counts for rows in batches]),
+        numbers=np.concatenate([rows.numbers for rows in batches]),
+    )
+
+
 def _repeated_bytes(rows: pa.Table) -> int:
     """About the size of the largest row: the longest value of each text column, and the mean of the others."""
-    import pyarrow.compute as pc
-
     texts = [column for column in rows.columns if column.type in (pa.string(), pa.large_string())]
     others = rows.nbytes - sum(column.nbytes for column in texts)
     return others // len(rows) + sum(pc.max(pc.binary_length(column)).as_py() or 0 for column in texts)  # type: ignore[no-any-return]

@@ -16,9 +16,10 @@ from tokenmill.formats.inputs import Input, Observer
 from tokenmill.formats.lines import lines_before
 from tokenmill.job import SelectSettings
 from tokenmill.selection.documents import Judge, Judged
-from tokenmill.selection.drops import BLANK_REASONS, DropLog, Drops
+from tokenmill.selection.drops import BLANK_REASONS, DropLog, Drops, text_room
 from tokenmill.selection.origins import Place, RowLog, RunWriter
 from tokenmill.selection.planning import ShardPlan
+from tokenmill.selection.querying import gathered
 from tokenmill.selection.rows import Rows, read_rows
 from tokenmill.selection.scanning import Progress
 from tokenmill.selection.writing import ShardWriter
@@ -36,7 +37,8 @@ def build_shards(plan: ShardPlan, settings: SelectSettings, context: StepContext
     _reuse_freed_memory()
     log, judge = _StepLog(context, plan), Judge(plan, settings, context.advance)
     with closing(ShardWriter(context, plan.shard_size)) as writer:
-        for rows in context.read(read_rows(plan, settings, log, context.folder)):
+        batches = read_rows(plan, settings, log, context.folder)
+        for rows in context.read(gathered(batches) if settings.query else batches):
             context.advance(rows=len(rows))
             for judged in judge(rows, partial(_place, plan, settings, context, rows)):
                 log.add(rows, judged)
@@ -70,7 +72,7 @@ class _StepLog(Progress):
     def __init__(self, context: StepContext, plan: ShardPlan) -> None:
         super().__init__(context, plan.size)
         self._facts: dict[str, Any] = {"surrogates": 0, "notes": {}}
-        self._runs, self._drops = RunWriter(), DropLog()
+        self._runs, self._drops = RunWriter(), DropLog(text_room(plan.size))
         self._files = len(plan.ranges)
         self._members: dict[tuple[int, str], int] = {}
 
@@ -79,9 +81,12 @@ class _StepLog(Progress):
         if judged.rows is None and len(rows.inputs) == 1 and numbers[-1] - numbers[0] == len(rows) - 1:
             self._runs.add(self._file(rows.inputs[0]), int(numbers[0]), len(rows))
         else:
-            files = np.repeat([*map(self._file, rows.inputs)], rows.counts)
-            chosen = slice(None) if judged.rows is None else judged.rows
-            self._runs.add_rows(files[chosen], numbers[chosen])
+            files = np.array([*map(self._file, rows.inputs)])
+            if judged.rows is None:
+                self._runs.add_rows(np.repeat(files, rows.counts), numbers)
+            else:
+                inputs = np.cumsum(rows.counts).searchsorted(judged.rows, "right")
+                self._runs.add_rows(files[inputs], numbers[judged.rows])
         first = self._drops.add(judged.size, judged.dropped)
         for reason, entries in judged.dropped.items():
             for entry in map(int, entries) if reason not in BLANK_REASONS else ():
