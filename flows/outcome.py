@@ -4,17 +4,18 @@ import posixpath
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from xxhash import xxh3_128_hexdigest
+
 from tokenmill.provenance.recording import Recorder
 from tokenmill.provenance.trace import TOKENIZER_FILE, trace_files
-from tokenmill.selection.drops import content_of
-from tokenmill.workspace.publish import Outputs
-from xxhash import xxh3_128_hexdigest
 from tokenmill.publishing.destinations import publish
 from tokenmill.selection.accounting import RowTotals, totals_by_source
+from tokenmill.selection.drops import content_of
 from tokenmill.tasks import CorpusResult, Plan, Results
 from tokenmill.tasks.download import DownloadResult
 from tokenmill.tasks.select import SelectResult
 from tokenmill.workspace.inputs import SourceFile
+from tokenmill.workspace.publish import Outputs
 from tokenmill.workspace.run import Run
 
 if TYPE_CHECKING:
