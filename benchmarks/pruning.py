@@ -18,7 +18,6 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tokenmill
-from tokenmill.models.adapting import adapt_model
 from tokenmill.report.sections import pruning as report_section
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -57,7 +56,7 @@ def measure_pruning(model: Any, old: Any, corpus: Path, out: Path) -> None:
         print(f"{subject}: {sentence}")
     new_ids = json.loads((out / "tokenizer" / "id_map.json").read_bytes())["old_to_new"]
     kept = [old_id for old_id, new_id in enumerate(new_ids) if new_id is not None]
-    pruned = adapt_model(copy.deepcopy(model), out)
+    pruned = tokenmill.adapt_model(copy.deepcopy(model), out)
     rows = passages(spread_documents(corpus, 1), old, lambda ids: all(new_ids[i] is not None for i in ids))
     largest = max(
         (forward(pruned, [new_ids[i] for i in ids]).logits - forward(model, ids).logits[..., kept]).abs().max().item()
@@ -69,7 +68,7 @@ def measure_pruning(model: Any, old: Any, corpus: Path, out: Path) -> None:
 
 def measure_extending(model: Any, old: Any, corpus: Path, english: Path, out: Path) -> None:
     new = tokenmill.extend(iter(spread_documents(corpus)), MODEL, new_tokens=NEW_TOKENS, out=out, progress=False)
-    extended = adapt_model(copy.deepcopy(model), out)
+    extended = tokenmill.adapt_model(copy.deepcopy(model), out)
     rows = list(passages(spread_documents(english, 1), old, lambda ids: new(old.decode(ids))["input_ids"] == ids))
     print(
         f"Extended on {corpus.stem}: the loss on {len(rows)} passages without new tokens goes from "

@@ -17,7 +17,6 @@ import tiktoken
 from tiktoken.load import load_tiktoken_bpe
 
 import tokenmill
-from tokenmill.export.dispatch import export
 from tokenmill.tokenizer.presets import PRESETS
 
 SEPARATOR = "<|sep|>"  # a special token between the texts, so that one call of llama-tokenize takes them all
@@ -78,7 +77,7 @@ def main() -> None:
         for format in ("tiktoken", "sentencepiece", "gguf"):
             with tempfile.TemporaryDirectory() as folder:
                 try:
-                    got = runtime_ids(format, export(tokenizer, folder, format=format), tokenizer, texts)
+                    got = runtime_ids(format, tokenmill.export(tokenizer, folder, format=format), tokenizer, texts)
                 except tokenmill.TokenmillError:
                     cells.append(f"{format} refused")
                 else:

@@ -17,9 +17,8 @@ from benchmarks.tokenizer_formats import SEPARATOR, llama_tokenize, load_tiktoke
 from tests.texts import sample_texts, shuffled_awkward_texts
 from tests.training.test_pruning import odd_merges
 from tests.training.texts import ENGLISH, FOREIGN, TRAINING, ids_of
-from tokenmill import TokenmillError, TokenmillWarning
+from tokenmill import TokenmillError, TokenmillWarning, export
 from tokenmill.cli.main import main
-from tokenmill.export.dispatch import export
 from tokenmill.tokenizer import patterns
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
 from tokenmill.tokenizer.loading import load_base
@@ -238,6 +237,11 @@ def test_a_changed_step_is_refused_or_said(trained, format, tmp_path):
     assert "NFC" in changed(normalizer=normalizers.NFC())
     assert '"<mask>", which takes the spaces before it' in changed(added=[AddedToken("<mask>", lstrip=True)])
     assert "overlap" in changed(added=["<a>", "<a>b"])
+
+
+def test_an_ordinary_token_that_looks_special_to_llama_cpp_is_named(tmp_path):
+    tokenizer = tokenmill.train(iter(["</s>"]), like=split_by(r"\p{N}+", r"(?=(\d{3})+(?!\d))"), vocab_size=260)
+    assert '"</s>", an ordinary token' in exported(tokenizer, tmp_path, "gguf")[1]
 
 
 def test_the_command_lists_the_files_and_the_differences(trained, tmp_path, capsys):

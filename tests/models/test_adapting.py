@@ -9,8 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM,
 
 import tokenmill
 from tests.training.texts import ENGLISH, FOREIGN
-from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.models.adapting import adapt_model
+from tokenmill import TokenmillError, TokenmillWarning, adapt_model
 
 SIZE = 1002
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.base import Base, components
-from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
+from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, BYTE_TOKENS
 from tokenmill.training.alphabet import CharacterCounts
 
-BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _SPACE_MARK = "▁"
 
 

@@ -44,12 +44,12 @@ def learn_merges(
     if vocab_size <= len(tokens):
         return vocabulary.learned
     runs = group_by_count(table)
-    room = plan_memory(table, runs, byte_level, vocab_size, vocab_size - len(tokens), len(merges), memory)
+    plan = plan_memory(table, runs, byte_level, vocab_size, vocab_size - len(tokens), len(merges), memory)
     given = [(left + 1, right + 1, vocabulary.ids[vocabulary.join(left, right)] + 1) for left, right in merges]
-    arena = np.empty(room.entries, np.int32)
+    arena = np.empty(plan.entries, np.int32)
     ids = character_ids(tokens, byte_level, prefix, suffix)
     text = lay_out(table, runs, byte_level, ids, index_merges(given) if given else None, arena, lambda: on_progress(0))
     del runs, given
     spellings = index_spellings(tokens, forbidden, vocab_size, prefix, suffix, max_token_length or len(table.data))
-    Rounds(vocabulary, spellings, text, arena, room, vocab_size, min_frequency, on_progress).run()
+    Rounds(vocabulary, spellings, text, arena, plan, vocab_size, min_frequency, on_progress).run()
     return vocabulary.learned

@@ -1,5 +1,6 @@
 """For llama.cpp: a GGUF file that holds a vocabulary and no weights."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -22,6 +23,10 @@ from tokenmill.tokenizer.merge_trees import find_builds
 
 GGUF_NAME = "tokenizer.gguf"
 _ARCHITECTURE = "llama"  # the file has to name one, but without weights it has no effect
+# llama.cpp takes tokens that are spelled like these for special ones, whatever their type in the file.
+_LOOKS_SPECIAL = re.compile(
+    r"</s>|<eos>|[▁_]?<(EOT|MID|PAD|PRE|REPO|SUF)>|\[(EOS|EOT|PAD)\]|<\|\w+\|>|<(fim[-_]|end_of_|reponame)\w*>"
+)
 _PATTERN_DIFFERENCES = {
     "gpt-4o": (
         "Text with capitals outside A to Z inside a word, or with combining marks such as Indic vowel signs: "
@@ -34,6 +39,10 @@ _PATTERN_DIFFERENCES = {
 def convert(base: Base) -> Exported:
     writer = GGUFWriter(None, _ARCHITECTURE)
     differences = _add_byte_level(writer, base) if base.byte_level else _add_scored(writer, base)
+    if tokens := sorted(filter(_LOOKS_SPECIAL.fullmatch, base.token_ids().keys() - set(base.added_tokens))):
+        differences.append(
+            f"Text that holds {quoted(tokens[0])}, an ordinary token that it may take for a special one."
+        )
     _add_roles(writer, base)
     if templates := base.config.get("chat_template"):
         named = isinstance(templates, dict) and [{"name": name, "template": text} for name, text in templates.items()]

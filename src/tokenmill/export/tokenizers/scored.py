@@ -10,10 +10,10 @@ from typing import Any
 
 from tokenmill.export.tokenizers.fitting import Misfit, TokenType, check_plain_bpe, quoted, step_name, tokens_by_id
 from tokenmill.tokenizer.base import Base, components
+from tokenmill.tokenizer.byte_level import BYTE_TOKENS
 from tokenmill.tokenizer.merge_trees import find_builds
 
 SPACE_MARK = "▁"
-_BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 _PREPEND_MARK = {"type": "Prepend", "prepend": SPACE_MARK}
 _SPACE_RUNS = ({"Regex": " {2,}"}, {"Regex": " +"})
@@ -66,7 +66,7 @@ def read_spacing(base: Base) -> Spacing:
         differences.append(f"Text that {where} with a space, which its Metaspace step marks differently.")
     if table_steps:
         differences.append(
-            f"Text with unusual combining marks or control characters: its normalizer "
+            "Text with control characters, or with several combining marks on one letter: its normalizer "
             f"({', '.join(map(step_name, table_steps))}) becomes a table of replacements."
         )
     if kind == "Unigram":
@@ -84,7 +84,7 @@ def _shortens_spaces(step: dict[str, Any]) -> bool:
 def scored_tokens(base: Base, spacing: Spacing) -> list[tuple[str, float, TokenType]]:
     """By id. Every special token is of the type CONTROL."""
     model = base.spec["model"]
-    types = dict.fromkeys(_BYTE_TOKENS if model["byte_fallback"] else [], TokenType.BYTE)
+    types = dict.fromkeys(BYTE_TOKENS if model["byte_fallback"] else [], TokenType.BYTE)
     if missing := types.keys() - base.token_ids().keys():
         raise Misfit(f"its model falls back to bytes, but has no token {min(missing)}")
     for token in base.spec["added_tokens"]:

@@ -1,5 +1,6 @@
 """Exporting a tokenizer: choosing the format, refusing what does not fit, and saying where the ids differ."""
 
+import os
 import warnings
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ def export_tokenizer(tokenizer: Any, out: Place, format: str) -> list[Any]:
     """`format` is a key of `TOKENIZER_FORMATS`."""
     module, runtime, presets = TOKENIZER_FORMATS[format]
     check_out(out)
-    base = load_trained(local_copy(tokenizer, parts=("tokenizer",)) if _is_remote(tokenizer) else tokenizer)
+    base = load_trained(local_copy(tokenizer, parts=("tokenizer",)) if _is_output(tokenizer) else tokenizer)
     try:
         exported = import_module(f"{__package__}.{module}").convert(base)
     except Misfit as misfit:
@@ -42,5 +43,6 @@ def export_tokenizer(tokenizer: Any, out: Place, format: str) -> list[Any]:
     return [located(out, name) for name in exported.files]
 
 
-def _is_remote(tokenizer: Any) -> bool:
-    return isinstance(tokenizer, str) and is_address(tokenizer)
+def _is_output(tokenizer: Any) -> bool:
+    """A folder or an address, rather than a Hub id, a file or an object."""
+    return isinstance(tokenizer, str | os.PathLike) and (is_address(tokenizer) or os.path.isdir(tokenizer))

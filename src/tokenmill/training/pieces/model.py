@@ -1,4 +1,4 @@
-"""The pieces that are still in the running, with their probabilities."""
+"""The candidate pieces (Unigram's tokens) that are not yet pruned, with their probabilities."""
 
 import numpy as np
 
@@ -38,10 +38,10 @@ class Model:
         """Keep the `size` pieces that would be missed most. Returns, for each old piece, its longest kept prefix."""
         kept = np.zeros(len(self.pieces), bool)
         kept[np.argsort(-self._worth(), kind="stable")[: size + 1]] = True
-        heirs = np.arange(len(kept))
-        while not kept[heirs].all():
-            heirs = np.where(kept[heirs], heirs, self.pieces["prefix"][heirs])
-        new_numbers = (np.cumsum(kept, dtype=np.int32) - 1)[heirs]
+        kept_prefixes = np.arange(len(kept))
+        while not kept[kept_prefixes].all():
+            kept_prefixes = np.where(kept[kept_prefixes], kept_prefixes, self.pieces["prefix"][kept_prefixes])
+        new_numbers = (np.cumsum(kept, dtype=np.int32) - 1)[kept_prefixes]
         longest, lengths, counts = self.spellings
         self.spellings = Matches(new_numbers[longest[np.repeat(kept, lengths)]], lengths[kept], counts[kept])
         self.tokens, self.counts, self.pieces = self.tokens[kept], self.counts[kept], self.pieces[kept]
