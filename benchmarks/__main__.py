@@ -28,7 +28,6 @@ def main(arguments: list[str] | None = None) -> int:
         write_report(options.results, options.docs)
         return 0
     if options.suites == ["loader"]:
-        results.check_machine(options.results)
         with tempfile.TemporaryDirectory() as scratch:
             figures = measure_loader(Path(scratch), dict(options.set))
         print(json.dumps(figures, indent=1))
@@ -44,7 +43,6 @@ def main(arguments: list[str] | None = None) -> int:
             for entry in entries:
                 order_for(corpora, contest, entry)
         return 0
-    results.check_machine(options.results)
     slow_runs = options.runs if options.slow_runs is None else options.slow_runs
     succeeded = []
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=corpora.folder) as scratch:

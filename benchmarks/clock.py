@@ -4,9 +4,11 @@ import json
 import os
 import resource
 import shutil
+import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ def main(folder: Path) -> None:
     if order["cores"]:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: order["cores"]])
     tool, options = getattr(tools, order["function"]), order["options"]
+    if order["in_new_process"]:
+        tool = partial(_in_new_process, order["function"])
     if order["warm_up"]:
         (warm_up := folder / "warm-up/out").mkdir(parents=True)
         tool(Path(order["warm_up"]), warm_up, **_smaller(order["function"], options))
@@ -33,9 +37,14 @@ def main(folder: Path) -> None:
     wall, cpu = time.perf_counter(), _cpu_seconds()
     tool(Path(order["source"]), out, **options)
     figures = {"wall_seconds": time.perf_counter() - wall, "cpu_seconds": _cpu_seconds() - cpu}
-    result = {name: round(value, 4) for name, value in figures.items()} | {"peak_memory_bytes": _peak_bytes()}
+    result = {name: round(value, 4) for name, value in figures.items()} | {"peak_memory_bytes": _peak_bytes(order)}
     (folder / "stopped").touch()
-    (folder / "result.json").write_text(json.dumps(result | _reported(out) | _checked(out, order)))
+    (folder / "result.json").write_text(json.dumps(result | _reported(out)))
+
+
+def _in_new_process(function: str, source: Path, out: Path, **options: Any) -> None:
+    call = f"{function}(Path({str(source)!r}), Path({str(out)!r}), **{options!r})"
+    subprocess.run([sys.executable, "-c", f"from benchmarks.tools import Path, {function}; {call}"], check=True)
 
 
 def _smaller(function: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -48,8 +57,10 @@ def _cpu_seconds() -> float:
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
-def _peak_bytes() -> int:
+def _peak_bytes(order: dict[str, Any]) -> int:
     """Exact, but for this process alone. The harness samples the whole tree, and keeps the larger figure."""
+    if order["in_new_process"]:
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
@@ -62,16 +73,6 @@ def _reported(out: Path) -> dict[str, Any]:
         raise ValueError("Some tasks were cached, so the workspace was not empty.")
     facts = {name: value for stage in stages.values() for name, value in stage["facts"].items() if name in _FACTS}
     return facts | {"stage_seconds": {name: stage["wall_seconds"] for name, stage in stages.items()}}
-
-
-def _checked(out: Path, order: dict[str, Any]) -> dict[str, Any]:
-    if not order["check"]:
-        return {}
-    from benchmarks import checks  # after the clock, so that no tool pays for its imports
-
-    if order["check"] == "compression":
-        return checks.compression(out, Path(order["held_out"]))
-    return checks.fingerprint(out, order["check"])
 
 
 if __name__ == "__main__":

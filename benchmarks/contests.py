@@ -1,6 +1,7 @@
 """Running one contest: the tools take turns, and every turn is saved at once."""
 
 import json
+import sys
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from datetime import date
@@ -45,6 +46,9 @@ def order_for(corpora: Corpora, contest: Contest, entry: Entry) -> dict[str, Any
         "text_bytes": corpora.text_bytes(contest.corpus, entry.form),
         "check": contest.check if entry.is_checked else None,
         "cores": entry.cores,
+        "in_new_process": entry.in_new_process,
+        "variables": entry.variables | ({"PYTHONPATH": str(corpora.release())} if entry.python == "release" else {}),
+        "python": str(corpora.python_with(entry.python)) if entry.python not in (None, "release") else sys.executable,
     }
 
 

@@ -23,6 +23,7 @@ from tokenmill.units import GB, MB, format_bytes
 
 SEPARATOR = "<|endoftext|>"
 GROWN_COPIES = {"grown-1.2": 1, "grown-12": 10, "grown-50": 42}
+_RELEASE = "9c3ccbe"
 _TINY_DOCUMENTS = 60
 _SAMPLED_ONE_IN = 10
 _PART_BYTES = 32 * MB
@@ -71,6 +72,27 @@ class Corpora:
             shutil.rmtree(target / "work", ignore_errors=True)
 
         return self._made(f"{corpus}.{preset}" if preset else "gpt2", save) / "tokenizer.json"
+
+    def release(self) -> Path:
+        """The folder from which the last release is imported."""
+
+        def unpack(target: Path) -> None:
+            target.mkdir()
+            archive = subprocess.check_output(["git", "archive", _RELEASE], cwd=Path(__file__).parents[1])
+            subprocess.run(["tar", "-x", "-C", target], input=archive, check=True)
+
+        return self._made(f"release-{_RELEASE}", unpack) / "src"
+
+    def python_with(self, requirement: str) -> Path:
+        """The interpreter of an environment for a peer that cannot be installed beside tokenmill."""
+
+        def install(target: Path) -> None:
+            subprocess.run([sys.executable, "-m", "venv", target], check=True)
+            pip = [target / "bin/python", "-m", "pip", "install", "--quiet"]
+            if subprocess.run([*pip, requirement, f"numpy=={np.__version__}", f"pyarrow=={pa.__version__}"]).returncode:
+                raise Unavailable(f"{requirement} could not be installed")
+
+        return self._made(requirement, install) / "bin/python"
 
     def text_bytes(self, corpus: str, form: str = "parquet") -> int:
         if corpus in GROWN_COPIES:

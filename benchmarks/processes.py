@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks import checks
 from tokenmill.workspace.budget import machine_memory
 
 _ROOT = Path(__file__).parents[1]
@@ -68,14 +69,17 @@ def measure(order: dict[str, Any], scratch: Path, timeout: float, variables: dic
         folder = Path(name)
         (folder / "order.json").write_text(json.dumps(order))
         os.sync()  # what the last tool wrote must not be flushed during this one's turn
-        command = [sys.executable, "-m", "benchmarks.clock", name]
-        with _started(command, environment(scratch) | variables, folder / "log") as process:
-            peak = _watch(process, folder, timeout)
+        command = [order["python"], "-m", "benchmarks.clock", name]
+        with _started(command, environment(scratch) | variables | order["variables"], folder / "log") as process:
+            peak = _watch(process, folder, timeout, order["in_new_process"])
         if process.returncode:
             _show_end(folder / "log")
             raise Failed(f"failed with exit status {process.returncode}")
         result = json.loads((folder / "result.json").read_bytes())
-        return result | {"peak_memory_bytes": max(peak, result["peak_memory_bytes"])}
+        result |= {"peak_memory_bytes": max(peak, result["peak_memory_bytes"])}
+        if order["check"] == "compression":
+            return result | checks.compression(folder / "timed/out", Path(order["held_out"]))
+        return result | (checks.fingerprint(folder / "timed/out", order["check"]) if order["check"] else {})
 
 
 def measure_loader(scratch: Path, settings: dict[str, str]) -> dict[str, Any]:
@@ -135,14 +139,14 @@ def _tree(pid: int) -> list[psutil.Process]:
     return []
 
 
-def _watch(process: subprocess.Popen, folder: Path, timeout: float) -> int:
+def _watch(process: subprocess.Popen, folder: Path, timeout: float, only_children: bool) -> int:
     """The peak resident memory of the process tree while the clock ran."""
     most_memory, launched = machine_memory() * _MOST_MEMORY_SHARE, time.monotonic()
     peak = samples = 0
     started = None
     while process.poll() is None and not (folder / "stopped").exists():
         if samples % _SAMPLES_PER_CHILD_SEARCH == 0:
-            tree = _tree(process.pid)
+            tree = _tree(process.pid)[only_children:]
         samples += 1
         started = started or ((folder / "started").exists() and time.monotonic())
         resident = sum(map(_resident_bytes, tree))

@@ -20,7 +20,7 @@ def write_report(path: Path, docs: Path) -> None:
     from benchmarks.chart import draw_chart
 
     measured = results.load(path)
-    if "machine" not in measured:
+    if not measured["rows"]:
         raise SystemExit(f"{path} holds no results. Run a suite first.")
     page = docs / "benchmarks.md"
     page.write_text(with_tables(page.read_text("utf-8"), measured), "utf-8")
@@ -28,7 +28,7 @@ def write_report(path: Path, docs: Path) -> None:
 
 
 def with_tables(page: str, measured: dict[str, Any]) -> str:
-    sections = {"machine": _machine(measured), "loader": _loader(measured.get("loader"))}
+    sections = {"versions": _versions(measured), "loader": _loader(measured.get("loader"))}
     for name, text in (sections | {suite: _suite(suite, measured["rows"]) for suite in SUITES}).items():
         if not (found := re.search(f"<!-- {name} -->(.*?)<!-- /{name} -->", page, re.S)):
             raise SystemExit(f"benchmarks.md lacks the markers <!-- {name} --> and <!-- /{name} -->.")
@@ -41,12 +41,18 @@ def serial_share(one_core: float, two_cores: float) -> float:
     return min(max(2 * two_cores / one_core - 1, 0), 1)
 
 
-def _machine(measured: dict[str, Any]) -> str:
-    machine = measured["machine"]
-    versions = ", ".join(f"{name} {version}" for name, version in measured["versions"].items())
-    return (
-        f"Measured on {machine['cores']} cores ({machine['processor']}, {machine['system']}) with "
-        f"{machine['memory_gb']} GB of memory, using {versions}."
+def _versions(measured: dict[str, Any]) -> str:
+    return f"The libraries: {', '.join(f'{name} {version}' for name, version in measured['versions'].items())}."
+
+
+def _where(rows: Iterable[Row]) -> str:
+    """The machines of a table's rows, with the days if they are known."""
+    days: dict[str, set[str]] = {}
+    for row in rows:
+        machine = "{cores} cores ({processor}, {system}) with {memory_gb} GB of memory".format(**row["machine"])
+        days.setdefault(machine, set()).update([row["date"]] if "date" in row else [])
+    return " ".join(
+        f"Measured on {machine}{''.join(f', {day}' for day in sorted(on)[-1:])}." for machine, on in days.items()
     )
 
 
@@ -62,7 +68,7 @@ def _suite(suite: str, all_rows: list[Row]) -> str:
         for contest in contests_on(corpus)
     ]
     if suite == "quality":
-        return _compression(contests)
+        return f"{_compression(contests)}\n\n{_where(rows.values())}"
     parts = [_comparison(contests)]
     if suite == "workers":
         for contest in contests:
@@ -74,7 +80,7 @@ def _suite(suite: str, all_rows: list[Row]) -> str:
     if suite == "scale":
         parts += _growth(*(rows.get((corpus, "run", "functions")) for corpus in ("grown-1.2", "grown-12")))
         parts += _stage_times(rows.values())
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, _where(rows.values())])
 
 
 def _growth(small: Row | None, large: Row | None) -> list[str]:
@@ -91,7 +97,7 @@ def _growth(small: Row | None, large: Row | None) -> list[str]:
 
 def _stage_times(rows: Iterable[Row]) -> list[str]:
     ours = [row for row in rows if median(row) and "stage_seconds" in row["runs"][0]]
-    stages = [stage for stage in STAGES if stage not in ("download", "clean", "evaluate")]
+    stages = [stage for stage in STAGES if stage not in ("download", "clean", "write", "evaluate")]
     lines = [
         [f"`{row['corpus']}`", row["tool"]]
         + [_number(_stage_seconds(row, stage)) if stage in row["runs"][0]["stage_seconds"] else "" for stage in stages]
@@ -134,7 +140,7 @@ def _loader(figures: dict[str, Any] | None) -> str:
         for name, start in figures["first_batch"].items()
     ]
     header = ["batches by", "rows", "seconds to the first batch", "of these, importing PyTorch", "peak memory"]
-    return f"{passes}\n\n{_table(header, starts, numeric=range(1, 5))}"
+    return f"{passes}\n\n{_table(header, starts, numeric=range(1, 5))}\n\n{_where([figures])}"
 
 
 def _comparison(contests: list[list[Row | None]]) -> str:

@@ -29,14 +29,13 @@ def load(path: Path) -> dict[str, Any]:
     return results
 
 
-def check_machine(path: Path) -> None:
-    if load(path).get("machine", _machine()) != _machine():
-        raise SystemExit(f"{path} was measured on other hardware. Delete it, or choose a new file with --results.")
-
-
-def save(path: Path, rows: list[Row], **sections: Any) -> None:
-    results = load(path) | sections | {"machine": _machine(), "versions": _versions()}
-    merged = {(*contest_of(row), row["tool"]): row for row in [*results["rows"], *rows]}
+def save(path: Path, rows: list[Row], **sections: dict[str, Any]) -> None:
+    """Times from two machines cannot be compared, so a contest's rows from another machine go."""
+    here = {"machine": _machine()}
+    results = load(path) | {name: section | here for name, section in sections.items()} | {"versions": _versions()}
+    contests = set(map(contest_of, rows))
+    kept = [row for row in results["rows"] if contest_of(row) not in contests or row["machine"] == here["machine"]]
+    merged = {(*contest_of(row), row["tool"]): row for row in [*kept, *(row | here for row in rows)]}
     write_atomically(path, (json.dumps(results | {"rows": list(merged.values())}, indent=1) + "\n").encode())
 
 

@@ -18,6 +18,7 @@ HUB_TOKENIZERS = (
 )
 REAL_CORPORA = ("prose", "multilingual", "code")
 _SIZE = {"vocab_size": VOCAB_SIZE}
+_128_BITS = {"NUMBA_CPU_NAME": "nehalem", "NUMBA_CPU_FEATURES": "+ssse3,+sse4.2,+popcnt"}
 _GPT2 = {"like": "gpt2"} | _SIZE
 
 
@@ -31,14 +32,17 @@ class Entry:
     is_checked: bool = True  # whether it should give the first entry's result
     needs_server: bool = False
     cores: int | None = None
+    in_new_process: bool = False  # the clock starts before the interpreter does
+    variables: dict[str, str] = field(default_factory=dict)
+    python: str | None = None  # in inputs.py: "release", or an environment of its own
 
     @property
     def is_ours(self) -> bool:
-        return self.function in ("function", "train") or self.is_whole_process
+        return self.function in ("function", "train", "script", "command")
 
     @property
     def is_whole_process(self) -> bool:
-        return self.function in ("script", "command")
+        return self.in_new_process or self.function in ("script", "command")
 
 
 @dataclass(frozen=True)
@@ -94,11 +98,30 @@ def _train(corpus: str) -> Iterator[Contest]:
 
 def _tokenize(corpus: str) -> Iterator[Contest]:
     peers = [Entry("gigatoken", "gigatoken", form="parts"), Entry("gigatoken, from Parquet", "gigatoken")]
+    peers.append(Entry("tokenizers 1.0.1", "tokenizers_1", python="tokenizers==1.0.1"))
     uncompressed = Entry(
         "tokenmill, from uncompressed Parquet", "function", {"name": "tokenize"}, "uncompressed.parquet"
     )
     entries = [_ours("tokenize"), uncompressed, *peers, _DATASETS_MAP, _BARE_READ]
     yield Contest(corpus, "tokenize", "ids", entries, tokenizes=True, disk_share=2)
+
+
+def _whole(corpus: str) -> Iterator[Contest]:
+    [train], [tokenize] = _train(corpus), _tokenize(corpus)
+    shown = ("tokenmill", "gigabpe", "gigatoken", "tokenizers 1.0.1", "train_new_from_iterator", "datasets.map")
+    for contest in (train, tokenize):
+        yield replace(contest, entries=[replace(e, in_new_process=True) for e in contest.entries if e.tool in shown])
+
+
+def _vectors(corpus: str) -> Iterator[Contest]:
+    run = Entry("AVX2", "function", {"name": "run"} | _GPT2)
+    yield Contest(corpus, "run", "ids", [run, replace(run, tool="128 bits", variables=_128_BITS)], disk_share=2)
+
+
+def _release(corpus: str) -> Iterator[Contest]:
+    for contest in (*_train(corpus), *_tokenize(corpus), *_select(corpus)):
+        ours = next(entry for entry in contest.entries if entry.tool == "tokenmill")
+        yield replace(contest, entries=[replace(ours, tool="release 0.1.0", python="release"), ours])
 
 
 def _presets(corpus: str) -> Iterator[Contest]:
@@ -152,18 +175,20 @@ def _scale(corpus: str) -> Iterator[Contest]:
 
 
 def _start(corpus: str) -> Iterator[Contest]:
-    entries = [
+    for entry in (
         Entry("functions", "script", {"name": "run"} | _GPT2),
         _command("command, running server", needs_server=True, **_GPT2),
         _command("command, temporary server", **_GPT2),
         Entry("functions, cold", "script", {"name": "run", "cold": True} | _GPT2, is_slow=True),
         Entry("command, cold", "command", {"name": "run", "cold": True} | _GPT2, is_slow=True),
-    ]
-    yield Contest(corpus, "run", "ids", entries)
+    ):
+        entries = [replace(entry, tool="release 0.1.0", python="release"), replace(entry, tool="tokenmill")]
+        yield Contest(corpus, entry.tool, "ids", entries)
 
 
 # Each suite's contests on a corpus, and its default corpora.
 SUITES: dict[str, tuple[Callable[[str], Iterator[Contest]], tuple[str, ...]]] = {
+    "whole": (_whole, REAL_CORPORA),
     "train": (_train, ("prose", "wide", "multilingual", "code")),
     "tokenize": (_tokenize, REAL_CORPORA),
     "presets": (_presets, ("prose",)),
@@ -172,5 +197,7 @@ SUITES: dict[str, tuple[Callable[[str], Iterator[Contest]], tuple[str, ...]]] = 
     "select": (_select, ("code",)),
     "workers": (_workers, ("code", "grown-12")),
     "scale": (_scale, ("grown-1.2", "grown-12", "grown-50")),
+    "vectors": (_vectors, ("code",)),
+    "release": (_release, ("code",)),
     "start": (_start, ("tiny-prose",)),
 }

@@ -177,6 +177,26 @@ def gigatoken(source: Path, out: Path, tokenizer: str) -> None:
             written.result()
 
 
+def tokenizers_1(source: Path, out: Path, tokenizer: str) -> None:
+    """Ids as uint16 with the documents' lengths. A batch is read, and another written, while a third is encoded."""
+    import numpy as np
+    import tokenizers
+
+    def write(number: int, encodings: Any) -> None:
+        rows = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        np.concatenate(rows, dtype=np.uint16, casting="unsafe").tofile(out / f"{number:05}.ids")
+        np.array([len(row) for row in rows], np.int64).tofile(out / f"{number:05}.lengths")
+
+    compiled, batches, written = tokenizers.Tokenizer.from_file(tokenizer).compile(), _text_batches(source), []
+    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+        ahead = reader.submit(next, batches, None)
+        while texts := ahead.result():
+            ahead = reader.submit(next, batches, None)
+            written.append(writer.submit(write, len(written), compiled.encode_batch(texts)))
+    for future in written:
+        future.result()
+
+
 def duckdb_copy(source: Path, out: Path) -> None:
     """The columns and the dialect are declared, so that DuckDB spends nothing on guessing them."""
     import duckdb

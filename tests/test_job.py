@@ -4,6 +4,7 @@ import subprocess
 import sys
 import typing
 
+import datasets
 import pytest
 from transformers import AutoTokenizer
 
@@ -148,3 +149,9 @@ def test_the_functions_import_no_prefect_and_export_stays_a_function(tmp_path):
     subprocess.run([sys.executable, "-c", program], check=True)
     stages = [stage["name"] for stage in json.loads((tmp_path / "report.json").read_text())["stages"]]
     assert stages == ["download", "select", "count", "merge", "train", "tokenize", "evaluate"]
+
+
+def test_a_setting_that_is_a_python_object_is_reported_by_its_name(texts, tmp_path):
+    benchmark = datasets.DatasetDict(test=datasets.Dataset.from_dict({"text": ["word " * 13]}))
+    tokenmill.select("web.txt", "out", decontaminate=benchmark)
+    assert json.loads((tmp_path / "out/report.json").read_text())["settings"]["decontaminate"] == ["DatasetDict"]

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from tokenmill.errors import TokenmillError
 from tokenmill.report.report import REPORT_FORMAT
-from tokenmill.report.summary import Report, headline, notes, stage_rows
+from tokenmill.report.sections import notes
+from tokenmill.report.summary import Report, headline, stage_rows
 from tokenmill.wording import printable
 
 

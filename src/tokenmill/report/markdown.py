@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 
 from tokenmill.report.charts import timeline
-from tokenmill.report.summary import NO_ADVICE, STAGE_COLUMNS, Report, headline, notes, stage_rows
+from tokenmill.report.sections import notes
+from tokenmill.report.summary import NO_ADVICE, STAGE_COLUMNS, Report, headline, stage_rows
 from tokenmill.wording import printable
 
 # What could start markup, and what a bare URL or an e-mail address needs to become a link.

@@ -32,7 +32,14 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"charts": charts, "comparison": comparison, "summary": summary, "ratio": ratio, "zip": zip}
+    environment.globals |= {
+        "charts": charts,
+        "comparison": comparison,
+        "summary": summary,
+        "notes": sections.notes,
+        "ratio": ratio,
+        "zip": zip,
+    }
     environment.filters |= {
         "bytes": format_bytes,
         "counted": wording.counted,

@@ -74,11 +74,10 @@ def _shown(setting: Any) -> Any:
         return setting.model_dump(exclude_unset=True, exclude={"setup"})  # shell lines may hold secrets
     if isinstance(setting, list):
         return [_shown(item) for item in _bounded(setting)]
-    return (
-        setting
-        if isinstance(setting, int | float | dict | None)
-        else getattr(setting, "__name__", type(setting).__name__)
-    )
+    numbers = setting.values() if type(setting) is dict else [setting]
+    if all(isinstance(number, int | float | None) for number in numbers):
+        return setting
+    return getattr(setting, "__name__", type(setting).__name__)
 
 
 def _bounded(value: Any) -> Any:

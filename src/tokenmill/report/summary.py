@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from tokenmill.report import sections
 from tokenmill.report.stage_figures import ratio, task_seconds
 from tokenmill.units import MB, format_bytes
 from tokenmill.wording import counted, format_count, format_seconds, format_share
@@ -114,10 +113,9 @@ def settings(report: Report) -> Iterator[tuple[str, str]]:
         yield name, ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def notes(report: Report) -> list[tuple[str, str]]:
-    """What the run did, as (subject, sentence)."""
-    finders = [_rows, _tiers, _words, _quality, _tokens, *(section.notes for section in sections.modules().values())]
-    return [note for find in finders for note in find(report)] + delays(report)
+def stage_notes(report: Report) -> list[tuple[str, str]]:
+    """What the stages did, as (subject, sentence)."""
+    return [note for find in (_rows, _tiers, _words, _quality, _tokens) for note in find(report)]
 
 
 def delays(report: Report) -> list[tuple[str, str]]:

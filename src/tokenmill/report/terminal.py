@@ -17,7 +17,8 @@ from tokenmill.report.comparison import (
     short_names,
     verdict,
 )
-from tokenmill.report.summary import STAGE_COLUMNS, Report, headline, notes, stage_rows
+from tokenmill.report.sections import notes
+from tokenmill.report.summary import STAGE_COLUMNS, Report, headline, stage_rows
 from tokenmill.wording import printable
 
 _LOG_WIDTH = 120

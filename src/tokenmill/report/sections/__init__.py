@@ -9,7 +9,18 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 
+from tokenmill.report.summary import Report, delays, stage_notes
+
 
 @cache
 def modules() -> dict[str, ModuleType]:
     return {module.name: import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)}
+
+
+def notes(report: Report) -> list[tuple[str, str]]:
+    """All that a report says in sentences, as (subject, sentence)."""
+    return [
+        *stage_notes(report),
+        *(note for module in modules().values() for note in module.notes(report)),
+        *delays(report),
+    ]
