@@ -1,3 +1,4 @@
+# ruff: noqa: F811
 """docs/mixing.md and deployments/mix.yaml, run as they are written, and a dataset at an address."""
 
 import json
@@ -12,6 +13,7 @@ import yaml
 
 import tokenmill
 from tests.loader.samples import numbered, numbers, write_dataset
+from tests.sources.mock_s3 import s3, server  # noqa: F401
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.cli.main import main
 from tokenmill.dataset.layout import read_info
@@ -62,9 +64,9 @@ def test_the_report_has_each_sources_epochs_and_warns_above_four(tmp_path):
     assert sum("is repeated" in warning for warning in report["warnings"]) == 1
 
 
-def test_a_dataset_is_loaded_from_and_exported_to_an_address(tmp_path, monkeypatch):
+def test_a_dataset_is_loaded_from_and_exported_to_an_address(tmp_path, monkeypatch, s3):
     monkeypatch.chdir(tmp_path)
-    dataset, address = write_dataset(tmp_path / "local", numbered(30), numbered(4)), f"memory://{tmp_path.name}"
+    dataset, address = write_dataset(tmp_path / "local", numbered(30), numbered(4)), "s3://corpus"
     files = sorted(path for path in dataset.rglob("*") if path.is_file() and ".tokenmill" not in path.parts)
     publish(f"{address}/out", {"dataset": {f"dataset/{path.relative_to(dataset)}": path for path in files}})
     expected = list(map(numbers, tokenmill.data_loader(dataset, batch_size=4)))
@@ -73,7 +75,7 @@ def test_a_dataset_is_loaded_from_and_exported_to_an_address(tmp_path, monkeypat
     assert len(tokenmill.DataModule(f"{address}/out", batch_size=4).val_dataloader()) == 1
     remote = tokenmill.export(dataset_dir=f"{address}/out", out=f"{address}/megatron", format="megatron")
     local = tokenmill.export(dataset, tmp_path / "local/megatron", format="megatron")
-    assert [fsspec.filesystem("memory").cat_file(file) for file in remote] == [file.read_bytes() for file in local]
+    assert [fsspec.filesystem("s3").cat_file(file) for file in remote] == [file.read_bytes() for file in local]
     with pytest.raises(TokenmillError, match="nowhere"):
         tokenmill.export(dataset, "nowhere://bucket/tokens", format="megatron")
     assert [path.name for path in tmp_path.iterdir()] == ["local"]

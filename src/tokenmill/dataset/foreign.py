@@ -177,9 +177,9 @@ class ForeignDocuments(Documents):
 
     def _content_hash(self) -> str:
         """A Dataset's own fingerprint is random after a `map` whose function cannot be hashed, so none could resume."""
-        digest = xxhash.xxh3_64(np.ascontiguousarray(self.lengths))
+        digest = xxhash.xxh3_64(np.ascontiguousarray(self.lengths).data)
         for ids in self._sample():
-            digest.update(np.array(ids, "<i8"))
+            digest.update(np.array(ids, "<i8").data)
         return digest.hexdigest()
 
 

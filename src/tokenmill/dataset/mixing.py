@@ -64,13 +64,13 @@ class Mix:
         for part, tokens in zip(parts, drawn_tokens, strict=True):
             name, share = printable(part.name), tokens / max(sum(drawn_tokens), 1)
             if not self.from_job and (warning := repeats_warning(part.name, part.epochs)):
-                warnings.warn(warning, TokenmillWarning, stacklevel=2)
+                warnings.warn(warning, TokenmillWarning, stacklevel=6)
             if abs(share - part.share) > SHARE_TOLERANCE:
                 message = (
                     f'The source "{name}" gets {share:.1%} of the tokens instead of {part.share:.1%}, because an epoch '
                     f"has only {sum(rows):,} rows. Raise epoch_tokens."
                 )
-                warnings.warn(message, TokenmillWarning, stacklevel=2)
+                warnings.warn(message, TokenmillWarning, stacklevel=6)
 
 
 def check_rows(rows: float) -> None:

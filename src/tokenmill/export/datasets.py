@@ -59,7 +59,7 @@ def export(
             f"{dataset_dir} holds examples, and the {kind} format has a place for their input_ids only. "
             "A model that trains on these files gets no labels or loss masks.",
             TokenmillWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     if kind == "nanotron" and not tokenizer_name:
         tokenizer_name = _loadable_tokenizer(dataset_dir)
@@ -114,7 +114,7 @@ def _loadable_tokenizer(dataset_dir: Path) -> str:
             f'nanotron will load the tokenizer "{info.tokenizer}", and there is no such folder. '
             "Unless that is its Hub id, export again with --tokenizer-name.",
             TokenmillWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return info.tokenizer
 

@@ -44,7 +44,7 @@ class Collator:
                 f'The column "label" of {documents.name} is not a number in every row, so the batches have no labels. '
                 "Tokenize with --label label, or call the Dataset's class_encode_column."
             )
-            warnings.warn(message, TokenmillWarning, stacklevel=6)
+            warnings.warn(message, TokenmillWarning, stacklevel=5)
 
     def padded(self, rows: Rows, numbers: np.ndarray, key: tuple[int, ...]) -> Batch:
         """The rows with these numbers. `key` seeds the masked objective."""

@@ -57,7 +57,7 @@ class DrawnRows:
 
     def restarts(self, least_gap: int) -> np.ndarray:
         """About where a source starts a new pass. One that does so more than once in `least_gap` rows is ignored."""
-        places = [np.empty(0)]
+        places: list[np.ndarray] = [np.empty(0)]
         for source in self._sources:
             spacing = len(self) / source.epoch_rows
             if source.size * spacing >= least_gap:

@@ -55,7 +55,7 @@ class ExampleRows:
             message = f"Of the {examples} of {self._documents.name}, the loader leaves out {' and '.join(reasons)}."
             if not self.counts.rows:
                 raise TokenmillError(f"{message} No row is left.")
-            warnings.warn(message, TokenmillWarning, stacklevel=8)
+            warnings.warn(message, TokenmillWarning, stacklevel=7)
 
     def first_rows(self, documents: np.ndarray) -> np.ndarray:
         """For each example, how many rows come before its own."""

@@ -21,7 +21,7 @@ _SAMPLED_SEQUENCES = 100_000
 class Layout(NamedTuple):
     sequences: np.ndarray
     rows: np.ndarray  # of each sequence
-    count: int  # of rows
+    row_count: int
 
 
 class WholePacking:
@@ -40,9 +40,9 @@ class WholePacking:
         total = draws.rows if draws else len(sequences.lengths)
         self._latest: tuple[int, Layout] | None = None
         self._trials = 1 if options.same_epochs else int(np.clip(_SAMPLED_SEQUENCES // max(total, 1), 1, 8))
-        needed = [self._packed(epoch, attempt=0).count for epoch in range(1, self._trials)]
+        needed = [self._packed(epoch, attempt=0).row_count for epoch in range(1, self._trials)]
         self._latest = 0, self._packed(0, attempt=0)
-        needed.append(self._latest[1].count)
+        needed.append(self._latest[1].row_count)
         spare = 0 if options.same_epochs else max(needed) // 1000
         if draws and not options.same_epochs:  # other epochs draw other examples
             spare = 2 * spare + max(needed) - min(needed)
@@ -52,16 +52,16 @@ class WholePacking:
         """Only a mix can need more than `counts.rows`, and rarely does. It gets them, so that nothing is lost."""
         if not self._draws or epoch < self._trials:
             return self.counts.rows
-        return max(self.counts.rows, self._layout(epoch).count)
+        return max(self.counts.rows, self._layout(epoch).row_count)
 
     def reader(self, epoch: int, step_rows: int) -> RowReader:
         epoch = 0 if self._options.same_epochs else epoch
         layout, count = self._layout(epoch), self.rows(epoch, step_rows)
         rows = layout.rows.copy()
-        if layout.count < count:
+        if layout.row_count < count:
             movable = np.ones(len(rows), bool)
             movable[np.unique(rows, return_index=True)[1]] = False
-            rows[np.flatnonzero(movable)[: count - layout.count]] = np.arange(layout.count, count)
+            rows[np.flatnonzero(movable)[: count - layout.row_count]] = np.arange(layout.row_count, count)
         rows = self._places(layout.sequences, rows, count, epoch)[rows]
         firsts = np.append(0, np.cumsum(np.bincount(rows, minlength=count)))
         return partial(self._read, layout.sequences[rows.argsort(kind="stable")], firsts)
@@ -91,7 +91,7 @@ class WholePacking:
         if self._latest is None or self._latest[0] != epoch:
             self._latest = None
             for attempt in range(_ATTEMPTS):
-                if (layout := self._packed(epoch, attempt)).count <= self.counts.rows:
+                if (layout := self._packed(epoch, attempt)).row_count <= self.counts.rows:
                     break
             else:
                 if not self._draws:  # a trial epoch's rows are known to fit

@@ -13,7 +13,7 @@ _MOST_NOTES = 12
 
 def sources_of(report: "Report") -> list[dict[str, Any]]:
     """Of the train split, if it has several. `stored` is a share of the stored tokens, `drawn` of an epoch's."""
-    facts = next((stage["facts"] for stage in report["stages"] if stage["name"] == "tokenize"), {})
+    facts: dict[str, Any] = next((stage["facts"] for stage in report["stages"] if stage["name"] == "tokenize"), {})
     sources = facts.get("sources", {}).get("train", [])
     if len(sources) < 2 or "epochs" not in sources[0]:
         return []
