@@ -189,6 +189,7 @@ def test_the_orients_of_pandas(tmp_path, orient, labels):
         '{"id": [1, 2], "text": ["one", "two"]}',
         '{"name": "my set", "reviews": [{"text": "one"}, {"text": "two"}], "authors": [{"name": "x"}]}',
         '{"response": {"count": 2, "docs": [{"body": "one"}, {"body": "two"}]}}',
+        '{"data": [{"text": "one"}, {"text": "two"},]}',
         '{"text": "one"}{"text": "two"}',
         '{"text": "one"} {"text": "two"}\n',
         '{"text": null}\n{"text": "one"}{"text": "two"}\n',

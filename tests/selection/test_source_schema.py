@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -230,10 +231,23 @@ def test_kept_columns_of_rare_types_open_in_datasets(tmp_path):
     assert texts(tmp_path / "a.arrow", column=["views", "category", "record.a"]) == ["x\nx\nx"]
 
 
-def test_files_that_number_their_classes_differently_are_refused(tmp_path):
+def test_a_class_label_keeps_its_names_if_the_files_agree(tmp_path):
     def save(name, classes):
         features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=classes)})
         return parquet(tmp_path / name, pa.table({"text": ["a"], "label": [0]}, features.arrow_schema))
 
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
+    for classes in (["neg", "pos"], ["bad", "good"]):
+        tokenmill.select(save("a.parquet", classes), tmp_path / "shards", keep="label", min_length=1, progress=False)
+        tokenmill.tokenize(tmp_path / "shards", tokenizer, tmp_path / "out", keep="label", progress=False)
+        assert datasets.load_from_disk(tmp_path / "out" / "dataset")["train"].features["label"].names == classes
     with pytest.raises(TokenmillError, match='"label" stand for other classes in .*b.parquet than in .*a.parquet'):
         select(save("a.parquet", ["neg", "pos"]), save("b.parquet", ["pos", "neg"]), keep="label")
+
+
+def test_a_kept_field_needs_records_around_it(tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl([{"text": "a", "meta": {"n": 1}}, {"text": "b", "meta": "none"}]))
+    with pytest.raises(TokenmillError, match='a.jsonl, line 2: "meta" holds a value of another type'):
+        select(path, keep="meta.n")
+    with pytest.raises(TokenmillError, match='"meta" holds no records'):
+        select(path, parquet(tmp_path / "b.parquet", {"text": ["c"], "meta": ["none"]}), keep="meta.n")

@@ -98,12 +98,20 @@ def _open(input: Input, row_keys: frozenset[str], size: int) -> _Content:
     if len(first) == len(first[0].texts) == 1 and shape != ARRAY and not _ONE_ROW_TO_A_LINE.search(input.name):
         # A byte that is not UTF-8 is carried along, so that it spoils only its own row.
         text = first[0].texts[0].as_buffer().to_pybytes().decode(errors="surrogateescape")
-        with suppress(ValueError, RecursionError):
-            content.single = value if type(value := json.loads(text, strict=False)) is dict else None
+        if (single := _object_in(text)) is None:
+            single = _object_in(text := json_rows.without_laxities(text))
+        content.single = single
         table = table_in(content.single, input.settings) if content.single else None
         if table and row_keys.isdisjoint(table.keys):
             content.table, content.blocks = table, _in_blocks(table.rows(text), int(first[0].lines[0]), size)
     return content
+
+
+def _object_in(text: str) -> dict[str, Any] | None:
+    with suppress(ValueError, RecursionError):
+        if type(value := json.loads(text, strict=False)) is dict:
+            return value
+    return None
 
 
 def _in_blocks(rows: list[str], line: int, size: int) -> Iterator[Values]:

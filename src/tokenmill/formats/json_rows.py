@@ -23,7 +23,6 @@ from tokenmill.formats.strings import all_utf8, offsets_of
 # Escapes are matched from the left, so that an escaped backslash or a whole pair is passed over.
 _ESCAPE = re.compile(r"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2})|.)")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-# Outside of strings: a comma before a closing bracket, and other spellings of NaN and Infinity.
 _LAXITY = re.compile(r'("(?:[^"\\]++|\\.)*+")|(,\s*(?=[]}]))|(-?nan\b)|inf(?:inity)?\b', re.IGNORECASE)
 _PARTS = 16  # of a batch that Arrow refuses; only the parts that it still refuses are read row by row
 _PARSED_DEPTH = 200
@@ -74,7 +73,7 @@ def decode(content: bytes) -> tuple[list[Any], int]:
             return _values(text), lone
         except json.JSONDecodeError as error:
             problem = f"it is not valid JSON ({error.msg.removesuffix(' at').lower()} at character {error.pos + 1})"
-        return _values(_LAXITY.sub(_strict, text)), lone
+        return _values(without_laxities(text)), lone
     except json.JSONDecodeError:
         raise BadRow(problem) from None
     except RecursionError:
@@ -100,6 +99,11 @@ def read_exactly(texts: pa.Array, schema: pa.Schema, other_fields: str = "ignore
     return rows if len(rows) == len(texts) else None
 
 
+def without_laxities(text: str) -> str:
+    """Without commas before closing brackets, and with `nan` and `inf` spelled as Python's parser wants them."""
+    return _LAXITY.sub(lambda found: found[1] or ("" if found[2] else "NaN" if found[3] else "Infinity"), text)
+
+
 def _values(text: str) -> list[Any]:
     value, end = DECODER.raw_decode(text)
     values = [value]
@@ -109,10 +113,6 @@ def _values(text: str) -> list[Any]:
         value, end = DECODER.raw_decode(text, end)
         values.append(value)
     return values
-
-
-def _strict(match: re.Match[str]) -> str:
-    return match[1] or ("" if match[2] else "NaN" if match[3] else "Infinity")
 
 
 @lru_cache(maxsize=64)

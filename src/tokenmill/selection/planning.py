@@ -73,7 +73,7 @@ def plan_group(
     key = make_key(
         key, READ_VERSION, _layout_key(layout), partitions, folders, settings.query, transform and transform.key
     )
-    key = make_key(key, _choice_key(schema.choice))
+    key = make_key(key, _choice_key(schema.choice), schema.label_names)
     whole = tuple(map(FileRange, group.files))
     plan = ShardPlan(key, group.label, whole, size, settings.shard_size, schema, partitions, transform)
     if shards is None and not group.is_large:

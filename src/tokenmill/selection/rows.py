@@ -37,7 +37,6 @@ class Rows:
     inputs: list[Input]  # the first `counts[0]` rows come from `inputs[0]`, and so on
     counts: np.ndarray
     numbers: np.ndarray  # from 0 at the start of each row's range or archive member
-    label_names: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -58,7 +57,7 @@ def read_rows(plan: ShardPlan, settings: SelectSettings, observer: Observer, scr
             inputs, counts = [chunk.input for chunk in chunks], np.array([chunk.rows for chunk in chunks], np.int64)
             parsed = parsed._replace(table=_with_partitions(parsed.table, plan.partitions, inputs, counts))
             texts, kept, examples = finish(parsed, plan.layout.choice)
-            yield Rows(texts, kept, parsed.table, examples, inputs, counts, numbers, plan.schema.label_names)
+            yield Rows(texts, kept, parsed.table, examples, inputs, counts, numbers)
     for input in without_text.values():
         input.note(_lacks_text(plan.layout.choice, input))
     observer.finished(*((opened[0].rows, opened[0].lines) if opened else (0, 0)))

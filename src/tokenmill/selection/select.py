@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenmill.dataset.class_labels import with_classes
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import schemas
 from tokenmill.formats.decoding import check_encoding
@@ -27,7 +28,7 @@ from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.scanning import Scan, look_at, survey_steps
 from tokenmill.selection.shard_building import build_shards, row_logs
 from tokenmill.selection.shards import Corpus, RowGroups, Shard
-from tokenmill.selection.source_schema import SourceColumns, SourceSchema, with_common_kept_types
+from tokenmill.selection.source_schema import SourceColumns, SourceSchema, common_classes, with_common_kept_types
 from tokenmill.selection.transforms import load_transform
 from tokenmill.selection.writing import ShardWriter
 from tokenmill.sources.fingerprints import Hasher
@@ -56,7 +57,7 @@ def select_documents(run: Run, sources: Sequence[Source], files: Sequence[Source
     records = run.execute([_build_step(plan, settings) for plan in plans])
     findings = report_findings(run, plans, records)
     logs = row_logs(plans, records)
-    shards = _numbered(list(_shards(planned, zip(records, logs, strict=True))))
+    shards = _numbered(list(_shards(planned, zip(records, logs, strict=True))), settled)
     rows = [RowCount(shard.source, shard.rows) for shard in shards]
     for plan, record in zip(plans, records, strict=True):
         dropped = record.facts["dropped"]
@@ -171,11 +172,13 @@ def _shards(planned: Sequence[Shard | ShardPlan], built: Iterator[tuple[Record, 
             first_document += shard.rows
 
 
-def _numbered(shards: list[Shard]) -> list[Shard]:
-    """Number the shards, and give all the same types for the kept columns."""
+def _numbered(shards: list[Shard], settled: dict[int, SourceSchema]) -> list[Shard]:
+    """Number the shards, and give all the same types and class names for the kept columns."""
     kept = schemas.widest(shard.kept for shard in shards)
+    numbers = [field.name for field in kept if field.type == pa.int64()]
+    kept = with_classes(kept, {name: classes for name in numbers if (classes := common_classes(settled, name))})
     return [
-        replace(shard, position=position) if shard.kept == kept else replace(_widened(shard, kept), position=position)
+        replace(shard if shard.kept == kept and not kept.metadata else _widened(shard, kept), position=position)
         for position, shard in enumerate(shards)
     ]
 
@@ -192,7 +195,9 @@ def _is_written(shard: Shard) -> bool:
     """Whether one of our files holds exactly this shard."""
     if shard.mask or shard.parts[0].modified_ns is not None:
         return False
-    return not shard.kept.names or pq.read_schema(shard.parts[0].path).remove(0) == shard.kept
+    return not shard.kept.names or pq.read_schema(shard.parts[0].path).remove(0).equals(
+        shard.kept, bool(shard.kept.metadata)
+    )
 
 
 def _copy_step(shard: Shard) -> Step:
@@ -204,6 +209,7 @@ def _copy(shard: Shard, context: StepContext) -> dict[str, Any]:
     reader = ShardReader(shard, keep=True)
     with closing(ShardWriter(context, TB)) as writer:
         for batch in context.read(reader):
-            writer.write(batch.set_column(0, "text", batch.column(0).cast(pa.string())))
+            documents = batch.set_column(0, "text", batch.column(0).cast(pa.string()))
+            writer.write(documents.replace_schema_metadata(shard.kept.metadata))
             context.advance(size=text_bytes(batch.column(0)))
     return reader.save(context)

@@ -84,13 +84,22 @@ class SourceColumns:
 
     def settle(self) -> SourceSchema:
         self._spellings = _spellings([entry.names for _, _, entry in self._entries()])
-        if not any(entry.leaves or entry.bare for _, _, entry in self._entries()):  # no file has a row
+        if not any(entry.leaves or entry.bare for _, _, entry in self._entries()):
+            if self.settings.query:
+                raise TokenmillError(f"{self.name} has no rows with columns for the query. Name files that hold text.")
             return SourceSchema(Layout(ColumnChoice((("text",),))), ColumnChoice((("text",),)))
         self._check_headers()
         choice = self._choose()
         names = dict.fromkeys(str(path[0]) for path in choice.typed_paths)
         kinds = schemas.only(pa.struct({name: self._type_of(name, choice) for name in names}), choice.typed_paths)
         layout = Layout(choice, pa.schema(list(kinds)))
+        fields = [path for path, _ in schemas.leaves(kinds)]
+        for path in choice.typed_paths:
+            if not any(field[: len(path)] == path for field in fields):
+                raise TokenmillError(
+                    f'Cannot keep "{spell(path)}": in some files of {self.name}, "{path[0]}" holds no records. '
+                    f'Give it one type in all files, or keep "{path[0]}" whole.'
+                )
         if self.settings.query:
             others = dict.fromkeys(self._names(), pa.null())
             whole = pa.schema(others | {field.name: field.type for field in layout.schema})
@@ -185,11 +194,11 @@ class SourceColumns:
                     in_json.append(declared)
             if values := self._partition_values(index, name):
                 kinds.append(schemas.plain(narrowest_type(pa.array(values))))
-        leaves = list(dict.fromkeys(leaves))
+        # Only the chosen fields count. A JSON row that has something else in place of their object is malformed.
+        chosen = [path[1:] for path in choice.typed_paths if path[0] == name]
+        leaves = [leaf for leaf in dict.fromkeys(leaves) if any(leaf[0][: len(path)] == path for path in chosen)]
         _check_limits(leaves, name, self.name)
-        is_only_kept = name not in choice.tested and choice.typed_paths.count((name,)) == sum(
-            path[0] == name for path in choice.typed_paths
-        )
+        is_only_kept = name not in choice.tested and not any(chosen)
         if is_only_kept and not kinds and len(set(in_json)) == 1 and in_json[0]:
             return in_json[0]  # it stays JSON text, as `datasets` wrote it
         return _storable(reduce(widen, kinds, schemas.type_of(leaves)))
@@ -214,13 +223,7 @@ class SourceColumns:
                     feature = feature[name]
                 if feature["_type"] == "ClassLabel":
                     found.setdefault(tuple(map(str, feature["names"])), file)
-        longest = max(found, key=len, default=())
-        if other := next((file for names, file in found.items() if names != longest[: len(names)]), None):
-            raise TokenmillError(
-                f'The numbers in "{spell(path)}" stand for other classes in {other} than in {found[longest]}. '
-                "Give the files the same ClassLabel, or leave the column out."
-            )
-        return longest
+        return _agreed_classes(found, spell(path))
 
     def _check_headers(self) -> None:
         """A CSV file without a header would lose its first row."""
@@ -255,6 +258,24 @@ def with_common_kept_types(settled: dict[int, SourceSchema]) -> dict[int, Source
         fields = [field.with_type(pa.string()) if field.name in as_text else field for field in layout.schema]
         result[source] = replace(settled[source], layout=replace(layout, schema=pa.schema(fields)))
     return result
+
+
+def common_classes(settled: dict[int, SourceSchema], column: str) -> tuple[str, ...]:
+    """The names of a kept ClassLabel. There are none if some source keeps plain numbers under its name."""
+    keeping = {source: schema for source, schema in settled.items() if column in dict(schema.choice.kept)}
+    found = {dict(schema.class_names).get(column, ()): f"source {source + 1}" for source, schema in keeping.items()}
+    return () if () in found else _agreed_classes(found, column)
+
+
+def _agreed_classes(found: dict[tuple[str, ...], str], column: str) -> tuple[str, ...]:
+    """`found` has each list of class names, with a place that uses it."""
+    longest = max(found, key=len, default=())
+    if other := next((place for names, place in found.items() if names != longest[: len(names)]), None):
+        raise TokenmillError(
+            f'The numbers in "{column}" stand for other classes in {other} than in {found[longest]}. '
+            "Give both the same ClassLabel, or leave the column out."
+        )
+    return longest
 
 
 def _with_rows(look: Scan, row_keys: frozenset[str]) -> Scan:
