@@ -252,3 +252,7 @@ def test_a_survey_finds_the_type_of_all_rows(shapes):
     json_types.add_leaves(shapes, ("c",), leaves)
     blocks = (Values(pa.array([json.dumps(row)]), None) for row in rows)
     assert type_of(json_files._surveyed(blocks, Survey(frozenset("c")))) == type_of(leaves)
+
+
+def test_half_a_surrogate_pair_in_a_key(tmp_path):
+    assert texts(write(tmp_path / "a.json", r'{"text": "one", "cut\ud83d": []}')) == ["one"]

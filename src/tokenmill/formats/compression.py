@@ -20,7 +20,7 @@ def decompressed(file: Any, compression: str) -> Any:
             from compression import zstd
         else:
             from backports import zstd
-        options = {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_BITS}
+        options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_BITS}
         return io.BufferedReader(_Streams(file, lambda: zstd.ZstdDecompressor(options=options), zstd.ZstdError))
     return io.BufferedReader(_Streams(file, bz2.BZ2Decompressor if compression == "bzip2" else lzma.LZMADecompressor))
 

@@ -19,6 +19,7 @@ from tokenmill.formats.decoding import NOT_UTF8, mend_encoding
 from tokenmill.formats.inputs import Chunk, Input, Malformed, Parsed, explain_damage
 from tokenmill.formats.layout import WORDLESS, FileColumns, Layout, Survey
 from tokenmill.formats.lines import blocks, count_lines, last_line_end, line_ends, next_line, whole
+from tokenmill.formats.schemas import Leaf
 from tokenmill.formats.strings import cut_at, invalid_rows, is_utf8
 
 _WINDOW_BYTES = 1 << 18
@@ -41,6 +42,7 @@ def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None
         return None
     dialect, sample = settled
     names = dialect.names
+    leaves: dict[Leaf, None]
     if survey is None:
         worded = [len(names) == 1 or not sample or _has_words(sample, column) for column in range(len(names))]
         leaves = {

@@ -23,7 +23,16 @@ MAX_DOCUMENT_BYTES = 256 * MB
 
 Opener = Callable[[], AbstractContextManager[Any]]
 
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowInvalid)
+_DAMAGE = (
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    pa.ArrowInvalid,
+    UnicodeDecodeError,
+)
 
 
 class Observer:

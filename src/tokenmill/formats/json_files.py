@@ -18,6 +18,7 @@ from tokenmill.formats.column_names import fold
 from tokenmill.formats.inputs import Chunk, Input
 from tokenmill.formats.json_rows import BadRow
 from tokenmill.formats.json_tables import Table, has_own_text, table_in
+from tokenmill.formats.json_types import storable
 from tokenmill.formats.json_values import ARRAY, LINES, Dialect, Values, shape_of, values
 from tokenmill.formats.layout import FileColumns, Layout, Survey
 from tokenmill.formats.lines import next_line, whole
@@ -51,7 +52,7 @@ def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None
     if not content.first:
         return None
     if content.single is not None and not content.table:
-        keys = tuple(key for key, value in content.single.items() if type(value) in (list, dict))
+        keys = tuple(storable(key) for key, value in content.single.items() if type(value) in (list, dict))
         return FileColumns(_leaves([content.single]), keys=keys if has_own_text(content.single, input.settings) else ())
     blocks = list(islice(content.blocks, 2))
     sample = _objects(blocks[0].texts[:_SAMPLE_ROWS]) if blocks else []
@@ -61,7 +62,9 @@ def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None
     if not content.table:
         return FileColumns(_leaves(sample), complete=complete)
     as_row = _leaves([_start_of(content.single)])
-    return FileColumns(_leaves(sample), complete=complete, keys=content.table.keys, leaves_as_row=as_row)
+    return FileColumns(
+        _leaves(sample), complete=complete, keys=tuple(map(storable, content.table.keys)), leaves_as_row=as_row
+    )
 
 
 def dialect_of(input: Input) -> Dialect | None:

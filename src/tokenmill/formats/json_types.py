@@ -68,7 +68,12 @@ def add_leaves(values: list[Any], path: FieldPath, found: dict[Leaf, None]) -> N
         for name, items in fields.items():
             if path and len(found) > MAX_FIELDS and next(reversed(found))[0][0] == path[0]:
                 break
-            add_leaves(items, (*path, name), found)
+            add_leaves(items, (*path, storable(name)), found)
+
+
+def storable(key: str) -> str:
+    """The key with U+FFFD for each half of a surrogate pair, which neither Arrow nor a record can hold."""
+    return key if key.isascii() else key.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def text_at(value: Any, names: Sequence[str], join_lists: bool) -> str | None:

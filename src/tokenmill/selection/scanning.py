@@ -86,7 +86,7 @@ class Scan:
             entries.append(
                 replace(entry, leaves=leaves, declared=declared, keys=tuple(entry.keys), leaves_as_row=as_row)
             )
-        return cls(**facts | {"entries": entries})
+        return cls(entries, facts["places"], facts["partitions"], facts["complete"])
 
 
 def look_at(workspace: Workspace, group: FileGroup) -> Scan:

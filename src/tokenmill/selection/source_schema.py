@@ -215,7 +215,7 @@ class SourceColumns:
 
     def _class_names(self, path: tuple[str | None, ...]) -> tuple[str, ...]:
         """The names of a ClassLabel, which `datasets` stores beside the schema."""
-        found = {}
+        found: dict[tuple[str, ...], str] = {}
         for _, file, entry in self._entries() if path else ():
             with suppress(KeyError, TypeError, ValueError, AttributeError):
                 feature = json.loads(entry.declared.metadata[b"huggingface"])["info"]["features"]  # type: ignore[union-attr]
