@@ -83,6 +83,8 @@ def serve(
         _end_leftover_runs(client, cast(UUID, deployment_id))
         polling = threading.Thread(target=copy_context().run, args=(_poll, runner), daemon=True)
         polling.start()
+        while polling.is_alive() and not runner.started:  # until then it cannot be stopped
+            time.sleep(_POLL_SECONDS)
         looked = time.monotonic()
         while polling.is_alive() and not is_stopped():
             time.sleep(_POLL_SECONDS)
@@ -104,7 +106,7 @@ def _poll(runner: Runner) -> None:
 def _stop(runner: Runner, client: SyncPrefectClient, deployment_id: UUID) -> None:
     _end_processes()
     with suppress(Exception):
-        runner.stop()
+        runner.execute_in_background(runner.astop).result(_STOP_SECONDS)
     _end_processes()  # the runner may have started another meanwhile
     with suppress(Exception):
         client.pause_deployment(deployment_id)

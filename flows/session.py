@@ -12,6 +12,7 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import run_chain
@@ -67,7 +68,10 @@ _caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 class PipelineFlow(Flow[[Job], Any]):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """What Prefect stores and shows. It refuses more than 512 kB, which a shell's glob can easily give."""
-        stored = super().serialize_parameters(parameters)
+        try:
+            stored = to_jsonable_python(parameters)  # Prefect's own way has to import FastAPI
+        except PydanticSerializationError:
+            stored = super().serialize_parameters(parameters)
         sources = stored["job"].get("sources") if isinstance(stored.get("job"), dict) else None
         if isinstance(sources, list) and len(sources) > _STORED_SOURCES:
             stored["job"]["sources"] = [*sources[:_STORED_SOURCES], f"… and {len(sources) - _STORED_SOURCES:,} more"]

@@ -90,7 +90,9 @@ class Server:
         self.client = httpx.Client(base_url=f"{url}/api", trust_env=False, timeout=60)
 
     def post(self, path, **body):
-        return self.client.post(path, json=body).raise_for_status().json()
+        while (answer := self.client.post(path, json=body)).status_code == 503:  # its database is busy: ask again
+            time.sleep(0.2)
+        return answer.raise_for_status().json()
 
     def flow_runs(self, **filters):
         return self.post("/flow_runs/filter", sort="EXPECTED_START_TIME_ASC", **filters)

@@ -54,6 +54,7 @@ def own_network():
     with open("/proc/thread-self/ns/net") as outer:
         assert libc.unshare(CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
         shell("ip link set lo up")
+        shell("ip address add 10.78.0.1/32 dev lo")  # Slurm resolves no name on a machine that has only 127.0.0.1
         yield
         libc.setns(outer.fileno(), CLONE_NEWNET)
 

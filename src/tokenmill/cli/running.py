@@ -117,7 +117,7 @@ def _importing() -> Iterator[None]:
 def _import_ahead() -> None:
     """What the flow and its first tasks would import. The server takes longer than we do, so here it costs no time."""
     with _importing():
-        for name in ("fastapi.encoders", "duckdb", "pyarrow.compute", "pandas"):
+        for name in ("duckdb", "pyarrow.compute"):
             import_module(name)
 
 

@@ -22,13 +22,13 @@ from tokenmill.runners.lifeline import when_parent_lets_go
 
 _SHUTDOWN_SECONDS = 5
 _SIGTERM_SECONDS = 30
-_USED_BY_RUNS = ("/flows", "/flow_runs", "/task_runs", "/logs", "/artifacts", "/events")
 
 
 class Shutdown:
     """Ends the process, whatever it is doing."""
 
-    def __init__(self) -> None:
+    def __init__(self, temporary: bool) -> None:
+        self.temporary = temporary
         self.server: Any = None
         self.upgrading = threading.Lock()  # half an upgrade would ruin the history
 
@@ -37,7 +37,7 @@ class Shutdown:
         threading.Timer(_SIGTERM_SECONDS, self.now).start()
 
     def now(self) -> None:
-        if self.server and self.server.started:
+        if self.server and self.server.started and not self.temporary:  # a command waits until its run is recorded
             self.server.should_exit = True
             threading.Event().wait(_SHUTDOWN_SECONDS)
         with self.upgrading:
@@ -45,7 +45,7 @@ class Shutdown:
 
 
 def main(mode: str, port: str) -> None:
-    shutdown = Shutdown()
+    shutdown = Shutdown(temporary=mode == "temporary")
     when_parent_lets_go(shutdown.now)
     signal.signal(signal.SIGTERM, shutdown.soon)
     listener = _listen(int(port))
@@ -70,13 +70,19 @@ def _tell(line: str) -> None:
 
 async def _serve(listener: socket.socket, shutdown: Shutdown, temporary: bool) -> None:
     import uvicorn
-    from prefect.server.api import server as api
+    from prefect.settings import Settings
+
+    from tokenmill.runners.lazy_routes import LazyRoutes
+
+    lazy_routes = LazyRoutes() if temporary else None
+    # Prefect hashes all its settings to tell one app from another, which takes 0.3 s. This process has only one.
+    Settings.hash_key = lambda self: ""  # type: ignore[method-assign]
+    from prefect.server.api.server import create_app
 
     home = Path(os.environ["PREFECT_HOME"])
     await _prepare_database(home, shutdown)
-    # A request builds every router that comes before its own.
-    api.API_ROUTERS = tuple(sorted(api.API_ROUTERS, key=lambda router: router.prefix not in _USED_BY_RUNS))  # type: ignore[assignment]
-    app = api.create_app(ephemeral=temporary, final=False)
+    app: Any = create_app(ephemeral=temporary, final=False)
+    app = lazy_routes.around(app) if lazy_routes else app
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=1))
     server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]
     shutdown.server = server
