@@ -11,7 +11,7 @@ from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.context import FlowRunContext
 
-from tokenmill.progress.meters import MeteredListener
+from tokenmill.progress.listeners import MeteredListener
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Listener
 from tokenmill.workspace.steps import Step

@@ -21,6 +21,7 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.types.entrypoint import EntrypointType
+from pydantic import ValidationError
 
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.pipeline import run
@@ -32,6 +33,17 @@ from tokenmill.workspace.keys import make_key
 _DESCRIPTION = "Served by tokenmill from the job file "
 _STOP_SECONDS = 10
 _POLL_SECONDS = 0.2
+
+
+def parse_schedule(cron: str | None, timezone: str) -> CronSchedule | None:
+    try:
+        return CronSchedule(cron=cron, timezone=timezone) if cron else None
+    except ValidationError as error:
+        if error.errors()[0]["loc"] == ("timezone",):
+            raise TokenmillError(f'There is no time zone "{timezone}". Write it like Europe/Paris.') from None
+        raise TokenmillError(
+            f"\"{cron}\" is not a schedule. Give minute, hour, day, month and weekday, in quotes: '0 2 * * *'."
+        ) from None
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from tokenmill.flows.outcome import publish_results
 from tokenmill.flows.plan import make_plan
 from tokenmill.flows.run_names import run_name, run_tags
 from tokenmill.job import Job
-from tokenmill.progress.displays import Display
+from tokenmill.progress.listeners import Display
 from tokenmill.report.markdown import artifacts
 from tokenmill.runners.clusters import connect
 from tokenmill.runners.dead_runs import RunLock

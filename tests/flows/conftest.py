@@ -6,10 +6,7 @@ from tests.flows.zygote import zygote
 _PRELOADED = (
     VICTIMS,
     "tokenmill.api",
-    "tokenmill.flows.pipeline",
-    "prefect.flow_engine",
-    "prefect.task_engine",
-    "fastapi.encoders",
+    "tokenmill.flows.commands",
     "tokenmill.report.terminal",
     "duckdb",
     "pandas",

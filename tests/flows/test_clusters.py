@@ -44,7 +44,7 @@ PartitionName=main Nodes=ALL Default=YES MaxTime=60 State=UP
 
 
 def shell(line, env=None):
-    return subprocess.run(line.split(), env=env, check=True, capture_output=True, text=True).stdout
+    return subprocess.run(line.split(), env=os.environ | (env or {}), check=True, capture_output=True, text=True).stdout
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -166,7 +166,7 @@ def slurm(env, tmp_path_factory):
             ),
             60,
         )
-        yield env | found
+        yield found
 
 
 def jobs(slurm, states="PD,CF,R"):

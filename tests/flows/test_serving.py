@@ -1,7 +1,6 @@
 """`tokenmill serve` with its own server: across a reboot, beside another job, and from the form in a browser."""
 
 import json
-import re
 import shutil
 import signal
 from contextlib import contextmanager, suppress
@@ -10,7 +9,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import sync_playwright
 
 import tokenmill
 from tests.flows.support import TOKENMILL, Server, background, eventually, holding_a_step, is_gone, write_corpus
@@ -108,7 +107,9 @@ def test_the_form_takes_16k_and_a_name(server, served):
         page.get_by_label("Run Name").fill("typed by me")
         page.locator("textarea, input").filter(has_text="400").fill("16k")
         page.get_by_role("button", name="Submit").click()
-        expect(page).to_have_url(re.compile("flow-run"), timeout=120_000)
+        eventually(
+            lambda: page.wait_for_timeout(100) or server.flow_runs(flow_runs={"name": {"any_": ["typed by me"]}}), 60
+        )
     [run] = eventually(
         lambda: server.flow_runs(flow_runs={"name": {"any_": ["typed by me"]}, "tags": {"all_": ["tokenmill"]}})
     )

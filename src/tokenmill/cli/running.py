@@ -2,31 +2,26 @@
 
 import gc
 import os
-import shutil
 import signal
 import sys
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tokenmill.cli.main import INTERRUPTED
 from tokenmill.cli.warming import warm_up
-from tokenmill.errors import TokenmillError
 from tokenmill.gc_pause import no_collections
 from tokenmill.job import Job
 from tokenmill.runners.environment import default_environment
 from tokenmill.runners.server import (
     SERVER_BYTES,
     check_answers,
-    history_folder,
     own_server,
     running_ui,
     use_server,
     users_api,
 )
-from tokenmill.units import MB
 
 if TYPE_CHECKING:
     from tokenmill.flows.session import Caller
@@ -34,10 +29,6 @@ if TYPE_CHECKING:
 _CLIENT_DEFAULTS = {
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # the terminal is ours; the logs still go to the server
 }
-# How long to wait for a server that records nothing new.
-_PATIENCE_SECONDS = 30
-_PATIENCE_SECONDS_AFTER_FAILURE = 2
-_LEAST_FREE_BYTES = MB
 # While one of Prefect's threads runs Python, a worker waits this long after each kernel. The default is 5 ms.
 _SWITCH_SECONDS = 0.0002
 
@@ -66,11 +57,7 @@ def run_flow(name: str, job: Job) -> None:
 
                 plan = make_plan(name, job, PREFECT_BYTES + (SERVER_BYTES if server else 0))
                 with listener.waiting("Loading Prefect"):
-                    import prefect.flow_engine
-                    import prefect.task_engine  # noqa: F401
-                    from prefect.exceptions import CancelledRun
-
-                    from tokenmill.flows import pipeline
+                    from tokenmill.flows.commands import call_flow, recorded
                     from tokenmill.flows.session import Caller
             if api:
                 check_answers(api)
@@ -82,9 +69,8 @@ def run_flow(name: str, job: Job) -> None:
                     server.wait_until_ready()
             caller = Caller(plan, listener, has_own_server=not api)
             _remember_interrupts(caller)
-            stack.enter_context(_recorded(caller, wait=server is not None))
-            with _explain_server_faults(own=not api), suppress(CancelledRun):
-                caller.call(getattr(pipeline, name), job)
+            stack.enter_context(recorded(caller, wait=server is not None))
+            call_flow(name, job, caller)
         if caller.report:
             _print_outcome(caller, job, ui)
     if not caller.report:
@@ -119,59 +105,6 @@ def _import_ahead() -> None:
     with _importing():
         for name in ("duckdb", "pyarrow.compute"):
             import_module(name)
-
-
-@contextmanager
-def _explain_server_faults(own: bool) -> Iterator[None]:
-    from httpx import HTTPError, HTTPStatusError
-
-    try:
-        yield
-    except HTTPError as error:
-        folder = history_folder()
-        if own and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
-            fault = f"The disk that holds {folder} is full. Free some space, or choose another PREFECT_HOME"
-        elif isinstance(error, HTTPStatusError):
-            log = folder / "server.log" if own else "its log"
-            fault = f"The Prefect server answered with status {error.response.status_code}; {log} may say why"
-        else:
-            fault = "The Prefect server stopped answering"
-        raise TokenmillError(f"{fault}. Finished steps are kept: run the same command to go on.") from None
-
-
-@contextmanager
-def _recorded(caller: "Caller", wait: bool) -> Iterator[None]:
-    """Send what Prefect still holds. A server records task runs in its own time, so a temporary one is waited for."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    try:
-        yield
-    finally:
-        patience = _PATIENCE_SECONDS if caller.report else _PATIENCE_SECONDS_AFTER_FAILURE
-        with suppress(Exception):  # the outcome of the run stands, whatever became of the server
-            EventsWorker.drain_all(timeout=patience)
-            APILogWorker.drain_all(timeout=patience)
-            # Otherwise the lock's file stays, and whoever finds it ends what is still open.
-            is_recorded = _wait_for_tasks(caller, patience) if wait else not caller.interrupted
-            if caller.lock and is_recorded:
-                caller.lock.release()
-
-
-def _wait_for_tasks(caller: "Caller", patience: float) -> bool:
-    from prefect import get_client
-
-    finished = {
-        "flow_runs": {"id": {"any_": [caller.flow_run_id]}},
-        "task_runs": {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]}}},
-    }
-    recorded, last_news = 0, time.monotonic()
-    with get_client(sync_client=True) as client:
-        while recorded < caller.graph.tasks and time.monotonic() - last_news < patience:
-            time.sleep(0.05)
-            if (count := client.request("POST", "/task_runs/count", json=finished).json()) > recorded:
-                recorded, last_news = count, time.monotonic()
-    return recorded >= caller.graph.tasks
 
 
 def _print_outcome(caller: "Caller", job: Job, ui: str | None) -> None:

@@ -6,7 +6,6 @@ import signal
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 from tokenmill.cli.ui import add_port, ui_server
 from tokenmill.errors import TokenmillError
@@ -36,7 +35,9 @@ def main(arguments: argparse.Namespace) -> None:
     if len(json.dumps(settings)) > _MOST_PARAMETER_BYTES:
         raise TokenmillError(f"{arguments.job} lists more than Prefect can store. Name a folder or a glob instead.")
     print("Loading Prefect", file=sys.stderr, flush=True)
-    schedule = _schedule(arguments.cron, arguments.timezone)
+    from tokenmill.flows.serving import claimed_name, parse_schedule, serve
+
+    schedule = parse_schedule(arguments.cron, arguments.timezone)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         if api := users_api():
@@ -46,7 +47,6 @@ def main(arguments: argparse.Namespace) -> None:
             use_server(url)
         else:
             use_server(stack.enter_context(ui_server(arguments.port)).url)
-        from tokenmill.flows.serving import claimed_name, serve
 
         name = stack.enter_context(claimed_name(job_file, arguments.name))
         signals: list[int] = []
@@ -55,17 +55,3 @@ def main(arguments: argparse.Namespace) -> None:
         when = f"at {arguments.cron} ({arguments.timezone})" if schedule else "when asked to in the UI"
         print(f"Running {printable(name)} {when}, until you stop this with Ctrl-C.", flush=True)
         serve(name, job_file, settings, schedule, lambda: bool(signals))
-
-
-def _schedule(cron: str | None, timezone: str) -> Any:
-    from prefect.client.schemas.schedules import CronSchedule
-    from pydantic import ValidationError
-
-    try:
-        return CronSchedule(cron=cron, timezone=timezone) if cron else None
-    except ValidationError as error:
-        if error.errors()[0]["loc"] == ("timezone",):
-            raise TokenmillError(f'There is no time zone "{timezone}". Write it like Europe/Paris.') from None
-        raise TokenmillError(
-            f"\"{cron}\" is not a schedule. Give minute, hour, day, month and weekday, in quotes: '0 2 * * *'."
-        ) from None

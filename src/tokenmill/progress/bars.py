@@ -11,7 +11,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from tokenmill.progress.displays import Display
+from tokenmill.progress.listeners import Display
 from tokenmill.wording import printable
 
 _TEXT_COLUMNS = 72  # the stage's name and its figures; the bar gets what is left

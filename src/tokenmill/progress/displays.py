@@ -1,65 +1,17 @@
 """Showing a run as it goes: bars in a terminal or a notebook, and occasional lines in a log."""
 
-import inspect
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 
-from tokenmill.errors import TokenmillWarning
-from tokenmill.progress.meters import Meter, MeteredListener
-from tokenmill.wording import printable
+from tokenmill.progress.listeners import Display
+from tokenmill.progress.meters import Meter
 from tokenmill.workspace.run import Listener
-from tokenmill.workspace.timings import StageLog
 
 _LINE_SECONDS = 10
 _REDRAW_SECONDS = 0.25
 _BAR_WIDTH = 20
-
-
-class Display(MeteredListener):
-    """Shows warnings and waits on stderr, and nothing of the stages. It notes the time that they spend compiling."""
-
-    def __init__(self, python_warnings: bool = False, clock: Callable[[], float] = time.monotonic) -> None:
-        super().__init__(clock)
-        self._python_warnings = python_warnings
-        self._in_stage = ExitStack()
-        self._compile_seconds: list[float] = []
-
-    def stage_started(self, name: str) -> None:
-        super().stage_started(name)
-        if numba_events := sys.modules.get("numba.core.event"):  # a stage with kernels has imported it
-            self._in_stage.enter_context(numba_events.install_timer("numba:compile", self._compile_seconds.append))
-
-    def stage_finished(self, stage: StageLog) -> None:
-        self._in_stage.close()
-        if self._compile_seconds:
-            stage.facts["compile_seconds"] = round(self._compile_seconds.pop(), 4)
-        super().stage_finished(stage)
-
-    def close(self) -> None:
-        """A stage that fails never finishes."""
-        self._in_stage.close()
-
-    @contextmanager
-    def shown(self) -> Iterator[None]:
-        yield
-
-    @contextmanager
-    def waiting(self, text: str) -> Iterator[None]:
-        """Say what the user waits for while the block runs."""
-        print(printable(text), file=sys.stderr, flush=True)
-        yield
-
-    def warned(self, message: str) -> None:
-        if self._python_warnings:
-            warnings.warn(printable(message), TokenmillWarning, stacklevel=_depth_of_caller())
-        else:
-            self.show_warning(printable(message))
-
-    def show_warning(self, message: str) -> None:
-        print(f"Warning: {message}", file=sys.stderr, flush=True)
 
 
 class Lines(Display):
@@ -132,11 +84,3 @@ def _in_terminal() -> bool:
 
 def _in_notebook() -> bool:
     return type(sys.stderr).__module__.startswith("ipykernel.")
-
-
-def _depth_of_caller() -> int:
-    """The stack level of the user's own call, which is the line that a warning should point at."""
-    frame, depth = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("tokenmill", "contextlib"):
-        frame, depth = frame.f_back, depth + 1
-    return depth

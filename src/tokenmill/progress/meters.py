@@ -1,17 +1,10 @@
 """How far each stage is, whatever shows it."""
 
-import threading
-import time
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tokenmill.units import format_bytes
 from tokenmill.wording import counted, format_rate, format_seconds
-from tokenmill.workspace.records import Record
-from tokenmill.workspace.run import Listener
-from tokenmill.workspace.steps import Step
-from tokenmill.workspace.timings import StageLog
 
 _SAMPLE_SECONDS = 0.5
 _LEAST_SECONDS = 2  # before any estimate
@@ -83,45 +76,3 @@ class Meter:
 
     def _amount(self, size: float) -> str:
         return counted(round(size), "token") if self.unit == "tokens" else format_bytes(size)
-
-
-class MeteredListener(Listener):
-    """Keeps a meter for each stage, and calls `changed` after every event."""
-
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.clock = clock
-        self.meters: dict[str, Meter] = {}
-        self._current = Meter("")
-        self._lock = threading.Lock()
-
-    def changed(self, meter: Meter) -> None: ...
-
-    def stage_started(self, name: str) -> None:
-        self._current = self.meters.setdefault(name, Meter(name))
-        self._current.entered = self.clock()
-
-    def planned(self, steps: Sequence[Step]) -> None:
-        with self._lock:
-            self._current.unit = steps[0].unit
-            self._current.steps += len(steps)
-            self._current.total += sum(step.size for step in steps)
-
-    def advanced(self, size: int) -> None:
-        with self._lock:
-            self._current.advance(size, self.clock())
-            self.changed(self._current)
-
-    def step_finished(self, step: Step, record: Record) -> None:
-        real_size = 0 if record.cached else record.timing.bytes
-        with self._lock:
-            meter = self._current
-            meter.finished += 1
-            meter.cached += record.cached
-            meter.total += real_size - step.size
-            self.changed(meter)
-
-    def stage_finished(self, stage: StageLog) -> None:
-        with self._lock:
-            meter = self._current
-            meter.entered, meter.earlier_seconds = None, stage.wall_seconds
-            self.changed(meter)
