@@ -1,10 +1,11 @@
 """Working on a Dask cluster whose workers share the workspace."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from distributed import KilledWorker
@@ -49,11 +50,12 @@ class DaskCluster(Cluster):
     def call(self, function: Callable[[], Any], while_waiting: Callable[[], None]) -> Any:
         with self._explain_faults():
             future = self.client.submit(function, key=f"tokenmill-{time.time_ns()}-{id(function)}", pure=False)
+            ended = threading.Event()
+            future.add_done_callback(lambda _: ended.set())
             try:
-                while True:
-                    with suppress(TimeoutError):
-                        return future.result(POLL_SECONDS)
+                while not ended.wait(POLL_SECONDS):  # Dask's own timeout races with a result that arrives just then
                     while_waiting()
+                return future.result()
             finally:
                 future.release()
 
