@@ -15,7 +15,8 @@ import tokenmill
 from tokenmill import api
 from tokenmill.cli.main import COMMANDS
 from tokenmill.cli.options import GROUPS, own_fields, shown_default
-from tokenmill.job import ClusterSettings, Job, Source, SourceDefaults, unused_settings
+from tokenmill.job import Job, Source, unused_settings
+from tokenmill.settings import ClusterSettings, SourceDefaults
 
 PAGE = Path(__file__).with_name("reference.md")
 _FLOWS = [name for name, (module, _) in COMMANDS.items() if module == "stages"]

@@ -7,9 +7,10 @@ from tokenmill.counting.weights import check_weights
 from tokenmill.encoding.examples.settings import check_examples
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.job_files import is_local
-from tokenmill.job import CleanSettings, Job, Source, unused_settings
+from tokenmill.job import Job, Source, unused_settings
 from tokenmill.publishing.destinations import check_out
 from tokenmill.selection.select import check_selection
+from tokenmill.settings import CleanSettings
 from tokenmill.sources.folders import local_files
 from tokenmill.tasks import Plan
 from tokenmill.tokenizer.base import Base

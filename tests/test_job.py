@@ -12,7 +12,8 @@ import tokenmill
 from tests.texts import SAMPLE
 from tokenmill import Source, options
 from tokenmill.flows.job_files import read_job
-from tokenmill.job import Job, SourceDefaults, make_job, unused_settings
+from tokenmill.job import Job, make_job, unused_settings
+from tokenmill.settings import SourceDefaults
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
 NOT_SETTINGS = {"progress", "hub_token", "length", "new_special_tokens"}

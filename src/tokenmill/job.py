@@ -4,29 +4,37 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
-    ValidationInfo,
-    WithJsonSchema,
     field_validator,
     model_serializer,
-    model_validator,
 )
 
-from tokenmill.errors import TokenmillError, near_miss
-from tokenmill.units import MB, parse_bytes, parse_vocab_size
+from tokenmill.errors import TokenmillError
 from tokenmill.wording import shorten
 
 if TYPE_CHECKING:
     from tokenmill.options import SourceOptions
 
-_LARGEST_NUMBER = 10**18
+from tokenmill.settings import (
+    CleanSettings,
+    HubSettings,
+    Listed,
+    OneOrMany,
+    RunSettings,
+    SelectSettings,
+    SourceDefaults,
+    TextOrObject,
+    TokenizeSettings,
+    TrainSettings,
+    Weight,
+)
+from tokenmill.settings import ClusterSettings as ClusterSettings
+
 # A source that sets one of these has said what its rows hold, and does not inherit the job's other ways to say so.
 _RIVALS = {
     "column": {"query", "chat", "tools", "prompt", "completion"},
@@ -34,183 +42,17 @@ _RIVALS = {
     "chat": {"column", "prompt", "completion"},
     "prompt": {"column", "chat", "tools"},
 }
-_PATHS = {"sources", "path", "decontaminate", "out", "workspace", "like", "tokenizer", "chat_template", "transform"}
-
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
-    return [value] if isinstance(value, int | float) else value
-
-
-def _one_or_many(value: Any) -> Any:
-    return [value] if isinstance(value, str | Mapping | Source) else value
-
-
-def _sources(value: Any) -> Any:
-    """A list in which paths are text, and a mapping with a path is a `Source`."""
-    items = value if isinstance(value, list | tuple) else [value]
-    items = [Source(**item) if type(item) is dict and "path" in item else item for item in items]
-    return [os.fsdecode(item) if isinstance(item, os.PathLike) else item for item in items]
-
-
-def _named_numbers(value: Any) -> Any:
-    """A command line writes a mapping as `a=1,b=2`."""
-    if not isinstance(value, str):
-        return value
-    if not all("=" in part for part in _listed(value)):
-        raise ValueError("Write it like name=0.5,other=2.")
-    return {name.strip(): number for name, _, number in (part.partition("=") for part in _listed(value))}
-
-
-def _is_off(value: Any) -> bool:
-    return value is False or (isinstance(value, str) and value.lower() in ("none", "off", "no", "false"))
-
-
-def _switch_or_number(value: Any) -> Any:
-    words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-    return (words[value.lower()] if value.lower() in words else float(value)) if isinstance(value, str) else value
-
-
-# Prefect's form would cut 16k to 16 in a field for numbers.
-_AS_TEXT = WithJsonSchema(
-    {"anyOf": [{"type": "string", "title": "With a unit"}, {"type": "integer", "title": "Plain number"}]}
-)
-Bytes = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes), _AS_TEXT]
-VocabSize = Annotated[int, Field(gt=0), BeforeValidator(parse_vocab_size), _AS_TEXT]
-Listed = BeforeValidator(_listed)
-OneOrMany = BeforeValidator(_one_or_many)
-Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Threshold = Annotated[float | None, BeforeValidator(lambda value: None if _is_off(value) else value)]
-# Python callers may give an object here. Job files and Prefect's form give text.
-TextOrObject = Annotated[Any, WithJsonSchema({"type": "string"})]
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, values: Any) -> Any:
-        for key in values if isinstance(values, Mapping) else ():
-            if key not in cls.model_fields:
-                nearest = near_miss(str(key), cls.model_fields)
-                remedy = f'Did you mean "{nearest}"?' if nearest else "`tokenmill run --help` lists the settings."
-                raise ValueError(f'There is no setting "{key}". {remedy}')
-        return values
-
-    @field_validator("*")
-    @classmethod
-    def _refuse_absurd_values(cls, value: Any, field: ValidationInfo) -> Any:
-        """Compiled code takes 64-bit numbers, and only a file's name may hold bytes that are not text."""
-        for item in value if type(value) is list and field.field_name not in _PATHS else [value]:
-            if type(item) is int and abs(item) > _LARGEST_NUMBER and field.field_name != "seed":
-                raise ValueError(f"The largest number is {_LARGEST_NUMBER:,}.")
-            if isinstance(item, str) and field.field_name not in _PATHS and re.search("[\ud800-\udfff]", item):
-                raise ValueError("It is not valid text. Write it in UTF-8.")
-            if isinstance(item, str) and field.field_name in _PATHS and "\0" in item:
-                raise ValueError("A path cannot hold a NUL character.")
-        return value
-
-
-class HubSettings(Settings):
-    hub_config: str | None = None
-    """The configuration (subset) of a Hub data set."""
-    hub_split: str = "train"
-    """The split of a Hub data set."""
-    hub_revision: str | None = None
-    """The branch, tag or commit of a Hub data set."""
-
-
-class ExampleSettings(Settings):
-    chat: str | None = None
-    """The column that holds a chat's messages; for Alpaca rows, instruction."""
-    tools: str | None = None
-    """The column that holds a chat's tools."""
-    prompt: str | None = None
-    """The column of a prompt, which the model reads but does not learn."""
-    completion: str | None = None
-    """The column of the completion that the model learns after the prompt."""
-    pair: str | None = None
-    """The column of a pair's second text. The first is `column`."""
-    target: str | None = None
-    """The column that a sequence-to-sequence model learns to write from `column`."""
-    prefix: str | None = None
-    """Text to put before each input that has a target, like "translate: "."""
-    label: str | None = None
-    """The column of each example's class or score."""
-
-    @property
-    def example_columns(self) -> dict[str, str]:
-        """The column of each part of an example. It is empty if rows give documents."""
-        parts = ("chat", "tools", "prompt", "completion", "pair", "target", "label")
-        return {part: column for part in parts if (column := getattr(self, part))}
-
-
-class SelectSettings(ExampleSettings):
-    column: Annotated[list[str], OneOrMany] = []
-    """The text column, or several to join; nested fields like passages[].text work. Default: found if unambiguous."""
-    keep: Annotated[list[str], Listed] = []
-    """Columns to carry into the shards and the dataset, like id,label."""
-    where: str | None = None
-    """A SQL condition that rows must meet."""
-    query: str | None = None
-    """A DuckDB SELECT over the table `source` that makes the columns, row by row."""
-    transform: TextOrObject = None
-    """A Python function from a text to a text or None, written like clean.py:fix."""
-    format: Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text"] = "auto"
-    """The format of the files. Default: what their names say."""
-    encoding: str | None = None
-    """The encoding of text, CSV and JSON files, like shift-jis. Default: UTF-8, or what a byte-order mark says."""
-    document: Literal["line", "paragraph", "file"] = "line"
-    """What one document is in a text file."""
-    min_length: int | None = Field(None, ge=0)
-    """Drop documents with fewer characters."""
-    max_length: int | None = Field(None, gt=0)
-    """Drop documents with more characters."""
-    deduplicate: bool = False
-    """Drop exact copies of a document, across all sources; the first one stays."""
-    validation: float = Field(0, ge=0, lt=1)
-    """The share of documents held out as the validation split, chosen by a hash of the text."""
-    sample: float = Field(1, gt=0, le=1)
-    """The share of documents that the tokenizer trains on. All are tokenized."""
-    seed: int = 0
-    """The seed of the sample and of the validation split."""
-    on_error: Literal["stop", "skip"] = "stop"
-    """What a malformed row does: stop the run, or get counted and saved to a file."""
-    shard_size: Bytes = Field(128 * MB, json_schema_extra={"default": "128MB"})
-    """The most text in one shard. It never changes a result."""
-
-
-class CleanSettings(Settings):
-    near_duplicates: Annotated[bool | float, BeforeValidator(_switch_or_number)] = False
-    """Drop near copies of a document; the first one stays. A number, like 0.8, is the least Jaccard similarity."""
-    quality: Annotated[str | None, BeforeValidator(lambda value: "" if _is_off(value) else value)] = None
-    """The rules that drop text of low quality: gopher or fineweb. A source turns the job's off with none."""
-    quality_thresholds: Annotated[dict[str, Threshold], BeforeValidator(_named_numbers)] = {}
-    """Other thresholds for the quality rules, by name. The value off turns a rule off."""
-    stop_words: Annotated[list[str], Listed] = []
-    """The stop words of the quality rules. Default: eight English ones."""
-    language: Annotated[
-        list[str], BeforeValidator(lambda value: [] if value in (False, "none") else _listed(value))
-    ] = []
-    """Keep only documents in these languages, like en,de."""
-    decontaminate: Annotated[list[TextOrObject], BeforeValidator(_sources)] = []
-    """Drop documents that share a run of 13 words with these sources."""
-
-    @property
-    def cleans(self) -> bool:
-        return bool(self.near_duplicates or self.quality or self.language or self.decontaminate)
-
-
-class SourceDefaults(CleanSettings, SelectSettings, HubSettings):
-    """The settings that each source may have for itself. A job's are the defaults of its sources."""
 
 
 def _without_defaults(schema: dict[str, Any]) -> None:
     """Prefect's form would fill the defaults in, and they would then override the job's settings."""
     for field in schema["properties"].values():
         field.pop("default", None)
+
+
+def _with_sources(items: list[Any]) -> list[Any]:
+    """Among the sources of `decontaminate`, a mapping with a path is a `Source`."""
+    return [Source(**item) if type(item) is dict and "path" in item else item for item in items]
 
 
 class Source(SourceDefaults):
@@ -250,6 +92,8 @@ class Source(SourceDefaults):
         except ValidationError as error:
             raise TokenmillError(f"Source {name or _short_name(path)}: {_first_problem(error)}") from None
 
+    _benchmarks = field_validator("decontaminate")(_with_sources)
+
     @model_serializer(mode="wrap")
     def _only_what_is_set(self, serialize: Any):  # type: ignore[no-untyped-def]
         return {key: value for key, value in serialize(self).items() if key in self.model_fields_set}
@@ -267,102 +111,10 @@ class SourceSettings(HubSettings):
     """One share per source, like 0.6,0.3,0.1: of the bytes for the tokenizer, and of the tokens in batches."""
 
 
-class TrainSettings(Settings):
-    like: str = "gpt2"
-    """The base to train like: a preset, a Hub model id, a folder or a tokenizer.json."""
-    vocab_size: Annotated[list[VocabSize], Listed] = Field(
-        [32768], min_length=1, json_schema_extra={"default": ["32k"]}
-    )
-    """The vocabulary size, or several like 16k,32k,64k (k is 1,024)."""
-    special_tokens: Annotated[list[str], OneOrMany] = []
-    """Special tokens to add to those of the base."""
-    min_frequency: int = Field(0, ge=0)
-    """Learn no token that occurs less often."""
-    max_token_length: int | None = Field(None, gt=0)
-    """Learn no token with more characters (bytes, for a byte-level base)."""
-    limit_alphabet: int | None = Field(None, gt=0)
-    """Keep only this many of the most frequent characters."""
-    weights: Annotated[list[Weight], Listed] = []
-    """One weight per source, like 1,3. It multiplies that source's word counts."""
-    max_table_size: Bytes | None = None
-    """The most text in the word table; a larger one is reduced, with a warning. Default: 96MB to 200MB."""
-    superwords: float = Field(0, ge=0, lt=1)
-    """The share of the vocabulary that may span several words (SuperBPE), like 0.2."""
-    new_tokens: VocabSize | None = None
-    """Extend the tokenizer by this many tokens."""
-
-
-class TokenizeSettings(Settings):
-    tokenizer: str | None = None
-    """An existing tokenizer to use or extend: a Hub model id, a folder or a tokenizer.json."""
-    add_special_tokens: bool = True
-    """Add the tokenizer's own markers (BOS, CLS, SEP) to each document."""
-    add_eos: bool = False
-    """End each document with exactly one EOS."""
-    split_special_tokens: bool = False
-    """Treat a special token that a document spells out as ordinary text."""
-    dtype: Literal["auto", "uint16", "int32", "int64"] = "auto"
-    """The type of the ids. Default: the smallest that holds them."""
-    loss: Literal["assistant", "last", "all"] = "assistant"
-    """What the model learns of a chat: every turn of the assistant, its last turn, or everything."""
-    chat_template: str | None = None
-    """A file with a Jinja chat template. Default: the tokenizer's own."""
-
-
-class ClusterSettings(Settings):
-    """The Slurm jobs that hold a run's workers."""
-
-    jobs: int = Field(2, gt=0)
-    """How many Slurm jobs to submit."""
-    cores: int | None = Field(None, gt=0)
-    """The cores of each job. Default: 8, or as many as the partition's smallest node has."""
-    memory: Bytes | None = None
-    """The memory of each job. Default: 2 GB a core, as far as the node has it."""
-    processes: int = Field(1, gt=0)
-    """The Dask workers in each job. They share its cores and memory."""
-    queue: str | None = None
-    """The partition. Default: Slurm's own."""
-    account: str | None = None
-    """The account to charge."""
-    walltime: str | None = None
-    """Each job's time limit, like 04:00:00. Default: the partition's own."""
-    interface: str | None = None
-    """The network interface on which the nodes reach this machine, like ib0."""
-    host: str | None = None
-    """This machine's address on that network. Default: what its host name resolves to."""
-    directives: Annotated[list[str], OneOrMany] = []
-    """More options for sbatch, like --qos=high."""
-    setup: Annotated[list[str], OneOrMany] = []
-    """Shell lines that each job runs first, like `module load python`."""
-
-
-class RunSettings(Settings):
-    out: str = "out"
-    """The folder for the results, or an address like s3://bucket/tokens or hf://datasets/owner/name."""
-    workspace: str | None = None
-    """The cache folder. Default: $TOKENMILL_WORKSPACE, or ~/.cache/tokenmill."""
-    workers: int | None = Field(None, gt=0)
-    """How many shards to work on at once. Default: one per core, as far as memory allows."""
-    memory: Bytes | None = None
-    """The most memory that the run may use, like 4GB. Default: fits the machine and its cgroup."""
-    dask: str | None = None
-    """The address of a Dask scheduler to run the steps on. Its workers must share the workspace."""
-    ray: str | None = None
-    """The address of a Ray cluster to run the steps on, or auto. Its nodes must share the workspace."""
-    slurm: bool = False
-    """Start Dask workers as Slurm jobs, and cancel them at the end. A job file's `cluster` section sets their size."""
-    cluster: ClusterSettings | None = None
-    """The Slurm jobs to start: how many, their size, their partition and their time limit. It implies `slurm`."""
-    verify: bool = False
-    """Hash every file again instead of trusting its size and times."""
-
-    @property
-    def on_cluster(self) -> bool:
-        return bool(self.dask or self.ray or self.slurm or self.cluster)
-
-
 class Job(RunSettings, TokenizeSettings, TrainSettings, CleanSettings, SelectSettings, SourceSettings):
     """Everything that a run needs to know. Secrets stay out: they come from the environment."""
+
+    _benchmarks = field_validator("decontaminate")(_with_sources)
 
     @property
     def paths(self) -> list[Any]:

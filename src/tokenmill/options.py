@@ -1,4 +1,4 @@
-"""The keywords of the Python functions, so that an editor completes them. job.py says what each one means."""
+"""The keywords of the Python functions, so that an editor completes them. settings.py says what each one means."""
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike

@@ -5,17 +5,15 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tokenmill.job import (
+from tokenmill.job import Job, SourceSettings, unused_settings
+from tokenmill.settings import (
     CleanSettings,
     ExampleSettings,
-    Job,
     RunSettings,
     SelectSettings,
     Settings,
-    SourceSettings,
     TokenizeSettings,
     TrainSettings,
-    unused_settings,
 )
 from tokenmill.units import format_bytes
 

@@ -7,12 +7,13 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from tokenmill.job import ClusterSettings, Job
+from tokenmill.job import Job
 from tokenmill.report import sections
 from tokenmill.report.advice import advise
 from tokenmill.report.pages import run_page
 from tokenmill.report.stage_figures import stage_figures
 from tokenmill.report.summary import Report
+from tokenmill.settings import ClusterSettings
 from tokenmill.sources.secrets import without_secrets
 from tokenmill.workspace.publish import Outputs
 from tokenmill.workspace.timings import RunLog
