@@ -32,7 +32,7 @@ def line_ends(data: bytes) -> np.ndarray:
 
 def count_lines(data: bytes) -> int:
     """The number of line ends."""
-    if len(data) < _WINDOW_BYTES:
+    if not _WINDOW_BYTES <= len(data) <= 8 * BATCH_BYTES:  # NumPy is faster, but needs a mask as large as the data
         return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
     return int(np.count_nonzero(_ends_line(data)))
 
