@@ -9,6 +9,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from pydantic_core import from_json
 
 from tokenmill.errors import TokenmillError
 from tokenmill.selection.reading import ShardReader
@@ -48,9 +50,9 @@ def survey_labels(shard: Shard, context: StepContext) -> dict[str, Any]:
     known_numbers: dict[str, int] = {}  # of classes that the source itself has numbered
     types: set[str] = set()
     for batch in context.read(ShardReader(shard)):
-        for text in batch.column(0).to_pylist():
-            with suppress(ValueError, RecursionError):  # tokenizing names the row
-                row = json.loads(text)
+        for text in batch.column(0).cast(pa.binary()).to_pylist():
+            with suppress(ValueError):  # tokenizing names the row
+                row = from_json(text)
                 if (value := _label_of(row)) is not None and _is_usable(value):
                     types.add(type(value).__name__)
                     if len(names) <= MOST_CLASSES:

@@ -34,7 +34,7 @@ from tokenmill.wording import printable
 from tokenmill.workspace.steps import StepContext
 
 _BATCH_BYTES = 2 * MB  # of text as rendered, which may be far longer than the rows are
-_BATCH_ROWS = 4096
+_BATCH_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class _ShardWork:
         self, batch: pa.RecordBatch, first: int, encoder: ExampleEncoder
     ) -> tuple[int, pa.RecordBatch | None]:
         """Takes rows until it has enough text. Gives their number, and the dataset's rows for those that stay."""
-        texts = batch.column(0).to_pylist()
+        texts = batch.column(0).cast(pa.binary()).to_pylist()
         examples, positions, labels, count = self._read(texts, first)
         if not examples:
             return count, None
@@ -118,12 +118,12 @@ class _ShardWork:
         stays = columns.lists["input_ids"].lengths > 0 if columns.learned is None else columns.learned > 0
         if not stays.all():
             lost, reason = chosen[~stays].tolist(), "empty" if columns.learned is None else "nothing_to_learn"
-            self._reader.drop([first + at for at in lost], reason, [texts[at] for at in lost])
+            self._reader.drop([first + at for at in lost], reason, [texts[at].decode() for at in lost])
             written, taken = (rows.take(arrow_numbers(np.flatnonzero(stays))) for rows in (written, taken))
         self._count(columns, stays, taken.column(0), sum(example.is_chat for example in examples))
         return count, written
 
-    def _read(self, texts: list[str], first: int) -> tuple[list[Example], list[int], list[float], int]:
+    def _read(self, texts: list[bytes], first: int) -> tuple[list[Example], list[int], list[float], int]:
         """The examples, their positions and their labels, and how many rows were read for them."""
         read, planned, prefix, notices = self._tools.read, self._tools.plan.labels, self._rules.prefix, self._notices
         examples, positions, labels, size = [], [], [], 0
@@ -136,9 +136,9 @@ class _ShardWork:
                         raise LeftOut("null")
                     labels.append(planned.missing if label is None else label)
             except BadExample as error:
-                self._refuse(first + position, text, str(error))
+                self._refuse(first + position, text.decode(), str(error))
             except LeftOut as reason:
-                self._reader.drop([first + position], str(reason), [text])
+                self._reader.drop([first + position], str(reason), [text.decode()])
             else:
                 examples.append(example)
                 positions.append(position)

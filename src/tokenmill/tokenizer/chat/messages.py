@@ -58,9 +58,7 @@ def read_chat(row: dict[str, Any]) -> Chat:
 
 
 def is_learned(message: Message) -> bool:
-    if message["role"] != "assistant":
-        return False
-    return len(message) == 2 or not (message.get("masked") is True or any(message.get(key) == 0 for key in _LEARN_KEYS))
+    return not (message.get("masked") is True or any(message.get(key) == 0 for key in _LEARN_KEYS))
 
 
 def _messages(value: Any, role_of_text: str | None = None) -> list[Message]:

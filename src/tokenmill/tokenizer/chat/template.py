@@ -13,7 +13,7 @@ from jinja2 import TemplateSyntaxError
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.chat.dialect import TRIAL_TOOL, find_dialect
-from tokenmill.tokenizer.chat.messages import BadExample, Chat, Message, is_learned
+from tokenmill.tokenizer.chat.messages import BadExample, Chat, Message, Tools, is_learned
 from tokenmill.tokenizer.chat.outlines import Outlines
 from tokenmill.tokenizer.chat.sandbox import Renderer
 from tokenmill.tokenizer.chat.spans import Span, SpanFinder, Unproved
@@ -90,28 +90,29 @@ class ChatTemplate:
         """Raises BadExample. `notices` counts what the template leaves out, and what was rewritten for it."""
         messages, tools, first_learned = chat
         variant = self._with_tools if tools else self._plain
-        turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        turns, is_plain = [], True
+        for number, message in enumerate(messages):
+            if message["role"] == "assistant":
+                turns.append(number)
+            if len(message) != 2 or type(message.get("content")) is not str:
+                is_plain = False
         if not messages or (self._loss != "all" and (not turns or turns[-1] < first_learned)):
             raise BadExample("it has no assistant turn" if messages else "it has no messages")
         if tools and not variant.dialect.shows_tools:
             notices["tools_left_out"] += 1
         if not variant.dialect.shows_think_tags and "</think>" in str(messages[-1].get("content")):
             notices["think_tags_left_out"] += 1
-        messages = variant.translate(messages, notices)
+        if not (is_plain and variant.dialect.takes_text):
+            messages = variant.translate(messages, notices)
         text = variant.render(messages, tools)
-        chosen = turns[-1:] if self._loss == "last" else turns
-        learned = {turn for turn in chosen if turn >= first_learned and is_learned(messages[turn])}
-        if self._loss != "all":
-            return text, [
-                (start, end)
-                for turn, start, end in variant.spans(chat._replace(messages=messages), text)
-                if turn in learned
-            ]
-        if all(is_learned(messages[turn]) for turn in turns):
-            return text, [(0, len(text))]
-        spans = variant.spans(chat._replace(messages=messages), text)
-        edges = [0, *(edge for span in spans if not is_learned(messages[span.message]) for edge in span[1:]), len(text)]
-        return text, list(zip(edges[::2], edges[1::2], strict=True))
+        opted_out = () if is_plain else [turn for turn in turns if not is_learned(messages[turn])]
+        if self._loss == "all":
+            spans = variant.spans(messages, tools, text) if opted_out else []
+            edges = [0, *(edge for span in spans if span.message in opted_out for edge in span[1:]), len(text)]
+            return text, list(zip(edges[::2], edges[1::2], strict=True))
+        first = turns[-1] if self._loss == "last" else first_learned
+        spans = variant.spans(messages, tools, text)
+        return text, [(start, end) for turn, start, end in spans if turn >= first and turn not in opted_out]
 
 
 class _Variant:
@@ -144,8 +145,6 @@ class _Variant:
 
     def translate(self, messages: list[Message], notices: Counter[str]) -> list[Message]:
         dialect = self.dialect
-        if dialect.takes_text and all(len(each) == 2 and type(each.get("content")) is str for each in messages):
-            return messages
         translated = [dialect.translate(message) for message in messages]
         if calls := [(old, new) for old, new in zip(messages, translated, strict=True) if "tool_calls" in old]:
             notices["tool_calls_left_out"] += not dialect.shows_tool_calls
@@ -154,7 +153,7 @@ class _Variant:
             notices["reasoning_left_out"] += any(message.get("reasoning_content") for message in messages)
         return translated
 
-    def spans(self, chat: Chat, text: str) -> list[Span]:
+    def spans(self, messages: list[Message], tools: Tools, text: str) -> list[Span]:
         if self._finder is None:
             raise Unproved("the template gives no masks, which a message that opts out needs")
-        return self._outlines.spans(chat.messages, chat.tools, text) or self._finder(chat.messages, chat.tools, text)
+        return self._outlines.spans(messages, tools, text) or self._finder(messages, tools, text)
