@@ -111,6 +111,13 @@ def test_texts_that_are_not_stored_are_read_from_their_files(tmp_path, few_store
     assert_complete(corpus, [row for rows in everything(tmp_path / "out") for row in rows])
 
 
+@pytest.mark.parametrize("limit", ["_HUGE_DOCUMENT_BYTES", "_MOST_STORED_BYTES"])
+def test_a_dropped_text_that_is_too_large_to_store_is_shown_whole(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(recording, limit, 100)
+    select(write(tmp_path / "a.txt", ("é" * 20000 + "\n") * 2), tmp_path / "out", deduplicate=True)
+    assert places(shown(tmp_path / "out", "--dropped")) == [("a.txt", 1, "é" * 20000)]
+
+
 def test_a_changed_file_is_not_read_for_a_text(tmp_path, few_stored_texts):
     path = write(tmp_path / "a.txt", "".join(f"row {row}\n" for row in range(9)))
     select(path, tmp_path / "out", where="text = 'row 0'")

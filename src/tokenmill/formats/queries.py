@@ -82,7 +82,8 @@ def query_columns(query: str, names: Sequence[str]) -> list[str]:
 def query_schema(query: str, schema: pa.Schema, name: str) -> pa.Schema:
     """The columns that the query gives for a source with `schema`. `name` is the source's or a file's."""
     check_query(query)
-    rows = pa.schema([schema.field(column) for column in query_columns(query, schema.names)]).empty_table()
+    # `Schema.empty_table` would import pandas.
+    rows = pa.table({column: pa.nulls(0, schema.field(column).type) for column in query_columns(query, schema.names)})
     try:
         plain = _result_schema(sql.unparse(_without_unread(_parsed(query), rows.column_names)), rows)
     except QueryError as error:
@@ -116,6 +117,10 @@ def numbered_query(query: str, columns: tuple[str, ...]) -> str:
 @lru_cache(maxsize=64)
 def functions_of(query: str) -> frozenset[str]:
     return frozenset(node["function_name"].lower() for node in nodes(_parsed(query)) if "function_name" in node)
+
+
+def unnests_in_from(query: str) -> bool:
+    return any(node.get("type") == "JOIN" for node in nodes(_parsed(query)))
 
 
 def _result_schema(statement: str, rows: pa.Table) -> pa.Schema:

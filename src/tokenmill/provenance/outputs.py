@@ -83,8 +83,8 @@ class Output:
 
     def dropped_counts(self) -> Counter[str]:
         if not self._lookup:
-            stages = (stage for stage in self._report.get("stages", []) if stage["name"] == "select")
-            return Counter(next(stages, {}).get("facts", {}).get("rows", {}).get("dropped", {}))
+            facts = {stage["name"]: stage["facts"] for stage in self._report.get("stages", [])}
+            return Counter(facts.get("select", {}).get("rows", {}).get("dropped", {}))
         with self._reading_trace():
             return sum(self._lookup.dropped_counts(), Counter())
 

@@ -26,6 +26,8 @@ from tokenmill.workspace.records import Record
 # store what they dropped. `show` reads the rest from the sources.
 _MOST_READ_BYTES = 32 * MB
 _MOST_STORED_BYTES = 8 * MB
+_EXAMPLE_BYTES = 10_000
+_HUGE_DOCUMENT_BYTES = 4 * MB  # a shard of such documents is not read at all, which could break the memory budget
 _MOST_SOURCES = 50
 _EXCERPT_CHARACTERS = 300
 # Rereading never runs a user's function, and these others do not change which text a row gives.
@@ -75,11 +77,13 @@ class Recorder:
             return found | ({"duplicate_of": lookup.origin_of(row.original)._asdict()} if row.original else {})
 
         def documents(wanted: Sequence[Document]) -> list[dict[str, Any]]:
-            texts = {}
+            texts: dict[Document, str] = {}
             for shard in {document.shard for document in wanted}:
                 numbers = np.unique([document.number for document in wanted if document.shard == shard])
                 texts |= {Document(shard, number): text for number, text in self._texts(shard, numbers)[0].items()}
-            return [lookup.origin_of(document)._asdict() | {"text": excerpt(texts[document])} for document in wanted]
+            return [
+                lookup.origin_of(document)._asdict() | {"text": excerpt(texts.get(document))} for document in wanted
+            ]
 
         sources = []
         counts = zip(self.trace.sources, lookup.kept_counts(), lookup.dropped_counts(), strict=True)
@@ -117,10 +121,14 @@ class Recorder:
                 needed.append(dropped[mask[dropped] == code][: EXAMPLES_PER_REASON - had[code]])
                 had[code] += len(needed[-1])
             texts: dict[int, str] = {}
+            room = to_store
             if len(dropped) and to_read > 0 and to_store > 0:
                 texts, read = self._texts(position, dropped, to_read, to_store)
                 to_read, to_store = to_read - read, to_store - sum(len(text) + 100 for text in texts.values())
-            stored = {number: DroppedText(text) for number, text in texts.items()}
+            stored = {
+                number: DroppedText(text) if len(text.encode()) <= room else DroppedText.example(text)
+                for number, text in texts.items()
+            }
             lacking = np.setdiff1d(np.concatenate(needed), list(texts))
             stored |= {number: DroppedText.example(text) for number, text in self._texts(position, lacking)[0].items()}
             trace.shards[position] = replace(shard, texts=pack_texts(stored))
@@ -128,16 +136,20 @@ class Recorder:
     def _texts(
         self, position: int, documents: np.ndarray, most_read: float = np.inf, most_taken: float = np.inf
     ) -> tuple[dict[int, str], int]:
-        """The texts of a shard's documents by number, as far as the limits allow, and the bytes that were read."""
+        """The texts of a shard's documents by number, as far as the limits allow, and the bytes that were read.
+
+        A text that is longer than all that may be taken is cut, somewhat after that length.
+        """
         shard = self._shards[position]
-        if not len(documents):
+        if not len(documents) or shard.text_bytes > shard.rows * _HUGE_DOCUMENT_BYTES:
             return {}, 0
         rows = documents if shard.log else Origins(self.trace.logs[self.trace.shards[position].log]).entries(documents)
         texts: list[str] = []
+        most_bytes = int(min(most_taken, _MOST_STORED_BYTES)) + _EXAMPLE_BYTES  # a huge text is never copied whole
         read = taken = 0
         for found, size in texts_at(shard, rows):
             for text in found:
-                texts.append(text.as_py())
+                texts.append(str(text.as_buffer()[:most_bytes].to_pybytes(), errors="ignore"))
                 if (taken := taken + len(texts[-1]) + 100) >= most_taken:
                     break
             if (read := read + size) >= most_read or taken >= most_taken:

@@ -28,7 +28,7 @@ from tokenmill.workspace.run import Run
 from tokenmill.workspace.store import Workspace
 
 # With these, no row is left out but by the query, and none stops the reading.
-_UNFILTERED = {"where": None, "keep": [], "min_length": None, "max_length": None, "on_error": "skip"}
+_UNFILTERED: dict[str, object] = {"where": None, "keep": [], "min_length": None, "max_length": None, "on_error": "skip"}
 
 
 class Reread(NamedTuple):
@@ -128,7 +128,7 @@ class _MalformedRows(Observer):
 
 def _entries(source: SourceTrace, name: str, scratch: Path, of_malformed: bool) -> Entries:
     # A folder may come from anywhere, so no function that it names is ever run.
-    settings = SelectSettings(**source.settings | _UNFILTERED | {"transform": None})
+    settings = SelectSettings.model_validate({**source.settings, **_UNFILTERED, "transform": None})
     stored = source.files[name]
     file = SourceFile(Path(stored.path), name, stored.size, 0, hash="not needed in a new workspace")
     with Run(Workspace.open(scratch / "workspace"), plan_budget(None, None)) as run, run.stage("select"):

@@ -9,7 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.formats import sql
-from tokenmill.formats.queries import ROW_NUMBER, TABLE, functions_of, numbered_query, query_error, query_schema
+from tokenmill.formats.queries import (
+    ROW_NUMBER,
+    TABLE,
+    functions_of,
+    numbered_query,
+    query_error,
+    query_schema,
+    unnests_in_from,
+)
 from tokenmill.formats.strings import BATCH_BYTES
 from tokenmill.selection.rows import Rows
 
@@ -29,7 +37,8 @@ class QueryBatch(NamedTuple):
 class Query:
     def __init__(self, text: str) -> None:
         self.text = text
-        self._inflates = bool(functions_of(text) & _INFLATING)
+        # DuckDB holds the whole result of these at once, so they get only as many rows as gave a small one before.
+        self._inflates = bool(functions_of(text) & _INFLATING) or unnests_in_from(text)
         self._rows_at_once = _FIRST_ROWS
 
     def run(self, rows: pa.Table, name: str, place: Callable[[int], object]) -> Iterator[QueryBatch]:
@@ -50,7 +59,7 @@ class Query:
                 columns = [batch.column(i) for i, title in enumerate(batch.schema.names) if title[0] != ROW_NUMBER]
                 yield QueryBatch(pa.table(columns, names=names), origins)
             start += len(given)
-            self._rows_at_once = max(1, min(len(given) * _GROWTH, len(given) * BATCH_BYTES // (size + 1)))
+            self._rows_at_once = max(1, min(len(given) * _GROWTH, len(given) * _GATHERED_BYTES // (size + 1)))
 
     def _batches(self, statement: str, rows: pa.Table, place: Callable[[int], object]) -> Iterator[pa.RecordBatch]:
         try:

@@ -134,7 +134,7 @@ def texts_at(shard: Shard, rows: np.ndarray) -> Iterator[tuple[pa.Array, int]]:
                     continue
                 # A few rows at the start are what the report shows of every source, so they are not worth a batch.
                 if wanted[-1] - start < _FEW_ROWS:
-                    batches = file.reader.iter_batches(_FEW_ROWS, [group], column_indices=columns, use_threads=False)
+                    batches = file.reader.iter_batches(1, [group], column_indices=columns, use_threads=False)
                 else:
                     batches = parquet.batches(file, [group], columns)
                 for batch in batches:
