@@ -66,12 +66,19 @@ def test_the_punctuation_is_datatroves():
 @given(st.lists(st.lists(st.sampled_from(PIECES), min_size=1, max_size=80).map("".join), min_size=1, max_size=4))
 @example(["ab c d e f x a bc d e f", "\n", "..", ".", "a\r", "\nb\n", "x" * 64, "a " * 32, "\n\na\n\n\na\n\n"])
 @example(["longer words repeat here without spaces. longerwords re peat here without spaces.", "a\n" * 3000])
+@example([f"{'=' * size}\nA title\n{'=' * size}\n{sign}" for size in (5, 17, 50) for sign in "c©"])
 def test_every_signal_equals_its_plain_definition(texts):
     counts, lengths = METER.measure(strings_of_texts(texts))
     expected = list(map(plain_signals, texts))
     for row, (signals, _) in zip(counts.tolist(), expected, strict=True):
         assert dict(zip(Signal, row, strict=True)) == dict(zip(Signal, signals, strict=True))
     assert lengths.tolist() == [length for _, lines in expected for length in lines]
+
+
+def test_every_signal_of_real_text_equals_its_plain_definition():
+    """The first line is repeated, since the compiler gives the first turn of a loop code of its own."""
+    texts = [f"{text}\n{text.partition(chr(10))[0]}" for text in sample_texts()[::5]]
+    assert METER.measure(strings_of_texts(texts))[0].tolist() == [plain_signals(text)[0] for text in texts]
 
 
 def random_documents(count):

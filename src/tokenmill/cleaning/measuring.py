@@ -23,7 +23,7 @@ from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import Step, StepContext
 
-FACTS_VERSION = 1
+FACTS_VERSION = 2
 RUN_WORDS = 13
 SIGNALS_NAME, LINE_LENGTHS_NAME, LANGUAGES_NAME, HITS_NAME = "signals.bin", "lines.bin", "languages.bin", "hits.bin"
 _MOST_BATCH_ROWS = 1 << 15

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.cleaning.punctuation import PUNCTUATION
-from tokenmill.cleaning.scanning import BLOCK, PADDING, bits_where, find_words, hash_span, padded
+from tokenmill.cleaning.scanning import BLOCK, ODD_FACTOR, PADDING, bits_where, find_words, hash_span, padded
 from tokenmill.kernels.intrinsics import copy_sixteen, lowest_bit, mix
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.strings import CODE_POINTS, Strings, decode, signed, unsigned
@@ -28,7 +28,6 @@ _DECIMAL_MARKS = ".,\u060c\u066b\u2396\u2397\u2398"
 _LENGTH, _DIGIT, _DECIMAL_MARK, _KNOWN = 0x1F, 0x20, 0x40, 0x80
 _MOST_GROWTH = 3  # a Hangul syllable becomes three letters
 _SPACE, _ZERO = ord(" "), ord("0")
-_ROLL = 0x1E3779B97F4A7C15
 
 
 class WordHashes(NamedTuple):
@@ -147,15 +146,15 @@ def runs_of(words: WordHashes, length: int) -> WordHashes:
 
 @borrowing
 def _hash_runs(words: WordHashes, length: int, offsets: np.ndarray) -> None:
-    hashes, total, oldest_factor = words.hashes, 0, 1
+    hashes, total, oldest_factor = words.hashes, 0, unsigned(1)
     for _ in range(length - 1):
-        oldest_factor *= _ROLL
+        oldest_factor *= ODD_FACTOR
     for text in range(len(offsets) - 1):
-        start, end, rolling = words.offsets[text], words.offsets[text + 1], 0
+        start, end, rolling = words.offsets[text], words.offsets[text + 1], unsigned(0)
         for word in range(start, min(start + length - 1, end)):
-            rolling = rolling * _ROLL + hashes[unsigned(word)]
+            rolling = rolling * ODD_FACTOR + unsigned(hashes[unsigned(word)])
         for word in range(start, end - length + 1):
-            run = rolling * _ROLL + hashes[unsigned(word + length - 1)]
-            rolling = run - hashes[unsigned(word)] * oldest_factor
-            hashes[unsigned(total)], total = mix(run, length), total + 1
+            run = rolling * ODD_FACTOR + unsigned(hashes[unsigned(word + length - 1)])
+            rolling = run - unsigned(hashes[unsigned(word)]) * oldest_factor
+            hashes[unsigned(total)], total = mix(signed(run), length), total + 1
         offsets[text + 1] = total

@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenmill.cleaning.scanning import PADDING, hash_span, load_first, match_equal, slots_for
 from tokenmill.kernels.intrinsics import mix
-from tokenmill.kernels.jit import borrowing, inlined
+from tokenmill.kernels.jit import inlined, inner
 from tokenmill.kernels.strings import signed, unsigned
 
 _LEAST_TOP, _MOST_TOP, _LEAST_REPEATED, _MOST_REPEATED = 2, 4, 5, 10
@@ -58,7 +58,7 @@ def _count_equal(matching: Matching, count: int) -> None:
         matching.counts[unsigned(matching.firsts[unsigned(item)])] += 1
 
 
-@borrowing
+@inner
 def measure_top_runs(words: Words, size: int, matching: Matching, out: np.ndarray) -> None:
     """For runs of 2, 3 and 4 words: the characters in all occurrences of the commonest. Of equals, the first wins."""
     places, keys, firsts, counts = matching.places, matching.keys, matching.firsts, matching.counts
@@ -86,7 +86,7 @@ def measure_top_runs(words: Words, size: int, matching: Matching, out: np.ndarra
         out[length - _LEAST_TOP] = (_characters(words, top, length) + length - 1) * most
 
 
-@borrowing
+@inner
 def measure_repeated_runs(words: Words, size: int, matching: Matching, out: np.ndarray) -> None:
     """For runs of 5 to 10 words: the characters of those that were seen before, going on after the end of each.
 

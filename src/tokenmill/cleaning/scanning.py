@@ -11,12 +11,15 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from tokenmill.kernels.intrinsics import address_of, load_eight, lowest_bit, mix
-from tokenmill.kernels.jit import borrowing, inlined
+from tokenmill.kernels.jit import inlined, inner
 from tokenmill.kernels.strings import Strings, signed, strings, unsigned
 from tokenmill.kernels.vectors import LANES
 
 PADDING = 128
 BLOCK = 2 * LANES  # the bytes whose bits fill one integer
+# Arithmetic that is meant to wrap around must be unsigned. Numba lets LLVM assume that signed numbers never overflow,
+# and two copies of one expression can then give different results.
+ODD_FACTOR = np.uint64(0x1E3779B97F4A7C15)
 _FREE = 2**31 - 1
 _MOST_SPARSE_SLOTS = 1 << 16
 
@@ -63,7 +66,7 @@ def _block_bits(data: np.ndarray, index: int, mask: int, value: int) -> int:
 def _list_bits(bits: int, base: int, places: np.ndarray, count: int) -> int:
     while bits:
         places[unsigned(count)] = base + lowest_bit(unsigned(bits))
-        bits, count = bits & bits - 1, count + 1
+        bits, count = bits & signed(unsigned(bits) - unsigned(1)), count + 1
     return count
 
 
@@ -96,7 +99,7 @@ def load_first(data: np.ndarray, start: int, length: int) -> tuple[int, int]:
 
 @inlined
 def hash_span(data: np.ndarray, start: int, end: int) -> int:
-    state = (end - start) * 0x1E3779B97F4A7C15
+    state = signed(unsigned(end - start) * ODD_FACTOR)
     while end - start > 16:
         state = mix(load_eight(data, start) ^ state, load_eight(data, start + 8))
         start += 16
@@ -104,7 +107,7 @@ def hash_span(data: np.ndarray, start: int, end: int) -> int:
     return mix(low ^ state, high)
 
 
-@borrowing
+@inner
 def match_equal(keys: np.ndarray, count: int, firsts: np.ndarray, slots: np.ndarray) -> None:
     """For each of `count` hashes, the place of the first one that equals it.
 

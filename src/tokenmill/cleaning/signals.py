@@ -22,7 +22,7 @@ from tokenmill.cleaning.scanning import (
 )
 from tokenmill.cleaning.signal_names import LONGEST_LINE, Signal
 from tokenmill.kernels.intrinsics import count_bits, load_eight, lowest_bit, store_eight
-from tokenmill.kernels.jit import borrowing, inlined
+from tokenmill.kernels.jit import borrowing, inlined, inner
 from tokenmill.kernels.strings import Strings, character_before, decode, signed, strings_of_texts, unsigned
 from tokenmill.kernels.vectors import LANES, translate_ascii
 from tokenmill.splitting.characters import Characters
@@ -116,7 +116,7 @@ def _measure(
     return lines
 
 
-@borrowing
+@inner
 def _set_flags(data: np.ndarray, size: int, table: np.ndarray, flags: np.ndarray) -> int:
     """Gives the number of characters."""
     index, characters = 0, size
@@ -152,7 +152,7 @@ def _length(flags: np.ndarray, start: int, end: int, is_ascii: bool) -> int:
     return length
 
 
-@borrowing
+@inner
 def _measure_words(data: np.ndarray, size: int, document: _Document, words: Words, out: np.ndarray) -> int:
     flags, bounds = document.flags, document.places
     count = find_words(flags, size, _SPACE, _SPACE, bounds)
@@ -179,7 +179,7 @@ def _measure_words(data: np.ndarray, size: int, document: _Document, words: Word
     return count
 
 
-@borrowing
+@inner
 def _count_stop_words(hashes: np.ndarray, count: int, stop_words: _StopWords) -> int:
     """How many different ones there are."""
     known, found = stop_words.hashes, 0
@@ -199,7 +199,7 @@ def _count_stop_words(hashes: np.ndarray, count: int, stop_words: _StopWords) ->
     return found
 
 
-@borrowing
+@inner
 def _count_symbols(data: np.ndarray, size: int, document: _Document, out: np.ndarray) -> None:
     hashes = ellipses = counted = 0
     for symbol in range(find_flagged(document.flags, size, _SYMBOL, document.places)):
@@ -226,7 +226,7 @@ def _skip_spaces(flags: np.ndarray, start: int, end: int) -> int:
     return min(start, end)
 
 
-@borrowing
+@inner
 def _measure_line_edges(data: np.ndarray, size: int, document: _Document, breaks: int, out: np.ndarray) -> int:
     """Of the lines that `str.splitlines` gives. Leaves only the LFs among the breaks, and counts those."""
     flags, places = document.flags, document.places
@@ -252,7 +252,7 @@ def _measure_line_edges(data: np.ndarray, size: int, document: _Document, breaks
     return newlines
 
 
-@borrowing
+@inner
 def _measure_paragraphs(
     data: np.ndarray, start: int, last: int, document: _Document, newlines: int, matching: Matching, out: np.ndarray
 ) -> None:
@@ -276,7 +276,7 @@ def _measure_paragraphs(
             out[Signal.REPEATED_PARAGRAPH_CHARACTERS.value] += document.lengths[paragraph]
 
 
-@borrowing
+@inner
 def _measure_lines(
     data: np.ndarray,
     size: int,

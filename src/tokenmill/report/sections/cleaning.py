@@ -97,7 +97,7 @@ def funnel(report: Report) -> list[FunnelRow]:
 
 
 def clusters(report: Report) -> list[dict[str, Any]]:
-    return list(report.get("provenance", {}).get("clusters") or stage_facts(report, "clean")["clusters"])
+    return list(report.get("provenance", {}).get("clusters", ()))
 
 
 def histogram(signal: dict[str, Any]) -> Markup:
