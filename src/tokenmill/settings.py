@@ -141,7 +141,7 @@ class SelectSettings(ExampleSettings):
     """A SQL condition that rows must meet."""
     query: str | None = None
     """A DuckDB SELECT over the table `source` that makes the columns, row by row."""
-    transform: TextOrObject = None
+    transform: Annotated[Any, WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]})] = None
     """A Python function from a text to a text or None, written like clean.py:fix."""
     format: Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text"] = "auto"
     """The format of the files. Default: what their names say."""
