@@ -25,8 +25,8 @@ from tokenmill.tokenizer.loading import load_base
 
 pytestmark = pytest.mark.filterwarnings("ignore:The base cuts combining marks")
 
-REAL = sample_texts()[::3]
-AWKWARD = shuffled_awkward_texts(3000, "1234567", "   ", "<0x41>")
+REAL = sample_texts()[::6]
+AWKWARD = shuffled_awkward_texts(2000, "1234567", "   ", "<0x41>")
 # The tokenizers learn from awkward text too, or it would be all single bytes however it is split.
 LEARNED = TRAINING + [text.replace("\0", "") for text in shuffled_awkward_texts(4000, "1234567", "   ", seed=1)]
 

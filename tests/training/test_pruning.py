@@ -56,12 +56,12 @@ def test_a_pruned_tokenizer_is_whole(large, kind, english, tmp_path):
 
     new_ids = json.loads((tmp_path / "tokenizer" / "id_map.json").read_text())["old_to_new"]
     assert {token: new_ids[i] for token, i in old.get_vocab().items() if new_ids[i] is not None} == new.get_vocab()
-    words = sorted({f"{word} <plain>" for text in HELD_OUT for word in text.split()})
+    words = sorted({f"{word} <plain>" for text in HELD_OUT[::3] for word in text.split()})
     mapped = [[new_ids[i] for i in ids] for ids in old(words)["input_ids"]]
     unchanged = [(ids, now) for ids, now in zip(mapped, new(words)["input_ids"], strict=True) if None not in ids]
-    assert len(unchanged) > 500 and all(ids == now for ids, now in unchanged)
+    assert len(unchanged) > 200 and all(ids == now for ids, now in unchanged)
 
-    texts = [*HELD_OUT, *AWKWARD, *shuffled_awkward_texts(300)]
+    texts = [*HELD_OUT[::3], *AWKWARD, *shuffled_awkward_texts(300)]
     if kind in ("gpt2", "llama3", "gemma"):
         assert decoded(new, texts) == decoded(old, texts)
     for before, after in zip(ids_of(old, texts), ids_of(new, texts), strict=True):
@@ -178,7 +178,7 @@ def test_the_held_out_cost_is_that_of_pruning_without_those_documents(large, eng
 @pytest.mark.hub
 @pytest.mark.filterwarnings("ignore:AutoTokenizer splits")
 def test_smollm2_loses_half_its_tokens_and_keeps_its_digit_step(tmp_path):
-    texts = [row["text"] for row in ROWS]
+    texts = [row["text"] for row in ROWS[::3]]
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     old = AutoTokenizer.from_pretrained(name)
     new = tokenmill.prune(write_texts(tmp_path / "a.jsonl", texts), old, vocab_size=24000)

@@ -4,6 +4,7 @@ import argparse
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 from tokenmill.errors import TokenmillWarning
 
@@ -33,7 +34,7 @@ def main(arguments: argparse.Namespace) -> None:
     from tokenmill.wording import printable
 
     given = vars(arguments) | {"shuffle": arguments.shuffle or arguments.seed is not None}
-    options = {name: given[name] for name in DatasetOptions.__annotations__ if given[name] is not None}
+    options: dict[str, Any] = {name: given[name] for name in DatasetOptions.__annotations__ if given[name] is not None}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TokenmillWarning)
         files = export(arguments.source, arguments.out, format=arguments.format, **options)

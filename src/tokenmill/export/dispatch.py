@@ -27,7 +27,7 @@ def export(
     dataset: Any = None,
     tokenizer: Any = None,
     **options: Unpack[DatasetOptions],
-) -> list[Path] | list[str]:
+) -> list[Path | str]:
     """Write a dataset or a tokenizer into the folder `out`, in the format of another program. Returns the files.
 
         tokenmill.export("out/dataset", "megatron/", format="megatron", shuffle=True, add_eos=True)

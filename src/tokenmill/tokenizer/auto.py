@@ -102,7 +102,7 @@ def _sentencepiece_fault(name: str) -> str | None:
     if path is None or find_model_file(name, "tokenizer.json"):
         return None
     try:
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
     except ImportError:
         return f"reading its {path.name} needs `pip install sentencepiece protobuf`"
     try:

@@ -127,7 +127,7 @@ def _merge_scores(model: dict[str, Any], types: dict[str, TokenType]) -> dict[st
 def replacement_table(spacing: Spacing) -> bytes:
     """The normalizer as SentencePiece stores it: a compiled table from characters, or short runs of them, to text."""
     import sentencepiece
-    from sentencepiece.sentencepiece_model_pb2 import NormalizerSpec
+    from sentencepiece.sentencepiece_model_pb2 import NormalizerSpec  # type: ignore[attr-defined]
 
     from tokenmill.splitting.reference import build
 

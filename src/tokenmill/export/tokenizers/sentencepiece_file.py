@@ -1,7 +1,7 @@
 """For SentencePiece: a .model file."""
 
 from sentencepiece import SentencePieceProcessor
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
 from tokenmill.export.tokenizers.fitting import Exported, Misfit, TokenType, added_token_differences, quoted
 from tokenmill.export.tokenizers.scored import read_spacing, replacement_table, scored_tokens
@@ -25,9 +25,9 @@ def convert(base: Base) -> Exported:
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
     trainer.model_type = TrainerSpec.BPE if model["type"] == "BPE" else TrainerSpec.UNIGRAM
     trainer.vocab_size, trainer.byte_fallback = len(proto.pieces), model["byte_fallback"]
-    for role, token in roles.items():
-        setattr(trainer, f"{role}_id", ids.get(token or "", -1))
-        setattr(trainer, f"{role}_piece", token or f"<no {role}>")
+    for role, spelling in roles.items():
+        setattr(trainer, f"{role}_id", ids.get(spelling or "", -1))
+        setattr(trainer, f"{role}_piece", spelling or f"<no {role}>")
     normalizer.precompiled_charsmap = replacement_table(spacing)
     normalizer.name = "user_defined" if normalizer.precompiled_charsmap else "identity"
     normalizer.add_dummy_prefix, normalizer.remove_extra_whitespaces = spacing.adds_prefix, spacing.joins_spaces

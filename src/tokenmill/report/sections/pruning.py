@@ -12,7 +12,7 @@ Cost = dict[str, Any]  # the `old_tokens` and `new_tokens` of some text
 
 
 def notes(report: "Report") -> Iterator[tuple[str, str]]:
-    facts = next((stage["facts"] for stage in report["stages"] if stage["name"] == "train"), {})
+    facts: dict[str, Any] = next((stage["facts"] for stage in report["stages"] if stage["name"] == "train"), {})
     if "corpus_cost" not in facts:
         return
     sizes = f"From {facts['old_size']:,} tokens to {facts['vocab_sizes'][0]:,}."
