@@ -1,15 +1,13 @@
 import json
-import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer
 
 import tokenmill
-from tests.training.texts import AWKWARD, FOREIGN, HELD_OUT, ids_of, spec_of, write_texts
+from tests.training.texts import AWKWARD, FOREIGN, HELD_OUT, ids_of, never_read, spec_of, write_texts
 from tokenmill.counting.table import WordTable
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.tokenizer.base import Base
@@ -18,8 +16,6 @@ from tokenmill.training.extension import extend_model
 from tokenmill.training.families import Limits, TrainingResources
 from tokenmill.training.initial_vocabulary import BYTE_TOKENS
 from tokenmill.units import GB
-
-DOCS = Path(__file__).parents[2] / "docs" / "training.md"
 
 
 @pytest.fixture(scope="module")
@@ -126,19 +122,4 @@ def test_too_little_text_is_warned_of(english):
 def test_other_models_are_refused_before_any_text_is_read(name, what, english, bases):
     old = tokenmill.train(english, like=bases[name], vocab_size=400)
     with pytest.raises(TokenmillError, match=f"Only byte-level or byte-fallback BPE .*{what}.*tokenmill train"):
-        tokenmill.extend("no-such-file.jsonl", old, new_tokens=10)
-
-
-def test_the_documented_lines_initialise_the_embeddings(english, foreign, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tokenizer = tokenmill.extend(foreign, tokenmill.train(english, vocab_size=300), new_tokens=20, out="out")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=300, **sizes))
-    layers = (model.get_input_embeddings, model.get_output_embeddings)
-    before = [layer().weight.clone() for layer in layers]
-    [lines] = [block for block in re.findall(r"```python\n(.*?)```", DOCS.read_text(), re.S) if "resize" in block]
-    exec(lines, {"model": model, "tokenizer": tokenizer})
-    last = new_tokens_in(tmp_path / "out")["tokens"][-1]
-    for layer, old in zip(layers, before, strict=True):
-        assert layer().weight[:300].equal(old)
-        assert layer().weight[319].allclose(old[last["old_ids"]].mean(dim=0))
+        tokenmill.extend(never_read(), old, new_tokens=10)

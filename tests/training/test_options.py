@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import tokenmill
-from tests.training.texts import ENGLISH, ids_of, learned_tokens, spec_of
+from tests.training.texts import ENGLISH, ids_of, learned_tokens, never_read, spec_of
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.training import families
 
@@ -42,7 +42,7 @@ def test_several_sizes_take_one_training_and_a_rerun_none(english):
 @pytest.mark.parametrize(("like", "least"), [("gpt2", 257), ("llama3", 261), ("gemma", 263)])
 def test_a_size_below_the_bytes_is_refused_before_any_text_is_read(like, least, english):
     with pytest.raises(TokenmillError, match=f"50 is too small .* --vocab-size {least}"):
-        tokenmill.train("no-such-file.jsonl", like=like, vocab_size=[50, 1000])
+        tokenmill.train(never_read(), like=like, vocab_size=[50, 1000])
     tokenizer = tokenmill.train(english, like=like, vocab_size=least)
     assert len(tokenizer) == least
     assert tokenizer.decode(ids_of(tokenizer, "a 🦙 b")) == "a 🦙 b"

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 ROWS = [json.loads(line) for line in (Path(__file__).parents[2] / "data" / "sample.jsonl").read_bytes().splitlines()]
 TRAINING = [row["text"] for number, row in enumerate(ROWS) if number % 5 == 2]
 HELD_OUT = [row["text"] for row in ROWS[::5]]
@@ -29,3 +31,7 @@ def learned_tokens(tokenizer):
     tokens = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
     bare = (token.removeprefix("##").removesuffix("</w>") for token in tokens if not token.startswith("<0x"))
     return [token for token in bare if len(token) > 1]
+
+
+def never_read():
+    yield pytest.fail("the source was read")
