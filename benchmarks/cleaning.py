@@ -41,12 +41,13 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def select(source: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """With an empty workspace, after a call on a few documents that loads the modules and the kernels."""
     import tokenmill
+    from tokenmill.formats.parquet import open_parquet
 
     warnings.simplefilter("ignore", tokenmill.TokenmillWarning)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        first = next(pq.ParquetFile(min(source.glob("*")) if source.is_dir() else source).iter_batches(100))
-        pq.write_table(pa.concat_tables([pa.table(first)] * 2), folder / "few.parquet")
+        with open_parquet(min(source.glob("*")) if source.is_dir() else source) as file:
+            pq.write_table(pa.Table.from_batches([next(file.iter_batches(100))] * 2), folder / "few.parquet")
         tokenmill.select(folder / "few.parquet", folder / "few", workspace=folder / "a", progress=False, **settings)
         wall, cpu = time.perf_counter(), time.process_time()
         result = tokenmill.select(source, folder / "out", workspace=folder / "b", progress=False, **settings)

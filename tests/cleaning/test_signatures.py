@@ -1,5 +1,7 @@
 """Normalized words, and the signatures made from them."""
 
+import weakref
+
 import numpy as np
 import pytest
 from datatrove.utils.text import simplify_text
@@ -41,6 +43,10 @@ def test_words_are_normalized_as_in_datatrove(texts):
 def test_no_character_outgrows_the_room_that_the_kernel_has_for_it():
     characters = (chr(code) for code in range(0x30000) if not 0xD800 <= code < 0xE000)
     assert max(len(_replacement(c).encode()) / len(c.encode()) for c in characters) == _MOST_GROWTH
+
+
+def test_a_normalizer_gives_its_memory_back_at_once():
+    assert weakref.ref(Normalizer())() is None
 
 
 def test_real_text_is_normalized_as_in_datatrove():

@@ -6,6 +6,7 @@ becomes of each distinct character. In a script without spaces, each character i
 
 import re
 import unicodedata
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -45,10 +46,11 @@ class _Tables(NamedTuple):
 
 class Normalizer:
     def __init__(self) -> None:
-        self._replacements = np.zeros((CODE_POINTS, 2), np.int64)
-        self._characters = Characters(self._learn)
-        ascii = self._replacements[:0x80, 0].astype(np.uint8)
-        self._tables = _Tables(ascii, self._characters.classes, self._replacements.ravel())
+        replacements = np.zeros((CODE_POINTS, 2), np.int64)
+        # A method here would make a cycle, and the buffers of finished steps would pile up until Python collects them.
+        self._characters = Characters(partial(_learn, replacements))
+        ascii = replacements[:0x80, 0].astype(np.uint8)
+        self._tables = _Tables(ascii, self._characters.classes, replacements.ravel())
         self._hashes = np.empty(0, np.int64)
 
     def words(self, texts: Strings) -> WordHashes:
@@ -61,15 +63,17 @@ class Normalizer:
         _hash_words(padded(texts), self._tables, np.empty(size, np.uint8), np.empty(size, np.int32), words)
         return words
 
-    def _learn(self, characters: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        replacements = [_replacement(character).encode() for character in characters]
-        packed = b"".join(replacement.ljust(16, b"\0") for replacement in replacements)
-        self._replacements[list(map(ord, characters))] = np.frombuffer(packed, np.int64).reshape(-1, 2)
-        classes = [
-            _KNOWN | _DIGIT * character.isdecimal() | _DECIMAL_MARK * (character in _DECIMAL_MARKS) | len(replacement)
-            for character, replacement in zip(characters, replacements, strict=True)
-        ]
-        return np.array(classes), np.ones(len(classes), bool)
+
+def _learn(table: np.ndarray, characters: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Write the replacements of the characters to `table`, and give their classes."""
+    replacements = [_replacement(character).encode() for character in characters]
+    packed = b"".join(replacement.ljust(16, b"\0") for replacement in replacements)
+    table[list(map(ord, characters))] = np.frombuffer(packed, np.int64).reshape(-1, 2)
+    classes = [
+        _KNOWN | _DIGIT * character.isdecimal() | _DECIMAL_MARK * (character in _DECIMAL_MARKS) | len(replacement)
+        for character, replacement in zip(characters, replacements, strict=True)
+    ]
+    return np.array(classes), np.ones(len(classes), bool)
 
 
 def _replacement(character: str) -> str:
