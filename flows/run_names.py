@@ -33,7 +33,7 @@ def run_name(flow: str, job: Job) -> str:
 
 def run_tags(flow: str, job: Job) -> list[str]:
     """One for each setting that differs from its default and shapes the result, such as `vocab_size=4000`."""
-    left_out = unused_settings(flow) | {"sources"} | (set(RunSettings.model_fields) - {"out"})
+    left_out = unused_settings(flow) | {"sources", "shard_size"} | (set(RunSettings.model_fields) - {"out"})
     changed = [
         name
         for name, field in Job.model_fields.items()

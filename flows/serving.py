@@ -77,7 +77,12 @@ def claimed_name(job_file: Path, wanted: str | None) -> Iterator[str]:
 
 
 def serve(
-    name: str, job_file: Path, settings: dict[str, Any], schedule: CronSchedule | None, is_stopped: Callable[[], bool]
+    name: str,
+    job_file: Path,
+    settings: dict[str, Any],
+    schedule: CronSchedule | None,
+    on_ready: Callable[[], None],
+    is_stopped: Callable[[], bool],
 ) -> None:
     """Prefect's runner gets a thread, so that the signals stay ours: it would wait for its run without a limit."""
     runner = Runner(name=name, pause_on_shutdown=False)
@@ -93,6 +98,8 @@ def serve(
     )
     with get_client(sync_client=True) as client:
         _end_leftover_runs(client, cast(UUID, deployment_id))
+        client.resume_deployment(cast(UUID, deployment_id))  # an earlier `serve` paused it when it stopped
+        on_ready()
         polling = threading.Thread(target=copy_context().run, args=(_poll, runner), daemon=True)
         polling.start()
         while polling.is_alive() and not runner.started:  # until then it cannot be stopped

@@ -7,12 +7,14 @@ from contextlib import contextmanager, suppress
 from subprocess import PIPE
 from types import SimpleNamespace
 
+import jsonschema
 import psutil
 import pytest
 from playwright.sync_api import sync_playwright
 
 import tokenmill
 from tests.flows.support import TOKENMILL, Server, background, eventually, holding_a_step, is_gone, write_corpus
+from tokenmill.job import Job
 
 
 @contextmanager
@@ -49,7 +51,7 @@ def has_crashed(server, run):
 
 def test_a_job_goes_on_after_a_reboot_a_restart_and_a_killed_run(env, workspace, tmp_path):
     job = job_in(tmp_path)
-    tokenmill.train(tmp_path / "corpus", vocab_size=400, workspace=tmp_path / "by-hand")
+    tokenmill.run(tmp_path / "corpus", out=tmp_path / "by-hand-out", vocab_size=400, workspace=tmp_path / "by-hand")
     with holding_a_step(workspace, "train", tmp_path / "by-hand"):
         with serving(job, env, workspace) as served:
             rebooted = served.start()
@@ -114,3 +116,12 @@ def test_the_form_takes_16k_and_a_name(server, served):
         lambda: server.flow_runs(flow_runs={"name": {"any_": ["typed by me"]}, "tags": {"all_": ["tokenmill"]}})
     )
     assert "vocab_size=16384" in run["tags"]
+
+
+def test_the_forms_defaults_fit_its_schema():
+    """The form sends every default, and the server checks them all."""
+    schema = Job.model_json_schema()
+    for model in (schema, *schema["$defs"].values()):
+        for field in model.get("properties", {}).values():
+            if "default" in field:
+                jsonschema.validate(field["default"], field | {"$defs": schema["$defs"]})

@@ -53,5 +53,5 @@ def main(arguments: argparse.Namespace) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda received, _: signals.append(received))
         when = f"at {arguments.cron} ({arguments.timezone})" if schedule else "when asked to in the UI"
-        print(f"Running {printable(name)} {when}, until you stop this with Ctrl-C.", flush=True)
-        serve(name, job_file, settings, schedule, lambda: bool(signals))
+        ready = f"Running {printable(name)} {when}, until you stop this with Ctrl-C."
+        serve(name, job_file, settings, schedule, lambda: print(ready, flush=True), lambda: bool(signals))
