@@ -102,6 +102,8 @@ class _GroupReader:
             self._file.reader.set_batch_size(step)
             if (part := next(self._batches, None)) is None:
                 break
+            if any(limits.is_in_huge_page(self._position) for limits in self._limits):
+                pa.default_memory_pool().release_unused()  # or the allocator keeps the page before it, too
             parts.append(part)
             rows, size, self._position = rows - len(part), size + part.nbytes, self._position + len(part)
         return pa.concat_batches(parts) if len(parts) > 1 else parts[0] if parts else None

@@ -15,6 +15,7 @@ from tokenmill.units import MB
 _STEP_BYTES = 24 * MB  # the most that one step is expected to decode
 _HAZARD_STEP_BYTES = 4 * MB  # the same in a larger page, which itself takes much memory
 _WORST_BYTES = 64 * MB  # if every row were a copy of a text that fills the whole dictionary
+_HUGE_PAGE_BYTES = 128 * MB
 _WRITER_ROWS = 1024  # writers look at a page's size only after so many rows, so its large rows may be that few
 _HEADER_BYTES = 1 << 14  # a header may hold the page's least and greatest values
 _DICTIONARY_ENCODINGS = (2, 8)
@@ -49,6 +50,10 @@ class RowLimits:
             self._steps.append(max(1, int(values * rows_per_value)))
         shares = (dictionary.size * min(1, page.values / max(1, dictionary.values)) for page in data)
         self._sizes = [page.size + page.uses_dictionary * share for page, share in zip(data, shares, strict=True)]
+
+    def is_in_huge_page(self, row: int) -> bool:
+        page = bisect_right(self._ends, row)
+        return page < len(self._ends) and self._sizes[page] > _HUGE_PAGE_BYTES
 
     def at(self, row: int) -> int:
         """The most rows to read at once from `row` on."""
