@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.provenance.trace import SplitPart, Trace
-from tokenmill.selection.drops import BLANK_REASONS, KEPT, DroppedText, Stored, unpack_texts
+from tokenmill.selection.drops import BLANK_REASONS, KEPT, DroppedText, Stored, among, unpack_texts
 from tokenmill.selection.origins import Origins
 
 _ROWS_AT_ONCE = 4096
@@ -191,7 +191,7 @@ class Lookup:
 
 
 def _matching(verdicts: np.ndarray, codes: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    positions = np.flatnonzero(np.isin(verdicts, codes))
+    positions = np.flatnonzero(among(verdicts, codes))
     return positions, verdicts[positions]
 
 

@@ -12,7 +12,7 @@ from tokenmill.job import SelectSettings, Source
 from tokenmill.provenance.lookup import Document, DroppedRow, Lookup
 from tokenmill.provenance.trace import LocalFile, ShardTrace, SourceTrace, SplitPart, Trace
 from tokenmill.selection.accounting import RowCount
-from tokenmill.selection.drops import EXAMPLES_PER_REASON, DroppedText, Drops, pack_texts
+from tokenmill.selection.drops import EXAMPLES_PER_REASON, DroppedText, Drops, among, pack_texts
 from tokenmill.selection.origins import Origins, RowLog
 from tokenmill.selection.reading import ShardReader, texts_at
 from tokenmill.selection.select import SelectedShards
@@ -114,7 +114,7 @@ class Recorder:
             if not shard.mask:
                 continue
             mask = np.fromfile(shard.mask, np.uint8)
-            dropped = np.flatnonzero(np.isin(mask, list(trace.reasons)))
+            dropped = np.flatnonzero(among(mask, trace.reasons))
             had = examples.setdefault(self._shards[position].source, np.zeros(256, np.int64))
             needed = [np.zeros(0, np.int64)]
             for code in np.unique(mask[dropped]) if self._shards[position].source < _MOST_SOURCES else ():

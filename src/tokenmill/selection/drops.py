@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -130,6 +130,14 @@ class CompressedBuffer:
         if self._pending:
             self._frames.append(pa.compress(self._pending, "zstd", asbytes=True))
             self._pending = bytearray()
+
+
+def among(verdicts: np.ndarray, codes: Collection[int]) -> np.ndarray:
+    """`np.isin`, which takes 9 ns for each byte. Mostly there are only one or two codes to compare with."""
+    found = np.zeros(len(verdicts), bool)
+    for code in codes:
+        found |= verdicts == code
+    return found
 
 
 def text_room(size: int) -> int:

@@ -11,7 +11,7 @@ from tokenmill.formats import parquet
 from tokenmill.formats.arrays import conform
 from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, explain_damage, too_large
 from tokenmill.formats.strings import all_utf8, as_mask, invalid_rows, offsets_of, slices
-from tokenmill.selection.drops import DropLog
+from tokenmill.selection.drops import DropLog, among
 from tokenmill.selection.origins import Origins
 from tokenmill.selection.shards import RowGroups, Shard
 from tokenmill.units import MB
@@ -84,7 +84,7 @@ class ShardReader:
 
     def _chosen(self) -> np.ndarray | None:
         mask = self.shard.mask
-        return np.isin(np.fromfile(mask.path, np.uint8), mask.roles) if mask else None
+        return among(np.fromfile(mask.path, np.uint8), mask.roles) if mask else None
 
     def _read(self, part: RowGroups) -> Iterator[pa.RecordBatch]:
         kept = part.kept if self.kept.names else ()
