@@ -33,7 +33,7 @@ CHAIN = (
 STAGES = tuple(stage.name for stage in CHAIN)
 
 
-def run_chain(run: Run, plan: Plan, before_stage: Callable[[str], None] = lambda name: None) -> Results:
+def run_chain(run: Run, plan: Plan, *before_stage: Callable[[str], None]) -> Results:
     from tokenmill.flows.outcome import check_rows, source_files
     from tokenmill.workspace.inputs import blaming_changes
 
@@ -43,7 +43,8 @@ def run_chain(run: Run, plan: Plan, before_stage: Callable[[str], None] = lambda
     for stage in CHAIN:
         if stage.when(plan):
             perform = import_module(f"tokenmill.tasks.{stage.name}").perform
-            before_stage(stage.name)
+            for prepare in before_stage:
+                prepare(stage.name)
             with run.stage(stage.name) as log, blaming_changes(source_files(results)):
                 result = perform(run, plan, results)
                 log.facts |= result.facts()

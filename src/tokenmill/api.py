@@ -19,6 +19,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import run_chain
 from tokenmill.flows.outcome import publish_results
 from tokenmill.flows.plan import make_plan
+from tokenmill.flows.warming import second_compiler
 from tokenmill.job import make_job
 from tokenmill.options import ExtendOptions, Folder, RunOptions, SelectOptions, TokenizeOptions, TrainOptions
 from tokenmill.progress.displays import function_listener
@@ -167,8 +168,8 @@ def _perform(flow: str, source: Any, options: Mapping[str, Any], **named: Any) -
         )
     plan = make_plan(flow, job, 0, saves="out" in given, hub_token=hub_token, **objects)
     with function_listener(progress) as listener, Run(plan.workspace, plan.budget, listener=listener) as active:
-        with _transformers_meanwhile() as before_stage:
-            results = run_chain(active, plan, before_stage)
+        with second_compiler(plan) as await_kernels, _transformers_meanwhile() as import_ahead:
+            results = run_chain(active, plan, import_ahead, await_kernels)
         if plan.saves:
             publish_results(active, plan, results)
     return plan, results
