@@ -27,7 +27,6 @@ JOBS: dict[str, dict[str, Any]] = {
     "no cleaning": {},
     "gopher": {"quality": "gopher"},
     "near_duplicates": {"near_duplicates": True},
-    "language": {"language": "en"},
 }
 PEERS = {"datatrove filters": "gopher", "datatrove signatures": "near_duplicates", "rensa": "near_duplicates"}
 _WORDS, _WORD_BYTES, _FILE_ROWS, _COPY_SHARE = 20, 6, 500_000, 0.1
@@ -60,12 +59,12 @@ def select(source: Path, settings: dict[str, Any]) -> dict[str, Any]:
         }
 
 
-def peer_seconds(source: Path, peer: str) -> float:
+def peer_seconds(source: Path, peer: str, every: int) -> float:
     from rensa import RMinHash
 
     from benchmarks import cleaning_peers
 
-    texts, steps = pq.read_table(source)["text"].to_pylist(), cleaning_peers.filters("gopher")
+    texts, steps = pq.read_table(source)["text"].to_pylist()[::every], cleaning_peers.filters("gopher")
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()
         if peer == "datatrove filters":
@@ -76,10 +75,10 @@ def peer_seconds(source: Path, peer: str) -> float:
             for words in (text.lower().split() for text in texts):
                 shingles = zip(*(words[shift:] for shift in range(5)), strict=False)
                 RMinHash(112, 0).update(list(map(" ".join, shingles)))
-        return round(time.process_time() - start, 2)
+        return round((time.process_time() - start) * every, 2)
 
 
-def speed(corpus: Path, repeats: int) -> dict[str, Any]:
+def speed(corpus: Path, repeats: int, peers_every: int) -> dict[str, Any]:
     ours = {}
     for name, settings in JOBS.items():
         runs = sorted(
@@ -88,7 +87,7 @@ def speed(corpus: Path, repeats: int) -> dict[str, Any]:
         ours[name] = runs[len(runs) // 2]
     peers = {}
     for peer, job in PEERS.items():
-        seconds = in_new_process(peer_seconds, corpus, peer)
+        seconds = in_new_process(peer_seconds, corpus, peer, peers_every)
         ratios = {f"ratio_to_{name}": round(seconds / ours[job][name], 1) for name in ours[job] if "cpu" in name}
         peers[peer] = {"cpu_seconds": seconds} | ratios
     return {"tokenmill": ours, "peers": peers}
@@ -154,6 +153,7 @@ def main() -> None:
         if function is not scale:
             command.add_argument("--corpus", type=Path, default=CORPORA / "prose.parquet")
     of[speed].add_argument("--repeats", type=int, default=3, help="of each of our jobs; the median counts")
+    of[speed].add_argument("--peers-every", type=int, default=1, help="time peers on every Nth text, and scale up")
     of[decisions].add_argument("--row-groups", type=int, nargs="+", help="only these; default: all")
     of[scale].add_argument("--documents", type=int, default=20_000_000, help="a tenth of them is measured too")
     of[scale].add_argument("--memory", default="2GB")

@@ -46,7 +46,8 @@ def test_no_character_outgrows_the_room_that_the_kernel_has_for_it():
 
 
 def test_a_normalizer_gives_its_memory_back_at_once():
-    assert weakref.ref(Normalizer())() is None
+    reference = weakref.ref(Normalizer())
+    assert reference() is None
 
 
 def test_real_text_is_normalized_as_in_datatrove():
