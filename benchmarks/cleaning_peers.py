@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import xxhash
 from datatrove.data import Document
 from datatrove.pipeline.filters import FineWebQualityFilter, GopherQualityFilter, GopherRepetitionFilter
 from datatrove.utils.word_tokenizers import WordTokenizer
@@ -42,6 +43,8 @@ def sign(texts: Iterable[str], folder: str) -> None:
     from datatrove.pipeline.dedup import MinhashDedupSignature
 
     step = MinhashDedupSignature(folder, language=WORDS)
+    # datatrove hands xxhash a str, which newer versions of xxhash refuse.
+    step._hash_func = lambda shingle: xxhash.xxh64_intdigest(shingle.encode())
     for text in texts:
         if (shingles := step.get_shingles(text)).size:
             step.get_signature(shingles)
