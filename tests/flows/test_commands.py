@@ -28,7 +28,6 @@ from tests.flows.support import (
     write_corpus,
 )
 from tests.sources.web import refusing_url, web  # noqa: F401
-from tokenmill.flows.chain import STAGES
 from tokenmill.workspace.budget import machine_cores
 
 SMALL = ("--vocab-size", 400)
@@ -54,7 +53,7 @@ def test_the_demo(command, server, out):
 
     report = json.loads((out / "report.json").read_bytes())
     names = [stage["name"] for stage in report["stages"]]
-    assert [name for name in names if name != "clean"] == [name for name in STAGES if name != "clean"]
+    assert names == ["download", "select", "count", "merge", "train", "tokenize", "evaluate"]
     assert all(stage["cpu_seconds"] > 0 and stage["peak_memory_bytes"] > 0 for stage in report["stages"])
     assert f"The slowest stage was {report['slowest_stage']}" in done.stdout
     assert "Loading the compiled code" in done.stderr

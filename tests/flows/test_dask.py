@@ -12,6 +12,7 @@ from distributed import Client
 from tests.flows.support import background, eventually, holding_a_step, results, states, task_count, write_corpus
 
 LOOPBACK = "--host 127.0.0.1 --dashboard-address 127.0.0.1:0 --no-dashboard"
+ON_WORKERS = ("clean", "count", "merge", "train", "tokenize")
 WORKER = "worker --nthreads 1 --memory-limit 2GB --no-nanny"
 
 
@@ -38,7 +39,9 @@ def test_a_cluster_gives_the_same_bytes(command, server, cluster, local_job, wor
     run = server.run_of(command(*job, "--dask", cluster.address))
     assert results(tmp_path / "out") == results(tmp_path / "expected")
     assert states(server.finished_tasks(run, task_count(tmp_path / "out")))["count", "Completed"] == 2
-    records = [json.loads(path.read_bytes()) for path in workspace.glob("*/*/record.json")]
+    records = [
+        json.loads(path.read_bytes()) for stage in ON_WORKERS for path in workspace.glob(f"{stage}/*/record.json")
+    ]
     processes = {int(record["timing"]["worker"].partition("/")[0]) for record in records}
     assert processes == {worker.pid for worker in cluster.workers.values()}
 

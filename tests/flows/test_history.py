@@ -95,11 +95,18 @@ def test_the_ui_starts_with_no_stopped_command_shown_as_running(server):
         assert run["state_type"] == "CRASHED" and "RUNNING" not in server.task_states(run)
 
 
-def test_no_task_run_was_lost(server):
+def test_no_task_run_was_lost(first, server):
     run = server.flow_runs()[0]
     assert (run["name"], run["state_name"]) == ("run corpus, 400 tokens like gpt2", "Completed")
     tasks = server.of_run("task_runs", run)
-    counts = {"select": FILES, "count": FILES, "merge": 1, "train": 1, "tokenize": FILES, "evaluate": 1}
+    counts = {
+        "select": FILES,
+        "count": FILES,
+        "merge": work_done(first.out)["merge"],
+        "train": 1,
+        "tokenize": FILES,
+        "evaluate": 1,
+    }
     assert states(tasks) == {(stage, "Completed"): n for stage, n in counts.items()} | {("download", "Skipped"): 1}
     assert {"count corpus/7.jsonl", f"select corpus/{MARKUP}.jsonl"} <= {t["name"].split(" · ")[0] for t in tasks}
 
