@@ -5,9 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenmill.counting.count_files import CHUNKS_NAME, WORDS_NAME
 from tokenmill.counting.merging import CountFile, TableLimit, add_counts, split_chunks, write_table
-from tokenmill.counting.table import TABLE_NAME
+from tokenmill.counting.table import CHUNKS_NAME, TABLE_NAME, WORDS_NAME
 from tokenmill.counting.weights import weights_of_shares, whole_weights
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.count import CountResult

@@ -130,7 +130,7 @@ def test_counts_that_are_added_up_in_parts_give_the_same_table(run, monkeypatch,
     whole = table_of(run, [SAMPLE], like)
     monkeypatch.setattr("tokenmill.tasks.merge._FILES_PER_STEP", 3)
     monkeypatch.setattr("tokenmill.tasks.merge._SPLIT_BYTES", 10_000)
-    monkeypatch.setattr("tokenmill.counting.count_files._BATCH_BYTES", 5000)
+    monkeypatch.setattr("tokenmill.counting.table._BATCH_BYTES", 5000)
     assert table_of(run, [SAMPLE], like, shard_size="150KB") == whole
     labels = [record.label for record in run.log.stages["merge"].records]
     assert any(label.startswith("add words, group 2") for label in labels)

@@ -16,7 +16,7 @@ from tokenmill.encoding.markers import plan_layout
 from tokenmill.encoding.shards import ShardEncoder
 from tokenmill.job import Job
 from tokenmill.kernels.strings import strings_of_texts
-from tokenmill.splitting import chunker as cutter
+from tokenmill.splitting import chunker
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.loading import load_trained
 from tokenmill.units import GB
@@ -147,7 +147,7 @@ def test_added_tokens_of_every_flag(pipeline, tokens, as_text, seed):
 def test_small_blocks_a_full_cache_and_markers(dtype, monkeypatch):
     tokenizer = Tokenizer.from_str(trained("gpt2"))
     tokenizer.post_processor = processors.TemplateProcessing("a b $A b", special_tokens=[("a", 7), ("b", 9)])
-    monkeypatch.setattr(cutter, "BLOCK_CHUNKS", 100)
+    monkeypatch.setattr(chunker, "BLOCK_CHUNKS", 100)
     pair = Pair(tokenizer.to_str(), tier=1, dtype=dtype)
     pair.check(["<unk>", "<unk><unk>", *sample_texts()[::150], "中" * 1000, "<unk>"], memory=2_000_000)
     assert pair.encode.cache_resets > 0

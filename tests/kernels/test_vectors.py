@@ -16,11 +16,11 @@ from tests.texts import sample_texts, shuffled_awkward_texts
 from tokenmill.kernels.strings import strings_of_texts
 from tokenmill.splitting import families
 from tokenmill.splitting.chunk_table import ChunkTable
-from tokenmill.splitting.segments import cutter_and_scanner
+from tokenmill.splitting.segments import chunker_and_scanner
 
-cutter, _ = cutter_and_scanner(families.o200k(composes=False))
+chunker, _ = chunker_and_scanner(families.o200k(composes=False))
 table = ChunkTable()
-for block in cutter.blocks(strings_of_texts(sample_texts()[::40] + shuffled_awkward_texts(300))):
+for block in chunker.blocks(strings_of_texts(sample_texts()[::40] + shuffled_awkward_texts(300))):
     print(block.chunks.offsets.tolist(), table.number(block.chunks).tolist())
 """
 

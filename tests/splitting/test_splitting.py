@@ -13,7 +13,7 @@ from tests.pipelines import PIPELINES, UNSPLIT_PIPELINES, tokenizer_with
 from tests.texts import awkward_texts, sample_texts, shuffled_awkward_texts
 from tokenmill.counting.counter import Counter, Tally
 from tokenmill.kernels.strings import strings, strings_of_texts, texts_of
-from tokenmill.splitting import chunker as cutter
+from tokenmill.splitting import chunker
 from tokenmill.splitting.characters import matching
 from tokenmill.splitting.reference import WordFinder
 from tokenmill.tokenizer.base import Base
@@ -90,9 +90,9 @@ def test_every_window_of_four_classes(pipeline):
 def test_blocks_and_spills_change_nothing(pipeline, monkeypatch):
     texts = ["".join(shuffled_awkward_texts(200)), *sample_texts()[:2]]
     whole = counted(counter_of(pipeline), texts)
-    monkeypatch.setattr(cutter, "BLOCK_CHUNKS", 7)
+    monkeypatch.setattr(chunker, "BLOCK_CHUNKS", 7)
     assert counted(counter_of(pipeline), texts) == whole
-    monkeypatch.setattr(cutter, "BLOCK_CHUNKS", 200)
+    monkeypatch.setattr(chunker, "BLOCK_CHUNKS", 200)
     assert counted(counter_of(pipeline), texts, memory=1_000_000) == whole
 
 

@@ -11,7 +11,7 @@ from tokenmill.splitting.added_tokens import AddedTokens
 from tokenmill.splitting.chunk_table import ChunkTable
 from tokenmill.splitting.reference import WordFinder, groups
 from tokenmill.splitting.scanners import scan
-from tokenmill.splitting.segments import Segmenter, cutter_and_scanner
+from tokenmill.splitting.segments import Segmenter, chunker_and_scanner
 from tokenmill.splitting.tiers import choose_splitting
 from tokenmill.tokenizer.base import Base
 
@@ -28,8 +28,8 @@ class Counter:
             self._segmenter = Segmenter(AddedTokens(base.spec["added_tokens"]), self.splitting.opening)
         else:
             self._find_words = WordFinder(self.splitting.pipeline)
-        # On tier 3, the cutter is for segments that `tokenizers` leaves whole.
-        self._cutter, self._scanner = cutter_and_scanner(family or families.sentencepiece(marks_spaces=False))
+        # On tier 3, the chunker is for segments that `tokenizers` leaves whole.
+        self._chunker, self._scanner = chunker_and_scanner(family or families.sentencepiece(marks_spaces=False))
 
     def chunks(self, documents: Strings, memory: int) -> Iterator[Strings]:
         if self.splitting.family:
@@ -40,7 +40,7 @@ class Counter:
             yield from self._cut(words) if self.splitting.whole_segments else [words]
 
     def _cut(self, segments: Strings) -> Iterator[Strings]:
-        return (block.chunks for block in self._cutter.blocks(segments))
+        return (block.chunks for block in self._chunker.blocks(segments))
 
     def words(self, chunks: Strings, all_counts: np.ndarray) -> Iterator[tuple[Strings, np.ndarray, bool]]:
         """Strings with their counts, and whether they are words. Else they are chunks for `tokenizers` to split."""

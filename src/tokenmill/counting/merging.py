@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.counting.count_files import WORDS_NAME, count_writer, read_counts
 from tokenmill.counting.reduction import reduce_table
 from tokenmill.counting.summing import CountSummer
-from tokenmill.counting.table import TABLE_NAME
+from tokenmill.counting.table import TABLE_NAME, WORDS_NAME, count_writer, read_counts
 from tokenmill.errors import TokenmillError
 from tokenmill.kernels.strings import strings_of_arrow, texts_of
 from tokenmill.splitting.documents import too_long

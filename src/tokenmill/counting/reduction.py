@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.counting.count_files import CountWriter, count_writer, read_counts
 from tokenmill.counting.summing import CountSummer
+from tokenmill.counting.table import CountWriter, count_writer, read_counts
 from tokenmill.kernels.intrinsics import mix
 from tokenmill.kernels.jit import borrowing
 from tokenmill.kernels.strings import Strings, gather, signed, strings, strings_of_arrow

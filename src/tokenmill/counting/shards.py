@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.counting.count_files import CHUNKS_NAME, WORDS_NAME, count_writer
 from tokenmill.counting.counter import Counter, Tally
+from tokenmill.counting.table import CHUNKS_NAME, WORDS_NAME, count_writer
 from tokenmill.kernels.strings import Strings, strings_of_texts
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.shards import Shard

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.counting.count_files import count_batch
-from tokenmill.counting.table import TABLE_SCHEMA
+from tokenmill.counting.table import TABLE_SCHEMA, count_batch
 from tokenmill.errors import TokenmillError
 from tokenmill.kernels.strings import strings_of_arrow
 from tokenmill.splitting.chunk_table import ChunkTable

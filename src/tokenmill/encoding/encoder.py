@@ -15,7 +15,7 @@ from tokenmill.encoding.models.common import FAILED, LEAST_SCRATCH
 from tokenmill.kernels.strings import Strings, offsets_of_lengths
 from tokenmill.splitting import reference, scanners
 from tokenmill.splitting.added_tokens import AddedTokens
-from tokenmill.splitting.segments import Segmenter, cutter_and_scanner
+from tokenmill.splitting.segments import Segmenter, chunker_and_scanner
 from tokenmill.splitting.tiers import Splitting, choose_splitting, on_tier_3
 from tokenmill.tokenizer.backend import parse_backend
 from tokenmill.tokenizer.base import Base
@@ -83,7 +83,7 @@ class Tables:
         assert splitting.family, "tier 3 has no tables"
         self.layout, self.special_ids = layout, np.array(special_ids(base), np.int64)
         self.segmenter = Segmenter(AddedTokens(base.spec["added_tokens"], layout.special_as_text), splitting.opening)
-        self.cutter, self.scanner = cutter_and_scanner(splitting.family, base.byte_level)
+        self.chunker, self.scanner = chunker_and_scanner(splitting.family, base.byte_level)
         self._model, self._pipeline = base.spec["model"], splitting.pipeline
         self.kernels = _MODELS[self._model["type"]]
         self.model = None if self.scanner.family == scanners.NONE else self.kernels.compile_model(self._model)
@@ -107,7 +107,7 @@ class FastEncoder:
         """The ids hold until the next call."""
         segments, followers = self._tables.segmenter(documents)
         self._writer.start(documents.size)
-        for chunks, first, segment_ends in self._tables.cutter.blocks(segments):
+        for chunks, first, segment_ends in self._tables.chunker.blocks(segments):
             if self._cache.outgrows(memory):
                 self._cache = IdCache(self._cache.dtype)
                 self.cache_resets += 1

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.buffers import offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import json_types
 from tokenmill.formats.inputs import Parsed
@@ -16,7 +17,7 @@ from tokenmill.formats.json_types import WrongShape
 from tokenmill.formats.layout import ColumnChoice, Layout
 from tokenmill.formats.schemas import FieldPath, holds_json, is_list, is_text, loadable_type, names_in, plain, spell
 from tokenmill.formats.sql import query
-from tokenmill.formats.strings import as_mask, offsets_of
+from tokenmill.formats.strings import as_mask
 
 _ROLES_IN_JSON = ("chat", "tools")  # never plain text, so a string in their columns holds JSON
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from urllib.parse import unquote
 
 from tokenmill.errors import TokenmillError
-from tokenmill.job import SelectSettings
+from tokenmill.settings import SelectSettings
 
 # Names of columns that describe a document and do not hold one.
 _DESCRIBING = re.compile(

@@ -13,7 +13,7 @@ from tokenmill.formats.column_names import describes, fold, match_name, partitio
 from tokenmill.formats.conditions import named_columns
 from tokenmill.formats.layout import WORDLESS, ColumnChoice, top_names
 from tokenmill.formats.schemas import FieldPath, Leaf, holds_json, is_text, leaves_of, names_in, spell
-from tokenmill.job import SelectSettings
+from tokenmill.settings import SelectSettings
 
 ALL_TEXT = "*"  # as a column: every field that could hold text
 _RESERVED = ("text", "input_ids")

@@ -16,7 +16,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.formats.compression import decompressed
 from tokenmill.formats.file_types import HEAD_BYTES, Format, check_compression, settle_kind
 from tokenmill.formats.layout import FileColumns, Layout, Survey
-from tokenmill.job import SelectSettings
+from tokenmill.settings import SelectSettings
 from tokenmill.units import MB, format_bytes
 
 MAX_DOCUMENT_BYTES = 256 * MB

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from tokenmill.buffers import offsets_of
 from tokenmill.formats import json_types
 from tokenmill.formats.arrays import conform, example_json, join_texts, parse_bare, texts_at, whole_array
 from tokenmill.formats.decoding import NOT_UTF8
@@ -18,7 +19,7 @@ from tokenmill.formats.json_types import DECODER, WrongShape
 from tokenmill.formats.json_values import without_deep_values
 from tokenmill.formats.layout import ColumnChoice, Layout
 from tokenmill.formats.schemas import is_list, leaves, names_in, spell, type_of
-from tokenmill.formats.strings import all_utf8, offsets_of
+from tokenmill.formats.strings import all_utf8
 
 # Escapes are matched from the left, so that an escaped backslash or a whole pair is passed over.
 _ESCAPE = re.compile(r"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2})|.)")

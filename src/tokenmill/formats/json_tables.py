@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tokenmill.formats.column_names import describes, fold, text_specs, wanted_names
-from tokenmill.job import SelectSettings
+from tokenmill.settings import SelectSettings
 
 # Keys under which programs put the rows, and keys that they put beside those.
 _ROW_LISTS = {"data", "rows", "records", "items", "results", "examples", "documents", "docs", "instances", "entries"}

@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.buffers import offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.inputs import Input, read_head
 from tokenmill.formats.lines import blocks, line_ends
-from tokenmill.formats.strings import BATCH_BYTES, cut_at, offsets_of, spans
+from tokenmill.formats.strings import BATCH_BYTES, cut_at, spans
 
 LINES, ARRAY, SEQUENCE = "lines", "array", "sequence"
 _HEAD_BYTES = 1 << 16

@@ -5,15 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.buffers import offsets_of
 from tokenmill.units import MB
 
 BATCH_BYTES = 3 * MB
 _SHORT_BYTES = 1 << 15  # below this, a call to NumPy or Arrow costs more than it saves
-
-
-def offsets_of(texts: pa.Array) -> np.ndarray:
-    width = np.int64 if pa.types.is_large_string(texts.type) else np.int32
-    return np.frombuffer(texts.buffers()[1], width, len(texts) + 1, texts.offset * width().itemsize)
 
 
 def cut_at(data: bytes | memoryview | pa.Buffer, offsets: np.ndarray) -> pa.Array:

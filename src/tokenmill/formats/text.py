@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.buffers import offsets_of
 from tokenmill.formats.arrays import parse_bare
 from tokenmill.formats.decoding import NOT_UTF8, mend_encoding
 from tokenmill.formats.inputs import Chunk, Input, Malformed, Parsed
 from tokenmill.formats.layout import FileColumns, Layout, Survey
 from tokenmill.formats.lines import blocks, last_line_end, line_ends, next_line, whole
-from tokenmill.formats.strings import cut_at, invalid_rows, is_utf8, offsets_of, spans
+from tokenmill.formats.strings import cut_at, invalid_rows, is_utf8, spans
 
 _TAIL_BYTES = 1 << 16
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.buffers import offsets_of
 from tokenmill.kernels.intrinsics import load_eight
 from tokenmill.kernels.jit import borrowing, inlined
 
@@ -47,10 +48,8 @@ def strings(data: np.ndarray, offsets: np.ndarray) -> Strings:
 
 
 def strings_of_arrow(array: pa.Array) -> Strings:
-    _, offset_buffer, data_buffer = array.buffers()
-    width = np.dtype(np.int64 if array.type in (pa.large_string(), pa.large_binary()) else np.int32)
-    offsets = np.frombuffer(offset_buffer, width, len(array) + 1, array.offset * width.itemsize)
-    return strings(np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0])
+    offsets = offsets_of(array)
+    return strings(np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
 def arrow_numbers(values: np.ndarray) -> pa.Array:

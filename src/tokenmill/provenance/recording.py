@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.formats.schemas import spell
-from tokenmill.job import SelectSettings, Source
+from tokenmill.job import Source
 from tokenmill.provenance.lookup import Document, DroppedRow, Lookup
 from tokenmill.provenance.trace import LocalFile, ShardTrace, SourceTrace, SplitPart, Trace
 from tokenmill.selection.accounting import RowCount
@@ -18,6 +18,7 @@ from tokenmill.selection.reading import ShardReader, texts_at
 from tokenmill.selection.select import SelectedShards
 from tokenmill.selection.shards import Corpus, Shard, Verdicts
 from tokenmill.selection.source_schema import SourceSchema
+from tokenmill.settings import SelectSettings
 from tokenmill.units import MB
 from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.records import Record

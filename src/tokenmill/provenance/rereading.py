@@ -14,7 +14,6 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.inputs import Input, Observer
-from tokenmill.job import SelectSettings
 from tokenmill.provenance.lookup import DroppedRow, Lookup
 from tokenmill.provenance.trace import LocalFile, SourceTrace
 from tokenmill.selection.documents import Judge
@@ -22,6 +21,7 @@ from tokenmill.selection.planning import ShardPlan
 from tokenmill.selection.rows import read_rows
 from tokenmill.selection.select import plan_selection
 from tokenmill.selection.shard_building import malformed_text
+from tokenmill.settings import SelectSettings
 from tokenmill.workspace.budget import plan_budget
 from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.run import Run

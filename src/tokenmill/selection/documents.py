@@ -9,20 +9,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.buffers import offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.arrays import Picked, pick
 from tokenmill.formats.conditions import condition_error, named_columns
 from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, too_large
 from tokenmill.formats.queries import check_query
 from tokenmill.formats.sql import QueryError, query
-from tokenmill.formats.strings import as_mask, offsets_of
-from tokenmill.job import SelectSettings
+from tokenmill.formats.strings import as_mask
 from tokenmill.selection.examples import example_texts
 from tokenmill.selection.planning import ShardPlan
 from tokenmill.selection.querying import Query
 from tokenmill.selection.reading import as_flags
 from tokenmill.selection.rows import Rows
 from tokenmill.selection.transforms import describe_failure, load_transform
+from tokenmill.settings import SelectSettings
 
 Locate = Callable[[int], object]  # says where the row at a position came from, for a message
 

@@ -19,7 +19,7 @@ from tokenmill.formats.inputs import Input, Observer, explain_damage, identify
 from tokenmill.formats.schemas import FieldPath
 from tokenmill.formats.small_files import SMALL_FILE_BYTES, read_small
 from tokenmill.formats.strings import is_utf8
-from tokenmill.job import SelectSettings
+from tokenmill.settings import SelectSettings
 from tokenmill.sources.fingerprints import Hasher
 from tokenmill.units import KB, MB
 from tokenmill.workspace.inputs import SourceFile

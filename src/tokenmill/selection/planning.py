@@ -11,7 +11,6 @@ from tokenmill.formats.inputs import explain_damage
 from tokenmill.formats.layout import ColumnChoice, Layout
 from tokenmill.formats.schemas import loadable_type, names_in, plain
 from tokenmill.formats.strings import BATCH_BYTES
-from tokenmill.job import SelectSettings
 from tokenmill.selection.file_ranges import (
     LEAST_SHARD_BYTES,
     SHARDS_PER_FILE,
@@ -24,6 +23,7 @@ from tokenmill.selection.shards import RowGroups, Shard
 from tokenmill.selection.source_schema import SourceSchema
 from tokenmill.selection.transforms import Transform
 from tokenmill.selection.writing import MOST_SHARD_ROWS
+from tokenmill.settings import SelectSettings
 from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.keys import make_key
 

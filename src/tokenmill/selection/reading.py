@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.buffers import offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import parquet
 from tokenmill.formats.arrays import conform
 from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, explain_damage, too_large
-from tokenmill.formats.strings import all_utf8, as_mask, invalid_rows, offsets_of, slices
+from tokenmill.formats.strings import all_utf8, as_mask, invalid_rows, slices
 from tokenmill.selection.drops import DropLog, among
 from tokenmill.selection.origins import Origins
 from tokenmill.selection.shards import RowGroups, Shard

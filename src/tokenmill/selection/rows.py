@@ -19,9 +19,9 @@ from tokenmill.formats.layout import ColumnChoice
 from tokenmill.formats.schemas import spell
 from tokenmill.formats.small_files import read_ahead
 from tokenmill.formats.strings import BATCH_BYTES
-from tokenmill.job import SelectSettings
 from tokenmill.selection.file_ranges import READERS, decoded, open_range, plain_text
 from tokenmill.selection.planning import ShardPlan
+from tokenmill.settings import SelectSettings
 
 _MOST_TRACKED = 100
 

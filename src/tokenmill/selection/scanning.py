@@ -22,8 +22,8 @@ from tokenmill.formats.json_types import TOO_DEEP
 from tokenmill.formats.layout import WORDLESS, FileColumns, Survey
 from tokenmill.formats.schemas import Leaf
 from tokenmill.formats.small_files import read_ahead
-from tokenmill.job import SelectSettings
 from tokenmill.selection.file_ranges import READERS, FileGroup, FileRange, decoded, numbered_label, open_range
+from tokenmill.settings import SelectSettings
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.steps import Step, StepContext
 from tokenmill.workspace.store import Workspace

@@ -17,7 +17,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.formats import schemas
 from tokenmill.formats.decoding import check_encoding
 from tokenmill.formats.strings import text_bytes
-from tokenmill.job import SelectSettings, Source
+from tokenmill.job import Source
 from tokenmill.selection.accounting import RowCount, reading_counts
 from tokenmill.selection.documents import check_documents
 from tokenmill.selection.file_ranges import FileGroup, file_groups
@@ -31,6 +31,7 @@ from tokenmill.selection.shards import Corpus, RowGroups, Shard
 from tokenmill.selection.source_schema import SourceColumns, SourceSchema, common_classes, with_common_kept_types
 from tokenmill.selection.transforms import load_transform
 from tokenmill.selection.writing import ShardWriter
+from tokenmill.settings import SelectSettings
 from tokenmill.sources.fingerprints import Hasher
 from tokenmill.units import TB
 from tokenmill.workspace.inputs import SourceFile

@@ -14,7 +14,6 @@ from tokenmill.formats.columnar import rows_before
 from tokenmill.formats.file_types import COLUMNAR
 from tokenmill.formats.inputs import Input, Observer
 from tokenmill.formats.lines import lines_before
-from tokenmill.job import SelectSettings
 from tokenmill.selection.documents import Judge, Judged
 from tokenmill.selection.drops import BLANK_REASONS, DropLog, Drops, text_room
 from tokenmill.selection.origins import Place, RowLog, RunWriter
@@ -23,6 +22,7 @@ from tokenmill.selection.querying import gathered
 from tokenmill.selection.rows import Rows, read_rows
 from tokenmill.selection.scanning import Progress
 from tokenmill.selection.writing import ShardWriter
+from tokenmill.settings import SelectSettings
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import StepContext
 

@@ -10,8 +10,7 @@ import numpy as np
 from tokenizers import normalizers
 
 from tokenmill.splitting import characters as kinds
-from tokenmill.splitting import safe_cuts as cuts
-from tokenmill.splitting import scanners
+from tokenmill.splitting import safe_cuts, scanners
 from tokenmill.splitting.characters import Classify, by_patterns, combining
 from tokenmill.splitting.reference import WordFinder, build
 
@@ -65,16 +64,16 @@ class Family:
 
 def gpt2(composes: bool) -> Family:
     classify = partial(_by_pattern, _PATTERN_CLASSES | {kinds.LOWER: r"\p{L}"}, composes)
-    return Family("GPT-2 pattern", classify, cuts.gpt2, scanners.GPT2)
+    return Family("GPT-2 pattern", classify, safe_cuts.gpt2, scanners.GPT2)
 
 
 def llama3(composes: bool, digits: int, letter: str = r"\p{L}") -> Family:
     classify = partial(_by_pattern, _PATTERN_CLASSES | {kinds.LOWER: letter}, composes)
-    return Family("Llama 3 pattern", classify, partial(cuts.llama3, digits), scanners.LLAMA3, digits)
+    return Family("Llama 3 pattern", classify, partial(safe_cuts.llama3, digits), scanners.LLAMA3, digits)
 
 
 def o200k(composes: bool) -> Family:
-    return Family("o200k pattern", partial(_by_pattern, _O200K_CLASSES, composes), cuts.o200k, scanners.O200K, 3)
+    return Family("o200k pattern", partial(_by_pattern, _O200K_CLASSES, composes), safe_cuts.o200k, scanners.O200K, 3)
 
 
 def _by_pattern(patterns: dict[int, str], composes: bool, characters: list[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -92,12 +91,12 @@ def _by_pattern(patterns: dict[int, str], composes: bool, characters: list[str])
 def sentencepiece(marks_spaces: bool) -> Family:
     spelling = _MARKED_SPACES if marks_spaces else {}
     classify = partial(_all_plain, _SENTENCEPIECE_CLASSES)
-    return Family("SentencePiece words", classify, cuts.sentencepiece, scanners.WHOLE, spelling=spelling)
+    return Family("SentencePiece words", classify, safe_cuts.sentencepiece, scanners.WHOLE, spelling=spelling)
 
 
 def metaspace() -> Family:
     classify = partial(_all_plain, {kinds.SPACE: f"[ {SPACE_MARK}]"})
-    return Family(SPACE_MARK, classify, cuts.before_each_space, scanners.WHOLE, spelling=_MARKED_SPACES)
+    return Family(SPACE_MARK, classify, safe_cuts.before_each_space, scanners.WHOLE, spelling=_MARKED_SPACES)
 
 
 def _all_plain(patterns: dict[int, str], characters: list[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -110,7 +109,7 @@ def delimited(name: str, pipeline: dict[str, Any], word_prefix: str) -> Family:
     lowers = find_words.lists(["A"]) == [[f"{word_prefix}a".encode()]]
     spelling = {ord(capital): capital.lower() for capital in ascii_uppercase} if lowers else {}
     classify = partial(_by_trial, find_words, word_prefix, spelling)
-    return Family(name, classify, cuts.delimited, scanners.DELIMITED, word_prefix=word_prefix, spelling=spelling)
+    return Family(name, classify, safe_cuts.delimited, scanners.DELIMITED, word_prefix=word_prefix, spelling=spelling)
 
 
 def _by_trial(
@@ -142,14 +141,14 @@ def _by_trial(
 def at_whitespace(normalizer: dict[str, Any] | None) -> Family:
     """Tier 2, where the first pre-tokenizer drops whitespace."""
     find_words = WordFinder({"normalizer": normalizer, "pre_tokenizer": {"type": "WhitespaceSplit"}})
-    return Family("cuts at whitespace", partial(_by_trial, find_words, "", {}), cuts.delimited)
+    return Family("cuts at whitespace", partial(_by_trial, find_words, "", {}), safe_cuts.delimited)
 
 
 def before_spaces(normalizer: dict[str, Any] | None) -> Family:
     """Tier 2, where a space that follows a word begins another."""
     built = build({"normalizer": normalizer}, {"type": "BPE", "vocab": {}, "merges": []}).normalizer
     classify = partial(_by_what_stays, built.normalize_str if built else str)
-    return Family("cuts before spaces", classify, cuts.between_word_and_space)
+    return Family("cuts before spaces", classify, safe_cuts.between_word_and_space)
 
 
 def _by_what_stays(normalize: Callable[[str], str], characters: list[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -33,7 +33,8 @@ def no_recent_chunks() -> np.ndarray:
 def remember(recent: np.ndarray, low: int, high: int, length: int, number: int) -> None:
     """`low` and `high` hold the chunk's bytes, and then zeros."""
     last = high & 0xFFFFFF | length << 24
-    spread = (low + (low >> 32) * _FACTORS[0] ^ last * _FACTORS[1]) * _FACTORS[2] & 0xFFFFFFFF
+    mixed = unsigned(low) + unsigned(low >> 32) * unsigned(_FACTORS[0]) ^ unsigned(last) * unsigned(_FACTORS[1])
+    spread = signed(mixed * unsigned(_FACTORS[2]) & unsigned(0xFFFFFFFF))
     entry = _FIELDS * (spread >> 32 - _ENTRY_BITS)
     recent[unsigned(entry)], recent[unsigned(entry + 1)] = low, low >> 32
     recent[unsigned(entry + 2)], recent[unsigned(entry + 3)] = last, number

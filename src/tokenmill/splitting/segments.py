@@ -41,7 +41,7 @@ class Segmenter:
         return opened
 
 
-def cutter_and_scanner(family: Family, byte_characters: bool = False) -> tuple[Chunker, Scanner]:
+def chunker_and_scanner(family: Family, byte_characters: bool = False) -> tuple[Chunker, Scanner]:
     """With `byte_characters`, words are spelled as a byte-level model sees them."""
     characters = Characters(family.classify)
     prefix = np.frombuffer(bytearray(family.word_prefix.encode()), np.uint8)

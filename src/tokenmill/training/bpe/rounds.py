@@ -25,13 +25,13 @@ class Rounds:
         spellings: Spellings,
         text: Text,
         arena: np.ndarray,
-        room: MemoryPlan,
+        plan: MemoryPlan,
         vocab_size: int,
         min_frequency: int,
         on_progress: Callable[[int], None],
     ) -> None:
         self.vocabulary, self.spellings, self.text, self.arena = vocabulary, spellings, text, arena
-        self.keep, self.most_pairs = room.first_pairs, room.most_pairs
+        self.keep, self.most_pairs = plan.first_pairs, plan.most_pairs
         self.vocab_size, self.on_progress = vocab_size, on_progress
         self.lowest_floor = (max(min_frequency, 1) - 1, 0)
         self.neighbours = loop.new_neighbours(vocab_size)

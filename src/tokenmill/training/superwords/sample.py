@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tokenmill.counting.count_files import count_writer, read_counts
+from tokenmill.counting.table import count_writer, read_counts
 from tokenmill.kernels.strings import Strings, gather, strings_of_arrow
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.shards import Shard
