@@ -237,13 +237,13 @@ class TokenizeSettings(Settings):
 class ClusterSettings(Settings):
     """The Slurm jobs that hold a run's workers."""
 
-    jobs: int = Field(2, gt=0)
+    jobs: int = Field(default=2, gt=0)
     """How many Slurm jobs to submit."""
-    cores: int | None = Field(None, gt=0)
+    cores: int | None = Field(default=None, gt=0)
     """The cores of each job. Default: 8, or as many as the partition's smallest node has."""
     memory: Bytes | None = None
     """The memory of each job. Default: 2 GB a core, as far as the node has it."""
-    processes: int = Field(1, gt=0)
+    processes: int = Field(default=1, gt=0)
     """The Dask workers in each job. They share its cores and memory."""
     queue: str | None = None
     """The partition. Default: Slurm's own."""

@@ -91,7 +91,7 @@ def _in_order(words: pa.Array, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.
     order = pc.sort_indices(words)
     for start in range(0, len(order), _RESULT_ROWS):
         some = order.slice(start, _RESULT_ROWS)
-        yield words.take(some), sums[np.from_dlpack(some)]
+        yield words.take(some), sums[np.asarray(np.from_dlpack(some), np.int64)]
 
 
 def _in_batches(words: pa.Array, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:

@@ -44,6 +44,7 @@ class Executor(Protocol):
         workers: int,
         progress: ProgressCallback,
         done: Callable[[int, Record], None],
+        /,
     ) -> None:
         """Complete the steps, at most `workers` at once, and call `done` with the position and record of each."""
 

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.encoding.encoder import FastEncoder
 from tokenmill.encoding.examples.masks import TokenMasks
 from tokenmill.encoding.examples.plan import FIRST_TEXT, SECOND_TEXT, ExamplePlan
 from tokenmill.encoding.examples.ragged import Ragged, constant, side_by_side
 from tokenmill.encoding.examples.rows import Example
-from tokenmill.encoding.shards import ShardEncoder
+from tokenmill.encoding.shards import CachingEncoder, ShardEncoder
 from tokenmill.kernels.strings import Strings, offsets_of_lengths, strings, strings_of_texts
 
 NO_LOSS = -100
@@ -27,7 +26,7 @@ class ExampleEncoder:
 
     def __init__(self, plan: ExamplePlan, texts: ShardEncoder, masks: TokenMasks | None) -> None:
         self._plan, self._slow, self._masks = plan, texts.slow, masks
-        self._fast: FastEncoder | None = texts.fast()
+        self._fast = texts.fast()
         self._label_type = np.int64 if plan.layout.dtype == "int64" else np.int32
         self.fell_back = False  # the compiled encoder differed from `tokenizers`, and is not used any more
 
@@ -91,7 +90,7 @@ class ExampleEncoder:
         ids, offsets, _ = (self._fast or self._slow)(texts, memory)
         return Ragged(ids.copy(), np.diff(offsets).astype(np.int64))
 
-    def _agrees(self, fast: FastEncoder, texts: Strings, memory: int) -> bool:
+    def _agrees(self, fast: CachingEncoder, texts: Strings, memory: int) -> bool:
         start = int(texts.offsets[texts.size // 2])
         sample = strings_of_texts([texts.data[start : start + _CHECKED_BYTES].tobytes().decode(errors="ignore")])
         return np.array_equal(fast(sample, memory).ids, self._slow(sample, memory).ids)

@@ -129,7 +129,7 @@ def _lay_out(
                     break
             while edge < last_edge and (edges[edge + 1] <= at or edges[edge + 1] == edges[edge]):
                 edge += 2
-            learned[token] = edge < last_edge and at + max(stop - first, 1) > edges[edge]
+            learned[token] = edge < last_edge and at + np.maximum(stop - first, 1) > edges[edge]
             at += stop - first
             if strips[number] & _TAKES_SPACE_AFTER:
                 at = _past_white_space(data, at, end)

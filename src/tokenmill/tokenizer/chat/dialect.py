@@ -46,8 +46,9 @@ class Dialect:
         if content is None and (self.needs_content or "tool_calls" not in message):
             message = message | {"content": (content := "")}
         if isinstance(content, list) and not self.takes_parts and all(_is_part(part) for part in content):
-            if all(isinstance(part.get("text"), str) for part in content):
-                message = message | {"content": (content := "".join(part["text"] for part in content))}
+            texts = [part.get("text") for part in content]
+            if all(isinstance(text, str) for text in texts):
+                message = message | {"content": (content := "".join(texts))}
             elif self.takes_text:
                 raise BadExample("a message has a part that is not text, and the chat template takes only text")
         if isinstance(content, str) and not self.takes_text:

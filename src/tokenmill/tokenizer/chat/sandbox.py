@@ -77,7 +77,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call(__self, __context: Context, __obj: Any, *args: Any, **kwargs: Any) -> Any:
         if type(__obj) is _BUILT_IN_METHOD:
-            owner, name = type(__obj.__self__), __obj.__name__
+            owner, name = type(__obj.__self__), __obj.__name__  # type: ignore[attr-defined]
             if (owner is str and name in _PLAIN_TEXT_METHODS) or (owner is dict and name == "get"):
                 kwargs.pop("_loop_vars", None)
                 kwargs.pop("_block_vars", None)

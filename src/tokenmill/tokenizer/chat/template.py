@@ -60,7 +60,7 @@ def _read_template(path: Path) -> Any:
     try:
         text = path.read_text("utf-8-sig")
         if path.suffix.lower() != ".json":
-            found = text
+            found: Any = text
         else:  # a tokenizer_config.json or a chat_template.json
             found = complete_settings(dict(json.loads(text))).get("chat_template")
     except (OSError, ValueError, TypeError, KeyError) as error:
