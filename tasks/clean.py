@@ -161,7 +161,8 @@ def _source_figures(run: Run, source: Source, rules: Rules, shards: ShardFigures
     if source.language and shards:
         figures["language"] = language_figures(rules.languages, shards)
     if source.quality and shards:
-        quality = figures["quality"] = {"rules": source.quality} | quality_figures(rules.thresholds, shards)
+        quality = quality_figures(rules.thresholds, shards)
+        figures["quality"] = quality | {"rules": source.quality}
         if 2 * quality["dropped"] > quality["judged"]:
             worst = max((rule for signal in quality["signals"] for rule in signal["rules"]), key=lambda r: r["failing"])
             run.warn(

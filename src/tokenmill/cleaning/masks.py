@@ -84,10 +84,10 @@ def _decide(run: Run, choices: list[Choices], read: list[Record], hashed: ByShar
     kinds = (hashed, found.signatures, found.judged)
     records = [[kind.get(position) for kind in kinds] for position in range(len(read))]
     facts = [
-        ShardFacts(choice, first.folder, *(record and record.folder for record in others))
+        ShardFacts(choice, first.folder, *(record.folder if record else None for record in others))
         for choice, first, others in zip(choices, read, records, strict=True)
     ]
-    keys = [[record and record.key for record in others] for others in records]
+    keys = [[record.key if record else None for record in others] for others in records]
     if found.read or len(set(choices)) > 1 or choices[0].held_out:
         key = make_key("verdicts", MASK_VERSION, keys, choices)
     else:  # the key that such a job has always had
@@ -102,7 +102,9 @@ def _decide(run: Run, choices: list[Choices], read: list[Record], hashed: ByShar
 
 
 def _corpus(shards: list[Shard], masks: Record) -> Corpus:
-    kept, training, verdicts = [], [], []
+    kept: list[Shard] = []
+    training: list[Shard] = []
+    verdicts = []
     for shard, facts in zip(shards, masks.facts["shards"], strict=True):
         path, originals = masks.path(f"{shard.position}.mask"), f"{shard.position}.originals.npy"
         verdicts.append(Verdicts(shard, path, masks.path(originals) if originals in masks.files else None, REASONS))
@@ -131,7 +133,7 @@ def _check_splits(run: Run, choices: list[Choices], documents: Counter[str], sha
     if drawn and not train:
         raise TokenmillError(f"All {drawn:,} documents fell to the validation split. Lower --validation.")
     if for_training and not train and documents.total():
-        dropped = sum((Counter(facts.get("dropped")) for facts in for_training), Counter())
+        dropped: Counter[str] = sum((Counter(facts.get("dropped")) for facts in for_training), Counter())
         reasons = ", ".join(f"{reason}: {count:,}" for reason, count in dropped.items()) or "it has no text"
         raise TokenmillError(
             f"No document is left in the train split ({reasons}). "

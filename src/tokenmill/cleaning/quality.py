@@ -201,7 +201,7 @@ def histogram_edges(thresholds: Thresholds) -> dict[str, np.ndarray]:
         if meaning == _WORDS:
             edges[meaning] = np.geomspace(1, 10 ** math.ceil(math.log10(2 * limit)), _BINS + 1)
         elif meaning == _STOP_WORDS:
-            edges[meaning] = np.linspace(0, top := max(2 * math.ceil(limit), 10), min(top, _BINS) + 1)
+            edges[meaning] = np.linspace(0, most := max(2 * math.ceil(limit), 10), min(most, _BINS) + 1)
         else:
             top = 1 if meaning in whole_shares else 4 * limit if limit < 1 else 2 * limit
             edges[meaning] = np.linspace(0, top, _BINS + 1)
