@@ -42,7 +42,8 @@ def write_index(
     order = np.argsort(runs, kind="stable")
     bits = np.zeros(1 << (len(runs) * _FILTER_BITS_PER_RUN // 8).bit_length(), np.uint8)
     _set_bits(runs, bits)
-    for name, array in zip(_ARRAYS, (runs[order], owners[order], bits), strict=True):
+    arrays: list[np.ndarray] = [runs[order], owners[order], bits]
+    for name, array in zip(_ARRAYS, arrays, strict=True):
         np.save(folder / name, array)
     return counts
 
