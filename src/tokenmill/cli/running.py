@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tokenmill.cli.main import INTERRUPTED
-from tokenmill.cli.warming import warm_up
+from tokenmill.flows.warming import warm_up
 from tokenmill.gc_pause import no_collections
 from tokenmill.job import Job
 from tokenmill.runners.environment import default_environment
@@ -103,17 +103,18 @@ def _importing() -> Iterator[None]:
 def _import_ahead() -> None:
     """What the flow and its first tasks would import. The server takes longer than we do, so here it costs no time."""
     with _importing():
-        for name in ("duckdb", "pyarrow.compute"):
+        for name in ("pyarrow.compute",):
             import_module(name)
 
 
 def _print_outcome(caller: "Caller", job: Job, ui: str | None) -> None:
+    from tokenmill.publishing.destinations import located
     from tokenmill.report.terminal import print_report
     from tokenmill.wording import printable
 
     assert caller.report
     print_report(caller.report)
-    print(f"\nResults: {printable(job.out)}")
+    print(f"\nResults: {printable(str(located(job.out)))}")
     if ui:
         print(f"In Prefect: {ui}/v2/runs/flow-run/{caller.flow_run_id}")
     sys.stdout.flush()

@@ -106,7 +106,7 @@ def _look_after_runs(history: Path, port: int) -> None:
 
     password = get_current_settings().server.api.auth_string
     with SyncPrefectClient(
-        f"http://127.0.0.1:{port}/api", auth_string=password and password.get_secret_value()
+        f"http://127.0.0.1:{port}/api", auth_string=password.get_secret_value() if password else None
     ) as client:
         report_dead_runs(history, client)
         _tell("ready")

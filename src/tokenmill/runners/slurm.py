@@ -16,9 +16,10 @@ from typing import Any
 from dask_jobqueue import SLURMCluster
 
 from tokenmill.errors import TokenmillError
-from tokenmill.job import ClusterSettings, Job
+from tokenmill.job import Job
 from tokenmill.runners.dask import USABLE_SHARE, DaskCluster, dask_client
 from tokenmill.runners.workers import RERUN_ADVICE, Cluster, Requirements, worker_budget
+from tokenmill.settings import ClusterSettings
 from tokenmill.units import GB
 
 _DEFAULT_CORES = 8
