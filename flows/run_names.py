@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from tokenmill.job import Job, RunSettings, unused_settings
+from tokenmill.job import Job, unused_settings
+from tokenmill.settings import RunSettings
 from tokenmill.sources.secrets import without_secrets
 from tokenmill.wording import printable, shorten
 

@@ -33,7 +33,6 @@ from tokenmill.settings import (
     TrainSettings,
     Weight,
 )
-from tokenmill.settings import ClusterSettings as ClusterSettings
 
 # A source that sets one of these has said what its rows hold, and does not inherit the job's other ways to say so.
 _RIVALS = {

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import tokenmill
 from tests.training.texts import AWKWARD, FOREIGN, HELD_OUT, ids_of, never_read, spec_of, write_texts
@@ -57,7 +57,8 @@ def test_old_ids_stay_new_tokens_occur_and_no_text_grows(like, english, foreign,
 def test_a_hub_model_gains_languages(foreign, tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     new = tokenmill.extend(foreign, name, new_tokens=500, out=tmp_path)
-    assert_is_extension(AutoTokenizer.from_pretrained(name), new, tmp_path, 500)
+    old = PreTrainedTokenizerFast.from_pretrained(name)  # AutoTokenizer would drop the step that splits digits
+    assert_is_extension(old, new, tmp_path, 500)
 
 
 @pytest.mark.parametrize("like", ["gpt2", "o200k"])

@@ -28,7 +28,7 @@ def learn(words, *, byte_level=False, memory=GB, on_progress=lambda made: None, 
 
 def learn_in_little_room(words, positions, pairs, **options):
     entries = (sum(map(len, words)) + len(words) + positions) // 8 * 8 + 40
-    with mock.patch("tokenmill.training.merges.plan_room", return_value=MemoryPlan(entries, pairs, 2 * pairs)):
+    with mock.patch("tokenmill.training.merges.plan_memory", return_value=MemoryPlan(entries, pairs, 2 * pairs)):
         return learn(words, **options)
 
 

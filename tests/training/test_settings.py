@@ -2,7 +2,7 @@
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
-from transformers import AutoTokenizer, GemmaTokenizer, GPT2Tokenizer, LlamaTokenizer
+from transformers import AutoTokenizer, GemmaTokenizer, GPT2Tokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 import tokenmill
 from tests.training.texts import AWKWARD, HELD_OUT, ids_of, spec_of
@@ -98,6 +98,8 @@ def test_the_classes_without_words_lose_no_text(model_class, english, tmp_path):
 def test_a_hub_base_keeps_all_but_its_vocabulary(name, english, tmp_path):
     base = AutoTokenizer.from_pretrained(name)
     spec = spec_of(base)
+    if "SmolLM2" in name:  # AutoTokenizer drops the step that splits digits, and training must not
+        spec["pre_tokenizer"] = spec_of(PreTrainedTokenizerFast.from_pretrained(name))["pre_tokenizer"]
     for tokenizer in train_and_reload(english, base, tmp_path):
         for step in ("normalizer", "pre_tokenizer", "decoder"):
             assert spec_of(tokenizer)[step] == spec[step]

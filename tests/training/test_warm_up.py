@@ -8,7 +8,7 @@ from collections import Counter
 
 from tests.training.texts import TRAINING
 from tokenmill.tokenizer.loading import load_base
-from tokenmill.training.families import Limits, Means, train_models
+from tokenmill.training.families import Limits, TrainingResources, train_models
 from tokenmill.training.trainer import warm_up
 from tokenmill.counting.table import WordTable
 
@@ -22,7 +22,7 @@ table = WordTable.from_counts(Counter(word.encode() for text in TRAINING for wor
 for base in map(load_base, ["gpt2", "gemma", "bert", "t5"]):
     warm_up(base)
     before = loaded()
-    list(train_models(base, table, [4000], Limits(), Means(10**9, 1), lambda made: None))
+    list(train_models(base, table, [4000], Limits(), TrainingResources(10**9, 1), lambda made: None))
     assert before["merge_pairs"] and loaded() == before, loaded().items() - before.items()
 """
 
