@@ -12,11 +12,11 @@ run: .venv/run.installed
 
 test: .venv/test.installed
 	$(MAKE) --no-print-directory --jobs 2 bounds kernels
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not system' $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not system and not slow' $(ARGS)
 
-# These need Chromium, Slurm, llama.cpp and network namespaces. .ci/run installs them.
+# These need Chromium, Slurm, llama.cpp and network namespaces, which .ci/run installs; or they take long.
 test-system: .venv/test.installed
-	$(BIN)/pytest --quiet -m system $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m 'system or slow' $(ARGS)
 
 reference: .venv/run.installed
 	$(BIN)/python docs/write_reference.py

@@ -221,7 +221,8 @@ def test_pruning_everything_harms_no_output(command, corpus, out):
     assert command("run", corpus, *SMALL).returncode == 0
     before = results(out)
     rows = [line.split()[:2] for line in command("cache").stdout.splitlines()]
-    assert all(row in rows for row in (["select", "2"], ["count", "2"], ["merge", "1"], ["tokenize", "2"]))
+    # Each file has a step of select for its columns, and one for its documents.
+    assert all(row in rows for row in (["select", "4"], ["count", "2"], ["merge", "1"], ["tokenize", "2"]))
     assert command("cache", "prune", "--all").stdout.endswith("is empty.\n")
     assert results(out) == before
 

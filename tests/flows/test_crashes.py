@@ -34,9 +34,9 @@ def out(known, tmp_path):
 
 
 def finished_steps(workspace):
-    """Without the judging of quality, which is no task of the run."""
+    """Without the looks at a file's columns, which planning stores and which are no tasks of the run."""
     records = {path: path.read_bytes() for path in workspace.glob("*/*/record.json") if path.parts[-3] != "partial"}
-    return {path: record for path, record in records.items() if "tokenizers" not in json.loads(record)["facts"]}
+    return {path: record for path, record in records.items() if "planner" not in json.loads(record)["timing"]["worker"]}
 
 
 def assert_rerun_mends(forked, known, out, workspace):

@@ -38,6 +38,7 @@ def tasks_of_first_run(server, deployment, count):
     return states(server.finished_tasks(run, count))
 
 
+@pytest.mark.slow
 def test_serve_works_on_the_new_file_alone_and_never_runs_twice_at_once(command, server, workspace, tmp_path):
     corpus = write_corpus(tmp_path / "corpus", range(3), documents=5)
     (tmp_path / "daily.yaml").write_text("sources: corpus\nvocab_size: 400")
@@ -64,6 +65,7 @@ def test_serve_works_on_the_new_file_alone_and_never_runs_twice_at_once(command,
     assert runs_of(server, "daily", "COMPLETED")[0]["name"] == "run corpus, 400 tokens like gpt2"
 
 
+@pytest.mark.slow
 def test_a_deployment_with_a_fixed_tokenizer_tokenizes_the_new_file_alone(command, server, workspace, tmp_path):
     folder = shutil.copytree(ROOT / "deployments", tmp_path / "deployments")
     settings = folder / "prefect.yaml"

@@ -49,6 +49,7 @@ def has_crashed(server, run):
     return server.state_of(run) == "CRASHED" and server.task_states(run) <= {"COMPLETED", "CRASHED", "CANCELLED"}
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_after_a_reboot_a_restart_and_a_killed_run(env, workspace, tmp_path):
     job = job_in(tmp_path)
     tokenmill.run(tmp_path / "corpus", out=tmp_path / "by-hand-out", vocab_size=400, workspace=tmp_path / "by-hand")

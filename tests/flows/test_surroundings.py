@@ -18,6 +18,7 @@ def test_a_proxy_is_not_asked_for_a_server_on_this_machine(server, forked, tmp_p
     assert server.of_run("logs", run)
 
 
+@pytest.mark.slow
 def test_a_shells_glob_of_9000_files(command, server, tmp_path):
     (folder := tmp_path / "a-folder-with-a-long-name-as-a-crawl-has-it").mkdir()
     paths = [folder / f"part-{number:05}.txt" for number in range(9000)]
