@@ -80,6 +80,7 @@ def test_fields_joins_conditions_and_lengths(save, settings, documents):
         ({"column": "title", "where": "random() < 0.5"}, "--sample"),
         ({"column": "title", "where": "id > (SELECT 1)"}, "more than one row"),
         ({"column": "title", "where": "id > 0 LIMIT 1"}, "more than a condition"),
+        pytest.param({"column": "title", "where": "1+" * 600 + "id > 0"}, "nested too deeply", id="long sum"),
         ({"column": "title", "where": "id > 9"}, r"every row .* was dropped \(where: 3\). Loosen --where"),
         ({"column": "title", "min_length": 9, "max_length": 3}, "Swap them"),
     ],

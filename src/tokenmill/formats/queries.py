@@ -134,8 +134,6 @@ def _parsed(query: str) -> Node:
     except QueryError as error:
         problem = "it is not a SELECT" if "Only SELECT" in str(error) else str(error)
         raise query_error(query, problem, _EXAMPLE) from None
-    except RecursionError:
-        raise query_error(query, "it is nested too deeply", "Make it simpler.") from None
     if len(statements) != 1:
         raise query_error(query, f"it holds {len(statements)} statements", _EXAMPLE)
     return statements[0]

@@ -39,7 +39,10 @@ def stream(sql: str, rows: pa.Table, name: str, batch_rows: int) -> Iterator[pa.
 
 def parse(sql: str) -> list[Node]:
     """The syntax tree of each statement. Nothing is run, and anything but SELECT is refused."""
-    parsed = json.loads(query(f"SELECT json_serialize_sql({literal(sql)})")[0][0].as_py())
+    try:
+        parsed = json.loads(query(f"SELECT json_serialize_sql({literal(sql)})")[0][0].as_py())
+    except RecursionError:
+        raise QueryError("it is nested too deeply") from None
     if parsed["error"]:
         raise QueryError(parsed["error_message"].partition("\n")[0])
     return [statement["node"] for statement in parsed["statements"]]
@@ -52,10 +55,13 @@ def unparse(select: Node) -> str:
 
 def nodes(tree: Any) -> Iterator[Node]:
     """Every node of a syntax tree, parents first."""
-    if isinstance(tree, dict):
-        yield tree
-    for child in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
-        yield from nodes(child)
+    waiting = [tree]
+    while waiting:
+        if isinstance(node := waiting.pop(), dict):
+            yield node
+            waiting.extend(reversed(node.values()))
+        elif isinstance(node, list):
+            waiting.extend(reversed(node))
 
 
 def literal(text: str) -> str:
