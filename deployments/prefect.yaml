@@ -38,6 +38,16 @@ deployments:
       - tokenmill.flows.job_files.job_step: { id: file, path: punjabi.yaml }
 
   - <<: *job
+    name: mix
+    build:
+      - tokenmill.flows.job_files.job_step: { id: file, path: mix.yaml }
+
+  - <<: *job
+    name: fineweb
+    build:
+      - tokenmill.flows.job_files.job_step: { id: file, path: fineweb.yaml }
+
+  - <<: *job
     name: nightly
     build:
       - tokenmill.flows.job_files.job_step: { id: file, path: nightly.yaml }
