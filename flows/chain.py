@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tokenmill.memory import importing
 from tokenmill.tasks import Plan, Results
 
 if TYPE_CHECKING:
@@ -42,7 +43,8 @@ def run_chain(run: Run, plan: Plan, *before_stage: Callable[[str], None]) -> Res
     results = Results()
     for stage in CHAIN:
         if stage.when(plan):
-            perform = import_module(f"tokenmill.tasks.{stage.name}").perform
+            with importing():
+                perform = import_module(f"tokenmill.tasks.{stage.name}").perform
             for prepare in before_stage:
                 prepare(stage.name)
             with run.stage(stage.name) as log, blaming_changes(source_files(results)):

@@ -141,11 +141,11 @@ def test_tokenizing_never_replaces_a_tokenizer_that_was_trained_there(texts, tmp
     assert [len(AutoTokenizer.from_pretrained(path)) for path in ("out/tokenizer", result.tokenizer)] == [260, 258]
 
 
-def test_the_functions_import_no_prefect_and_export_stays_a_function(tmp_path):
+def test_the_functions_import_no_prefect_or_pandas_and_export_stays_a_function(tmp_path):
     program = (
         f"import sys, tokenmill, tokenmill.export.datasets;"
         f"tokenmill.run({str(SAMPLE)!r}, {str(tmp_path)!r}, vocab_size=300);"
-        "assert callable(tokenmill.export) and 'prefect' not in sys.modules"
+        "assert callable(tokenmill.export) and not {'prefect', 'pandas'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
     stages = [stage["name"] for stage in json.loads((tmp_path / "report.json").read_text())["stages"]]

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import TokenmillError, TokenmillWarning
-from tokenmill.gc_pause import no_collections
+from tokenmill.memory import importing
 
 if TYPE_CHECKING:
     from tokenmill.api import extend, prune, run, select, tokenize, train
@@ -55,7 +55,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
-    with no_collections():  # imports make many objects that stay
+    with importing():
         return getattr(import_module(f"tokenmill.{_HOMES[name]}"), name)
 
 

@@ -21,6 +21,7 @@ from tokenmill.flows.outcome import publish_results
 from tokenmill.flows.plan import make_plan
 from tokenmill.flows.warming import second_compiler
 from tokenmill.job import make_job
+from tokenmill.memory import importing
 from tokenmill.options import ExtendOptions, Folder, RunOptions, SelectOptions, TokenizeOptions, TrainOptions
 from tokenmill.progress.displays import function_listener
 from tokenmill.publishing.destinations import located
@@ -180,7 +181,7 @@ def _transformers_meanwhile() -> Iterator[Callable[[str], None]]:
     """Only the result needs transformers. Training leaves a core idle, so it is imported during that stage."""
 
     def load() -> None:
-        with suppress(Exception):  # making the result raises it again
+        with suppress(Exception), importing():  # making the result raises it again
             from transformers import PreTrainedTokenizerFast  # noqa: F401
 
     def before_stage(name: str) -> None:

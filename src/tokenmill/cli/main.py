@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from tokenmill.errors import TokenmillError, near_miss
+from tokenmill.memory import importing
 from tokenmill.wording import printable
 
 INTERRUPTED = 130
@@ -68,7 +69,8 @@ def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] not in COMMANDS:
         return _answer_without_command(argv)
     module_name, summary = COMMANDS[argv[0]]
-    module = import_module(f"tokenmill.cli.{module_name}")
+    with importing():
+        module = import_module(f"tokenmill.cli.{module_name}")
     parser = Parser(prog=f"tokenmill {argv[0]}", description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False)
     parser.set_defaults(command=argv[0])
     module.add_arguments(parser)

@@ -4,15 +4,13 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from importlib import import_module
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from tokenmill.cli.main import INTERRUPTED
 from tokenmill.flows.warming import warm_up
-from tokenmill.gc_pause import no_collections
 from tokenmill.job import Job
+from tokenmill.memory import importing
 from tokenmill.runners.environment import default_environment
 from tokenmill.runners.server import (
     SERVER_BYTES,
@@ -52,20 +50,20 @@ def run_flow(name: str, job: Job) -> None:
 
         with ExitStack() as showing:
             listener = showing.enter_context(terminal_listener())
-            with _importing():
+            with importing():
                 from tokenmill.flows.plan import PREFECT_BYTES, make_plan
 
                 plan = make_plan(name, job, PREFECT_BYTES + (SERVER_BYTES if server else 0))
                 with listener.waiting("Loading Prefect"):
                     from tokenmill.flows.commands import call_flow, recorded
                     from tokenmill.flows.session import Caller
+                gc.freeze()  # they stay to the end of the command
             if api:
                 check_answers(api)
             warm_up(plan, listener)
             if server:
                 task = "Creating Prefect's database (only once)" if server.is_new else "Starting a Prefect server"
                 with listener.waiting(f"{task}; a running `tokenmill ui` saves this wait"):
-                    _import_ahead()
                     server.wait_until_ready()
             caller = Caller(plan, listener, has_own_server=not api)
             _remember_interrupts(caller)
@@ -90,21 +88,6 @@ def _remember_interrupts(caller: "Caller") -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, interrupt)
-
-
-@contextmanager
-def _importing() -> Iterator[None]:
-    """Imports make many objects that stay. Looking through them for garbage costs a fifth of their time."""
-    with no_collections():
-        yield
-        gc.freeze()
-
-
-def _import_ahead() -> None:
-    """What the flow and its first tasks would import. The server takes longer than we do, so here it costs no time."""
-    with _importing():
-        for name in ("pyarrow.compute",):
-            import_module(name)
 
 
 def _print_outcome(caller: "Caller", job: Job, ui: str | None) -> None:

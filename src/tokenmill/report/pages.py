@@ -4,7 +4,7 @@ import re
 from functools import cache, partial
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemBytecodeCache, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tokenmill import wording
@@ -26,6 +26,8 @@ def comparison_page(quality: comparison.Quality) -> str:
 def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__),
+        # Compiling the templates takes longer than a small run does. Raise the number when the options here change.
+        bytecode_cache=FileSystemBytecodeCache(pattern="tokenmill-1-%s.cache"),
         autoescape=True,
         finalize=_printable,
         undefined=StrictUndefined,

@@ -6,8 +6,8 @@ from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from tokenmill.buffers import offsets_of
 from tokenmill.report.tokenizer_measures import Excerpt, cut_at_space
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.shards import Shard
@@ -41,7 +41,7 @@ def _from_shard(shard: Shard, quota: float, longest: int) -> Iterator[Excerpt]:
     seen = taken = 0
     with closing(_texts(shard)) as batches:
         for texts in batches:
-            sizes = pc.binary_length(texts).to_numpy()
+            sizes = np.diff(offsets_of(texts))
             seen += int(sizes.sum())
             due = quota * min(seen / reach, 1) - taken
             for index in _spread(len(texts), math.ceil(due / np.minimum(sizes, longest).mean())):

@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from tokenmill.formats.file_types import known_format
-from tokenmill.gc_pause import no_collections
 from tokenmill.job import Source
+from tokenmill.memory import no_collections
 from tokenmill.sources.folders import LocalFile, local_files
 from tokenmill.sources.footers import plan_excerpts
 from tokenmill.sources.python_objects import object_splits, store_object

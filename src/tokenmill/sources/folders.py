@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.file_types import known_format
-from tokenmill.gc_pause import no_collections
 from tokenmill.job import Source
+from tokenmill.memory import no_collections
 from tokenmill.sources.layouts import RECORDS, Listing, data_files, is_glob, is_hidden
 from tokenmill.workspace.inputs import Stamp, stamp_of
 from tokenmill.workspace.publish import OWN_FOLDER, finish_publishing

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import Any
 
 import yaml
-from fsspec.utils import glob_translate
 
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
@@ -88,6 +87,8 @@ def files_by_name(run: Run, source: Source, name: str, root: str, paths: list[st
 
 def files_by_card(run: Run, source: Source, name: str, card: bytes, paths: list[str]) -> dict[str, str | None] | None:
     """The files of a downloaded data set that its card gives to the config, with their splits, if it says so."""
+    from fsspec.utils import glob_translate
+
     try:
         header = yaml.safe_load(card.decode("utf-8-sig").partition("---")[2].partition("\n---")[0])
         configs = {str(config.get("config_name", "default")): config for config in header["configs"]}

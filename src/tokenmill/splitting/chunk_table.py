@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.buffers import mapped_zeros
 from tokenmill.kernels.intrinsics import load_eight, mix, prefetch
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.strings import Strings, copy_bytes, signed, strings, unsigned
@@ -76,7 +77,8 @@ class ChunkTable:
 
 
 def _allocate(capacity: int, data: np.ndarray) -> _Arrays:
-    return _Arrays(np.zeros((2 * capacity, _SLOT), np.int64), data, np.zeros(capacity + 1, np.int32))
+    slots = mapped_zeros(2 * capacity * _SLOT, np.int64).reshape(-1, _SLOT)
+    return _Arrays(slots, data, np.zeros(capacity + 1, np.int32))
 
 
 def warm_up_growth() -> None:

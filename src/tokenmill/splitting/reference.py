@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from tokenmill.gc_pause import no_collections
 from tokenmill.kernels.strings import Strings, offsets_of_lengths, strings, texts_of
+from tokenmill.memory import no_collections
 from tokenmill.tokenizer.backend import encoding_error, parse_backend
 from tokenmill.tokenizer.base import Base, dump_spec
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS

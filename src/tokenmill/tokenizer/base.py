@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from tokenmill.gc_pause import no_collections
+from tokenmill.memory import no_collections
 from tokenmill.workspace.keys import make_key
 
 

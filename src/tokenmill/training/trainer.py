@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.counting.table import WordTable, read_table
-from tokenmill.gc_pause import no_collections
+from tokenmill.memory import no_collections
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.saving import NEW_TOKENS_FORMAT, NEW_TOKENS_NAME
 from tokenmill.training.assembling import assemble

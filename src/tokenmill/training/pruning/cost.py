@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from tokenmill.counting.table import WordTable, read_table
-from tokenmill.gc_pause import no_collections
+from tokenmill.memory import no_collections
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.shards import Shard
 from tokenmill.splitting import reference

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.counting.table import read_table
-from tokenmill.gc_pause import no_collections
+from tokenmill.memory import no_collections
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.saving import ID_MAP_FORMAT, ID_MAP_NAME
 from tokenmill.training.progress import scaled

@@ -11,8 +11,8 @@ import numpy as np
 from tokenmill.counting.table import WordTable, read_table
 from tokenmill.encoding.superwords import EarlyEncoder, EarlyMerges
 from tokenmill.errors import TokenmillError
-from tokenmill.gc_pause import no_collections
 from tokenmill.kernels.strings import strings
+from tokenmill.memory import no_collections
 from tokenmill.splitting.added_tokens import AddedTokens
 from tokenmill.splitting.numbers import PRE_TOKENIZER, cut_at_numbers
 from tokenmill.splitting.segments import Segmenter
