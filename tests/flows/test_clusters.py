@@ -134,10 +134,11 @@ def test_ray_gives_the_same_bytes_though_a_worker_is_killed(server, ray, held_ru
     assert_equals_the_local_run(server, outcome.result(), tmp_path)
 
 
-def test_an_interrupted_run_leaves_no_ray_task(forked, ray, held_run):
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_leaves_no_ray_task(forked, ray, held_run, sent):
     with held_run("--ray", ray.address, env=RAY_ON_LOOPBACK) as outcome:
         eventually(lambda: busy_workers(ray))
-        forked.child().send_signal(signal.SIGINT)
+        forked.child().send_signal(sent)
         assert outcome.result(60).returncode == 130
         eventually(lambda: not busy_workers(ray), 60)
 
@@ -193,12 +194,13 @@ def test_slurm_gives_the_same_bytes_though_its_jobs_are_cancelled(forked, server
     assert cached.returncode == 0 and jobs(slurm, "all") == submitted
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_run_leaves_no_slurm_job(forked, slurm, held_run, tmp_path, sent):
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_stopped_run_leaves_no_slurm_job(forked, slurm, held_run, tmp_path, sent, status):
     with held_run(*job_file(tmp_path, cores=2), env=slurm) as outcome:
         assert len(jobs(slurm, "PD")) == len(jobs(slurm, "R")) == 1
         forked.child().send_signal(sent)
-        assert "Traceback" not in outcome.result(60).stderr
+        done = outcome.result(60)
+        assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
         eventually(lambda: not jobs(slurm), 10)
 
 

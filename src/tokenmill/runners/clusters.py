@@ -1,8 +1,9 @@
 """Choosing the cluster that a job asks for. Its library is imported only then."""
 
 import shutil
+import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -31,9 +32,24 @@ def check_cluster_settings(job: Job) -> None:
 @contextmanager
 def connect(job: Job, workspace: Workspace) -> Iterator[Cluster]:
     [kind] = _kinds(job)
-    module = import_module(f"tokenmill.runners.{kind}")
-    with requirements(workspace, job.paths) as required, module.connect(job, required) as cluster:
+    with _signal_handlers_kept():
+        module = import_module(f"tokenmill.runners.{kind}")
+    with requirements(workspace, job.paths) as required, ExitStack() as stack:
+        with _signal_handlers_kept():
+            cluster = stack.enter_context(module.connect(job, required))
         yield cluster
+
+
+@contextmanager
+def _signal_handlers_kept() -> Iterator[None]:
+    """dask-jobqueue takes over Ctrl-C when it is imported, and exits with status 0. Ray takes over SIGTERM."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
 
 
 def _kinds(job: Job) -> list[str]:
