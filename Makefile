@@ -10,8 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 run: .venv/run.installed
 	$(BIN)/tokenmill run --workspace data/workspace $(ARGS)
 
-test: .venv/test.installed
-	$(MAKE) --no-print-directory --jobs 2 bounds kernels
+test: kernels
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not system and not slow' $(ARGS)
 
 # These need Chromium, Slurm, llama.cpp and network namespaces, which .ci/run installs; or they take long.
@@ -28,10 +27,11 @@ lint: .venv/test.installed
 	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 
 # Once, so that no test waits for the compiler.
-kernels:
+kernels: .venv/test.installed
 	$(BIN)/python -m tests.compile_kernels
 
-bounds:
+# Numba checks no index unless it is told to, and then compiles each kernel anew.
+bounds: .venv/test.installed
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --quiet -m kernel -p no:cacheprovider \
 		$$(grep -rl 'mark\.kernel' tests --include='test_*.py')
 

@@ -2,17 +2,22 @@
 
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import tokenmill
 from tests.texts import sample_texts
 
-if __name__ == "__main__":
+CLEANING = {"quality": "gopher", "near_duplicates": True}
+JOBS = [{"superwords": 0.2} | CLEANING, {"like": "t5"}, {"like": "gpt2"}, {"like": "gemma"}, {"like": "bert"}]
+
+
+def run(options):
     warnings.simplefilter("ignore", tokenmill.TokenmillWarning)
     with tempfile.TemporaryDirectory() as folder:
-        for like in ("gpt2", "gemma", "bert", "t5"):
-            texts = iter([*sample_texts()[:20], "<|endoftext|>"])
-            tokenmill.run(texts, f"{folder}/out", like=like, vocab_size=1000, workspace=folder, progress=False)
-        rules = {"quality": "gopher", "near_duplicates": True}
-        tokenmill.run(
-            iter(sample_texts()[:20]), f"{folder}/out", vocab_size=1000, superwords=0.2, workspace=folder, **rules
-        )
+        texts = iter([*sample_texts()[:20], "<|endoftext|>"])
+        tokenmill.run(texts, f"{folder}/out", vocab_size=1000, workspace=folder, progress=False, **options)
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(2) as pool:
+        list(pool.map(run, JOBS))

@@ -24,8 +24,7 @@ def row(tool, *seconds, **changes):
 
 
 def test_the_page_shows_the_stored_results():
-    if not (stored := ROOT / "benchmarks/results.json").exists():
-        pytest.skip("nothing is measured")
+    stored = ROOT / "benchmarks/results.json"
     assert with_tables(PAGE, results.load(stored)) == PAGE, "run: python -m benchmarks report"
 
 

@@ -1,4 +1,4 @@
-"""Exports, read back by their published layouts, and by megatron-core and datatrove if those are installed."""
+"""Exports, read back by their published layouts, and by megatron-core and datatrove."""
 
 import argparse
 import errno
@@ -154,8 +154,10 @@ def test_a_tokenizer_that_nanotron_may_not_find_gets_a_warning(tmp_path, recorde
 
 
 @pytest.mark.parametrize("vocab_size", [2048, 70_000])
+@pytest.mark.slow
 def test_megatrons_own_reader_and_writer_agree(tmp_path, vocab_size):
-    megatron = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    from megatron.core.datasets import indexed_dataset as megatron
+
     documents = [*numbered(30), [vocab_size - 1]]
     dataset = write_dataset(tmp_path, documents, dtype="int32", vocab_size=vocab_size)
     files = tokenmill.export(dataset, tmp_path / "export", format="megatron")
@@ -170,7 +172,8 @@ def test_megatrons_own_reader_and_writer_agree(tmp_path, vocab_size):
 
 @pytest.mark.parametrize(("vocab_size", "token_size"), [(2048, 2), (70_000, 4)])
 def test_datatroves_own_reader_finds_the_tokens_and_the_documents(tmp_path, vocab_size, token_size):
-    datatrove = pytest.importorskip("datatrove.utils.dataset")
+    from datatrove.utils import dataset as datatrove
+
     documents = [*numbered(30), [vocab_size - 1]]
     dataset = write_dataset(tmp_path, documents, dtype="int32", vocab_size=vocab_size)
     tokenmill.export(dataset, tmp_path / "export", format="nanotron")

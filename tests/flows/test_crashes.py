@@ -11,6 +11,8 @@ import pytest
 
 from tests.flows.support import VICTIMS, results, work_done, write_corpus
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"vocab_size": 400, "workers": 2}
 STAGES = ("select", "count", "merge", "train", "tokenize")
 PLACES = (*(f"partial/{stage}-" for stage in STAGES), "/out/")

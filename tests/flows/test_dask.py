@@ -11,6 +11,8 @@ from distributed import Client
 
 from tests.flows.support import background, eventually, holding_a_step, results, states, task_count, write_corpus
 
+pytestmark = pytest.mark.slow
+
 LOOPBACK = "--host 127.0.0.1 --dashboard-address 127.0.0.1:0 --no-dashboard"
 ON_WORKERS = ("clean", "count", "merge", "train", "tokenize")
 WORKER = "worker --nthreads 1 --memory-limit 2GB --no-nanny"

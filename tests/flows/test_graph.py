@@ -12,6 +12,8 @@ from tokenmill.flows.run_names import run_name, run_tags
 from tokenmill.job import make_job
 from tokenmill.runners.executor import EDGES_PER_BATCH
 
+pytestmark = pytest.mark.slow
+
 
 def graph_of(server, run, last_stage):
     """Each task's name, without its time, and those of its upstream tasks. The UI draws the same answer."""

@@ -13,6 +13,8 @@ from tokenizers import Tokenizer
 
 from tests.flows.zygote import ROOT
 
+pytestmark = pytest.mark.slow
+
 PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 PACKAGES = {"src/tokenmill": "", "flows": "flows", "tasks": "tasks"}

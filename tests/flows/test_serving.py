@@ -16,6 +16,8 @@ import tokenmill
 from tests.flows.support import TOKENMILL, Server, background, eventually, holding_a_step, is_gone, write_corpus
 from tokenmill.job import Job
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def serving(job_file, env, workspace):
@@ -49,7 +51,6 @@ def has_crashed(server, run):
     return server.state_of(run) == "CRASHED" and server.task_states(run) <= {"COMPLETED", "CRASHED", "CANCELLED"}
 
 
-@pytest.mark.slow
 def test_a_job_goes_on_after_a_reboot_a_restart_and_a_killed_run(env, workspace, tmp_path):
     job = job_in(tmp_path)
     tokenmill.run(tmp_path / "corpus", out=tmp_path / "by-hand-out", vocab_size=400, workspace=tmp_path / "by-hand")

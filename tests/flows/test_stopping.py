@@ -7,6 +7,8 @@ import pytest
 
 from tests.flows.support import eventually, holding_a_step, is_gone, write_corpus
 
+pytestmark = pytest.mark.slow
+
 JOB = ("train", "corpus", "--vocab-size", 400)
 
 

@@ -11,6 +11,8 @@ import transformers
 
 import tokenmill
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def example(pytestconfig, tmp_path, monkeypatch):

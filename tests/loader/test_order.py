@@ -248,7 +248,7 @@ def test_workers_give_each_batch_once_and_reshuffle(dataset, persistent):
 
 @pytest.mark.parametrize("taken", [1, 4, 6, 7])
 def test_batches_that_workers_prefetched_are_not_skipped_on_resume(dataset, taken):
-    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+    from torchdata import stateful_dataloader as stateful
 
     def wrapped():
         loader = data_loader(dataset, batch_size=32)

@@ -10,6 +10,8 @@ import pytest
 
 from tests.loader.samples import numbered, write_dataset
 
+pytestmark = pytest.mark.slow
+
 TRAIN_ROWS, VALIDATION_ROWS, EPOCHS = 33, 13, 3  # neither divides by the ranks or the batch
 
 
