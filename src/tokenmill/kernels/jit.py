@@ -15,6 +15,7 @@ from numba.extending import register_jitable
 from tokenmill.workspace.keys import make_key
 
 _PACKAGES = Path(__file__).parents[2]
+_LOCK_SECONDS = 10
 _IMPORT = re.compile(r"^from (tokenmill[\w.]*) import (\w*)", re.MULTILINE)
 
 
@@ -67,8 +68,12 @@ class _DiskCache(NullCache):
         return self._files and self._files._load_overload(signature, context)
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        with suppress(OSError):  # a full disk costs the next run its time, and this run nothing
-            if self._files:
+        """Two processes that save other signatures at the same moment would choose the same file, hence the lock."""
+        from filelock import FileLock
+
+        if self._files:
+            lock = FileLock(Path(self._files.cache_path, "kernels.lock"), timeout=_LOCK_SECONDS)
+            with suppress(OSError), lock:  # a full disk costs the next run its time, and this run nothing
                 self._files.save_overload(signature, result)
 
 
