@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from subprocess import PIPE
 from types import SimpleNamespace
 
@@ -26,6 +27,7 @@ from tests.flows.support import (
     work_done,
     write_corpus,
 )
+from tokenmill.runners.server import own_server
 
 FILES = 20  # more events than the server records in one batch
 NO_GRAPH = ["--disable-3d-apis"]  # drawing the run's graph in software would keep a core busy
@@ -50,6 +52,19 @@ def first(tmp_path_factory):
 def test_the_first_run_says_what_it_waits_for_and_spares_the_users_database(first):
     assert "Loading the compiled code" in first.done.stderr and "Creating Prefect's database" in first.done.stderr
     assert not (first.folder / "own.db").exists() and not (first.folder / "prefect/prefect.db").exists()
+
+
+def test_a_temporary_server_with_nothing_to_do_leaves_the_cores_to_the_run(first, monkeypatch):
+    monkeypatch.setattr(os, "environ", first.env)
+    with own_server(temporary=True) as temporary:
+        temporary.wait_until_ready()
+        process = psutil.Process(temporary.process.pid)
+
+        def is_asleep():
+            time.sleep(0.005)
+            return process.status() == psutil.STATUS_SLEEPING
+
+        eventually(lambda: all(is_asleep() for _ in range(10)))
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])

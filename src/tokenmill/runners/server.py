@@ -32,7 +32,6 @@ _SERVER_DEFAULTS = {
 }
 # A temporary server records runs, logs and artifacts. All else would only delay the run.
 _TEMPORARY_DEFAULTS = {
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.25",  # the command waits for the last one
     "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",

@@ -22,6 +22,7 @@ from tokenmill.runners.lifeline import when_parent_lets_go
 
 _SHUTDOWN_SECONDS = 5
 _SIGTERM_SECONDS = 30
+_RECORD_SECONDS = 0.1
 
 
 class Shutdown:
@@ -79,6 +80,8 @@ async def _serve(listener: socket.socket, shutdown: Shutdown, temporary: bool) -
     Settings.hash_key = lambda self: ""  # type: ignore[method-assign]
     from prefect.server.api.server import create_app
 
+    if temporary:
+        _record_tasks_soon()
     home = Path(os.environ["PREFECT_HOME"])
     await _prepare_database(home, shutdown)
     app: Any = create_app(ephemeral=temporary, final=False)
@@ -97,6 +100,16 @@ async def _serve(listener: socket.socket, shutdown: Shutdown, temporary: bool) -
         threading.Thread(target=_look_after_runs, args=(home, listener.getsockname()[1]), daemon=True).start()
     await serving
     os._exit(0)  # all is written, and taking the modules apart would keep the user waiting
+
+
+def _record_tasks_soon() -> None:
+    """A command waits until its last task is recorded. Prefect's own setting is rounded down to whole seconds, and at
+    zero the server never sleeps.
+    """
+    from prefect.server.services import task_run_recorder
+
+    consumer: Any = task_run_recorder.consumer
+    task_run_recorder.consumer = lambda **given: consumer(**given | {"flush_every": _RECORD_SECONDS})
 
 
 def _look_after_runs(history: Path, port: int) -> None:
