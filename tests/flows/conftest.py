@@ -13,8 +13,9 @@ _PRELOADED = (
 )
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def env(tmp_path_factory):
+    """Each module has a history of its own, so that it never sees the runs and deployments of another."""
     return environment(tmp_path_factory.mktemp("prefect"), TOKENMILL_WORKSPACE=str(tmp_path_factory.mktemp("spare")))
 
 

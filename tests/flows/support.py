@@ -68,6 +68,15 @@ def is_gone(process):
         return True
 
 
+def running_under(parent, words):
+    """The descendants whose command line holds `words`. Any of them may end while it is looked at."""
+    found = []
+    for child in parent.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [child] * (words in " ".join(child.cmdline()))
+    return found
+
+
 @contextmanager
 def background(*command, env, **options):
     """A process that is stopped at the end, with all that it has started."""

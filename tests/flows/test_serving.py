@@ -13,7 +13,16 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import tokenmill
-from tests.flows.support import TOKENMILL, Server, background, eventually, holding_a_step, is_gone, write_corpus
+from tests.flows.support import (
+    TOKENMILL,
+    Server,
+    background,
+    eventually,
+    holding_a_step,
+    is_gone,
+    running_under,
+    write_corpus,
+)
 from tokenmill.job import Job
 
 pytestmark = pytest.mark.slow
@@ -69,7 +78,7 @@ def test_a_job_goes_on_after_a_reboot_a_restart_and_a_killed_run(env, workspace,
             assert has_crashed(served.server, restarted) and not served.deployment["paused"]
             killed = served.start()
             served.server.running_task("train")
-            [child] = [child for child in served.process.children() if "spawn_main" in " ".join(child.cmdline())]
+            [child] = running_under(served.process, "spawn_main")
             child.kill()
             eventually(lambda: has_crashed(served.server, killed), 120)
     with serving(job, env, workspace) as served:
