@@ -68,12 +68,13 @@ def is_gone(process):
         return True
 
 
-def running_under(parent, words):
-    """The descendants whose command line holds `words`. Any of them may end while it is looked at."""
+def matching(processes, condition):
+    """Any of them may end while it is looked at."""
     found = []
-    for child in parent.children(recursive=True):
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
-            found += [child] * (words in " ".join(child.cmdline()))
+            if condition(process):
+                found.append(process)
     return found
 
 

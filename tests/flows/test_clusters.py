@@ -19,8 +19,8 @@ from tests.flows.support import (
     background,
     eventually,
     holding_a_step,
+    matching,
     results,
-    running_under,
     states,
     task_count,
     write_corpus,
@@ -133,7 +133,7 @@ def ray(env):
 
 
 def busy_workers(head):
-    return running_under(head, "ray::_call")
+    return matching(head.children(recursive=True), lambda child: " ".join(child.cmdline()).startswith("ray::_call"))
 
 
 def test_ray_gives_the_same_bytes_though_a_worker_is_killed(server, ray, held_run, tmp_path):
@@ -154,7 +154,7 @@ def test_an_interrupted_run_leaves_no_ray_task(forked, ray, held_run, sent):
 
 def test_losing_ray_gets_one_message(command, ray, held_run):
     with held_run("--ray", ray.address, env=RAY_ON_LOOPBACK) as outcome:
-        [control] = running_under(ray, "/gcs_server")
+        [control] = matching(ray.children(), lambda child: child.name() == "gcs_server")
         control.kill()
         done = outcome.result(120)
     assert done.returncode == 1 and "Traceback" not in done.stderr

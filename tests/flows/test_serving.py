@@ -20,7 +20,7 @@ from tests.flows.support import (
     eventually,
     holding_a_step,
     is_gone,
-    running_under,
+    matching,
     write_corpus,
 )
 from tokenmill.job import Job
@@ -78,7 +78,7 @@ def test_a_job_goes_on_after_a_reboot_a_restart_and_a_killed_run(env, workspace,
             assert has_crashed(served.server, restarted) and not served.deployment["paused"]
             killed = served.start()
             served.server.running_task("train")
-            [child] = running_under(served.process, "spawn_main")
+            [child] = matching(served.process.children(), lambda child: "spawn_main" in " ".join(child.cmdline()))
             child.kill()
             eventually(lambda: has_crashed(served.server, killed), 120)
     with serving(job, env, workspace) as served:
