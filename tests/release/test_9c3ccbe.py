@@ -1,6 +1,6 @@
 """What worked in release 0.1.0 (commit 9c3ccbe) still works, and what it stored still opens.
 
-stored.zip and interface.json were written by that release. Never write them again with later code.
+stored_9c3ccbe.zip and interface.json were written by that release. Never write them again with later code.
 """
 
 import inspect
@@ -16,7 +16,7 @@ import yaml
 from transformers import AutoTokenizer
 
 import tokenmill
-from tests.release.make_stored import JOB, LOADERS, digests
+from tests.release.make_stored_9c3ccbe import JOB, LOADERS, digests
 from tokenmill.cli.main import main
 from tokenmill.flows.job_files import job_step, read_job
 from tokenmill.job import Job
@@ -29,7 +29,7 @@ SOURCES = ["a.jsonl", "b.parquet"]
 
 @pytest.fixture
 def expected(tmp_path, monkeypatch):
-    shutil.unpack_archive(HERE / "stored.zip", tmp_path)
+    shutil.unpack_archive(HERE / "stored_9c3ccbe.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     return json.loads(Path("expected.json").read_text())
 

@@ -1,4 +1,4 @@
-"""Writes stored.zip. It was run with the code of release 0.1.0 (commit 9c3ccbe), and must never be run with another."""
+"""Writes stored_9c3ccbe.zip. It was run with the code of commit 9c3ccbe, and must never be run with another."""
 
 import json
 import shutil
