@@ -5,7 +5,7 @@ hub_config: 20231101.pa
 column: text
 like: gemma
 vocab_size: 16k,32k,64k
-min_length: 200
+min_characters: 200
 deduplicate: true
 validation: 0.01
 memory: 4GB

@@ -58,8 +58,14 @@ def _anchored_settings(settings: Job | Source, folder: Path) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if settings.decontaminate:
         changes["decontaminate"] = [_anchored_source(source, folder) for source in settings.decontaminate]
-    if settings.transform and (file := str(settings.transform).rpartition(":"))[0].endswith(".py"):
-        changes["transform"] = f"{_absolute(file[0], folder)}:{file[2]}"
+    for name in ("transform", "score"):
+        if (file := str(getattr(settings, name)).rpartition(":"))[0].endswith(".py"):
+            changes[name] = f"{_absolute(file[0], folder)}:{file[2]}"
+    if settings.score and ":" not in settings.score:
+        is_file = settings.score.endswith((".bin", ".ftz")) and settings.score.count("/") < 2
+        changes["score"] = _absolute(settings.score, folder) if is_file else _base(settings.score, folder)
+    if settings.block_domains:
+        changes["block_domains"] = _absolute(settings.block_domains, folder)
     return changes
 
 

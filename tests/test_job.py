@@ -72,16 +72,16 @@ def test_an_error_holds_no_terminal_escape(tmp_path):
 
 def test_sources_inherit_what_they_do_not_set_also_through_a_job_file(tmp_path):
     (tmp_path / "job.yaml").write_text(
-        "min_length: 5\nwhere: x > 1\nsources:\n"
-        "  - {path: web/, share: 3, min_length: 0}\n"
+        "min_characters: 5\nwhere: x > 1\nsources:\n"
+        "  - {path: web/, share: 3, min_characters: 0}\n"
         "  - {path: 'https://u:secret@127.0.0.1/wiki.csv.gz?key=1', share: 1}\n"
         "  - {path: held.jsonl, split: validation, name: held out}\n"
     )
     sources = make_job(read_job(tmp_path / "job.yaml")).resolved_sources()
-    assert [(s.name, s.split, s.share, s.min_length, s.where) for s in sources] == [
-        ("web", "train", 0.75, 0, "x > 1"),
-        ("wiki", "train", 0.25, 5, "x > 1"),
-        ("held out", "validation", None, 5, "x > 1"),
+    assert [(s.name, s.split, s.share, s.min_characters, s.where) for s in sources] == [
+        ("web", "train", 0.75, 0, ["x > 1"]),
+        ("wiki", "train", 0.25, 5, ["x > 1"]),
+        ("held out", "validation", None, 5, ["x > 1"]),
     ]
     assert sources[0].path == str(tmp_path / "web")
 
@@ -106,7 +106,7 @@ def test_bad_sources_are_refused_by_name(settings, message):
 
 def test_a_source_that_is_left_empty_is_refused_by_name(texts):
     with pytest.raises(tokenmill.TokenmillError, match="Source wiki is empty.*too short"):
-        tokenmill.select(["web.txt", Source("wiki.csv", column="body", min_length=50)], "out")
+        tokenmill.select(["web.txt", Source("wiki.csv", column="body", min_characters=50)], "out")
 
 
 @pytest.mark.parametrize(("shares", "token"), [(None, "aa"), ([0.6, 0.4], "aa"), ([0.4, 0.6], "bb")])

@@ -36,9 +36,11 @@ from tokenmill.settings import (
 
 # A source that sets one of these has said what its rows hold, and does not inherit the job's other ways to say so.
 _RIVALS = {
-    "column": {"query", "chat", "tools", "prompt", "completion"},
+    "column": {"query", "chat", "tools", "prompt", "completion", "chosen", "rejected"},
     "query": {"column"},
-    "chat": {"column", "prompt", "completion"},
+    "chat": {"column", "prompt", "completion", "chosen", "rejected"},
+    "chosen": {"column", "chat", "completion"},
+    "completion": {"chosen", "rejected"},
     "prompt": {"column", "chat", "tools"},
 }
 
@@ -84,8 +86,8 @@ class Source(SourceDefaults):
     ) -> None:
         if path is None:
             raise TokenmillError(f"The source {name or 'that is given as a mapping'} has no path. Add `path:` to it.")
-        path = os.fsdecode(path) if isinstance(path, os.PathLike) else path
         given = {"path": path, "name": name, "split": None if split == "train" else split, "share": share, **settings}
+        given = {key: os.fsdecode(value) if isinstance(value, os.PathLike) else value for key, value in given.items()}
         try:
             super().__init__(**{key: value for key, value in given.items() if value is not None})
         except ValidationError as error:
@@ -137,6 +139,8 @@ class Job(RunSettings, TokenizeSettings, TrainSettings, CleanSettings, SelectSet
             own = source.model_fields_set
             own = own.union(*(rivals for key, rivals in _RIVALS.items() if key in own))
             inherited = {key: value for key, value in defaults.items() if key not in own}
+            if self.where and source.where:
+                inherited["where"] = self.where + source.where
             resolved.append(source.model_copy(update=inherited | {"name": name, "share": share}))
         return resolved
 

@@ -15,14 +15,15 @@ class SourceOptions(TypedDict, total=False):
     hub_split: str
     hub_revision: str
     keep: Names
-    where: str
+    where: Names
     query: str
     transform: str | Callable[[str], str | None]
-    format: Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text"]
+    code_version: str
+    format: Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text", "warc", "wet", "html"]
     encoding: str
     document: Literal["line", "paragraph", "file"]
-    min_length: int
-    max_length: int
+    min_characters: int
+    max_characters: int
     deduplicate: bool
     validation: float
     sample: float
@@ -34,16 +35,24 @@ class SourceOptions(TypedDict, total=False):
     tools: str
     prompt: str
     completion: str
+    chosen: str
+    rejected: str
     pair: str
     target: str
     prefix: str
     label: str
+    block_domains: Folder
     near_duplicates: bool | float
-    quality: Literal["gopher", "fineweb"] | str
+    quality: Literal["gopher", "c4", "fineweb"] | str
     quality_thresholds: Mapping[str, float | None]
     stop_words: Names
     language: Names
     decontaminate: Any
+    score: Folder | Callable[[list[str]], Sequence[float]]
+    score_label: str
+    min_score: float
+    top_score: float
+    mask: Names
 
 
 class SelectOptions(SourceOptions, total=False):
@@ -88,6 +97,7 @@ class TokenizeOptions(SelectOptions, total=False):
     dtype: Literal["auto", "uint16", "int32", "int64"]
     loss: Literal["assistant", "last", "all"]
     chat_template: Folder
+    chat_template_kwargs: Mapping[str, Any]
 
 
 class RunOptions(_NewVocabularyOptions, TokenizeOptions, total=False):

@@ -1,5 +1,6 @@
 """The settings of a job, in groups. Their docstrings are the help of the commands and the reference."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -20,7 +21,10 @@ from tokenmill.errors import near_miss
 from tokenmill.units import MB, parse_bytes, parse_vocab_size
 
 _LARGEST_NUMBER = 10**18
-_PATHS = {"sources", "path", "decontaminate", "out", "workspace", "like", "tokenizer", "chat_template", "transform"}
+_PATHS = {
+    *("sources", "path", "decontaminate", "out", "workspace", "like", "tokenizer", "chat_template", "transform"),
+    *("block_domains", "score"),
+}
 
 
 def _listed(value: Any) -> Any:
@@ -48,6 +52,18 @@ def _named_numbers(value: Any) -> Any:
     return {name.strip(): number for name, _, number in (part.partition("=") for part in _listed(value))}
 
 
+def _json_object(value: Any) -> Any:
+    """A command line writes it as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError('Write it as JSON, like {"enable_thinking": false}.') from None
+
+
+def _listed_or_off(value: Any) -> Any:
+    return [] if value in (False, "none") else _listed(value)
+
+
 def _is_off(value: Any) -> bool:
     return value is False or (isinstance(value, str) and value.lower() in ("none", "off", "no", "false"))
 
@@ -69,6 +85,7 @@ Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Threshold = Annotated[float | None, BeforeValidator(lambda value: None if _is_off(value) else value)]
 # Python callers may give an object here. Job files and Prefect's form give text.
 TextOrObject = Annotated[Any, WithJsonSchema({"type": "string"})]
+TextOrFunction = Annotated[Any, WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]})]
 
 
 class Settings(BaseModel):
@@ -116,6 +133,10 @@ class ExampleSettings(Settings):
     """The column of a prompt, which the model reads but does not learn."""
     completion: str | None = None
     """The column of the completion that the model learns after the prompt."""
+    chosen: str | None = None
+    """The column of a preference pair's better answer: a text, a message or a list of messages."""
+    rejected: str | None = None
+    """The column of a preference pair's worse answer."""
     pair: str | None = None
     """The column of a pair's second text. The first is `column`."""
     target: str | None = None
@@ -128,7 +149,7 @@ class ExampleSettings(Settings):
     @property
     def example_columns(self) -> dict[str, str]:
         """The column of each part of an example. It is empty if rows give documents."""
-        parts = ("chat", "tools", "prompt", "completion", "pair", "target", "label")
+        parts = ("chat", "tools", "prompt", "completion", "chosen", "rejected", "pair", "target", "label")
         return {part: column for part in parts if (column := getattr(self, part))}
 
 
@@ -137,21 +158,23 @@ class SelectSettings(ExampleSettings):
     """The text column, or several to join; nested fields like passages[].text work. Default: found if unambiguous."""
     keep: Annotated[list[str], Listed] = []
     """Columns to carry into the shards and the dataset, like id,label."""
-    where: str | None = None
-    """A SQL condition that rows must meet."""
+    where: Annotated[list[str], OneOrMany] = []
+    """A SQL condition that rows must meet. All that are given apply: the job file's, the source's and the options'."""
     query: str | None = None
     """A DuckDB SELECT over the table `source` that makes the columns, row by row."""
-    transform: Annotated[Any, WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]})] = None
+    transform: TextOrFunction = None
     """A Python function from a text to a text or None, written like clean.py:fix."""
-    format: Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text"] = "auto"
+    code_version: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
+    """Cache what a transform or a scoring function gives. Change it whenever anything that they depend on changes."""
+    format: Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text", "warc", "wet", "html"] = "auto"
     """The format of the files. Default: what their names say."""
     encoding: str | None = None
     """The encoding of text, CSV and JSON files, like shift-jis. Default: UTF-8, or what a byte-order mark says."""
-    document: Literal["line", "paragraph", "file"] = "line"
-    """What one document is in a text file."""
-    min_length: int | None = Field(None, ge=0)
+    document: Literal["line", "paragraph", "file"] | None = None
+    """What one document is in a text file. Default: a line of a .txt file, and the whole of any other."""
+    min_characters: int | None = Field(None, ge=0)
     """Drop documents with fewer characters."""
-    max_length: int | None = Field(None, gt=0)
+    max_characters: int | None = Field(None, gt=0)
     """Drop documents with more characters."""
     deduplicate: bool = False
     """Drop exact copies of a document, across all sources; the first one stays."""
@@ -166,26 +189,44 @@ class SelectSettings(ExampleSettings):
     shard_size: Bytes = Field(128 * MB, json_schema_extra={"default": "128MB"})
     """The most text in one shard. It never changes a result."""
 
+    @property
+    def condition(self) -> str | None:
+        """All of `where` as one. A line ends each part, so that a comment in it ends there too."""
+        if len(self.where) > 1:
+            return " AND ".join(f"({part}\n)" for part in self.where)
+        return self.where[0] if self.where else None
+
 
 class CleanSettings(Settings):
+    block_domains: str | None = None
+    """A file with one domain on each line. Drop rows whose url is in one of them, or in a subdomain."""
     near_duplicates: Annotated[bool | float, BeforeValidator(_switch_or_number)] = False
     """Drop near copies of a document; the first one stays. A number, like 0.8, is the least Jaccard similarity."""
     quality: Annotated[str | None, BeforeValidator(lambda value: "" if _is_off(value) else value)] = None
-    """The rules that drop text of low quality: gopher or fineweb. A source turns the job's off with none."""
+    """The rules that drop text of low quality: gopher, c4 or fineweb. A source turns the job's off with none."""
     quality_thresholds: Annotated[dict[str, Threshold], BeforeValidator(_named_numbers)] = {}
     """Other thresholds for the quality rules, by name. The value off turns a rule off."""
     stop_words: Annotated[list[str], Listed] = []
     """The stop words of the quality rules. Default: eight English ones."""
-    language: Annotated[
-        list[str], BeforeValidator(lambda value: [] if value in (False, "none") else _listed(value))
-    ] = []
+    language: Annotated[list[str], BeforeValidator(_listed_or_off)] = []
     """Keep only documents in these languages, like en,de."""
     decontaminate: Annotated[list[TextOrObject], BeforeValidator(_sources)] = []
     """Drop documents that share a run of 13 words with these sources."""
+    score: TextOrFunction = None
+    """What scores each document: a fastText model (a file or a Hub id), or a function on a list, like edu.py:score."""
+    score_label: str | None = None
+    """The fastText label whose probability is the score, like hq."""
+    min_score: float | None = Field(None, allow_inf_nan=False)
+    """Drop documents with a lower score."""
+    top_score: float | None = Field(None, gt=0, le=1)
+    """Keep this share of each source's scored documents, the best ones, like 0.1."""
+    mask: Annotated[list[Literal["email", "ip"]], BeforeValidator(_listed_or_off)] = []
+    """Replace these with a fixed placeholder each, like email,ip."""
 
     @property
     def cleans(self) -> bool:
-        return bool(self.near_duplicates or self.quality or self.language or self.decontaminate)
+        rules = (self.block_domains, self.language, self.quality, self.decontaminate, self.score, self.near_duplicates)
+        return any(rules) or bool(self.mask)
 
 
 class SourceDefaults(CleanSettings, SelectSettings, HubSettings):
@@ -232,6 +273,8 @@ class TokenizeSettings(Settings):
     """What the model learns of a chat: every turn of the assistant, its last turn, or everything."""
     chat_template: str | None = None
     """A file with a Jinja chat template. Default: the tokenizer's own."""
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_object)] = {}
+    """Variables for the chat template, like {"enable_thinking": false}. A column of that name wins for its row."""
 
 
 class ClusterSettings(Settings):

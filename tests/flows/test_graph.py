@@ -53,9 +53,9 @@ def test_edges_follow_the_data_and_each_task_shows_its_time(command, server, tmp
     [stage_line] = [log["message"] for log in logs if log["message"].startswith("train: ")]
     assert stage_line.startswith("train: 400 tokens in ")
 
-    other = server.run_of(command("run", "corpus", "--vocab-size", 350, "--min-length", 5))
+    other = server.run_of(command("run", "corpus", "--vocab-size", 350, "--min-characters", 5))
     assert (run["name"], other["name"]) == tuple(f"run corpus, {size} tokens like gpt2" for size in (400, 350))
-    assert set(other["tags"]) == {"tokenmill", "vocab_size=350", "min_length=5"}
+    assert set(other["tags"]) == {"tokenmill", "vocab_size=350", "min_characters=5"}
     assert graph_of(server, other, "evaluate").keys() >= {"select corpus/0.jsonl", "train BPE, 350 tokens"}
 
 

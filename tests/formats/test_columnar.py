@@ -44,7 +44,7 @@ def test_plain_parquet_is_not_rewritten(tmp_path):
     assert [part.path for shard in selected.corpus.training for part in shard.parts] == [path]
 
 
-@pytest.mark.parametrize("settings", [{}, {"min_length": 1}], ids=["pointed at", "rewritten"])
+@pytest.mark.parametrize("settings", [{}, {"min_characters": 1}], ids=["pointed at", "rewritten"])
 def test_other_columns_are_never_decoded(tmp_path, settings):
     path = parquet(tmp_path / "a.parquet", {"text": ["one", "two"], "notes": ["x" * 500, "y"]}, use_dictionary=False)
     notes, content = pq.read_metadata(path).row_group(0).column(1), bytearray(path.read_bytes())
@@ -75,7 +75,7 @@ def test_batches_stay_small_when_the_footer_understates_the_text(tmp_path):
     assert sum(sizes) >= 40_000_000 and max(sizes) < 10_000_000
 
 
-@pytest.mark.parametrize("settings", [{}, {"min_length": 1, "shard_size": 40}], ids=["pointed at", "rewritten"])
+@pytest.mark.parametrize("settings", [{}, {"min_characters": 1, "shard_size": 40}], ids=["pointed at", "rewritten"])
 @pytest.mark.parametrize("damaged", [[b"bad\xff", b"x"], [b"half \xc3", b"\xa9 half"]], ids=["byte", "character"])
 def test_invalid_utf8_is_named_by_row(tmp_path, damaged, settings):
     path = parquet(tmp_path / "a.parquet", {"text": invalid_texts(b"a", b"b", *damaged, b"c")}, row_group_size=2)

@@ -52,8 +52,8 @@ def test_the_text_is_found_when_that_is_unambiguous(save, row):
         ({"column": "title", "where": "text LIKE 'C%' -- the document"}, ["Cells"]),
         ({"column": "title", "where": "len(list_filter(passages, lambda p: p.type = 'head')) > 0"}, ["Cells"]),
         ({"column": "passages[].text", "where": "length(text) = 1"}, ["d"]),
-        ({"column": "title", "max_length": 3}, ["Été"]),
-        ({"column": "title", "min_length": 5}, ["Cells"]),
+        ({"column": "title", "max_characters": 3}, ["Été"]),
+        ({"column": "title", "min_characters": 5}, ["Cells"]),
     ],
     ids=str,
 )
@@ -82,7 +82,7 @@ def test_fields_joins_conditions_and_lengths(save, settings, documents):
         ({"column": "title", "where": "id > 0 LIMIT 1"}, "more than a condition"),
         pytest.param({"column": "title", "where": "1+" * 600 + "id > 0"}, "nested too deeply", id="long sum"),
         ({"column": "title", "where": "id > 9"}, r"every row .* was dropped \(where: 3\). Loosen --where"),
-        ({"column": "title", "min_length": 9, "max_length": 3}, "Swap them"),
+        ({"column": "title", "min_characters": 9, "max_characters": 3}, "Swap them"),
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
@@ -121,7 +121,7 @@ def test_odd_names_stay_names(save):
 def test_each_dropped_row_has_one_reason(tmp_path, shard_size):
     rows = [{"text": text, "good": text != "spam"} for text in ("fine", None, "", "spam", "x", "far too long", "fine")]
     path = write(tmp_path / "a.jsonl", jsonl(rows) + "broken\n")
-    settings = {"where": "good", "min_length": 2, "max_length": 5, "deduplicate": True, "on_error": "skip"}
+    settings = {"where": "good", "min_characters": 2, "max_characters": 5, "deduplicate": True, "on_error": "skip"}
     selected = select(path, shard_size=shard_size, **settings)
     reasons = ("malformed", "where", "null", "empty", "too_short", "too_long", "duplicate")
     assert selected.texts() == ["fine"]

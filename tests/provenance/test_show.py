@@ -28,7 +28,7 @@ def made(tmp_path_factory):
     web = write(folder / "web.jsonl", jsonl({"text": text} for text in TEXTS))
     sources = [web, write(folder / "wiki.txt", "a wiki\n"), Source(write(folder / "held.txt", "held\n"), split="test")]
     with warnings.catch_warnings(action="ignore"):
-        run(sources, folder / "out", min_length=2, add_eos=True, workspace=folder / "workspace")
+        run(sources, folder / "out", min_characters=2, add_eos=True, workspace=folder / "workspace")
     return folder / "out"
 
 

@@ -70,9 +70,9 @@ def assert_complete(corpus, rows):
     [
         (6, 200, {}),
         (6, 200, {"shard_size": 1000, "deduplicate": True, "validation": 0.3}),
-        (6, 200, {"shard_size": 1000, "min_length": 2, "where": "text NOT LIKE '%7'", "deduplicate": True}),
+        (6, 200, {"shard_size": 1000, "min_characters": 2, "where": "text NOT LIKE '%7'", "deduplicate": True}),
         (80, 6, {"deduplicate": True}),
-        (80, 6, {"max_length": 12}),
+        (80, 6, {"max_characters": 12}),
     ],
 )
 def test_each_row_is_kept_or_dropped_once_with_its_own_text(tmp_path, files, rows, options):
@@ -130,7 +130,7 @@ def test_a_changed_file_is_not_read_for_a_text(tmp_path, few_stored_texts):
 def test_a_querys_items_and_malformed_rows_are_read_again(tmp_path, few_stored_texts):
     lines = [json.dumps({"parts": [f"{row}a", "long enough", f"{row}b"]}) + f"\nbroken {row}\n" for row in range(6)]
     path = write(tmp_path / "a.jsonl", "".join(lines))
-    select(path, tmp_path / "out", query="select unnest(parts) as text from source", min_length=3, on_error="skip")
+    select(path, tmp_path / "out", query="select unnest(parts) as text from source", min_characters=3, on_error="skip")
     expected = [("a.jsonl", 2 * row, f"{row}{part}") for row in range(6) for part in "ab"]
     expected += [("a.jsonl", 2 * row + 1, f"broken {row}") for row in range(6)]
     assert sorted(places(shown(tmp_path / "out", "--dropped"))) == sorted(expected)
@@ -188,7 +188,7 @@ def test_a_near_copy_stands_beside_its_original_and_each_rule_has_its_rows(tmp_p
 def test_the_report_has_counts_and_examples_for_each_source_and_reason(tmp_path):
     first = write(tmp_path / "first.txt", "kept <b>\n" + "<i>\n" * 5)
     second = write(tmp_path / "second.txt", "kept too\nkept <b>\n")
-    select([first, second], tmp_path / "out", min_length=4, deduplicate=True)
+    select([first, second], tmp_path / "out", min_characters=4, deduplicate=True)
     one, two = json.loads((tmp_path / "out/report.json").read_text())["provenance"]["sources"]
     assert (one["name"], one["kept"], places(one["examples"])) == (
         "first",
@@ -203,7 +203,7 @@ def test_the_report_has_counts_and_examples_for_each_source_and_reason(tmp_path)
 
 
 def test_a_selected_folder_is_still_a_source_and_a_parquet_dataset(tmp_path):
-    select(write(tmp_path / "a.txt", "one\nx\ntwo\n"), tmp_path / "out", min_length=2)
+    select(write(tmp_path / "a.txt", "one\nx\ntwo\n"), tmp_path / "out", min_characters=2)
     again = select(tmp_path / "out", tmp_path / "again")
     assert pq.read_table(again.files[0]).to_pydict() == {"text": ["one", "two"]}
 
@@ -219,7 +219,7 @@ def test_sources_may_keep_different_columns(tmp_path):
 def test_training_alone_traces_what_it_dropped(tmp_path):
     path = write(tmp_path / "a.txt", "some words\nx\n")
     with pytest.warns(tokenmill.TokenmillWarning):
-        tokenmill.train(path, out=tmp_path / "out", vocab_size=300, min_length=2, progress=False)
+        tokenmill.train(path, out=tmp_path / "out", vocab_size=300, min_characters=2, progress=False)
     assert places(shown(tmp_path / "out", "--dropped")) == [("a.txt", 1, "x")]
     with pytest.raises(TokenmillError, match="holds a tokenizer, and no rows"):
         shown(tmp_path / "out")

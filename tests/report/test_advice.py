@@ -87,7 +87,7 @@ def test_a_giant_shard_gets_the_remedy_that_fits_its_cause():
     advice = only(stages(), {"shard_size": "10GB"})
     assert advice["kind"] == "giant_shard" and "big.parquet holds 2.0 GB of 2.2 GB" in advice["finding"]
     assert "--shard-size 128MB" in advice["remedy"]
-    assert "--max-length" in only(stages())["remedy"]
+    assert "--max-characters" in only(stages())["remedy"]
     assert kinds(stages(), workers=1, cores=1) == []
 
 

@@ -108,7 +108,7 @@ def test_one_giant_shard():
     Path("book.jsonl").write_text(json.dumps({"text": "\n".join(TEXTS * 5)}))
     sources, options = ["corpus.jsonl", "book.jsonl"], {"vocab_size": 500, "shard_size": "300kB"}
     advice = only_advice(report_after(tokenmill.train, sources, **options), "giant_shard")
-    assert "book.jsonl" in advice["finding"] and "--max-length" in advice["remedy"]
+    assert "book.jsonl" in advice["finding"] and "--max-characters" in advice["remedy"]
     assert report_after(tokenmill.train, sources, max_length=100_000, **options)["advice"] == []
 
 

@@ -238,7 +238,9 @@ def test_a_class_label_keeps_its_names_if_the_files_agree(tmp_path):
 
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
     for classes in (["neg", "pos"], ["bad", "good"]):
-        tokenmill.select(save("a.parquet", classes), tmp_path / "shards", keep="label", min_length=1, progress=False)
+        tokenmill.select(
+            save("a.parquet", classes), tmp_path / "shards", keep="label", min_characters=1, progress=False
+        )
         tokenmill.tokenize(tmp_path / "shards", tokenizer, tmp_path / "out", keep="label", progress=False)
         assert datasets.load_from_disk(tmp_path / "out" / "dataset")["train"].features["label"].names == classes
     with pytest.raises(TokenmillError, match='"label" stand for other classes in .*b.parquet than in .*a.parquet'):

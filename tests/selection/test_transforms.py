@@ -20,7 +20,7 @@ from tokenmill.selection.transforms import code_key, load_transform
 def test_a_transform_changes_and_drops_texts(tmp_path):
     path = parquet(tmp_path / "a.parquet", {"text": ["one", "drop", None, "blank", "x", "é"]})
     results = {"one": "One!", "drop": None, "blank": "", "x": "y", "é": "éé"}
-    result = tokenmill.select(path, tmp_path / "out", transform=results.__getitem__, min_length=2, progress=False)
+    result = tokenmill.select(path, tmp_path / "out", transform=results.__getitem__, min_characters=2, progress=False)
     assert places(shown(tmp_path / "out")) == [("a.parquet", 0, "One!"), ("a.parquet", 5, "éé")]
     assert result.dropped == {"transform": 1, "null": 1, "empty": 1, "too_short": 1}
     assert places(shown(tmp_path / "out", "--dropped", "transform")) == [("a.parquet", 1, "drop")]

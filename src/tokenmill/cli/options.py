@@ -26,17 +26,19 @@ GROUPS: dict[str, type[Settings]] = {
     "tokenizing": TokenizeSettings,
     "running": RunSettings,
 }
-_REPEATED = ("column", "special_tokens", "decontaminate")  # their values may hold commas
+_REPEATED = ("column", "special_tokens", "decontaminate", "where")  # their values may hold commas
 _METAVARS = {
     "BASE": ("like", "tokenizer"),
     "DIR": ("out", "workspace"),
     "SIZE": ("memory", "shard_size", "max_table_size"),
-    "SHARE": ("validation", "sample", "superwords"),
-    "NAME": ("encoding", "column", "hub_config", "hub_split", "hub_revision"),
-    "COLUMN": ("chat", "tools", "prompt", "completion", "pair", "target", "label"),
-    "NAMES": ("keep", "language", "stop_words"),
+    "SHARE": ("validation", "sample", "superwords", "top_score"),
+    "NAME": ("encoding", "column", "hub_config", "hub_split", "hub_revision", "score_label", "code_version"),
+    "COLUMN": ("chat", "tools", "prompt", "completion", "chosen", "rejected", "pair", "target", "label"),
+    "NAMES": ("keep", "language", "stop_words", "mask"),
     "NAME=N,...": ("quality_thresholds",),
-    "FILE": ("chat_template",),
+    "FILE": ("chat_template", "block_domains"),
+    "JSON": ("chat_template_kwargs",),
+    "MODEL": ("score",),
     "FILE:FUNCTION": ("transform",),
     "RULES": ("quality",),
     "SOURCE": ("decontaminate",),
@@ -87,8 +89,9 @@ def _option(name: str, field: FieldInfo) -> dict[str, Any]:
     elif field.default and "Default:" not in text:
         text += f" Default: {shown_default(name, field.default)}."
     option = {"help": text, "action": "append" if name in _REPEATED else "store"}
-    if get_origin(field.annotation) is Literal:
-        return option | {"choices": get_args(field.annotation)}
+    for kind in (field.annotation, *(get_args(field.annotation) if field.default is None else ())):
+        if get_origin(kind) is Literal:
+            return option | {"choices": get_args(kind)}
     return option | {"metavar": next((word for word, names in _METAVARS.items() if name in names), "N")}
 
 

@@ -77,7 +77,7 @@ class CountSummer:
             if "Out of Memory" in str(error):
                 raise TokenmillError(
                     "The counts cannot be added up in this memory: some words are very long. "
-                    "Raise --memory, or drop the longest documents with --max-length."
+                    "Raise --memory, or drop the longest documents with --max-characters."
                 ) from None
             raise
         finally:

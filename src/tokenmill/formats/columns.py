@@ -43,7 +43,7 @@ def named_specs(settings: SelectSettings) -> list[str]:
 
 def typed_specs(settings: SelectSettings) -> list[str]:
     """The columns that the settings name and whose types matter."""
-    tested = named_columns(settings.where) if settings.where else ()
+    tested = named_columns(settings.condition) if settings.condition else ()
     return [*settings.keep, *tested, *filter(None, [settings.label])]
 
 
@@ -73,7 +73,7 @@ def choose(leaves: Sequence[Leaf], settings: SelectSettings, name: str, folders:
     else:
         texts = (_find_text(leaves, [path for _, path in (*kept, *examples)], name),)
     tested = []
-    for spec in named_columns(settings.where) if settings.where else ():
+    for spec in named_columns(settings.condition) if settings.condition else ():
         if found := match_name(top_names(everything), spec):
             tested.append(found)
         elif spec.lower() != "text":  # which otherwise means the document

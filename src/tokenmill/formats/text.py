@@ -24,7 +24,7 @@ def columns_of(input: Input, survey: Survey | None = None) -> FileColumns:
 
 
 def dialect_of(input: Input) -> str:
-    return input.settings.document
+    return input.settings.document or "line"
 
 
 def chunks(input: Input, layout: Layout) -> Iterator[Chunk]:
@@ -32,7 +32,7 @@ def chunks(input: Input, layout: Layout) -> Iterator[Chunk]:
         input.observer.advanced(len(input.content))
         yield chunk_of(input, input.content)
         return
-    document = input.settings.document
+    document = input.settings.document or "line"
     boundary = {"line": last_line_end, "paragraph": _last_paragraph_end, "file": lambda data: 0}[document]
     is_empty = True
     for block in blocks(input, boundary, "Split it, or choose another --document."):
@@ -48,10 +48,10 @@ def chunk_of(input: Input, content: bytes) -> Chunk:
 
 
 def next_row(input: Input, previous: int, offset: int) -> int | None:
-    if input.settings.document == "file":
+    if (input.settings.document or "line") == "file":
         return None
     start = next_line(input, offset)
-    if input.settings.document == "line":
+    if (input.settings.document or "line") == "line":
         return start
     for block in blocks(replace(whole(input), start=start), size=_TAIL_BYTES):
         if len(ends := _blank_line_ends(block)):
@@ -98,11 +98,11 @@ def _valid_part(input: Input, block: bytes) -> Chunk:
     """The block without its documents that are not UTF-8. Its content is None if no document is left."""
     if is_utf8(block):
         return chunk_of(input, block)
-    if input.settings.document == "file":
+    if (input.settings.document or "line") == "file":
         first = invalid_rows(cut_at(block, np.concatenate(([0], line_ends(block)))))[0]
         return Chunk(input, _parse, None, len(block), malformed=[Malformed(0, first + 1, NOT_UTF8, block)])
     block = _with_feeds(block)
-    starts, ends = _bounds(block, input.settings.document)
+    starts, ends = _bounds(block, (input.settings.document or "line"))
     lines = input.lines + 1 + np.searchsorted(line_ends(block), starts, side="right")
     valid, malformed, position = [], [], 0
     for row in invalid_rows(spans(block, starts, ends)):
@@ -113,7 +113,7 @@ def _valid_part(input: Input, block: bytes) -> Chunk:
 
 
 def _parse(chunks: Sequence[Chunk], layout: Layout) -> Parsed:
-    document = chunks[0].input.settings.document
+    document = chunks[0].input.settings.document or "line"
     chunks = [chunk for chunk in chunks if chunk.content is not None]
     if not chunks:
         return parse_bare(pa.array([], pa.string()), layout)

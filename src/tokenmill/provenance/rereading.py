@@ -28,7 +28,13 @@ from tokenmill.workspace.run import Run
 from tokenmill.workspace.store import Workspace
 
 # With these, no row is left out but by the query, and none stops the reading.
-_UNFILTERED: dict[str, object] = {"where": None, "keep": [], "min_length": None, "max_length": None, "on_error": "skip"}
+_UNFILTERED: dict[str, object] = {
+    "where": [],
+    "keep": [],
+    "min_characters": None,
+    "max_characters": None,
+    "on_error": "skip",
+}
 
 
 class Reread(NamedTuple):

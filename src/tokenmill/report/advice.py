@@ -182,7 +182,7 @@ def _giant_shard(run: _Evidence) -> Iterator[Advice]:
     _, stage, task = max(found, key=lambda entry: entry[0])
     if task["bytes"] >= _OVERSIZE * run.job.shard_size:
         remedy = (
-            "Cut its longest document up, or drop it with --max-length: a shard outgrows the --shard-size of "
+            "Cut its longest document up, or drop it with --max-characters: a shard outgrows the --shard-size of "
             f"{format_bytes(run.job.shard_size)} only for a document that large."
         )
     elif task["bytes"] >= _LARGE_SHARD_BYTES and run.costs(sum(entry[0] for entry in found), _LEAST_IDLE_SECONDS):

@@ -18,8 +18,8 @@ _REMEDIES = {
     "transform": "The transform must return the text that it keeps.",
     "transform_error": "Run without --on-error skip to see why.",
     "nothing_to_learn": "Check --loss, and the messages' weights.",
-    "too_short": "Lower --min-length.",
-    "too_long": "Raise --max-length.",
+    "too_short": "Lower --min-characters.",
+    "too_long": "Raise --max-characters.",
 }
 
 

@@ -42,8 +42,8 @@ class Judged:
 
 def check_documents(settings: SelectSettings) -> None:
     """Refuse a condition, a query or a transform that cannot work."""
-    if settings.where:
-        named_columns(settings.where)
+    for condition in settings.where:
+        named_columns(condition)
     if settings.query is not None:
         check_query(settings.query)
     if settings.transform is not None:
@@ -91,8 +91,8 @@ class Judge:
                 dropped[reason] = np.union1d(dropped[reason], positions) if reason in dropped else positions
                 stays[positions] = False
 
-        if settings.where:
-            drop("where", ~self._meets(settings.where, table, texts, name))
+        if settings.condition:
+            drop("where", ~self._meets(settings.condition, table, texts, name))
         if texts.null_count:
             drop("null", as_flags(texts.is_null()))
         sizes = np.diff(offsets_of(texts))
@@ -103,12 +103,12 @@ class Judge:
             drop("transform", returned_none)
             sizes = np.diff(offsets_of(texts))
             drop("empty", sizes == 0)
-        if settings.min_length or settings.max_length:
+        if settings.min_characters or settings.max_characters:
             lengths = np.frombuffer(pc.utf8_length(texts).buffers()[1], np.int32, len(texts))
-            drop("too_short", lengths < (settings.min_length or 0))
-            drop("too_long", lengths > (settings.max_length or np.inf))
+            drop("too_short", lengths < (settings.min_characters or 0))
+            drop("too_long", lengths > (settings.max_characters or np.inf))
         if sizes.max() > MAX_DOCUMENT_BYTES and np.any(too_long := stays & (sizes > MAX_DOCUMENT_BYTES)):
-            raise too_large(f"The text of {place(int(too_long.argmax()))}", "Split it, or set --max-length.")
+            raise too_large(f"The text of {place(int(too_long.argmax()))}", "Split it, or set --max-characters.")
         batch = pa.record_batch({"text": texts} | values.kept)
         documents = batch.filter(as_mask(stays)) if dropped else batch
         return Judged(len(texts), None, dropped, documents, lambda at: texts[at].as_py(), details)

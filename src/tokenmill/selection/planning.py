@@ -29,8 +29,6 @@ from tokenmill.workspace.keys import make_key
 
 SELECT_VERSION = 1  # of the shards' keys. Raising it makes every later stage start again.
 READ_VERSION = 3  # of the steps that read files and write shards
-# The settings that decide which documents a file gives, with the schema, the query and the transform.
-_DECIDING = {"column", "keep", "where", "format", "encoding", "document", "min_length", "max_length", "on_error"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ def plan_group(
     """Shards that point at the files, if those need no change; otherwise plans."""
     settings, layout = group.settings, schema.layout
     content = group.hash_of(layout.choice.paths)
-    key = make_key(SELECT_VERSION, settings.model_dump(include=_DECIDING), group.format_key, content)
+    key = make_key(SELECT_VERSION, _deciding(settings), group.format_key, content)
     size = group.size
     shards = _pointing_shards(group, layout, key) if group.is_parquet and not transform else None
     if shards is not None:
@@ -79,6 +77,16 @@ def plan_group(
     if shards is None and not group.is_large:
         return [replace(plan, key=make_key(key, settings.shard_size))]
     return _cut_plans(plan, group.cut(layout.choice.paths))
+
+
+def _deciding(settings: SelectSettings) -> dict[str, object]:
+    """What decides which documents a file gives, beside the schema, the query and the transform.
+
+    The labels and the values' forms are those of the stored keys.
+    """
+    lengths = {"min_length": settings.min_characters, "max_length": settings.max_characters}
+    as_given = settings.model_dump(include={"column", "keep", "format", "encoding", "on_error"})
+    return as_given | lengths | {"where": settings.condition, "document": settings.document or "line"}
 
 
 def _choice_key(choice: ColumnChoice) -> list[object]:
@@ -117,7 +125,7 @@ def _cut_plans(plan: ShardPlan, ranges: list[tuple[FileRange, int]]) -> list[Sha
 
 def _pointing_shards(group: FileGroup, layout: Layout, key: str) -> list[Shard] | None:
     settings, files, choice = group.settings, group.files, layout.choice
-    if settings.where or settings.min_length or settings.max_length or settings.on_error == "skip":
+    if settings.where or settings.min_characters or settings.max_characters or settings.on_error == "skip":
         return None
     if choice.plain_text is None or choice.examples or any(len(path) > 1 for _, path in choice.kept):
         return None

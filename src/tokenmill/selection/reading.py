@@ -104,7 +104,9 @@ class ShardReader:
         texts = batch.column(0)
         sizes = np.diff(offsets_of(texts))
         if sizes.max() > MAX_DOCUMENT_BYTES:
-            raise too_large(f"{part.name}, row {first_row + int(sizes.argmax()) + 1}", "Split it, or set --max-length.")
+            raise too_large(
+                f"{part.name}, row {first_row + int(sizes.argmax()) + 1}", "Split it, or set --max-characters."
+            )
         if not all_utf8(texts):
             raise TokenmillError(
                 f"{part.name}, row {first_row + invalid_rows(texts)[0] + 1}: it is not valid UTF-8. "

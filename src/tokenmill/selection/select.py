@@ -98,8 +98,10 @@ def check_selection(job: SelectSettings) -> None:
     if job.encoding:
         check_encoding(job.encoding)
     check_documents(job)
-    if job.min_length and job.max_length and job.min_length > job.max_length:
-        raise TokenmillError(f"--min-length {job.min_length} is above --max-length {job.max_length}. Swap them.")
+    if job.min_characters and job.max_characters and job.min_characters > job.max_characters:
+        raise TokenmillError(
+            f"--min-characters {job.min_characters} is above --max-characters {job.max_characters}. Swap them."
+        )
 
 
 def plan_selection(

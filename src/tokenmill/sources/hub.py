@@ -135,7 +135,7 @@ def _with_options(run: Run, source: Source, repository: str, options: dict[str, 
         elif option in ("sep", "delimiter") and value == "\t":
             settings["format"] = "tsv" if source.format == "auto" else source.format
         elif option == "filters" and not source.query and (condition := _condition(value)):
-            settings["where"] = f"({condition}) AND ({source.where}\n)" if source.where else condition
+            settings["where"] = [condition, *source.where]
         else:
             run.warn(f"The card of {repository} sets {option}={value!r}, which is not applied. Check the documents.")
     return source.model_copy(update=settings)

@@ -31,5 +31,5 @@ def too_long(what: str, size: int, error: TooLong) -> TokenmillError:
     return TokenmillError(
         f"{what} has {format_bytes(size)}, and too much of that is in one piece for this tokenizer: it would take "
         f"about {format_bytes(error.needed)} of memory, more than a worker has. Raise --memory, lower --workers, "
-        "or drop such documents with --max-length."
+        "or drop such documents with --max-characters."
     )
