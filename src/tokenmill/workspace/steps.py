@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -14,6 +15,9 @@ from tokenmill.workspace.keys import HashedFile
 from tokenmill.workspace.records import TaskTiming
 
 T = TypeVar("T")
+
+_LOOK_SECONDS = 0.2
+_stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)  # of the step that this thread works on
 
 
 class Cancelled(BaseException):
@@ -28,6 +32,37 @@ class ProgressCallback:
     stop: threading.Event = field(default_factory=threading.Event)
 
 
+def check_stop() -> None:
+    """For a long loop in Python, however deep inside a step: it raises `Cancelled` once the step must stop."""
+    if (stop := _stop.get()) and stop.is_set():
+        raise Cancelled
+
+
+@contextmanager
+def on_stop(interrupt: Callable[[], object]) -> Iterator[None]:
+    """For a long call into a library. Once the step must stop, another thread calls `interrupt` until the block has
+    ended, since a library may miss one call. The block then raises `Cancelled`. Outside a step this does nothing."""
+    if (stop := _stop.get()) is None:
+        yield
+        return
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(_LOOK_SECONDS):
+            if stop.is_set():
+                interrupt()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+        if stop.is_set():
+            raise Cancelled
+
+
 class StepContext:
     """A step while it runs: its folder, and its meters. Files left in `folder` become its result."""
 
@@ -37,6 +72,13 @@ class StepContext:
         self.hashes: dict[Path, str] = {}  # of the files from `create`
         self.timing = TaskTiming(started=time.time(), worker=f"{os.getpid()}/{threading.current_thread().name}")
         self._progress = progress or ProgressCallback()
+
+    def perform(self, work: "Work") -> dict[str, Any]:
+        token = _stop.set(self._progress.stop)
+        try:
+            return work(self)
+        finally:
+            _stop.reset(token)
 
     def advance(self, rows: int = 0, size: int = 0) -> None:
         """Count work done. Call it every second or so: it is also where a cancelled step stops."""

@@ -122,7 +122,7 @@ def _acquired(lock: FileLock, seconds: float) -> bool:
 
 def _perform(step: Step, context: StepContext) -> Record:
     wall_start, cpu_start, queued_start = time.perf_counter(), time.thread_time(), _queued_seconds()
-    facts = step.work(context)
+    facts = context.perform(step.work)
     with context.writing():
         paths = sorted(path for path in context.folder.rglob("*") if path.is_file())
         files = {path.relative_to(context.folder).as_posix(): _describe(path, context) for path in paths}
