@@ -31,6 +31,8 @@ class SourceFile:
     hash: str | None = None  # known for downloads; other files are hashed when they are selected
     stamp: Stamp | None = None  # of those others, when they were listed
     split: str = "train"  # of the dataset, where its documents go
+    relative: str = ""  # its path within the source's folder or glob; empty if the source is this very file
+    members: frozenset[str] | None = None  # of an archive, the paths that are read; None for all that hold data
 
 
 def stamp_of(stat: os.stat_result) -> Stamp:
