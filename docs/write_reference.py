@@ -31,8 +31,9 @@ tokenmill.run("corpus/", vocab_size="16k")      a keyword
 vocab_size: 16k                                 a line of a job file
 ```
 
-A setting marked * can also be given to a single source. A function that gets a setting which has no effect on it gives
-a warning.
+A setting marked * can also be given to a single source. An option or a keyword that has no effect is refused, and so
+is an option that is given twice, unless its help says to repeat it. A job file may serve several commands: each takes
+its own part of it.
 """
 
 

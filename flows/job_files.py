@@ -2,19 +2,26 @@
 
 import os
 import re
-from collections import Counter
+import warnings
+from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.formats.file_types import known_format
-from tokenmill.job import Job, Source, make_job
+from tokenmill.job import Job, Source, idle_settings, make_job
+from tokenmill.settings import TrainSettings, names_function
 from tokenmill.sources.secrets import is_url, without_secrets
 from tokenmill.tokenizer.presets import PRESETS
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class _Repeated(Exception):
+    """A key stands twice in one mapping."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -25,11 +32,44 @@ class _Loader(yaml.SafeLoader):
         for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """YAML itself lets the last of two equal keys win."""
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise _Repeated(f"line {key.start_mark.line + 1}, sets {key.value} twice")
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
 
 def read_job(path: str | Path) -> dict[str, Any]:
     """The settings that the file gives, checked, with absolute paths."""
     job = make_job(_read_yaml(Path(path)), origin=str(path))
     return _anchored(job, Path(path).absolute().parent).model_dump(mode="json", exclude_unset=True)
+
+
+def settings_for(flow: str, path: str | Path, options: Mapping[str, Any]) -> dict[str, Any]:
+    """One job file serves all commands: each takes its own part. Options win, but conditions add up."""
+    in_file = read_job(path)
+    settings = in_file | dict(options)
+    if "where" in in_file and "where" in options:
+        settings["where"] = in_file["where"] + options["where"]
+    job = make_job(settings)
+    idle = partial(idle_settings, flow, job, job.tokenizer is not None)
+    if job.sources:
+        settings["sources"] = [
+            given if isinstance(source, str) else _without(given, idle(source))
+            for given, source in zip(settings["sources"], job.sources, strict=True)
+        ]
+    left_out = idle(job).keys() - options.keys()
+    if flow == "run" and (training := sorted(left_out & TrainSettings.model_fields.keys())):
+        notice = f"{path} names a tokenizer, so `run` trains none. It leaves {', '.join(training)} to `train`."
+        warnings.warn(notice, TokenmillWarning, stacklevel=1)
+    return _without(settings, left_out)
+
+
+def _without(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
 
 
 def _anchored(job: Job, folder: Path) -> Job:
@@ -61,7 +101,7 @@ def _anchored_settings(settings: Job | Source, folder: Path) -> dict[str, Any]:
     for name in ("transform", "score"):
         if (file := str(getattr(settings, name)).rpartition(":"))[0].endswith(".py"):
             changes[name] = f"{_absolute(file[0], folder)}:{file[2]}"
-    if settings.score and ":" not in settings.score:
+    if settings.score and not names_function(settings.score):
         is_file = settings.score.endswith((".bin", ".ftz")) and settings.score.count("/") < 2
         changes["score"] = _absolute(settings.score, folder) if is_file else _base(settings.score, folder)
     if settings.block_domains:
@@ -71,7 +111,7 @@ def _anchored_settings(settings: Job | Source, folder: Path) -> dict[str, Any]:
 
 def deployable_job(path: str | Path) -> dict[str, Any]:
     """The settings for runs that start in another folder. With no `out`, the results go beside the file."""
-    settings = read_job(path)
+    settings = settings_for("run", path, {})
     if not settings["sources"]:
         raise TokenmillError(f"{path} has no sources. List them under `sources:`.")
     job = make_job(settings)
@@ -99,6 +139,8 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         settings = yaml.load(content, _Loader)
     except OSError as error:
         raise TokenmillError(f"Cannot read the job file {path}: {error.strerror}. Check the path.") from None
+    except _Repeated as error:
+        raise TokenmillError(f"{path}, {error}. Keep one, and write several values as [a, b].") from None
     except yaml.MarkedYAMLError as error:
         place = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else path
         raise TokenmillError(
@@ -108,10 +150,8 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise TokenmillError(f"{path} is not UTF-8 text. Save it as that.") from None
     if not isinstance(settings, dict):
         raise TokenmillError(f"{path} holds no settings. Write one on each line, like `vocab_size: 32k`.")
-    mapping = cast(yaml.Node, yaml.compose(content, _Loader))
-    names = Counter(key.value for key, _ in mapping.value)
-    if repeated := [name for name, count in names.items() if count > 1]:
-        raise TokenmillError(f"{path} sets {repeated[0]} twice. Keep one, and write several values as [a, b].")
+    if "chat_template_kwargs" in settings:  # no field knows their types, and the text "false" is true
+        settings["chat_template_kwargs"] = yaml.safe_load(content)["chat_template_kwargs"]
     return {name: value for name, value in settings.items() if value is not None}
 
 

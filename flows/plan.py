@@ -7,10 +7,11 @@ from tokenmill.counting.weights import check_weights
 from tokenmill.encoding.examples.settings import check_examples
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.job_files import is_local
-from tokenmill.job import Job, Source, unused_settings
+from tokenmill.job import Job, Source, idle_settings, work_of
 from tokenmill.publishing.destinations import check_out
 from tokenmill.selection.select import check_selection
-from tokenmill.settings import CleanSettings
+from tokenmill.selection.user_functions import JobFunctions, UserFunction
+from tokenmill.settings import CleanSettings, names_function
 from tokenmill.sources.folders import local_files
 from tokenmill.tasks import Plan
 from tokenmill.tokenizer.base import Base
@@ -40,8 +41,8 @@ def make_plan(
     """`reserved` is the runner's memory. `like` and `tokenizer` are objects given beside the job."""
     tokenizer = job.tokenizer if tokenizer is None else tokenizer
     _check_settings(flow, job, tokenizer is not None)
-    work = _work_of_run(job, tokenizer is not None) if flow == "run" else {flow}
-    job, warnings = _without_unused(job, flow, work)
+    work = work_of(flow, job, tokenizer is not None)
+    _refuse_idle(flow, job if like is None else job.model_copy(update={"like": like}), tokenizer is not None)
     learns, tokenizes = bool(work - {"select", "tokenize"}), "tokenize" in work
     sources = _checked_sources(job)
     check_examples(job, sources, learns)
@@ -53,12 +54,7 @@ def make_plan(
         if isinstance(path := source.path, str) and is_local(path) and "${" not in path and not os.path.exists(path):
             local_files(Run(workspace, budget), source, path)  # refuses all but a glob that finds something
     base = _base(work, job, job.like if like is None else like, tokenizer)
-    return Plan(flow, job, sources, workspace, budget, base, learns, tokenizes, saves, warnings, hub_token)
-
-
-def _work_of_run(job: Job, has_tokenizer: bool) -> set[str]:
-    """The flows that `run` does the work of. A given tokenizer is used as it is, or extended."""
-    return {"tokenize"} | ({"extend"} if job.new_tokens else set() if has_tokenizer else {"train"})
+    return Plan(flow, job, sources, workspace, budget, base, learns, tokenizes, saves, _notices(sources), hub_token)
 
 
 def _check_settings(flow: str, job: Job, has_tokenizer: bool) -> None:
@@ -76,26 +72,48 @@ def _check_settings(flow: str, job: Job, has_tokenizer: bool) -> None:
         check_cluster_settings(job)
 
 
-def _without_unused(job: Job, flow: str, work: set[str]) -> tuple[Job, list[str]]:
-    """The job without the settings that have no effect on this work, and a warning for each that was given."""
-    defaults = {name: Job.model_fields[name].default for name in set.intersection(*map(unused_settings, work))}
-    given = sorted(name for name, default in defaults.items() if getattr(job, name) != default)
-    call = "a run that is given its tokenizer" if flow == "run" else flow
-    warnings = [f"The setting {name} has no effect on {call}, and is ignored." for name in given]
-    return job.model_copy(update={name: defaults[name] for name in given}), warnings
+def _refuse_idle(flow: str, job: Job, has_tokenizer: bool) -> None:
+    for settings in [job, *(source for source in job.sources if isinstance(source, Source))]:
+        for name, cause in idle_settings(flow, job, has_tokenizer, settings).items():
+            owner = "The" if settings is job else "A source's"
+            raise TokenmillError(f"{owner} setting {name} has no effect {cause}. Remove it.")
 
 
 def _checked_sources(job: Job) -> list[Source]:
     check_weights(job.weights, len(job.sources))
     sources = job.resolved_sources()
-    for given, source in zip(job.sources, sources, strict=True):
+    functions = JobFunctions()
+    for position, (given, source) in enumerate(zip(job.sources, sources, strict=True)):
         try:
-            check_selection(source)
+            sources[position] = _with_functions(source, functions)
+            check_selection(sources[position])
         except TokenmillError as error:
             if isinstance(given, str) or given.model_fields_set == {"path"}:
                 raise
             raise TokenmillError(f"Source {source.name}: {error}") from None
     return sources
+
+
+def _with_functions(source: Source, functions: JobFunctions) -> Source:
+    """The source with its functions loaded, and those of its benchmarks."""
+    given = {"transform": source.transform, "score": source.score if names_function(source.score) else None}
+    loaded: dict[str, Any] = {
+        name: functions.load(value, source.code_version) for name, value in given.items() if value is not None
+    }
+    if source.decontaminate:
+        loaded["decontaminate"] = [
+            _with_functions(item, functions) if isinstance(item, Source) else item for item in source.decontaminate
+        ]
+    return source.model_copy(update=loaded)
+
+
+def _notices(sources: list[Source]) -> list[str]:
+    functions = [value for source in sources for value in (source.transform, source.score)]
+    return [
+        f"The function {name} runs again in every run. To reuse its results, set code_version, like --code-version 1, "
+        "and raise that whenever something outside its own file changes them."
+        for name in {value.name: None for value in functions if isinstance(value, UserFunction) and not value.is_cached}
+    ]
 
 
 def _checked_benchmarks(sources: list[Source]) -> list[Source]:

@@ -70,6 +70,37 @@ def test_an_error_holds_no_terminal_escape(tmp_path):
         tokenmill.select(source, tmp_path / "out")
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: tokenmill.select("a.txt", "out", sample=0.1), "setting sample has no effect on select"),
+        (lambda: tokenmill.select(Source("a.txt", sample=0.1), "out"), "source's setting sample has no effect"),
+        (lambda: tokenmill.select(Source("a.txt", share=1), "out"), "source's setting share has no effect"),
+        (lambda: tokenmill.select("a.txt", "out", seed=42), "seed has no effect without validation"),
+        (lambda: tokenmill.select("a.txt", "out", code_version="1"), "code_version has no effect without a transform"),
+        (lambda: tokenmill.select(Source("a.txt", column="a"), "out", column="b"), "every source has its own"),
+        (lambda: tokenmill.train("a.txt", add_eos=True), "add_eos has no effect on train"),
+        (lambda: tokenmill.train("a.txt", new_tokens=5), "new_tokens"),
+        (lambda: tokenmill.tokenize("a.txt", "gpt2", "out", vocab_size=700), "vocab_size has no effect on tokenize"),
+        (lambda: tokenmill.tokenize("a.txt", "gpt2", "out", max_length=128), "give max_length to data_loader"),
+        (lambda: tokenmill.run("a.txt", tokenizer="gpt2", like="bert"), "like has no effect on a run that is given"),
+        (lambda: tokenmill.run("a.txt", tokenizer="gpt2", like=object()), "like has no effect"),
+    ],
+)
+def test_a_keyword_without_effect_is_refused(tmp_path, monkeypatch, call, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(tokenmill.TokenmillError, match=message):
+        call()
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_conditions_of_the_job_and_of_a_source_both_apply(tmp_path):
+    (tmp_path / "a.csv").write_text("text,consent,n\nkept,true,1\nwithdrawn,false,1\nother,true,2\nthird,false,3\n")
+    source = Source(tmp_path / "a.csv", where="n = 1 or n = 3 -- odd")
+    result = tokenmill.select(source, tmp_path / "out", where=["consent", "text <> ''"], progress=False)
+    assert (result.documents, result.dropped) == (1, {"where": 3})
+
+
 def test_sources_inherit_what_they_do_not_set_also_through_a_job_file(tmp_path):
     (tmp_path / "job.yaml").write_text(
         "min_characters: 5\nwhere: x > 1\nsources:\n"

@@ -32,6 +32,7 @@ from tokenmill.settings import (
     TokenizeSettings,
     TrainSettings,
     Weight,
+    names_function,
 )
 
 # A source that sets one of these has said what its rows hold, and does not inherit the job's other ways to say so.
@@ -100,6 +101,12 @@ class Source(SourceDefaults):
         return {key: value for key, value in serialize(self).items() if key in self.model_fields_set}
 
     @property
+    def own_settings(self) -> set[str]:
+        """Those that it does not take from the job. Conditions are not among them, since they add up."""
+        own = self.model_fields_set - {"where"}
+        return own.union(*(rivals for key, rivals in _RIVALS.items() if key in own))
+
+    @property
     def selection(self) -> SelectSettings:
         """Without the path, which may be an object that cannot travel to a worker."""
         return SelectSettings.model_construct(**{key: getattr(self, key) for key in SelectSettings.model_fields})
@@ -136,10 +143,8 @@ class Job(RunSettings, TokenizeSettings, TrainSettings, CleanSettings, SelectSet
         defaults = {key: getattr(self, key) for key in self.model_fields_set & set(SourceDefaults.model_fields)}
         resolved = []
         for source, name, share in zip(sources, names, self._shares(sources, names), strict=True):
-            own = source.model_fields_set
-            own = own.union(*(rivals for key, rivals in _RIVALS.items() if key in own))
-            inherited = {key: value for key, value in defaults.items() if key not in own}
-            if self.where and source.where:
+            inherited = {key: value for key, value in defaults.items() if key not in source.own_settings}
+            if "where" in inherited:
                 inherited["where"] = self.where + source.where
             resolved.append(source.model_copy(update=inherited | {"name": name, "share": share}))
         return resolved
@@ -176,12 +181,37 @@ def unused_settings(flow: str) -> set[str]:
     training, tokenizing = set(TrainSettings.model_fields), set(TokenizeSettings.model_fields)
     return {
         "run": set(),
-        "select": training | tokenizing | {"sample", "shares"},
+        "select": training | tokenizing | {"sample", "shares", "share"},
         "train": tokenizing | {"new_tokens"},
         "extend": (tokenizing - {"tokenizer"}) | {"like", "vocab_size", "superwords"},
         "prune": (training | tokenizing) - {"tokenizer", "vocab_size", "weights", "max_table_size"},
         "tokenize": training | {"sample"},
     }[flow]
+
+
+def work_of(flow: str, job: Job, has_tokenizer: bool) -> set[str]:
+    """The flows whose work this one does. `run` uses a given tokenizer as it is, or extends it."""
+    if flow != "run":
+        return {flow}
+    return {"tokenize"} | ({"extend"} if job.new_tokens else set() if has_tokenizer else {"train"})
+
+
+def idle_settings(flow: str, job: Job, has_tokenizer: bool, settings: Job | Source) -> dict[str, str]:
+    """What the job, or one of its sources, sets to no effect, each with the reason."""
+    unused = set.intersection(*map(unused_settings, work_of(flow, job, has_tokenizer)))
+    idle = dict.fromkeys(unused, "on a run that is given its tokenizer" if flow == "run" else f"on {flow}")
+    sources = [source for source in job.sources if isinstance(source, Source)]
+    if settings is job and sources and len(sources) == len(job.sources):
+        overridden = set.intersection(*(source.own_settings for source in sources))
+        idle = dict.fromkeys(overridden, "because every source has its own") | idle
+    users: list[Job | Source] = [job, *sources]
+    draws = any(user.validation or (user.sample < 1 and "sample" not in unused) for user in users)
+    if not draws and (not job.superwords or "superwords" in unused):
+        idle["seed"] = "without validation, sample or superwords: rows keep their order, and the loader shuffles"
+    if not any(user.transform or names_function(user.score) for user in users):
+        idle["code_version"] = "without a transform or a scoring function"
+    fields = type(settings).model_fields
+    return {name: idle[name] for name in fields if name in idle and getattr(settings, name) != fields[name].default}
 
 
 def _short_name(path: Any) -> str:

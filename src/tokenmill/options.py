@@ -21,6 +21,8 @@ class SourceOptions(TypedDict, total=False):
     code_version: str
     format: Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text", "warc", "wet", "html"]
     encoding: str
+    delimiter: str
+    column_names: Names
     document: Literal["line", "paragraph", "file"]
     min_characters: int
     max_characters: int

@@ -26,6 +26,13 @@ _PATHS = {
     *("block_domains", "score"),
 }
 
+# In transformers these count tokens, so the nearest name would be a wrong guess.
+MISLEADING_NAMES = {
+    "min_length": "To drop rows that have too few characters, use min_characters.",
+    "max_length": "To limit the tokens in a row, give max_length to data_loader. "
+    "To drop rows that have too many characters, use max_characters.",
+}
+
 
 def _listed(value: Any) -> Any:
     if isinstance(value, str):
@@ -88,6 +95,14 @@ TextOrObject = Annotated[Any, WithJsonSchema({"type": "string"})]
 TextOrFunction = Annotated[Any, WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]})]
 
 
+def names_function(setting: Any) -> bool:
+    """Whether a setting that may also be a model's file or Hub id is a function."""
+    if not isinstance(setting, str):
+        return setting is not None
+    place, _, name = setting.rpartition(":")
+    return setting.endswith(".py") or bool(place and all(part.isidentifier() for part in name.split(".")))
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
 
@@ -98,7 +113,7 @@ class Settings(BaseModel):
             if key not in cls.model_fields:
                 nearest = near_miss(str(key), cls.model_fields)
                 remedy = f'Did you mean "{nearest}"?' if nearest else "`tokenmill run --help` lists the settings."
-                raise ValueError(f'There is no setting "{key}". {remedy}')
+                raise ValueError(f'There is no setting "{key}". {MISLEADING_NAMES.get(key, remedy)}')
         return values
 
     @field_validator("*")
@@ -117,9 +132,9 @@ class Settings(BaseModel):
 
 class HubSettings(Settings):
     hub_config: str | None = None
-    """The configuration (subset) of a Hub data set."""
+    """The config (subset) to read, of a Hub data set or of a folder with a data set's card."""
     hub_split: str = "train"
-    """The split of a Hub data set."""
+    """The one split to read, or all to read every file as one split. Default: each split keeps its name."""
     hub_revision: str | None = None
     """The branch, tag or commit of a Hub data set."""
 
@@ -170,6 +185,10 @@ class SelectSettings(ExampleSettings):
     """The format of the files. Default: what their names say."""
     encoding: str | None = None
     """The encoding of text, CSV and JSON files, like shift-jis. Default: UTF-8, or what a byte-order mark says."""
+    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    """The character between the fields of CSV files. Default: found from the first rows."""
+    column_names: Annotated[list[str], Listed] = []
+    """The columns of CSV files that have no header, like label,text."""
     document: Literal["line", "paragraph", "file"] | None = None
     """What one document is in a text file. Default: a line of a .txt file, and the whole of any other."""
     min_characters: int | None = Field(None, ge=0)
@@ -183,7 +202,7 @@ class SelectSettings(ExampleSettings):
     sample: float = Field(1, gt=0, le=1)
     """The share of documents that the tokenizer trains on. All are tokenized."""
     seed: int = 0
-    """The seed of the sample and of the validation split."""
+    """The seed of the sample, of the validation split and of the text that superwords are learned from."""
     on_error: Literal["stop", "skip"] = "stop"
     """What a malformed row does: stop the run, or get counted and saved to a file."""
     shard_size: Bytes = Field(128 * MB, json_schema_extra={"default": "128MB"})

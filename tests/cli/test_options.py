@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
+import tokenmill
 from tokenmill.cli import running
 from tokenmill.cli.main import COMMANDS, main
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.job_files import deployable_job, read_job
+from tokenmill.flows.plan import make_plan
 from tokenmill.job import Job
 
 DEPLOYMENTS = Path(__file__).parents[2] / "deployments"
@@ -62,6 +64,33 @@ def test_options_override_the_file_and_each_has_its_own_folder(job_of, tmp_path)
     assert job == Job(vocab_size=[2048], **expected)
 
 
+def test_all_conditions_apply(job_of, tmp_path):
+    (tmp_path / "job.yaml").write_text("where: a\nsources: [{path: a.txt, where: [b, c]}]")
+    job = job_of("select", "--config", tmp_path / "job.yaml", "--where", "d", "--where", "e")
+    assert job.resolved_sources()[0].where == ["a", "d", "e", "b", "c"]
+
+
+@pytest.mark.parametrize("command", ["select", "train", "extend", "prune", "tokenize", "run"])
+def test_one_job_file_serves_every_command(job_of, tmp_path, command):
+    (tmp_path / "a.txt").write_text("one two\n")
+    tokenmill.train(tmp_path / "a.txt", vocab_size=262, out=tmp_path / "old", progress=False)
+    (tmp_path / "job.yaml").write_text(
+        "sources: [{path: a.txt, share: 1, sample: 0.5, on_error: stop}]\non_error: skip\nseed: 3\nout: new\n"
+        "like: llama3\nvocab_size: 258\ntokenizer: old/tokenizer\nadd_eos: true\n"
+        + "new_tokens: 5"
+        * (command == "extend")
+    )
+    job = job_of(command, "--config", tmp_path / "job.yaml", *["--vocab-size", 999] * (command == "train"))
+    assert make_plan(command, job).sources[0].sample == (0.5 if command in ("train", "extend", "prune") else 1)
+
+
+def test_a_templates_variables_keep_their_types(tmp_path):
+    text = "hub_config: no\nchat_template_kwargs: {enable_thinking: false, budget: 5, word: 'false', more: [1.5]}"
+    (tmp_path / "job.yaml").write_text(text)
+    variables = {"enable_thinking": False, "budget": 5, "word": "false", "more": [1.5]}
+    assert read_job(tmp_path / "job.yaml") == {"sources": [], "hub_config": "no", "chat_template_kwargs": variables}
+
+
 def test_only_paths_start_at_the_job_file(tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "gpt2").mkdir()
@@ -91,7 +120,9 @@ def test_a_value_means_what_its_setting_needs(tmp_path, encoding):
         ("vocab-size: 32k", 'Did you mean "vocab_size"'),
         ("memory: lots", "memory cannot be 'lots'"),
         ("like: gpt2\nsources: *.txt", "line 2 is not YAML"),
-        ("sources: a.txt\nsources: b.txt", "sets sources twice"),
+        ("sources: a.txt\nsources: b.txt", "line 2, sets sources twice"),
+        ("sources:\n  - path: a.txt\n    where: a\n    where: b", "line 4, sets where twice"),
+        ("max_length: 128", "give max_length to data_loader.*use max_characters"),
         ("- a list", "holds no settings"),
         ("", "holds no settings"),
         ("like: gpt2", "has no sources"),
@@ -115,6 +146,7 @@ def test_the_example_jobs_are_valid(name):
     [
         (["trian"], "the nearest is train"),
         (["train", "a", "--vocabsize=5"], "the nearest is --vocab-size"),
+        (["tokenize", "a", "--max-length", "128"], "use max_characters"),
         (["ui", "--port", "99999"], "invalid port"),
     ],
 )

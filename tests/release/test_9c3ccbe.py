@@ -66,13 +66,8 @@ def test_commands_keep_their_options(command, capsys):
     )
 
 
-def test_every_setting_is_still_accepted_by_every_function(expected):
+def test_every_setting_is_still_known():
     assert set(map(upgraded, INTERFACE["settings"])) <= set(Job.model_fields)
-    unused = {"like": "bert", "vocab_size": 700, "weights": [2], "sample": 0.5, "min_frequency": 2}
-    with pytest.warns(tokenmill.TokenmillWarning) as warned:
-        tokenmill.tokenize("a.jsonl", "out/tokenizer", "new", **unused)
-    assert {name for name in unused if any(f"{name} has no effect" in str(w.message) for w in warned)} == set(unused)
-    assert len(rows("new")["train"]) == 30
 
 
 def test_job_files_and_entry_points_still_work(expected):

@@ -1,20 +1,23 @@
-"""A transform runs on each text, and its step is redone exactly when its code changes."""
+"""A transform runs on each text, and its results are reused only under a code_version."""
 
-import os
+import json
 import pickle
 import re
-import subprocess
-import sys
-import threading
+import time
 from functools import partial
+from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 import tokenmill
 from tests.provenance.showing import places, shown
 from tests.selection.selecting import jsonl, parquet, select, texts, write
-from tokenmill import TokenmillError
-from tokenmill.selection.transforms import code_key, load_transform
+from tokenmill import TokenmillError, TokenmillWarning
+from tokenmill.flows.plan import make_plan
+from tokenmill.job import make_job
+
+pytestmark = pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
 
 
 def test_a_transform_changes_and_drops_texts(tmp_path):
@@ -26,78 +29,87 @@ def test_a_transform_changes_and_drops_texts(tmp_path):
     assert places(shown(tmp_path / "out", "--dropped", "transform")) == [("a.parquet", 1, "drop")]
 
 
-def test_an_edit_to_the_file_or_what_it_uses_redoes_the_step(tmp_path):
-    path = write(tmp_path / "a.txt", "one\n")
-    code = "import pathlib, marks\nend = pathlib.Path(__file__).with_name('end').read_text()\n"
-    code += "def fix(text):\n    return marks.mark(text) + end + '1'\n"
-    files = {"clean.py": code, "marks.py": "def mark(text):\n    return text + 'a'\n", "end": "."}
-    for name, content in files.items():
+def selected(source, **settings):
+    """The texts, and whether a step read the source."""
+    result = tokenmill.select(source, "out", progress=False, **settings)
+    [stage] = [
+        stage for stage in json.loads(Path("out/report.json").read_text())["stages"] if stage["name"] == "select"
+    ]
+    kept = [text for file in result.files for text in pq.read_table(file)["text"].to_pylist()]
+    return kept, stage["tasks"] > stage["cached"]
+
+
+FILES = {
+    "a.txt": "one\n",
+    "clean.py": "from rules import marks\ndef fix(text):\n    return marks.mark(text) + open('end').read() + '1'\n",
+    "rules/marks.py": "LETTER = open('letter').read()\ndef mark(text):\n    return text + LETTER\n",
+    "letter": "a",
+    "end": ".",
+}
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, content in FILES.items():
         write(tmp_path / name, content)
-    selecting = partial(select, path, transform=f"{tmp_path}/clean.py:fix")
-    assert selecting().texts() == ["onea.1"]
-    assert not selecting().redone
+
+
+def test_a_rerun_follows_whatever_a_transform_reads(files):
+    with pytest.warns(TokenmillWarning, match="clean.py:fix runs again in every run.*code_version"):
+        assert selected("a.txt", transform="clean.py:fix") == (["onea.1"], True)
     for name, old, new, text in [
         ("clean.py", "'1'", "'2'", "onea.2"),
-        ("marks.py", "'a'", "'b'", "oneb.2"),
-        ("end", ".", "!", "oneb!2"),
+        ("letter", "a", "b", "oneb.2"),
+        ("rules/marks.py", "text +", "'' +  ", "b.2"),
+        ("end", ".", "!", "b!2"),
     ]:
-        write(tmp_path / name, files[name].replace(old, new))
-        assert selecting().texts() == [text]
+        write(Path(name), FILES[name].replace(old, new))
+        assert selected("a.txt", transform="clean.py:fix")[0] == [text]
 
 
-NOTEBOOK = """
-import functools, re, threading
-WORDS = {"a", "b", "c", "d"}
-PATTERN = re.compile("x+")
-class Fixer:
-    lock = threading.Lock()
-    def __init__(self):
-        self.lock, self.mark = threading.Lock(), "mark"
-    def apply(self, text):
-        return text.strip() + self.mark
-FIXER = Fixer()
-@functools.cache
-def helper(text, end="end"):
-    return helper(text[1:]) if text else end
-def make(suffix):
-    return lambda t: helper(FIXER.apply(PATTERN.sub("", t))) + suffix if t in WORDS else [w.lower() for w in t]
-fix = make("closure")
-"""
+@pytest.mark.filterwarnings("error::tokenmill.TokenmillWarning")
+def test_a_code_version_reuses_results_until_it_or_the_file_changes(files):
+    again = partial(selected, "a.txt", transform="clean.py:fix")
+    assert [again(code_version="1"), again(code_version=1)] == [(["onea.1"], True), (["onea.1"], False)]
+    write(Path("end"), "!")
+    assert again(code_version="2") == (["onea!1"], True)
+    write(Path("clean.py"), FILES["clean.py"].replace("'1'", "'2'"))
+    assert again(code_version="2") == (["onea!2"], True)
 
 
-def key_of(code):
-    namespace = {"__name__": "__main__"}
-    exec(code, namespace)
-    return code_key(namespace["fix"])
+def test_namesakes_under_one_code_version_keep_their_own_results(files):
+    sources = [tokenmill.Source("a.txt", transform=partial(re.sub, letter, "_")) for letter in "on"]
+    assert selected(sources, code_version="1")[0] == ["_ne", "o_e"]
+    assert selected("a.txt", code_version="1", transform=lambda text: text.upper())[0] == ["ONE"]
+    assert selected("a.txt", code_version="1", transform=lambda text: text.title())[0] == ["One"]
 
 
-@pytest.mark.parametrize("edit", ['"d"', "x+", '"mark"', "strip", '"end"', "[1:]", "closure", "lower"])
-def test_the_key_of_a_function_follows_all_that_it_refers_to(edit):
-    changed = {"strip": "title", "[1:]": "[2:]", "lower": "upper"}.get(edit, edit[:1] + "z" + edit[1:])
-    assert key_of(NOTEBOOK) == key_of("\n\n" + NOTEBOOK) != key_of(NOTEBOOK.replace(edit, changed))
+def test_later_stages_stay_cached_and_no_copies_pile_up(files, workspace):
+    sizes = []
+    for _ in range(4):
+        tokenmill.run("a.txt", "out", vocab_size=260, transform=str.upper, progress=False)
+        sizes.append(len(list(workspace.glob("*/*/record.json"))))
+        time.sleep(0.05)  # a run spares what was used in the same tick of the clock as its start
+    stages = json.loads(Path("out/report.json").read_text())["stages"]
+    redone = {stage["name"] for stage in stages if stage["tasks"] > stage["cached"]}
+    assert "select" in redone and not redone & {"count", "train", "tokenize"}
 
 
-def test_the_key_is_the_same_in_every_process():
-    code = f"{NOTEBOOK}\nfrom tokenmill.selection.transforms import code_key\nprint(code_key(fix))"
-    runs = [
-        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed})
-        for seed in "12"
-    ]
-    assert runs[0] == runs[1]
+def test_a_file_runs_once_however_many_sources_name_it(files):
+    write(Path("clean.py"), "open('loads', 'a').write('x')\nfix = str.upper\nother = str.title\n")
+    sources = [tokenmill.Source("a.txt", transform=f"clean.py:{name}") for name in ("fix", "other", "fix")]
+    assert selected(sources)[0] == ["ONE", "One", "ONE"]
+    assert Path("loads").read_text() == "x"
 
 
-def test_partials_methods_and_objects_have_their_own_keys():
-    lock = threading.Lock()
-    functions = [str.upper, str.lower, partial(re.sub, "a", ""), partial(re.sub, "b", ""), "a".join, "b".join]
-    assert len({*map(code_key, functions), code_key(lambda text: lock and text)}) == 7
-
-
-def test_a_transform_from_a_file_travels_without_the_file(tmp_path, monkeypatch):
-    path = write(tmp_path / "clean.py", "def fix(text):\n    return text * 2\n")
-    sent = pickle.dumps(load_transform(f"{path}:fix"))
-    path.unlink()
-    monkeypatch.setattr("tokenmill.selection.transforms._modules", {})
-    assert pickle.loads(sent).function()("a") == "aa"
+def test_a_transform_from_a_file_travels_without_the_file(files):
+    write(Path("clean.py"), "open('loads', 'a').write('x')\ndef fix(text):\n    return text * 2\n")
+    plan = make_plan("select", make_job({"sources": "a.txt", "transform": "clean.py:fix"}))
+    sent = pickle.dumps(plan.sources[0].transform)
+    Path("clean.py").unlink()
+    assert [pickle.loads(sent).function()("a") for _ in range(3)] == ["aa"] * 3
+    assert Path("loads").read_text() == "xx"  # once here, and once as a worker
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
@@ -141,4 +153,4 @@ def test_a_transform_that_cannot_be_loaded_is_refused(tmp_path, monkeypatch, set
     write(tmp_path / "clean.py", "number = 1\ndef fix(text):\n    return text\n")
     write(tmp_path / "broken.py", "def fix(:\n")
     with pytest.raises(TokenmillError, match=cause):
-        load_transform(setting)
+        selected("clean.py", transform=setting)

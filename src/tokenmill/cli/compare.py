@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenmill.cli.options import add_job_options, given_settings, used_settings
+from tokenmill.cli.options import add_job_options, given_settings
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job, make_job
 from tokenmill.units import KB, parse_bytes
@@ -77,11 +77,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _job(arguments: argparse.Namespace) -> Job:
-    settings = given_settings(arguments)
-    if arguments.config:
-        from tokenmill.flows.job_files import read_job
-
-        settings = used_settings(read_job(arguments.config), "select") | settings
+    settings = given_settings(arguments, "select")
     if not settings.get("sources"):
         raise TokenmillError("There is no text to compare on. Give a file, a folder, a glob, a URL or a Hub data set.")
     return make_job(settings)

@@ -1,12 +1,14 @@
 """A job's settings as command-line options, derived from its fields."""
 
 import argparse
+from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from tokenmill.job import Job, SourceSettings, unused_settings
 from tokenmill.settings import (
+    MISLEADING_NAMES,
     CleanSettings,
     ExampleSettings,
     RunSettings,
@@ -34,7 +36,8 @@ _METAVARS = {
     "SHARE": ("validation", "sample", "superwords", "top_score"),
     "NAME": ("encoding", "column", "hub_config", "hub_split", "hub_revision", "score_label", "code_version"),
     "COLUMN": ("chat", "tools", "prompt", "completion", "chosen", "rejected", "pair", "target", "label"),
-    "NAMES": ("keep", "language", "stop_words", "mask"),
+    "NAMES": ("keep", "language", "stop_words", "mask", "column_names"),
+    "CHARACTER": ("delimiter",),
     "NAME=N,...": ("quality_thresholds",),
     "FILE": ("chat_template", "block_domains"),
     "JSON": ("chat_template_kwargs",),
@@ -59,6 +62,12 @@ def add_job_options(parser: argparse.ArgumentParser, command: str) -> None:
                 group.add_argument("sources", nargs="*", metavar="SOURCE", help=field.description)
             elif name not in unused_settings(command) | {"cluster"}:  # a section of a job file
                 group.add_argument(f"--{name.replace('_', '-')}", **_option(name, field))
+    for name, remedy in MISLEADING_NAMES.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=partial(_refuse, remedy), help=argparse.SUPPRESS)
+
+
+def _refuse(remedy: str, value: str) -> None:
+    raise argparse.ArgumentTypeError(f"there is no such option. {remedy}")
 
 
 def own_fields(settings: type[Settings]) -> dict[str, FieldInfo]:
@@ -67,15 +76,14 @@ def own_fields(settings: type[Settings]) -> dict[str, FieldInfo]:
     return {name: field for name, field in settings.model_fields.items() if name not in others}
 
 
-def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Only what the user typed, so that a default never overrides a job file."""
-    return {name: v for name, v in vars(arguments).items() if name in Job.model_fields and v not in (None, [])}
+def given_settings(arguments: argparse.Namespace, flow: str) -> dict[str, Any]:
+    """What the user typed, over the flow's part of their job file. A default never overrides that file."""
+    typed = {name: v for name, v in vars(arguments).items() if name in Job.model_fields and v not in (None, [])}
+    if not arguments.config:
+        return typed
+    from tokenmill.flows.job_files import settings_for
 
-
-def used_settings(settings: dict[str, Any], command: str) -> dict[str, Any]:
-    """One job file serves all commands: each takes its own part."""
-    unused = unused_settings(command) | ({"limit_alphabet"} if command == "extend" else set())  # meant for `train`
-    return {name: value for name, value in settings.items() if name not in unused}
+    return settings_for(flow, arguments.config, typed)
 
 
 def _option(name: str, field: FieldInfo) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from tokenmill.cli.options import add_job_options, given_settings, used_settings
+from tokenmill.cli.options import add_job_options, given_settings
 from tokenmill.job import Job, make_job
 
 _DEMO = {"vocab_size": 8192, "validation": 0.05}
@@ -13,7 +13,9 @@ _DEMO = {"vocab_size": 8192, "validation": 0.05}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     command = parser.get_default("command")
     parser.usage = f"{parser.prog} {'[SOURCE...]' if command == 'run' else 'SOURCE...'} [options]"
-    parser.add_argument("--config", metavar="JOB.yaml", help="A job file with any of these settings. Options win.")
+    parser.add_argument(
+        "--config", metavar="JOB.yaml", help="A job file with any of these settings. Options win; conditions add up."
+    )
     add_job_options(parser, command)
 
 
@@ -27,13 +29,10 @@ def main(arguments: argparse.Namespace) -> None:
 def job_of(arguments: argparse.Namespace) -> Job:
     from tokenmill.sources.secrets import hide_secrets
 
-    settings = given_settings(arguments)
-    if arguments.config:
-        from tokenmill.flows.job_files import read_job
-
-        settings = used_settings(read_job(arguments.config), arguments.command) | settings
-    elif arguments.command == "run" and "sources" not in settings:
-        settings = _DEMO | {"sources": [str(_sample())]} | settings
+    settings = given_settings(arguments, arguments.command)
+    if arguments.command == "run" and not arguments.config and "sources" not in settings:
+        demo = {name: value for name, value in _DEMO.items() if name != "vocab_size" or "tokenizer" not in settings}
+        settings = demo | {"sources": [str(_sample())]} | settings
     job = make_job(settings)
     if (out := hide_secrets(os.path.expanduser(job.out))) != job.out:  # a shell leaves the ~ in --out=~/results
         job = job.model_copy(update={"out": out})

@@ -12,7 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.leases import running_since
+from tokenmill.workspace.steps import Step
 from tokenmill.workspace.store import RECORD_NAME, Workspace
 
 UNFINISHED = "unfinished"
@@ -73,6 +75,20 @@ def prune(
     if not dry_run:
         _forget_hashes(workspace, time.time_ns() if max_size == 0 else cutoff)
     return result
+
+
+def replace_earlier(workspace: Workspace, stage: str, function: str, steps: Sequence[Step]) -> None:
+    """For steps that no later run can reuse. Remove those that did the same work before, so that no copies pile up."""
+    for step in steps:
+        slot = workspace.root / "latest" / make_key(stage, function, step.label, [str(f.path) for f in step.inputs])
+        slot.mkdir(parents=True, exist_ok=True)
+        for marker in _named(slot, _KEY):
+            folder = workspace.root / stage / marker.name
+            with suppress(FileNotFoundError):
+                entry = _entry(stage, folder) if folder.exists() else None
+                if not _in_use(workspace, marker.stat().st_mtime_ns) and (not entry or _remove(workspace, entry)):
+                    marker.unlink()
+        (slot / step.key).touch()
 
 
 def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
