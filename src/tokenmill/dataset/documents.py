@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.workspace.keys import make_key
 
 IGNORED = -100  # the label that PyTorch's cross-entropy skips
+PREFERENCE_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
 _REMEDY = "Run `tokenmill tokenize` again to rebuild the dataset."
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
@@ -44,6 +46,11 @@ def eos_to_add(info: TokenInfo) -> list[int]:
             f"The tokenizer {info.tokenizer} has no EOS token to put between documents. Tokenize with one that has."
         )
     return [] if info.suffix_ids[-1:] == [info.eos_id] else [info.eos_id]
+
+
+def id_columns(names: Sequence[str]) -> Sequence[str]:
+    """Those of a table's columns that hold its tokens."""
+    return PREFERENCE_COLUMNS if "input_ids" not in names and set(PREFERENCE_COLUMNS) <= set(names) else ("input_ids",)
 
 
 def is_list(column: pa.DataType) -> bool:
@@ -94,7 +101,7 @@ class Documents:
     @property
     def kept_columns(self) -> dict[str, pa.DataType]:
         schema = self._chunks[0].schema if self._chunks else []
-        return {field.name: field.type for field in schema if field.name != "input_ids"}
+        return {field.name: field.type for field in schema if field.name not in self.id_columns}
 
     @property
     def source_bounds(self) -> np.ndarray:
@@ -116,7 +123,7 @@ class Documents:
         """Whether each row of `column` is a list that is as long as the row's ids."""
         if not is_list(self._chunks[0].schema.field(column).type) or self.has_nulls(column):
             return False
-        pairs = zip(self._chunks, self.lists("input_ids").offsets, strict=True)
+        pairs = zip(self._chunks, self.lists(self.id_columns[0]).offsets, strict=True)
         return all(np.array_equal(np.diff(list_offsets(chunk.column(column))), np.diff(ids)) for chunk, ids in pairs)
 
     def lists(self, column: str) -> NumberLists:
@@ -168,8 +175,9 @@ class Documents:
         self._chunks = [chunk for chunk in chunks if chunk.num_rows]
         self._firsts = np.cumsum([0, *map(len, self._chunks)])
         self._lists: dict[str, NumberLists] = {}
-        self.dtype = self.lists("input_ids").dtype
-        self.lengths = Documents.list_lengths(self, "input_ids")
+        self.id_columns = id_columns(chunks[0].schema.names if chunks else [])
+        self.dtype = self.lists(self.id_columns[0]).dtype
+        self.lengths = reduce(np.add, (Documents.list_lengths(self, column) for column in self.id_columns))
 
     def _locate(self, documents: np.ndarray) -> tuple[list[int], list[int]]:
         chunks = self._firsts.searchsorted(documents, "right") - 1
