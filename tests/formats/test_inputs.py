@@ -69,20 +69,21 @@ def test_byte_order_marks_and_mixed_line_ends(tmp_path, name, content, encoding,
 
 
 @pytest.mark.parametrize("shard_size", ["128MB", 16])
-@pytest.mark.parametrize(("name", "header"), [("a.csv", "text\n"), ("a.txt", "")])
-def test_windows_1252_is_read_and_named(tmp_path, name, header, shard_size):
-    documents = ["plain"] * 5 + ["café “crème” €5", "Größe"]
-    selected = select(write(tmp_path / name, (header + "\n".join(documents)).encode("cp1252")), shard_size=shard_size)
-    assert selected.texts() == documents
-    assert f"{name} is not UTF-8, and was read as Windows-1252" in selected.warnings
+@pytest.mark.parametrize(("name", "row"), [("a.csv", "{}"), ("a.txt", "{}"), ("a.jsonl", '{{"text": "{}"}}')])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "café “crème” €5"), ("cp1250", "těžkou větev"), ("cp1254", "ağaç ışığı"), ("shift-jis", "日本語の文")],
+)
+def test_other_encodings_are_not_guessed_but_can_be_named(tmp_path, name, row, encoding, text, shard_size):
+    path = write(tmp_path / name, "\n".join(map(row.format, ["text", "plain words", text])).encode(encoding))
+    with pytest.raises(TokenmillError, match=f"{name}, line 3: .*--encoding"):
+        select(path, shard_size=shard_size)
+    assert texts(path, encoding=encoding, shard_size=shard_size)[-2:] == ["plain words", text]
 
 
-@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Привет, мир"), ("shift-jis", "これは日本語の文です")])
-def test_other_encodings_are_not_guessed_but_can_be_named(tmp_path, encoding, text):
-    path = write(tmp_path / "a.txt", f"first\n{text}\n".encode(encoding))
-    with pytest.raises(TokenmillError, match="a.txt, line 2: .*--encoding"):
-        select(path)
-    assert texts(path, encoding=encoding) == ["first", text]
+def test_a_header_in_another_encoding_is_refused(tmp_path):
+    with pytest.raises(TokenmillError, match="a.csv, line 1: .*--encoding"):
+        select(write(tmp_path / "a.csv", "id,résumé\n1,plain words".encode("cp1252")))
 
 
 @pytest.mark.parametrize(
@@ -101,6 +102,7 @@ def test_a_damaged_byte_in_utf8_is_a_malformed_row(tmp_path, name, line):
     ("content", "settings", "message"),
     [
         ("some text".encode("utf-16-le"), {}, "NUL bytes.*--encoding utf-16-le"),
+        ("Привет, огромный мир".encode("utf-16-le"), {}, "--encoding utf-16-le"),
         ("one\ntwo".encode("utf-16")[:-1], {}, "not valid utf-16"),
         (b"text", {"encoding": "latin-99"}, 'no encoding "latin-99"'),
         (b"text", {"encoding": "hex"}, 'no encoding "hex"'),
@@ -109,8 +111,3 @@ def test_a_damaged_byte_in_utf8_is_a_malformed_row(tmp_path, name, line):
 def test_encoding_mistakes_are_named(tmp_path, content, settings, message):
     with pytest.raises(TokenmillError, match=message):
         select(write(tmp_path / "a.txt", content), **settings)
-
-
-@pytest.mark.parametrize("text", ["é", "naïve", "£5 ½ °C ±", "ação não é", "it’s", "© 2020 ® ™", "¿Qué? ¡Sí!"])
-def test_a_few_western_characters_are_enough(tmp_path, text):
-    assert texts(write(tmp_path / "a.txt", text.encode("cp1252"))) == [text]

@@ -1,3 +1,4 @@
+import gzip
 import re
 
 import pytest
@@ -44,13 +45,12 @@ def test_small_files_that_share_a_shard_stay_apart(tmp_path, document):
     assert len(selected.corpus.training) < 40
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_unusual_file_among_many_gets_its_own_look(tmp_path, encoding):
     paths = [write(tmp_path / f"{number}.txt", "plain") for number in range(36)]
     write(paths[-1], "café".encode(encoding))
     selected = select(*paths, shard_size="1TB")
     assert selected.texts() == ["plain"] * 35 + ["café"]
-    assert ("35.txt is not UTF-8" in selected.warnings) == (encoding == "cp1252")
     write(paths[-1], "%PDF-1.7")
     with pytest.raises(TokenmillError, match="35.txt is not what its name says"):
         select(*paths, shard_size="1TB")
@@ -67,7 +67,7 @@ def test_a_column_meant_for_other_files_does_not_stop_a_text_file(tmp_path):
 
 
 def test_the_format_can_be_named(tmp_path):
-    assert texts(write(tmp_path / "a.csv", "id,text\n1,a\n"), format="text") == ["id,text", "1,a"]
+    assert texts(write(tmp_path / "a.csv", "id,text\n1,a\n"), format="text", document="line") == ["id,text", "1,a"]
     assert texts(write(tmp_path / "a.dat", "id,text\n1,a\n"), format="csv") == ["a"]
 
 
@@ -77,3 +77,39 @@ def test_a_damaged_byte_costs_its_own_document(tmp_path, document, left):
     with pytest.raises(TokenmillError, match="a.txt, line 3"):
         select(*paths, document=document)
     assert texts(*paths, document=document, on_error="skip") == left
+
+
+PROGRAM = "def area(width, height):\r\n\n    return width * height\n"
+PICTURE = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+
+
+@pytest.mark.parametrize("name", ["a.py", "Makefile", "app.log", "app.log.1", "a.md.gz", "a.txt.py"])
+def test_text_that_is_not_named_txt_is_one_document(tmp_path, name):
+    path = write(tmp_path / name, gzip.compress(PROGRAM.encode()) if name.endswith("gz") else PROGRAM)
+    assert texts(path, shard_size=8) == [PROGRAM]
+    assert len(texts(path, document="line")) == 2
+
+
+def test_each_file_has_the_document_that_its_name_says(tmp_path):
+    paths = [write(tmp_path / f"{number:02}.{'py' if number % 2 else 'txt'}", "a\nb") for number in range(40)]
+    paths += write(tmp_path / "c.txt.gz", gzip.compress(b"c\nd")), write(tmp_path / "e.jsonl.1", '{"text": "e"}')
+    assert texts(*paths, shard_size="1TB") == ["a", "b", "a\nb"] * 20 + ["c", "d", "e"]
+
+
+def test_the_same_bytes_under_another_suffix_are_read_again(tmp_path):
+    assert texts(write(tmp_path / "a.txt", "a\nb"), format="text") == ["a", "b"]
+    assert texts(write(tmp_path / "a.py", "a\nb"), format="text") == ["a\nb"]
+
+
+@pytest.mark.parametrize("content", [PICTURE, b"%PDF-1.7\n", b"PK\x03\x04", b"\x01\xfe\x02\x9c\x11ab"])
+def test_a_binary_file_is_counted_among_whole_files_and_refused_elsewhere(tmp_path, content):
+    paths = write(tmp_path / "a.py", PROGRAM), write(tmp_path / "b.dat", content)
+    assert select(*paths, document="file").facts["rows"] == {"read": 2, "kept": 1, "dropped": {"binary": 1}}
+    with pytest.raises(TokenmillError, match="b.dat is not"):
+        select(*paths)
+
+
+def test_a_program_in_another_encoding_is_not_taken_for_binary(tmp_path):
+    with pytest.raises(TokenmillError, match="a.c, line 2: .*--encoding"):
+        select(write(tmp_path / "a.c", "int a;\n// Jürgen\n".encode("cp1252")), document="file")
+    assert texts(write(tmp_path / "b.c", PROGRAM.encode("utf-16")), document="file") == [PROGRAM]

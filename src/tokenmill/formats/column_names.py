@@ -8,6 +8,10 @@ from urllib.parse import unquote
 from tokenmill.errors import TokenmillError
 from tokenmill.settings import SelectSettings
 
+FILE = "file"  # a file's path within its source, unless the source has such a column
+URL = "url to block"  # in `keep`: the address that `block_domains` tests, in whichever of these columns it is
+URL_SPECS = ("url", "uri", "metadata.url", "meta.url", "json.url", "link")
+
 # Names of columns that describe a document and do not hold one.
 _DESCRIBING = re.compile(
     r"(.*[_ -])?(id|idx|index|key|uid|uuid|guid|hash|sha\d*|md5|url|uri|link|path|file|filename|date|time|timestamp|at"
@@ -52,7 +56,12 @@ def text_specs(settings: SelectSettings) -> list[str]:
         from tokenmill.formats.queries import query_names
 
         return list(query_names(settings.query))
-    return [*settings.column, *filter(None, (settings.chat, settings.prompt, settings.completion))]
+    return [*settings.column, *filter(None, (settings.chat, settings.prompt, settings.completion, settings.chosen))]
+
+
+def has_text_column(settings: SelectSettings) -> bool:
+    """False if the rows give chats, completions or preferences."""
+    return not (settings.chat or settings.prompt or settings.chosen)
 
 
 def wanted_names(settings: SelectSettings) -> frozenset[str]:

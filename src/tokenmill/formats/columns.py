@@ -9,7 +9,18 @@ import pyarrow as pa
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import queries
-from tokenmill.formats.column_names import describes, fold, match_name, partitions_of, top_name
+from tokenmill.formats.column_names import (
+    FILE,
+    URL,
+    URL_SPECS,
+    describes,
+    fold,
+    folded_tops,
+    has_text_column,
+    match_name,
+    partitions_of,
+    top_name,
+)
 from tokenmill.formats.conditions import named_columns
 from tokenmill.formats.layout import WORDLESS, ColumnChoice, top_names
 from tokenmill.formats.schemas import FieldPath, Leaf, holds_json, is_text, leaves_of, names_in, spell
@@ -18,6 +29,7 @@ from tokenmill.settings import SelectSettings
 ALL_TEXT = "*"  # as a column: every field that could hold text
 _RESERVED = ("text", "input_ids")
 _ALPACA = ("input", "context", "output", "response", "history")
+_SIDE_ROLES = ("system", "tools", "chat_template_kwargs")  # taken from the columns of these names
 _MOST_LISTED = 30
 
 
@@ -28,11 +40,12 @@ def needed_columns(schema: pa.Schema, settings: SelectSettings, name: str) -> li
     if in_json := [field.name for field in schema if holds_json(field.type)]:
         # Only the rows show the fields inside JSON text, so the choice must wait for them.
         named = {fold(top_name(part)) for spec in named_specs(settings) for part in spec.split(",")}
-        named |= {*map(fold, named_specs(settings)), *_ALPACA, "system", "instruction"}
-        is_guessed = not (settings.column or settings.chat or settings.prompt) or ALL_TEXT in settings.column
+        named |= {*map(fold, named_specs(settings)), *_ALPACA, *_SIDE_ROLES, "functions", "instruction", "prompt"}
+        named |= folded_tops(URL_SPECS) if URL in settings.keep else set()
+        is_guessed = (has_text_column(settings) and not settings.column) or ALL_TEXT in settings.column
         texts = [str(path[0]) for path in candidates(leaves_of(schema))] + in_json + ["text"] if is_guessed else []
         return [column for column in schema.names if fold(column) in named or column in texts] or in_json
-    choice = choose(leaves_of(schema), settings, name, [*partitions_of(name)])
+    choice = choose(leaves_of(schema), settings, name, [*partitions_of(name), *[FILE] * names_file(settings)])
     check_declared_text(schema, choice, name)
     return [column for column in choice.columns if column in schema.names]
 
@@ -44,7 +57,11 @@ def named_specs(settings: SelectSettings) -> list[str]:
 def typed_specs(settings: SelectSettings) -> list[str]:
     """The columns that the settings name and whose types matter."""
     tested = named_columns(settings.condition) if settings.condition else ()
-    return [*settings.keep, *tested, *filter(None, [settings.label])]
+    return [*(spec for spec in settings.keep if spec != URL), *tested, *filter(None, [settings.label])]
+
+
+def names_file(settings: SelectSettings) -> bool:
+    return FILE in folded_tops(queries.query_names(settings.query) if settings.query else tuple(typed_specs(settings)))
 
 
 def check_declared_text(schema: pa.Schema, choice: ColumnChoice, name: str) -> None:
@@ -58,13 +75,16 @@ def check_declared_text(schema: pa.Schema, choice: ColumnChoice, name: str) -> N
 
 
 def choose(leaves: Sequence[Leaf], settings: SelectSettings, name: str, folders: Collection[str] = ()) -> ColumnChoice:
-    """`leaves` are those of all the source's files. `folders` are the columns that its folders' names hold."""
+    """`leaves` are those of all the source's files. `folders` are the columns that their paths hold."""
     names = top_names(leaves)
     everything = [*leaves, *(((key,), WORDLESS) for key in folders if key not in names and fold(key) != "text")]
-    kept = tuple((spec, _kept_path(everything, spec, name)) for spec in dict.fromkeys(settings.keep))
+    kept = tuple(
+        (spec, _url_path(leaves, name) if spec == URL else _kept_path(everything, spec, name))
+        for spec in dict.fromkeys(settings.keep)
+    )
     examples = _example_paths(leaves, everything, settings, name)
     specs = [part for spec in settings.column for part in _unlisted(names, spec)]
-    if settings.chat or settings.prompt:
+    if not has_text_column(settings):
         texts: tuple[FieldPath, ...] = ()
     elif specs == [ALL_TEXT] and ALL_TEXT not in names:
         texts = tuple(candidates(leaves) or _text_paths(leaves)) or (_find_text(leaves, [], name),)
@@ -146,6 +166,13 @@ def _kept_path(leaves: Sequence[Leaf], spec: str, name: str, option: str = "keep
     return names
 
 
+def _url_path(leaves: Sequence[Leaf], name: str) -> FieldPath:
+    for names, found in filter(None, (_resolve(leaves, spec) for spec in URL_SPECS)):
+        if all(path == names for path, _ in found):
+            return names
+    raise _no_column(leaves, "url", name, " for --block-domains", " Give its addresses that name with --query.")
+
+
 def _example_paths(
     leaves: Sequence[Leaf], with_folders: Sequence[Leaf], settings: SelectSettings, name: str
 ) -> tuple[tuple[str, FieldPath], ...]:
@@ -155,9 +182,17 @@ def _example_paths(
     paths = {
         role: _kept_path(with_folders if role == "label" else leaves, spec, name, role) for role, spec in specs.items()
     }
-    if "chat" in paths:
-        beside = ("system", *(_ALPACA if fold(specs["chat"]) == "instruction" else ()))
-        paths |= {role: (column,) for role in beside if (column := match_name(names, role))}
+    if has_text_column(settings):
+        return tuple(paths.items())
+    beside = (*_SIDE_ROLES, *(_ALPACA if fold(specs.get("chat", "")) == "instruction" else ()))
+    # These are read even if no row has shown them yet, since any row of a JSON file may be the first to.
+    columns = {role: match_name(names, role) or (None if settings.query else role) for role in beside}
+    if not match_name(names, "tools"):
+        columns["tools"] = match_name(names, "functions") or columns["tools"]
+    if settings.chosen:
+        columns["prompt"] = match_name(names, "prompt")
+    taken = set(paths.values())
+    paths |= {role: (own,) for role, own in columns.items() if own and role not in paths and (own,) not in taken}
     return tuple(paths.items())
 
 
@@ -192,6 +227,8 @@ def _find_text(leaves: Sequence[Leaf], taken: Collection[FieldPath], name: str) 
 def _example_advice(leaves: Sequence[Leaf]) -> str:
     """For columns that look like data for fine-tuning."""
     paths, names = {path for path, _ in leaves}, top_names(leaves)
+    if {"chosen", "rejected"} <= set(names):
+        return " To train on its preferences, pass --chosen chosen --rejected rejected."
     for column in names:
         for speaker, content in (("role", "content"), ("from", "value")):
             if (column, None, speaker) in paths and any(path[:3] == (column, None, content) for path in paths):

@@ -12,7 +12,7 @@ import numpy as np
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.column_names import fold, wanted_names
 from tokenmill.formats.csv_quotes import NO_DELIMITER, Quotes, Syntax
-from tokenmill.formats.decoding import mend_encoding
+from tokenmill.formats.decoding import NOT_UTF8
 from tokenmill.formats.inputs import Input, explain_damage
 from tokenmill.formats.lines import blocks, count_lines, line_ends, whole
 from tokenmill.formats.strings import is_utf8
@@ -35,7 +35,7 @@ class Dialect:
     syntax: Syntax
     names: tuple[str, ...]
     data_start: int  # the offset after the header, not counting a byte-order mark
-    header_line: int
+    header_line: int  # 0 if the settings name the columns
     has_title: bool
 
 
@@ -45,9 +45,11 @@ def settle(input: Input) -> tuple[Dialect, list[Row]] | None:
     if dialect := _usual_dialect(input, head):
         return dialect, []
     ends, tables = {}, {}
-    for delimiter in _DELIMITERS[input.kind]:
+    for delimiter in _delimiters(input):
         ends[delimiter] = [0, *Quotes(head, Syntax(delimiter)).row_ends()[:_SAMPLE_ROWS].tolist()]
-        tables[delimiter] = [_cells(input, head[start:end], delimiter) for start, end in pairwise(ends[delimiter])]
+        tables[delimiter] = [_cells(head[start:end], delimiter) for start, end in pairwise(ends[delimiter])]
+    if input.settings.column_names:
+        return _without_header(input, head, tables)
     if not (found := _named_header(tables, wanted_names(input.settings)) or _likely_header(tables)):
         return None
     delimiter, position = found
@@ -56,19 +58,39 @@ def settle(input: Input) -> tuple[Dialect, list[Row]] | None:
         raise TokenmillError(
             f"The header of {input.name} is over {format_bytes(_MAX_HEADER_BYTES)}, the limit. Save fewer columns."
         )
-    header = head[start:end]
+    header, line = head[start:end], count_lines(head[:start]) + 1
+    if not is_utf8(header):
+        raise TokenmillError(f"{input.name}, line {line}: {NOT_UTF8}.")
     padded = header.count(f"{delimiter} ".encode()) >= len(rows[position]) - 1 > 0
     syntax = Syntax(delimiter if len(rows[position]) > 1 else NO_DELIMITER, padded=padded)
     if delimiter == "\t":
         syntax = replace(syntax, quoted=_really_quotes(input, syntax, len(rows[position])))
     has_title = any(_filled(row) and not row[0].startswith("sep=") for row in rows[:position])
     names = tuple(cell.strip() for cell in rows[position])
-    return Dialect(syntax, names, end, count_lines(head[:start]) + 1, has_title), rows[position + 1 :]
+    return Dialect(syntax, names, end, line, has_title), rows[position + 1 :]
+
+
+def _delimiters(input: Input) -> str:
+    return input.settings.delimiter or _DELIMITERS[input.kind]
+
+
+def _without_header(input: Input, head: bytes, tables: dict[str, list[Row]]) -> tuple[Dialect, list[Row]] | None:
+    """The delimiter is the one that gives the most rows as many fields as there are names."""
+    names = tuple(input.settings.column_names)
+    delimiter = max(tables, key=lambda delimiter: sum(len(row) == len(names) for row in tables[delimiter]))
+    if not head.strip():
+        return None
+    if [*map(fold, tables[delimiter][0])] == [*map(fold, names)]:
+        raise TokenmillError(f"{input.name} has a header, which would become a row. Leave --column-names out.")
+    syntax = Syntax(delimiter if len(names) > 1 else NO_DELIMITER)
+    if delimiter == "\t":
+        syntax = replace(syntax, quoted=_really_quotes(input, syntax, len(names)))
+    return Dialect(syntax, names, 0, 0, False), tables[delimiter]
 
 
 def _usual_dialect(input: Input, head: bytes) -> Dialect | None:
     """A short cut for most files: the first line is plain names between commas, and one is the text's."""
-    if not (header := _PLAIN_HEADER.match(head)):
+    if input.settings.delimiter or input.settings.column_names or not (header := _PLAIN_HEADER.match(head)):
         return None
     names = tuple(header[1].decode().split(","))
     if wanted_names(input.settings).isdisjoint(map(fold, names)):
@@ -84,7 +106,7 @@ def _head(input: Input) -> bytes:
     head = head.rstrip(bytes(range(0x80, 0x100)))  # no half of a character is left
     if count_lines(head) >= _FIRST_LINES:
         return head
-    if max(head.count(delimiter.encode()) for delimiter in _DELIMITERS[input.kind]) < _WIDE_FIELDS:
+    if max(head.count(delimiter.encode()) for delimiter in _delimiters(input)) < _WIDE_FIELDS:
         return head
     longer = _first_bytes(input, _MAX_HEADER_BYTES)
     return longer[: line_ends(longer)[:_FIRST_LINES][-1]]
@@ -98,8 +120,8 @@ def _first_bytes(input: Input, size: int) -> bytes:
     return head.removeprefix(codecs.BOM_UTF8)[:size]
 
 
-def _cells(input: Input, row: bytes, delimiter: str) -> Row:
-    text = (row if is_utf8(row) else mend_encoding(whole(input), row)).decode(errors="replace")
+def _cells(row: bytes, delimiter: str) -> Row:
+    text = row.decode(errors="replace")
     text = _LONG_FIELD.sub(r"\1", text) if len(text) > _SAMPLE_BYTES else text
     try:
         return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])

@@ -15,7 +15,7 @@ from tokenmill.formats.arrays import parse_table
 from tokenmill.formats.column_names import own_names
 from tokenmill.formats.csv_dialect import Dialect, Row, settle
 from tokenmill.formats.csv_quotes import NO_DELIMITER, Quotes, Syntax, last_regular_row_end
-from tokenmill.formats.decoding import NOT_UTF8, mend_encoding
+from tokenmill.formats.decoding import NOT_UTF8
 from tokenmill.formats.inputs import Chunk, Input, Malformed, Parsed, explain_damage
 from tokenmill.formats.layout import WORDLESS, FileColumns, Layout, Survey
 from tokenmill.formats.lines import blocks, count_lines, last_line_end, line_ends, next_line, whole
@@ -148,10 +148,7 @@ def _tables(input: Input, dialect: Dialect, columns: list[str]) -> Iterator[tupl
         is_sound, rows.sound = rows.sound, False  # the file's last block may never have passed `boundary`
         header, block = block[:header_left], block[header_left:]
         header_left -= len(header)
-        if not is_utf8(block):
-            block = mend_encoding(input, block)
-            is_sound &= is_utf8(block)
-        table = _parse(block, dialect, columns) if is_sound else None
+        table = _parse(block, dialect, columns) if is_sound and is_utf8(block) else None
         malformed: list[Malformed] = []
         if table is None:
             block, malformed = _sort_out(block, dialect, input.lines + count_lines(header))

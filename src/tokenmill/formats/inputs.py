@@ -46,6 +46,9 @@ class Observer:
     def malformed(self, input: "Input", row: int, line: int, reason: str, content: bytes) -> None:
         """`row` counts from 0 and `line` from 1, at the input's start. In Parquet and Arrow, a line is a row."""
 
+    def left_out(self, input: "Input", row: int, reason: str, detail: str) -> None:
+        """A row that is sound, but holds no document."""
+
     def replaced(self, input: "Input", count: int) -> None:
         """Halves of surrogate pairs became U+FFFD."""
 
@@ -60,6 +63,7 @@ class Input:
     settings: SelectSettings
     observer: Observer = field(default_factory=Observer)
     kind: str = ""
+    format: Format = Format(None)  # what its name says
     head: bytes = b""
     content: bytes | None = None  # all that `open` gives, for a small file
     path: Path | None = None  # if `open` gives this file's bytes as they are
@@ -68,9 +72,13 @@ class Input:
     dialect: Any = None  # how the file is written, if the reader has settled that for all its ranges
     lines: int = 0  # read so far, from `start`
     rows: int = 0  # numbered so far, from `start`
-    encoding: str | None = None  # settled when a byte is not UTF-8
     range_index: int = 0  # which of its step's file ranges it comes from
     member: str = ""  # its path inside that file, if that is an archive
+    members: frozenset[str] | None = None  # of an archive, the paths that are read
+
+    @property
+    def document(self) -> str:
+        return self.settings.document or self.format.document
 
     def note(self, message: str) -> None:
         self.observer.noted(self, message)
@@ -81,6 +89,7 @@ class Malformed(NamedTuple):
     line: int
     reason: str
     content: bytes
+    left_out: str | None = None  # the reason that it is counted under, if it is not malformed but holds no document
 
 
 class Parsed(NamedTuple):
@@ -128,7 +137,8 @@ def identify(input: Input, format: Format) -> Input:
         check_compression(input.name, head, format.compression)
         input = replace(input, open=_decompressing(input.open, format.compression), path=None, content=None)
         head = read_head(input)
-    input.kind, input.head = settle_kind(input.name, head[:HEAD_BYTES], format.kind), head[:HEAD_BYTES]
+    input.format, input.head = format, head[:HEAD_BYTES]
+    input.kind = settle_kind(input.name, input.head, format, input.settings)
     return input
 
 

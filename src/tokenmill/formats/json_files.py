@@ -1,7 +1,6 @@
 """JSON as an input: one row to a line, an array, objects one after another, or a table inside one object."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,7 +28,7 @@ _SAMPLE_BYTES = 1 << 18
 _SAMPLE_ROWS = 200
 _FIRST_ITEMS = 50
 _FEW_LEAVES = 500  # with more, Arrow would fill too many columns with nulls
-_ONE_ROW_TO_A_LINE = re.compile(r"\.(jsonl|ndjson|jsonlines)(\.\w+)?$", re.IGNORECASE)
+_ONE_ROW_TO_A_LINE = ("jsonl", "ndjson", "jsonlines")
 
 
 @dataclass
@@ -98,7 +97,7 @@ def _open(input: Input, row_keys: frozenset[str], size: int) -> _Content:
         return _Content(chain(first, blocks), first, input.dialect.bare)
     first += islice(blocks, int(len(first[0].texts) == 1))
     content = _Content(chain(first, blocks), first, _are_strings(first[0]))
-    if len(first) == len(first[0].texts) == 1 and shape != ARRAY and not _ONE_ROW_TO_A_LINE.search(input.name):
+    if len(first) == len(first[0].texts) == 1 and shape != ARRAY and input.format.suffix not in _ONE_ROW_TO_A_LINE:
         # A byte that is not UTF-8 is carried along, so that it spoils only its own row.
         text = first[0].texts[0].as_buffer().to_pybytes().decode(errors="surrogateescape")
         if (single := _object_in(text)) is None:

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from tokenmill.buffers import offsets_of
 from tokenmill.formats.arrays import parse_bare
-from tokenmill.formats.decoding import NOT_UTF8, mend_encoding
+from tokenmill.formats.decoding import NOT_UTF8
 from tokenmill.formats.inputs import Chunk, Input, Malformed, Parsed
 from tokenmill.formats.layout import FileColumns, Layout, Survey
 from tokenmill.formats.lines import blocks, last_line_end, line_ends, next_line, whole
@@ -23,35 +24,36 @@ def columns_of(input: Input, survey: Survey | None = None) -> FileColumns:
     return FileColumns(bare=True)
 
 
-def dialect_of(input: Input) -> str:
-    return input.settings.document or "line"
+def dialect_of(input: Input) -> str | None:
+    return None if input.document == "file" else input.document
 
 
 def chunks(input: Input, layout: Layout) -> Iterator[Chunk]:
+    if input.kind == "binary":
+        yield Chunk(input, _PARSERS["file"], None, 0, malformed=[Malformed(0, 1, "it is not text", b"", "binary")])
+        return
     if input.content and input.end is None and not input.content.startswith(codecs.BOM_UTF8) and is_utf8(input.content):
         input.observer.advanced(len(input.content))
         yield chunk_of(input, input.content)
         return
-    document = input.settings.document or "line"
+    document = input.document
     boundary = {"line": last_line_end, "paragraph": _last_paragraph_end, "file": lambda data: 0}[document]
     is_empty = True
     for block in blocks(input, boundary, "Split it, or choose another --document."):
         is_empty = False
-        yield chunk_of(input, block) if is_utf8(block) else _valid_part(input, mend_encoding(input, block))
+        yield chunk_of(input, block) if is_utf8(block) else _valid_part(input, block)
     if is_empty and document == "file":
         yield chunk_of(input, b"")
 
 
 def chunk_of(input: Input, content: bytes) -> Chunk:
     """`content` is valid UTF-8, and holds whole documents."""
-    return Chunk(input, _parse, content, len(content))
+    return Chunk(input, _PARSERS[input.document], content, len(content))
 
 
-def next_row(input: Input, previous: int, offset: int) -> int | None:
-    if (input.settings.document or "line") == "file":
-        return None
+def next_row(input: Input, previous: int, offset: int) -> int:
     start = next_line(input, offset)
-    if (input.settings.document or "line") == "line":
+    if input.document == "line":
         return start
     for block in blocks(replace(whole(input), start=start), size=_TAIL_BYTES):
         if len(ends := _blank_line_ends(block)):
@@ -96,24 +98,22 @@ def _bounds(data: bytes, document: str) -> tuple[np.ndarray, np.ndarray]:
 
 def _valid_part(input: Input, block: bytes) -> Chunk:
     """The block without its documents that are not UTF-8. Its content is None if no document is left."""
-    if is_utf8(block):
-        return chunk_of(input, block)
-    if (input.settings.document or "line") == "file":
+    parse = _PARSERS[input.document]
+    if input.document == "file":
         first = invalid_rows(cut_at(block, np.concatenate(([0], line_ends(block)))))[0]
-        return Chunk(input, _parse, None, len(block), malformed=[Malformed(0, first + 1, NOT_UTF8, block)])
+        return Chunk(input, parse, None, len(block), malformed=[Malformed(0, first + 1, NOT_UTF8, block)])
     block = _with_feeds(block)
-    starts, ends = _bounds(block, (input.settings.document or "line"))
+    starts, ends = _bounds(block, input.document)
     lines = input.lines + 1 + np.searchsorted(line_ends(block), starts, side="right")
     valid, malformed, position = [], [], 0
     for row in invalid_rows(spans(block, starts, ends)):
         valid.append(block[position : starts[row]])
         position = ends[row] + 1
         malformed.append(Malformed(row, int(lines[row]), NOT_UTF8, block[starts[row] : ends[row]]))
-    return Chunk(input, _parse, b"".join([*valid, block[position:]]) or None, len(block), malformed=malformed)
+    return Chunk(input, parse, b"".join([*valid, block[position:]]) or None, len(block), malformed=malformed)
 
 
-def _parse(chunks: Sequence[Chunk], layout: Layout) -> Parsed:
-    document = chunks[0].input.settings.document or "line"
+def _parse(document: str, chunks: Sequence[Chunk], layout: Layout) -> Parsed:
     chunks = [chunk for chunk in chunks if chunk.content is not None]
     if not chunks:
         return parse_bare(pa.array([], pa.string()), layout)
@@ -130,3 +130,6 @@ def _parse(chunks: Sequence[Chunk], layout: Layout) -> Parsed:
     for chunk, rows in zip(chunks, np.diff(rows_up_to, prepend=0).tolist(), strict=True):
         chunk.rows = rows
     return parse_bare(spans(data, starts, ends), layout)
+
+
+_PARSERS = {document: partial(_parse, document) for document in ("line", "paragraph", "file")}

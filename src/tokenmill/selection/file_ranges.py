@@ -1,6 +1,5 @@
 """Files in groups and ranges. Boundaries follow from the files and the shard size alone."""
 
-import codecs
 import io
 import os
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ import xxhash
 from tokenmill.formats import columnar, csv_files, json_files, parquet, text
 from tokenmill.formats.archives import zip_members
 from tokenmill.formats.decoding import as_utf8
-from tokenmill.formats.file_types import ARCHIVES, COLUMNAR, Format, format_of, signature
+from tokenmill.formats.file_types import COLUMNAR, TEXTUAL, format_of, is_plain_text
 from tokenmill.formats.inputs import Input, Observer, explain_damage, identify
 from tokenmill.formats.schemas import FieldPath
 from tokenmill.formats.small_files import SMALL_FILE_BYTES, read_small
@@ -31,14 +30,13 @@ READERS: dict[str, Any] = {  # each is a `formats.inputs.Reader`
     "csv": csv_files,
     "tsv": csv_files,
     "text": text,
+    "binary": text,
 }
 LEAST_SHARD_BYTES = 8 * MB
 SHARDS_PER_FILE = 8
 _FEW_FILES = 32  # the first files of a source, which have shards of their own however small they are
 _FILE_COST_BYTES = 16 * KB  # opening a file takes as long as reading this much
 _COMPRESSION_RATIO = 4
-_TEXT = Format("text")
-_PARQUET = Format("parquet")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +57,7 @@ class FileGroup:
         self.files, self.settings, self._hasher = files, settings, hasher
         self.formats = [format_of(file.path.name, settings.format) for file in files]
         self.label = files[0].name if len(files) == 1 else f"{files[0].name} and {len(files) - 1:,} more"
-        self.is_parquet = all(format == _PARQUET for format in self.formats)
+        self.is_parquet = all(format.kind == "parquet" and not format.compression for format in self.formats)
         self.is_text = all(format.kind == "text" for format in self.formats)
         self.size = sum(  # about what reading gives
             file.size * (_COMPRESSION_RATIO if format.compression else 1)
@@ -70,8 +68,13 @@ class FileGroup:
         )
 
     @property
-    def format_key(self) -> list[tuple[str | None, str | None]]:
-        return [(format.kind, format.compression) for format in self.formats]
+    def format_key(self) -> list[list[object]]:
+        """What the files' names say about how they are read."""
+        return [
+            [format.kind, format.compression]
+            + ([] if self.is_parquet else [format.suffix, None if file.members is None else sorted(file.members)])
+            for file, format in zip(self.files, self.formats, strict=True)
+        ]
 
     @cached_property
     def whole_hash(self) -> str:
@@ -100,7 +103,7 @@ class FileGroup:
     @cached_property
     def _ranges(self) -> list[tuple[FileRange, int]]:
         file, input = self.files[0], self._first
-        if not input.path or input.kind in (*COLUMNAR, "tar"):
+        if not input.path or input.kind in (*COLUMNAR, "tar", "binary"):
             return []
         if input.kind == "zip":
             return self._runs([member.file_size + _FILE_COST_BYTES for member in zip_members(input)], continuing=False)
@@ -173,6 +176,12 @@ def numbered_label(name: str, position: int, count: int) -> str:
     return name if count == 1 else f"{name} ({position + 1}/{count})"
 
 
+def path_in_source(file: SourceFile, member: str = "") -> str:
+    """`member` is empty, or starts with a slash. A byte that is not UTF-8 is written as an escape."""
+    path = (file.relative + member).removeprefix("/") or file.name.rpartition("/")[2]
+    return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 def open_range(
     part: FileRange, settings: SelectSettings, observer: Observer, index: int = 0, content: bytes | None = None
 ) -> Input:
@@ -184,22 +193,26 @@ def open_range(
         input.content = content or read_small(file)
         input.open = partial(io.BytesIO, input.content)
     input = identify(input, format)
-    input.start, input.end, input.dialect = part.start, part.end, part.dialect
+    input.start, input.end, input.dialect, input.members = part.start, part.end, part.dialect, file.members
     return input
 
 
-def plain_text(part: FileRange, settings: SelectSettings, content: bytes | None) -> bytes | None:
-    """The content of a small text file in which there is nothing to decompress, decode or report."""
-    file = part.file
-    if file.size >= SMALL_FILE_BYTES or settings.encoding or format_of(file.path.name, settings.format) != _TEXT:
+def plain_text(
+    part: FileRange, settings: SelectSettings, observer: Observer, index: int, content: bytes | None
+) -> Input | None:
+    """A short cut for a small text file in which there is nothing to decompress, decode or report."""
+    file, format = part.file, format_of(part.file.path.name, settings.format)
+    if file.size >= SMALL_FILE_BYTES or settings.encoding or format.compression or format.kind not in (None, "text"):
         return None
     content = content or read_small(file)
-    is_plain = content and 0 not in content and not content.startswith(codecs.BOM_UTF8) and not signature(content)
-    return content if is_plain and is_utf8(content) else None
+    if not (content and is_plain_text(content) and is_utf8(content)):
+        return None
+    opener = partial(io.BytesIO, content)
+    return Input(file.name, opener, settings, observer, "text", format, content=content, range_index=index)
 
 
 def decoded(input: Input) -> Input:
-    return input if input.kind in COLUMNAR or input.kind in ARCHIVES else as_utf8(input)
+    return as_utf8(input) if input.kind in TEXTUAL else input
 
 
 def _draw(name: str) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from tokenmill.formats import parquet, schemas
-from tokenmill.formats.column_names import own_names, partitions_of
+from tokenmill.formats.column_names import FILE, own_names, partitions_of
 from tokenmill.formats.inputs import explain_damage
 from tokenmill.formats.layout import ColumnChoice, Layout
 from tokenmill.formats.schemas import loadable_type, names_in, plain
@@ -18,17 +18,18 @@ from tokenmill.selection.file_ranges import (
     FileRange,
     balanced,
     numbered_label,
+    path_in_source,
 )
 from tokenmill.selection.shards import RowGroups, Shard
 from tokenmill.selection.source_schema import SourceSchema
-from tokenmill.selection.transforms import Transform
+from tokenmill.selection.user_functions import UserFunction
 from tokenmill.selection.writing import MOST_SHARD_ROWS
 from tokenmill.settings import SelectSettings
 from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.keys import make_key
 
 SELECT_VERSION = 1  # of the shards' keys. Raising it makes every later stage start again.
-READ_VERSION = 3  # of the steps that read files and write shards
+READ_VERSION = 4  # of the steps that read files and write shards
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,10 @@ class ShardPlan:
     size: int  # about what reading gives, in bytes
     shard_size: int
     schema: SourceSchema
-    partitions: tuple[str, ...] = ()  # the columns that come from the names of folders
-    transform: Transform | None = None
+    partitions: tuple[str, ...] = ()  # the columns that come from the files' paths
+    transform: UserFunction | None = None
     unsplittable: bool = False
+    memory: int = 0  # of one worker; it decides no result, so it is in no key
 
     @property
     def layout(self) -> Layout:
@@ -55,7 +57,11 @@ class ShardPlan:
 
 
 def plan_group(
-    group: FileGroup, schema: SourceSchema, partitions: tuple[str, ...], transform: Transform | None, is_only_file: bool
+    group: FileGroup,
+    schema: SourceSchema,
+    partitions: tuple[str, ...],
+    transform: UserFunction | None,
+    is_only_file: bool,
 ) -> Sequence[Shard | ShardPlan]:
     """Shards that point at the files, if those need no change; otherwise plans."""
     settings, layout = group.settings, schema.layout
@@ -68,10 +74,18 @@ def plan_group(
             return shards
         size = sum(shard.text_bytes for shard in shards)
     folders = [[partitions_of(file.name).get(name) for file in group.files] for name in partitions]
+    folders += [[path_in_source(file) for file in group.files]] if FILE in partitions else []
     key = make_key(
         key, READ_VERSION, _layout_key(layout), partitions, folders, settings.query, transform and transform.key
     )
-    key = make_key(key, _choice_key(schema.choice), schema.label_names)
+    key = make_key(
+        key,
+        _choice_key(schema.choice),
+        schema.label_names,
+        settings.document,
+        settings.delimiter,
+        settings.column_names,
+    )
     whole = tuple(map(FileRange, group.files))
     plan = ShardPlan(key, group.label, whole, size, settings.shard_size, schema, partitions, transform)
     if shards is None and not group.is_large:
@@ -80,13 +94,13 @@ def plan_group(
 
 
 def _deciding(settings: SelectSettings) -> dict[str, object]:
-    """What decides which documents a file gives, beside the schema, the query and the transform.
+    """What decides which documents a Parquet file gives, beside the schema, the query and the transform.
 
     The labels and the values' forms are those of the stored keys.
     """
     lengths = {"min_length": settings.min_characters, "max_length": settings.max_characters}
     as_given = settings.model_dump(include={"column", "keep", "format", "encoding", "on_error"})
-    return as_given | lengths | {"where": settings.condition, "document": settings.document or "line"}
+    return as_given | lengths | {"where": settings.condition, "document": "line"}
 
 
 def _choice_key(choice: ColumnChoice) -> list[object]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from io import BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +11,13 @@ import pyarrow.compute as pc
 from tokenmill.formats import text
 from tokenmill.formats.archives import data_files
 from tokenmill.formats.arrays import finish, from_cells
-from tokenmill.formats.column_names import partitions_of
+from tokenmill.formats.column_names import FILE, partitions_of
 from tokenmill.formats.inputs import Chunk, Input, Observer
 from tokenmill.formats.layout import ColumnChoice
 from tokenmill.formats.schemas import spell
 from tokenmill.formats.small_files import read_ahead
 from tokenmill.formats.strings import BATCH_BYTES
-from tokenmill.selection.file_ranges import READERS, decoded, open_range, plain_text
+from tokenmill.selection.file_ranges import READERS, decoded, open_range, path_in_source, plain_text
 from tokenmill.selection.planning import ShardPlan
 from tokenmill.settings import SelectSettings
 
@@ -55,7 +53,7 @@ def read_rows(plan: ShardPlan, settings: SelectSettings, observer: Observer, scr
         numbers = _number(chunks, observer)
         if len(numbers):
             inputs, counts = [chunk.input for chunk in chunks], np.array([chunk.rows for chunk in chunks], np.int64)
-            parsed = parsed._replace(table=_with_partitions(parsed.table, plan.partitions, inputs, counts))
+            parsed = parsed._replace(table=_with_partitions(parsed.table, plan, inputs, counts))
             texts, kept, examples = finish(parsed, plan.layout.choice)
             yield Rows(texts, kept, parsed.table, examples, inputs, counts, numbers)
     for input in without_text.values():
@@ -69,12 +67,10 @@ def _chunks(
     contents = read_ahead([part.file for part in plan.ranges])
     for index, (part, ahead) in enumerate(zip(plan.ranges, contents, strict=True)):
         # Of many small text files, only the unusual ones take the long way.
-        if part.end is None and (content := plain_text(part, settings, ahead)):
-            observer.advanced(len(content))
-            opened[:] = [
-                Input(part.file.name, partial(BytesIO, content), settings, observer, "text", range_index=index)
-            ]
-            yield text.chunk_of(opened[0], content)
+        if part.end is None and (input := plain_text(part, settings, observer, index, ahead)) and input.content:
+            observer.advanced(len(input.content))
+            opened[:] = [input]
+            yield text.chunk_of(input, input.content)
             continue
         for input in map(decoded, data_files(open_range(part, settings, observer, index, ahead), scratch)):
             opened[:] = [input]
@@ -104,7 +100,10 @@ def _number(chunks: Sequence[Chunk], observer: Observer) -> np.ndarray:
     for chunk in chunks:
         input, size = chunk.input, chunk.rows + len(chunk.malformed)
         for row in chunk.malformed:
-            observer.malformed(input, input.rows + row.position, row.line, row.reason, row.content)
+            if row.left_out:
+                observer.left_out(input, input.rows + row.position, row.left_out, row.reason)
+            else:
+                observer.malformed(input, input.rows + row.position, row.line, row.reason, row.content)
             malformed.append(position + row.position)
         shifts.append(input.rows - position)
         sizes.append(size)
@@ -114,10 +113,13 @@ def _number(chunks: Sequence[Chunk], observer: Observer) -> np.ndarray:
     return np.delete(numbers, malformed) if malformed else numbers
 
 
-def _with_partitions(table: pa.Table, names: Sequence[str], inputs: Sequence[Input], counts: np.ndarray) -> pa.Table:
-    """Where a file lacks a column that its folder's name holds, that gives the value."""
-    folders = [partitions_of(input.name) for input in inputs] if names else []
-    for name in names:
+def _with_partitions(table: pa.Table, plan: ShardPlan, inputs: Sequence[Input], counts: np.ndarray) -> pa.Table:
+    """Where a file lacks a column that its path holds, that gives the value."""
+    folders = [
+        {FILE: path_in_source(plan.ranges[input.range_index].file, input.member)} | partitions_of(input.name)
+        for input in (inputs if plan.partitions else ())
+    ]
+    for name in plan.partitions:
         cells = pa.array([folder.get(name) or None for folder in folders], pa.string())
         values = from_cells(cells, table[name].type).take(np.repeat(np.arange(len(inputs)), counts))
         filled = values if table[name].null_count == len(table) else pc.coalesce(table[name], values)

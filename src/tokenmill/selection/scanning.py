@@ -28,7 +28,7 @@ from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.steps import Step, StepContext
 from tokenmill.workspace.store import Workspace
 
-SCAN_VERSION = 1
+SCAN_VERSION = 2
 _FIRST_MEMBERS = 200  # of an archive, in a look
 _PROGRESS_BYTES = 1 << 18
 _KINDS = (pa.null(), pa.bool_(), pa.int64(), pa.float64(), pa.string(), pa.struct([]), WORDLESS, TOO_DEEP)
@@ -122,6 +122,7 @@ def survey_steps(group: FileGroup, survey: Survey) -> list[Step]:
 def _key(group: FileGroup, *purpose: Any) -> str:
     settings = group.settings
     reading = [text_specs(settings), bool(settings.query), settings.format, settings.encoding]
+    reading += [settings.document, settings.delimiter, settings.column_names]
     return make_key("columns", SCAN_VERSION, purpose, reading, group.format_key, group.whole_hash)
 
 

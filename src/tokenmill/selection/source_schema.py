@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import queries, schemas
-from tokenmill.formats.column_names import fold, folded_tops, match_name, partitions_of
-from tokenmill.formats.columns import ALL_TEXT, candidates, check_declared_text, choose, typed_specs
+from tokenmill.formats.column_names import FILE, URL, fold, folded_tops, has_text_column, match_name, partitions_of
+from tokenmill.formats.columns import ALL_TEXT, candidates, check_declared_text, choose, names_file, typed_specs
 from tokenmill.formats.csv_files import narrowest_type
 from tokenmill.formats.json_types import MAX_FIELDS, MAX_NESTING, TOO_DEEP
 from tokenmill.formats.layout import ColumnChoice, FileColumns, Layout, Survey, top_names
@@ -46,6 +46,7 @@ class SourceColumns:
         ]
         self._looks = [_with_rows(look, keys) for look, keys in zip(looks, self._row_keys, strict=True)]
         self._surveys: dict[int, list[Scan]] = {}
+        self._has_file_column: bool | None = None  # remembered, since it is asked for each group
         self._spellings = _spellings([entry.names for look in self._looks for entry in look.entries])
         self._folders = [_folder_values(group) for group in groups]
 
@@ -80,7 +81,7 @@ class SourceColumns:
         return needed
 
     def add_survey(self, index: int, scans: list[Scan]) -> None:
-        self._surveys[index] = scans
+        self._surveys[index], self._has_file_column = scans, None
 
     def settle(self) -> SourceSchema:
         self._spellings = _spellings([entry.names for _, _, entry in self._entries()])
@@ -115,7 +116,7 @@ class SourceColumns:
         return SourceSchema(layout, choice, self._class_names(label), tuple(pair for pair in classes if pair[1]))
 
     def layout_for(self, index: int, schema: SourceSchema) -> tuple[Layout, tuple[str, ...]]:
-        """How to read one group, and the columns that come from its folders' names."""
+        """How to read one group, and the columns that come from its paths."""
         layout, entries = schema.layout, self._group_entries(index)
         own = dict.fromkeys(name for entry in entries for name in entry.names)
         keys = {
@@ -123,19 +124,18 @@ class SourceColumns:
             for column in layout.choice.columns
         }
         spellings = tuple((column, found) for column, found in keys.items() if found and found != (column,))
-        partitions = tuple(name for name in layout.schema.names if self._partition_values(index, name))
+        partitions = tuple(
+            name for name in layout.schema.names if self._is_path(name) or self._partition_values(index, name)
+        )
         return replace(layout, spellings=spellings, row_keys=self._row_keys[index]), partitions
 
     def notices(self, schema: SourceSchema) -> Iterator[str]:
-        """The guess, and columns that the user may have overlooked."""
-        choice, names = schema.choice, self._names()
+        choice = schema.choice
         if choice.guessed and fold(spell(choice.texts[0])) != "text" and len(self._leaves()) > 1:
             yield (
                 f'{self.name} has no column "text", so "{spell(choice.texts[0])}" was taken as the text. '
                 "If that is wrong, name the text with --column."
             )
-        if self.settings.chat and not self.settings.tools and "tools" in names and not self.settings.query:
-            yield f'{self.name} has a column "tools", which the chats do not get. To use it, pass --tools tools.'
 
     def _group_entries(self, index: int) -> list[FileColumns]:
         return [entry for scan in (self._looks[index], *self._surveys.get(index, ())) for entry in scan.entries]
@@ -151,9 +151,20 @@ class SourceColumns:
         leaves = dict.fromkeys(leaf for _, _, entry in self._entries() for leaf in entry.leaves)
         return [((self._spellings.get(str(path[0]), path[0]), *path[1:]), kind) for path, kind in leaves]
 
-    def _folder_names(self) -> list[str]:
+    def _partition_names(self) -> list[str]:
         scans = [*self._looks, *(scan for scans in self._surveys.values() for scan in scans)]
         return list(dict.fromkeys(key for found in (*self._folders, *(s.partitions for s in scans)) for key in found))
+
+    def _folder_names(self) -> list[str]:
+        return self._partition_names() + [FILE] * self._is_path(FILE)
+
+    def _is_path(self, name: str) -> bool:
+        """Whether the column stands for each file's path, because the source has none of that name."""
+        if name != FILE or not names_file(self.settings):
+            return False
+        if self._has_file_column is None:
+            self._has_file_column = FILE in map(fold, (*top_names(self._leaves()), *self._partition_names()))
+        return not self._has_file_column
 
     def _names(self) -> list[str]:
         bare = ["text"] if any(entry.bare for _, _, entry in self._entries()) else []
@@ -178,8 +189,10 @@ class SourceColumns:
         return bool(choice.plain_text) and all(len(path) == 1 for path, _ in own)
 
     def _type_of(self, name: str, choice: ColumnChoice) -> pa.DataType:
-        if name == choice.plain_text and self._is_plain_string(choice):
+        if (name == choice.plain_text and self._is_plain_string(choice)) or self._is_path(name):
             return pa.string()
+        if (url := dict(choice.kept).get(URL)) and [path for path in choice.typed_paths if path[0] == name] == [url]:
+            return schemas.type_of([(url[1:], pa.string())])  # so it needs no survey
         kinds, in_json, leaves = [], [], []
         for index, look in enumerate(self._looks):
             for entry in (entry for scan in self._surveys.get(index, [look]) for entry in scan.entries):
@@ -228,7 +241,7 @@ class SourceColumns:
     def _check_headers(self) -> None:
         """A CSV file without a header would lose its first row."""
         settings = self.settings
-        if settings.column or settings.query or settings.chat or settings.prompt:
+        if settings.column or settings.query or not has_text_column(settings):
             return
         for _, file, entry in self._entries():
             if not entry.header_line or match_name(entry.names, "text"):
@@ -237,9 +250,9 @@ class SourceColumns:
                 assert name is not None
                 if len(name.split()) > 3 or name.endswith((".", "!")) or any(map(str.isdigit, entry.names)):
                     raise TokenmillError(
-                        f"{file} seems to have no header: line {entry.header_line} looks like a row. Add a line that "
-                        f"names the columns, or pass --format text. If that line is the header, pass --column "
-                        f"{name[:60]!r}."
+                        f"{file} seems to have no header: line {entry.header_line} looks like a row. Name its columns "
+                        "with --column-names, or pass --format text --document line. If that line is the header, pass "
+                        f"--column {name[:60]!r}."
                     )
 
 
