@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 from tokenmill.errors import TokenmillError, near_miss
 from tokenmill.memory import importing
@@ -38,7 +39,37 @@ examples:
 `tokenmill COMMAND --help` lists a command's options."""
 
 
+class _StoreOnce(argparse.Action):
+    """argparse's own action lets the last value win."""
+
+    is_given = False
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if self.is_given and option_string:
+            parser.error(f"{option_string} is given twice. Give it once; write a list as a,b")
+        self.is_given = True
+        setattr(namespace, self.dest, values)
+
+
+class _SwitchOnce(argparse.BooleanOptionalAction):
+    given_as: str | None = None
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if self.given_as not in (None, option_string):
+            parser.error(f"{self.given_as} and {option_string} are both given. Keep one")
+        self.given_as = option_string
+        super().__call__(parser, namespace, values, option_string)
+
+
 class Parser(argparse.ArgumentParser):
+    """It parses one command line."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.register("action", None, _StoreOnce)
+        self.register("action", "store", _StoreOnce)
+        self.register("action", argparse.BooleanOptionalAction, _SwitchOnce)
+
     def error(self, message: str):  # type: ignore[no-untyped-def]
         """One line, without the screenful of usage."""
         self.exit(2, f"{self.prog}: {message.rstrip('.')}. See `{self.prog} --help`.\n")
