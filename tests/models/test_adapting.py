@@ -20,6 +20,8 @@ MODELS = {
     "head with a bias": (AutoModelForCausalLM, "phi", TINY),
     "spare rows": (AutoModelForCausalLM, "qwen2", TINY | {"vocab_size": 1088, "num_key_value_heads": 2}),
     "as many positions": (AutoModelForCausalLM, "gpt2", {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": SIZE}),
+    "untied bert": (AutoModelForMaskedLM, "bert", TINY | {"tie_word_embeddings": False}),
+    "nllb": (AutoModelForSeq2SeqLM, "m2m_100", BART | {"d_model": 16, "vocab_size": SIZE + 2, "pad_token_id": 0}),
     "bert": (AutoModelForMaskedLM, "bert", TINY),
     "bart": (AutoModelForSeq2SeqLM, "bart", BART | {"d_model": 16, "forced_eos_token_id": 0}),
     "t5": (AutoModelForSeq2SeqLM, "t5", {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}),
@@ -75,7 +77,8 @@ def test_after_pruning_the_logits_of_the_kept_tokens_are_the_same(folder, name, 
     kept = [old_id for old_id, new_id in enumerate(new_ids) if new_id is not None]
     for model in (new, reloaded(new, tmp_path)):
         torch.testing.assert_close(logits(model, list(range(0, 600, 7))), logits(old, kept[::7])[:, kept])
-        assert (model.config.vocab_size, model.config.eos_token_id, model.config.pad_token_id) == (600, 598, 599)
+        assert (model.config.vocab_size, model.config.eos_token_id) == (600, 598)
+        assert model.config.pad_token_id == (old.config.pad_token_id and 599)
         assert model.get_input_embeddings().padding_idx == (old.get_input_embeddings().padding_idx and 599)
         assert is_tied(model) == is_tied(old)
 
@@ -94,6 +97,66 @@ def test_after_extending_a_new_token_starts_from_the_mean_of_its_parts(folder, n
         if not is_tied(new):
             embeddings = new.get_input_embeddings().weight
             torch.testing.assert_close(embeddings[token["id"]], embeddings[token["old_ids"]].mean(dim=0))
+
+
+def without_a_row_for_the_last_token(name):
+    """The tokenizer's last token has no row in text-only Gemma 3, and none in the head of Llama 3.2 Vision."""
+    torch.manual_seed(0)
+    text = TINY | {"vocab_size": SIZE - 1, "num_key_value_heads": 1, "bos_token_id": 0, "pad_token_id": 0}
+    text["eos_token_id"] = SIZE - 2
+    if name == "gemma3":
+        return transformers.Gemma3ForCausalLM(transformers.Gemma3TextConfig(head_dim=8, **text)).eval()
+    sight = {"hidden_size": 16, "intermediate_size": 16, "attention_heads": 2, "vision_output_dim": 32}
+    sight |= {"num_hidden_layers": 1, "num_global_layers": 1, "intermediate_layers_indices": [0], "image_size": 14}
+    config = transformers.MllamaConfig(
+        text_config=text | {"cross_attention_layers": []}, vision_config=sight, image_token_index=SIZE - 1
+    )
+    return transformers.MllamaForConditionalGeneration(config).eval()
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mllama"])
+@pytest.mark.parametrize(("out", "size", "last"), [("pruned", 600, 599), ("extended", SIZE + 50, SIZE - 1)])
+def test_an_added_token_without_a_row_gets_one(folder, name, out, size, last, tmp_path):
+    old = without_a_row_for_the_last_token(name)
+    new = adapt_model(copy.deepcopy(old), folder / out)
+    for model in (new, reloaded(new, tmp_path)):
+        after = logits(model, [5, 9, last - 1])
+        torch.testing.assert_close(after[:, :257], logits(old, [5, 9, SIZE - 2])[:, :257])
+        assert after.shape[1] == size
+        assert model(input_ids=(ids := torch.tensor([[5, size - 1]])), labels=ids).loss.isfinite()
+        if name == "mllama":
+            picture = model.get_input_embeddings().weight[model.config.image_token_index]
+            assert torch.equal(picture, old.get_input_embeddings().weight[SIZE - 1])
+
+
+def with_a_quantized_head():
+    model = model_of("untied")
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.to(torch.int8), requires_grad=False)
+    return model
+
+
+def generating_a_spare_id():
+    model = model_of("spare rows")
+    model.generation_config.eos_token_id = SIZE + 3
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "message"), [(with_a_quantized_head, "lm_head.weight is quantized"), (generating_a_spare_id, "id 1,005")]
+)
+def test_a_late_refusal_changes_nothing(folder, make, message):
+    model, untouched = make(), make()
+    with pytest.raises(TokenmillError, match=message):
+        adapt_model(model, folder / "extended")
+    torch.testing.assert_close(model.state_dict(), untouched.state_dict(), rtol=0, atol=0)
+    assert (model.config, model.generation_config) == (untouched.config, untouched.generation_config)
+
+
+def test_a_saved_model_is_not_adapted_twice_into_its_spare_rows(folder, tmp_path):
+    adapt_model(model_of("spare rows"), folder / "extended").save_pretrained(tmp_path)
+    shutil.copy(folder / "extended/tokenizer/tokenizer.json", tmp_path)
+    with pytest.raises(TokenmillError, match="adapted to the new one already"):
+        adapt_model(tmp_path, folder / "extended")
 
 
 def test_the_ids_for_generation_follow_their_tokens(folder):
@@ -125,7 +188,7 @@ def test_a_model_is_loaded_from_its_folder_and_checked_against_the_tokenizer_the
 
 @pytest.mark.parametrize("out", ["pruned", "extended"])
 def test_a_model_that_does_not_match_is_refused_and_left_alone(folder, out):
-    for rows in (SIZE - 1, SIZE + 1, 2048):
+    for rows in (SIZE - 3, SIZE + 129, 2048):
         model = model_of("tied", vocab_size=rows, pad_token_id=0)
         with pytest.raises(TokenmillError, match=f"it has {rows:,} embeddings, and that tokenizer had 1,002 tokens"):
             adapt_model(model, folder / out)

@@ -16,6 +16,7 @@ class VocabularyChange:
     folder: Path
     old_size: int
     tokens: dict[int, str]  # of the new vocabulary, by id
+    added: set[int]  # the ids of its added tokens
     new_ids: dict[int, int]  # by old id, of the tokens that stay
     parts: dict[int, list[int]]  # by the id of a new token, the old ids that it is made of
 
@@ -46,7 +47,9 @@ def read_change(out: Any) -> VocabularyChange:
             "A tokenizer that was trained anew shares no ids with a model, so no model can be adapted to it."
         )
     path = paths[0]
-    tokens = {token_id: token for token, token_id in load_trained(path.with_name(TOKENIZER_NAME)).token_ids().items()}
+    base = load_trained(path.with_name(TOKENIZER_NAME))
+    tokens = {token_id: token for token, token_id in base.token_ids().items()}
+    added = {token["id"] for token in base.spec["added_tokens"]}
     try:
         record = json.loads(path.read_bytes())
         if record["format_version"] > (ID_MAP_FORMAT if path.name == ID_MAP_NAME else NEW_TOKENS_FORMAT):
@@ -56,7 +59,7 @@ def read_change(out: Any) -> VocabularyChange:
         else:
             new_ids = {old: old for old in range(record["old_size"])}
             parts = {token["id"]: token["old_ids"] for token in record["tokens"]}
-        change = VocabularyChange(path.parent, int(record["old_size"]), tokens, new_ids, parts)
+        change = VocabularyChange(path.parent, int(record["old_size"]), tokens, added, new_ids, parts)
     except (ValueError, KeyError, TypeError) as error:
         raise TokenmillError(f"{path} is damaged ({error!r}). Run prune or extend again.") from None
     if {*new_ids.values(), *parts} != set(range(change.size)):

@@ -1,8 +1,8 @@
 """The token ids that a model's configurations name, after pruning has renumbered them."""
 
-from collections.abc import Iterator
 from typing import Any
 
+from tokenmill.errors import TokenmillError
 from tokenmill.models.changes import VocabularyChange
 
 _ID_ENDINGS = ("_token_id", "_token_ids", "_token_index", "_token_indices")
@@ -16,8 +16,8 @@ class IdMender:
         self._change = change
         self.lost: set[str] = set()  # the settings whose token was pruned
 
-    def mend(self, model: Any) -> None:
-        for config in {id(config): config for config in _configs(model)}.values():
+    def mend(self, configs: list[Any]) -> None:
+        for config in configs:
             for name, value in list(vars(config).items()):
                 if value is not None and (mended := self._setting(name, value)) != value:
                     setattr(config, name, mended)
@@ -26,6 +26,11 @@ class IdMender:
 
     def new_id(self, old: Any) -> Any:
         """A number that is no id of the old vocabulary, such as -100, stays."""
+        if isinstance(old, int) and old in self._change.parts:
+            raise TokenmillError(
+                f"The model's configuration names the id {old:,}, which its tokenizer lacks and a new token has taken. "
+                "Add the missing token to the tokenizer, and extend that."
+            )
         is_id = isinstance(old, int) and 0 <= old < self._change.old_size
         return self._change.new_ids.get(old) if is_id else old
 
@@ -51,15 +56,14 @@ class IdMender:
         return None if None in new else new
 
 
-def _configs(model: Any) -> Iterator[Any]:
+def configs_of(model: Any) -> list[Any]:
     """The parts of a model may share its configuration, or have copies of their own, as T5's encoder has."""
-    for module in model.modules():
-        yield from _with_parts(getattr(module, "config", None))
-        yield from _with_parts(getattr(module, "generation_config", None))
+    wholes = (getattr(module, name, None) for module in model.modules() for name in ("config", "generation_config"))
+    return with_parts(*wholes)
 
 
-def _with_parts(config: Any) -> Iterator[Any]:
-    if hasattr(config, "to_dict"):
-        yield config
-        for name in getattr(config, "sub_configs", ()):
-            yield from _with_parts(getattr(config, name, None))
+def with_parts(*configs: Any) -> list[Any]:
+    """Each configuration and those inside it, once."""
+    wholes = {id(config): config for config in configs if hasattr(config, "to_dict")}
+    parts = [getattr(whole, name, None) for whole in wholes.values() for name in getattr(whole, "sub_configs", ())]
+    return list((wholes | {id(part): part for part in (with_parts(*parts) if parts else [])}).values())
