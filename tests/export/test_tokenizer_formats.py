@@ -65,7 +65,8 @@ def trained(tmp_path_factory):
         if change == "extended":
             return tokenmill.extend(iter(FOREIGN), of(like), new_tokens=500, special_tokens="<new>", **options)
         if name == "superbpe":
-            return tokenmill.train(iter(LEARNED), vocab_size=4000, superwords=0.3, special_tokens=SEPARATOR, **options)
+            texts = (re.sub(r"[^\D0-9]", "", text) for text in LEARNED)
+            return tokenmill.train(texts, vocab_size=4000, superwords=0.3, special_tokens=SEPARATOR, **options)
         like = OTHER_BASES[name]() if name in OTHER_BASES else name
         size = 7000 if name == "bert" else 4000
         return tokenmill.train(iter(LEARNED), like=like, vocab_size=size, special_tokens=SEPARATOR, **options)
@@ -164,9 +165,10 @@ def test_llama_cpp_gives_the_same_ids(trained, name, tmp_path):
 
 @pytest.mark.system
 def test_llama_cpp_differs_only_where_it_is_said_to(trained, tmp_path):
-    [file], said = exported(trained("o200k"), tmp_path, "gguf")
-    assert "gpt-4o only approximates" in said
-    assert runtime_ids("gguf", [file], trained("o200k"), ENGLISH) == ids_of(trained("o200k"), ENGLISH)
+    english = tokenmill.train(iter(ENGLISH), like="o200k", vocab_size=4000, special_tokens=SEPARATOR)
+    [file], said = exported(english, tmp_path, "gguf")
+    assert "gpt-4o cuts a word" in said
+    assert runtime_ids("gguf", [file], english, ENGLISH) == ids_of(english, ENGLISH)
     [file], said = exported(trained("t5"), tmp_path, "gguf")
     assert "same score" in said
     ties_alone_differ(trained("t5"), REAL, runtime_ids("gguf", [file], trained("t5"), REAL))
@@ -220,9 +222,11 @@ def test_a_misfit_names_the_step_and_a_preset_and_writes_nothing(trained, name, 
 
 
 @pytest.mark.parametrize("format", ["tiktoken", "gguf"])
-def test_a_changed_step_is_refused_or_said(trained, format, tmp_path):
+def test_a_changed_step_is_refused_or_said(format, tmp_path):
+    english = tokenmill.train(iter(ENGLISH), vocab_size=400)
+
     def changed(**steps):
-        backend = Tokenizer.from_str(trained("gpt2").backend_tokenizer.to_str())
+        backend = Tokenizer.from_str(english.backend_tokenizer.to_str())
         backend.add_tokens(steps.pop("added", []))
         for name, step in steps.items():
             setattr(backend, name, step)
@@ -237,6 +241,47 @@ def test_a_changed_step_is_refused_or_said(trained, format, tmp_path):
     assert "NFC" in changed(normalizer=normalizers.NFC())
     assert '"<mask>", which takes the spaces before it' in changed(added=[AddedToken("<mask>", lstrip=True)])
     assert "overlap" in changed(added=["<a>", "<a>b"])
+
+
+def qwen_with_nfc():
+    backend = split_by(patterns.QWEN)
+    backend.normalizer = normalizers.NFC()
+    return backend
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "format", "cause"),
+    [
+        ("किताब मेज़ पर है", {"like": "o200k"}, "gguf", "cuts a word at a combining mark"),
+        ("L'ÉCOLE FERMÉE", {"like": "o200k"}, "gguf", "after a capital outside A to Z"),
+        ("سال ۱۴۰۲ بود", {"superwords": 0.1}, "gguf", "only the digits 0 to 9"),
+        ("সম\u09df হ\u09df", {"like": qwen_with_nfc()}, "tiktoken", "not typed in NFC"),
+        ("مُحَم\u0651\u064eد رَب\u0651\u0650", {"like": "t5"}, "sentencepiece", "sorts their marks"),
+        ("это дом", {"like": split_by(r" ?[[:alpha:]]+|\S")}, "tiktoken", "reads its Split pattern in another way"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The vocabulary has")
+def test_other_ids_on_the_tokenizers_own_words_are_refused(text, options, format, cause, tmp_path):
+    tokenizer = tokenmill.train(iter([text] * 9), vocab_size=330, **options)
+    with pytest.raises(TokenmillError, match=f"ordinary words would get other ids.*{cause}"):
+        export(tokenizer, tmp_path / "out", format=format)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "added"),
+    [
+        ("gpt2", "gguf", [AddedToken("covid", single_word=True)]),
+        ("gpt2", "tiktoken", ["covid", "covidiot"]),
+        ("t5", "sentencepiece", ["covid"]),
+        ("llama2", "gguf", ["covid"]),
+    ],
+)
+def test_other_ids_around_an_added_word_are_refused(trained, name, format, added, tmp_path):
+    backend = Tokenizer.from_str(trained(name).backend_tokenizer.to_str())
+    backend.add_tokens(added)
+    with pytest.raises(TokenmillError, match='"covid" is an ordinary word'):
+        export(backend, tmp_path, format=format)
 
 
 def test_an_ordinary_token_that_looks_special_to_llama_cpp_is_named(tmp_path):

@@ -1,8 +1,16 @@
 """Byte-level BPE, which tiktoken and llama.cpp hold: how it splits text, and what its vocabulary lacks."""
 
+import re
 from typing import Any, NamedTuple
 
-from tokenmill.export.tokenizers.fitting import Misfit, added_token_differences, check_plain_bpe, step_name
+from tokenmill.export.tokenizers.fitting import (
+    SORTED_MARKS,
+    Misfit,
+    added_token_differences,
+    check_own_words,
+    check_plain_bpe,
+    step_name,
+)
 from tokenmill.tokenizer import patterns
 from tokenmill.tokenizer.base import Base, components
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
@@ -37,6 +45,8 @@ KNOWN_SPLITS: dict[tuple[str, ...], KnownSplit] = {
     (_NUMBER, _THOUSANDS): KnownSplit(r"\P{N}+|\p{N}(?:(?!(?:\d{3})+(?!\d))\p{N})*", {False: "superbpe"}),
     (): KnownSplit(r"[\s\S]+", {}),
 }
+# Keyboards for Devanagari, Bengali, Gurmukhi and Odia give a letter with its nukta as one character, which NFC splits.
+_TYPED_OTHERWISE = re.compile(rf"[\u093c\u09bc\u0a3c\u0b3c]|{SORTED_MARKS.pattern}")
 _NEVER_IN_UTF8 = {0xC0, 0xC1, *range(0xF5, 0x100)}
 
 
@@ -73,6 +83,7 @@ def byte_level_differences(base: Base, on_missing_byte: str) -> list[str]:
     """`on_missing_byte` says what the runtime does with a byte that has no token."""
     found = added_token_differences(base)
     if components(base.spec["normalizer"]):
+        check_own_words(base, _TYPED_OTHERWISE.search, "they are not typed in NFC, and the runtime has no normalizer")
         found.append('Text that its NFC normalizer would change. Apply unicodedata.normalize("NFC", text) first.')
     vocab = base.spec["model"]["vocab"]
     if missing := [byte for byte in range(256) if BYTE_CHARACTERS[byte] not in vocab and byte not in _NEVER_IN_UTF8]:

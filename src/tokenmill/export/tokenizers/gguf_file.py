@@ -2,6 +2,8 @@
 
 import re
 import tempfile
+import unicodedata
+from itertools import pairwise
 from pathlib import Path
 
 from gguf import GGUFWriter
@@ -12,6 +14,8 @@ from tokenmill.export.tokenizers.fitting import (
     Misfit,
     TokenType,
     added_token_differences,
+    check_no_added_word,
+    check_own_words,
     markers,
     quoted,
     tokens_by_id,
@@ -27,12 +31,26 @@ _ARCHITECTURE = "llama"  # the file has to name one, but without weights it has 
 _LOOKS_SPECIAL = re.compile(
     r"</s>|<eos>|[▁_]?<(EOT|MID|PAD|PRE|REPO|SUF)>|\[(EOS|EOT|PAD)\]|<\|\w+\|>|<(fim[-_]|end_of_|reponame)\w*>"
 )
-_PATTERN_DIFFERENCES = {
+_SELECTORS = "\ufe0e\ufe0f\u20e3"  # marks that belong to emoji
+
+
+def _is_cut_by_gpt_4o(text: str) -> bool:
+    has_mark = any(unicodedata.category(letter)[0] == "M" and letter not in _SELECTORS for letter in text)
+    return has_mark or any(first.isupper() and first > "Z" and "A" <= then <= "Z" for first, then in pairwise(text))
+
+
+# The patterns that llama.cpp only approximates: the tokens that show it, the text that differs, and why.
+_APPROXIMATED = {
     "gpt-4o": (
-        "Text with capitals outside A to Z inside a word, or with combining marks such as Indic vowel signs: "
-        "llama.cpp's gpt-4o only approximates its Split pattern. The gpt2 and llama3 presets are exact."
+        _is_cut_by_gpt_4o,
+        "Text with capitals outside A to Z inside a word, or with combining marks such as Indic vowel signs",
+        "llama.cpp's gpt-4o cuts a word at a combining mark, and after a capital outside A to Z",
     ),
-    "superbpe": "Numbers with digits other than 0 to 9, such as ٣: llama.cpp does not split those into threes.",
+    "superbpe": (
+        re.compile(r"[^\D0-9]{2}").search,
+        "Numbers with digits other than 0 to 9, such as ٣",
+        "llama.cpp splits only the digits 0 to 9 into threes",
+    ),
 }
 
 
@@ -71,7 +89,11 @@ def _add_byte_level(writer: GGUFWriter, base: Base) -> list[str]:
     merges = dict.fromkeys(f"{left} {right}" for left, right in reversed(model["merges"]))
     writer.add_token_merges(list(reversed(merges)))
     differences = byte_level_differences(base, "llama.cpp does not merge across it")
-    return differences + ([_PATTERN_DIFFERENCES[name]] if name in _PATTERN_DIFFERENCES else [])
+    if name in _APPROXIMATED:
+        shows_it, text, cause = _APPROXIMATED[name]
+        check_own_words(base, shows_it, cause)
+        differences.append(f"{text}: {cause}.")
+    return differences
 
 
 def _pattern_name(base: Base) -> str:
@@ -104,6 +126,7 @@ def _add_scored(writer: GGUFWriter, base: Base) -> list[str]:
     elif model["byte_fallback"] or base.unknown_token is None:
         raise Misfit("its Unigram model falls back to bytes or has no unknown token, unlike llama.cpp's")
     if spacing.adds_prefix and not spacing.splits_at_whitespace and base.spec["pre_tokenizer"] and base.added_tokens:
+        check_no_added_word(base, base.added_tokens, "llama.cpp always puts a space after it")
         differences.append("Text that follows an added token, where llama.cpp always puts a space.")
     tokens, scores, types = zip(*scored_tokens(base, spacing), strict=True)
     writer.add_tokenizer_model("llama" if model["type"] == "BPE" else "t5")

@@ -8,7 +8,16 @@ import base64
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.export.tokenizers.fitting import Misfit, TokenType, check_plain_bpe, quoted, step_name, tokens_by_id
+from tokenmill.export.tokenizers.fitting import (
+    SORTED_MARKS,
+    Misfit,
+    TokenType,
+    check_own_words,
+    check_plain_bpe,
+    quoted,
+    step_name,
+    tokens_by_id,
+)
 from tokenmill.tokenizer.base import Base, components
 from tokenmill.tokenizer.byte_level import BYTE_TOKENS
 from tokenmill.tokenizer.merge_trees import find_builds
@@ -64,6 +73,8 @@ def read_spacing(base: Base) -> Spacing:
     if not at_whitespace and (adds_prefix or len(table_steps) < len(normalizers)):
         where = "begins or ends" if len(table_steps) < len(normalizers) else "begins"
         differences.append(f"Text that {where} with a space, which its Metaspace step marks differently.")
+    if any(step["type"] in ("NFC", "NFKC") for step in table_steps):
+        check_own_words(base, SORTED_MARKS.search, "its normalizer sorts their marks, and the runtime's cannot")
     if table_steps:
         differences.append(
             "Text with control characters, or with several combining marks on one letter: its normalizer "

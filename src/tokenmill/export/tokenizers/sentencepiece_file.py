@@ -3,7 +3,14 @@
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
-from tokenmill.export.tokenizers.fitting import Exported, Misfit, TokenType, added_token_differences, quoted
+from tokenmill.export.tokenizers.fitting import (
+    Exported,
+    Misfit,
+    TokenType,
+    added_token_differences,
+    check_no_added_word,
+    quoted,
+)
 from tokenmill.export.tokenizers.scored import read_spacing, replacement_table, scored_tokens
 from tokenmill.tokenizer.base import Base
 
@@ -38,6 +45,7 @@ def convert(base: Base) -> Exported:
         raise Misfit(f"SentencePiece does not accept its vocabulary ({error})") from None
     differences = [*spacing.differences, *added_token_differences(base, leftmost_longest=True)]
     if spacing.adds_prefix and base.added_tokens:
+        check_no_added_word(base, base.added_tokens, "SentencePiece marks the spaces around it differently")
         example = quoted(base.added_tokens[-1])
         differences.append(f"Text that spells an added token, such as {example}. Encode around it, and insert its id.")
     elif controls := sorted({token for token in roles.values() if token in base.added_tokens}):

@@ -10,7 +10,8 @@ import json
 from itertools import pairwise
 
 from tokenmill.export.tokenizers.byte_level import KNOWN_SPLITS, byte_level_differences, split_patterns
-from tokenmill.export.tokenizers.fitting import Exported, Misfit, markers, quoted
+from tokenmill.export.tokenizers.fitting import Exported, Misfit, check_own_words, is_word, markers, quoted
+from tokenmill.tokenizer.backend import parse_backend
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, unspell_bytes
 from tokenmill.tokenizer.merge_trees import find_builds
@@ -23,18 +24,20 @@ SETTINGS_FORMAT = 1
 def convert(base: Base) -> Exported:
     cuts = split_patterns(base)
     differences = byte_level_differences(base, "tiktoken fails on it")
+    tokens = _ranks(base)
     if cuts in KNOWN_SPLITS:
         pattern = KNOWN_SPLITS[cuts].pattern
     elif len(cuts) == 1:
         # tiktoken drops what lies between the matches, so a second alternative takes that.
         pattern = rf"(?:{cuts[0]})|(?:(?!{cuts[0]})[\s\S])+"
+        _check_in_tiktoken(base, pattern, tokens)
         differences.append(
-            f"Possibly any text: its Split pattern {quoted(cuts[0])} is not one that tokenmill knows, and tiktoken has "
-            "another engine for regular expressions. Compare the ids on your own text."
+            f"Possibly other text than words: its Split pattern {quoted(cuts[0])} is not one that tokenmill knows, and "
+            "tiktoken has another engine for regular expressions. Compare the ids on your own text."
         )
     else:
         raise Misfit(f"its pre-tokenizer splits {len(cuts)} times, first by {quoted(cuts[0])}, and tiktoken only once")
-    ranks = b"".join(b"%b %d\n" % (base64.b64encode(token), rank) for rank, token in sorted(_ranks(base).items()))
+    ranks = b"".join(b"%b %d\n" % (base64.b64encode(token), rank) for rank, token in sorted(tokens.items()))
     prefix, suffix = markers(base)
     settings = {
         "format_version": SETTINGS_FORMAT,
@@ -45,6 +48,22 @@ def convert(base: Base) -> Exported:
         "sha256": hashlib.sha256(ranks).hexdigest(),
     }
     return Exported({RANKS_NAME: ranks, SETTINGS_NAME: f"{json.dumps(settings, indent=2)}\n".encode()}, differences)
+
+
+def _check_in_tiktoken(base: Base, pattern: str, tokens: dict[int, bytes]) -> None:
+    import tiktoken
+
+    backend, ranks = parse_backend(base.json), {token: rank for rank, token in tokens.items()}
+    cause = "tiktoken reads its Split pattern in another way"
+    try:
+        runtime = tiktoken.Encoding("export", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    except ValueError as error:
+        raise Misfit(f"{cause} ({error})") from None
+
+    def differs(text: str) -> bool:
+        return is_word(text) and runtime.encode_ordinary(text) != backend.encode(text, add_special_tokens=False).ids
+
+    check_own_words(base, differs, cause)
 
 
 def _ranks(base: Base) -> dict[int, bytes]:
