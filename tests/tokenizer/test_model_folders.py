@@ -13,6 +13,7 @@ import tokenmill
 from tests.training.texts import AWKWARD, ENGLISH, HELD_OUT, ids_of
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.tokenizer.loading import load_trained
+from tokenmill.tokenizer.saving import keep_as_written
 
 NUMBERS = [f"In {year} they sold {year * 37} of them." for year in range(1900, 2030)]
 
@@ -95,6 +96,17 @@ def test_beside_any_models_config_the_ids_stay(tmp_path, like):
             assert ids_of(loaded, texts) == ids_of(trained, texts)
             assert (len(loaded), loaded.special_tokens_map) == (600, trained.special_tokens_map)
             assert loaded.decode(loaded.encode(texts[0])) == trained.decode(trained.encode(texts[0]))
+
+
+def test_a_checkpoint_keeps_the_ids_beside_a_model_that_brings_its_own_class(tmp_path):
+    trained = tokenmill.train(iter(NUMBERS), vocab_size=300, out=tmp_path)
+    loaded, checkpoint = AutoTokenizer.from_pretrained(tmp_path / "tokenizer"), tmp_path / "checkpoint"
+    loaded.save_pretrained(checkpoint)
+    (checkpoint / "config.json").write_text('{"model_type": "qwen2"}')
+    assert Tokenizer.from_str(load_trained(checkpoint).json).encode(NUMBERS[0]).ids == trained.encode(NUMBERS[0])
+    keep_as_written(loaded)
+    loaded.save_pretrained(checkpoint)
+    assert ids_of(AutoTokenizer.from_pretrained(checkpoint), NUMBERS) == ids_of(trained, NUMBERS)
 
 
 @pytest.mark.parametrize(

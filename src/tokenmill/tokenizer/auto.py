@@ -15,6 +15,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from tokenmill.tokenizer.backend import parse_backend
+from tokenmill.tokenizer.saving import CONFIG_NAME, GENERIC_CLASSES
 from tokenmill.tokenizer.settings import settings_of_object
 
 Steps = dict[str, Any]
@@ -83,10 +84,12 @@ def find_model_file(name: str, file: str) -> Path | None:
 
 
 def _describe(name: str) -> dict[str, Any]:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if type(tokenizer) is not PreTrainedTokenizerFast and _names_generic_class(name):
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
     except Exception as error:  # a bad file or id surfaces as almost any type
         return {"error": _sentencepiece_fault(name) or str(error).strip().partition("\n")[0] or type(error).__name__}
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -94,6 +97,12 @@ def _describe(name: str) -> dict[str, Any]:
         return {"error": f"its class, {type(tokenizer).__name__}, is not built on the tokenizers library"}
     steps = _differing_steps(name, backend)
     return {"json": unpadded_json(backend), "settings": settings_of_object(tokenizer), "file_steps": steps}
+
+
+def _names_generic_class(name: str) -> bool:
+    """Then the model was trained with the tokenizer.json as it is, whatever class its config.json brings."""
+    path = find_model_file(name, CONFIG_NAME) if find_model_file(name, "tokenizer.json") else None
+    return path is not None and json.loads(path.read_bytes()).get("tokenizer_class") in GENERIC_CLASSES
 
 
 def _sentencepiece_fault(name: str) -> str | None:

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import tempfile
 import warnings
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,10 @@ from tokenizers import Tokenizer
 
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.tokenizer.auto import describe_pretrained, steps_lost_by_object, unpadded_json
+from tokenmill.tokenizer.backend import restore_scores
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.presets import PRESETS, load_preset
-from tokenmill.tokenizer.saving import CONFIG_NAME, GENERIC_CLASS, TOKENIZER_NAME, to_transformers, tokenizer_files
+from tokenmill.tokenizer.saving import AS_WRITTEN, CONFIG_NAME, GENERIC_CLASSES, TOKENIZER_NAME, tokenizer_files
 from tokenmill.tokenizer.settings import complete_settings, keep_named_tokens, settings_of_backend, settings_of_object
 
 __all__ = ["load_base", "load_trained", "to_transformers", "tokenizer_files"]
@@ -58,6 +61,18 @@ def load_trained(like: Any) -> Base:
             stacklevel=2,
         )
     return base
+
+
+def to_transformers(base: Base) -> Any:
+    from tokenmill.tokenizer.portable import PortableTokenizerFast
+
+    # A file is parsed once; a `tokenizer_object` would be parsed, written and parsed again.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, TOKENIZER_NAME)
+        path.write_bytes(base.json.encode())
+        tokenizer = PortableTokenizerFast(tokenizer_file=str(path), **(AS_WRITTEN | deepcopy(base.config)))
+    restore_scores(tokenizer.backend_tokenizer, base.json)
+    return tokenizer
 
 
 def _has_vocabulary(base: Base) -> bool:
@@ -129,7 +144,7 @@ def _from_generic_folder(folder: Path) -> Base | None:
     """Load without transformers, if that would take the tokenizer.json as it is: as it does with our own output."""
     saved = _read_config(folder)
     if (
-        saved.get("tokenizer_class") not in (GENERIC_CLASS, "TokenizersBackend")
+        saved.get("tokenizer_class") not in GENERIC_CLASSES
         or not (folder / TOKENIZER_NAME).exists()
         or any((folder / name).exists() for name in _OVERRIDING_FILES)
         or any(name in saved for name in _OVERRIDING_SETTINGS)

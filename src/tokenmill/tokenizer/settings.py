@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+USUAL_INPUTS = ["input_ids", "attention_mask"]
 # The generic class's own defaults. A setting at its default is left out, so that equal tokenizers have equal keys.
 _DEFAULTS: dict[str, Any] = {
     "extra_special_tokens": [],
     "model_max_length": int(1e30),
     "padding_side": "right",
     "truncation_side": "right",
-    "model_input_names": ["input_ids", "attention_mask"],
+    "model_input_names": USUAL_INPUTS,
     "add_prefix_space": False,
     "clean_up_tokenization_spaces": False,
     "split_special_tokens": False,
@@ -77,6 +78,11 @@ def keep_named_tokens(settings: Mapping[str, Any], known: set[str]) -> dict[str,
     unknown_roles = {role: None for role, token in _roles(settings).items() if token not in known}
     extra = [token for token in settings.get("extra_special_tokens", []) if token in known]
     return complete_settings({**settings, **unknown_roles, "extra_special_tokens": extra})
+
+
+def own_roles(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The tokens with a role that not every tokenizer has, like image_token."""
+    return {role: token for role, token in _roles(settings).items() if role not in _USUAL_SPELLINGS}
 
 
 def _roles(settings: Mapping[str, Any]) -> dict[str, str]:
