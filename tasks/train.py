@@ -55,8 +55,6 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TrainResult:
 def _train(run: Run, job: Job, base: Base, words: MergeResult) -> TrainResult:
     """One tokenizer for each of the job's sizes, in ascending order."""
     sizes, kind = sorted(set(job.vocab_size)), base.spec["model"]["type"]
-    if job.limit_alphabet and base.byte_level:
-        run.warn("--limit-alphabet has no effect on a byte-level base: its alphabet is always the 256 bytes.")
     trained, records = [], []
     # Unigram trains each size anew. One at a time, since each may use all the memory.
     for group in [[size] for size in sizes] if kind == "Unigram" else [sizes]:
@@ -71,15 +69,14 @@ def _train(run: Run, job: Job, base: Base, words: MergeResult) -> TrainResult:
 def _train_superwords(run: Run, job: Job, base: Base, counted: CountResult, words: MergeResult) -> TrainResult:
     """Each size has its own point at which the merges begin to span words, so each is trained anew."""
     from tokenmill.training.superwords.phases import SUPERWORDS_VERSION, train_superwords
-    from tokenmill.training.superwords.sample import SAMPLE_NAME, sample_steps
+    from tokenmill.training.superwords.sample import take_sample
 
     sizes = [(shard, record.timing.bytes) for shard, record in counted.counts]
-    samples = run.execute(sample_steps(sizes, words.weights, job.seed))
-    paths, keys = [record.path(SAMPLE_NAME) for record in samples], tuple(record.key for record in samples)
+    sample, keys = take_sample(run, sizes, words.weights, job.seed)
     trained, records = [], []
     for size in sorted(set(job.vocab_size)):
-        key = _key(job, base, words, SUPERWORDS_VERSION, keys, size, job.superwords)
-        work = partial(train_superwords, base, words.table, paths, size, job.superwords, _limits(job), _resources(run))
+        key = _key(job, base, words, SUPERWORDS_VERSION, keys, [part.weight for part in sample], size, job.superwords)
+        work = partial(train_superwords, base, words.table, sample, size, job.superwords, _limits(job), _resources(run))
         step = Step(f"SuperBPE, {size:,} tokens", key, work, size, "tokens", after=(words.record.key, *keys))
         records += run.execute([step])
         trained.append(_read(f"tokenizer-{size}", records[-1].path(f"{size}.json"), base))

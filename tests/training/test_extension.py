@@ -124,3 +124,13 @@ def test_other_models_are_refused_before_any_text_is_read(name, what, english, b
     old = tokenmill.train(english, like=bases[name], vocab_size=400)
     with pytest.raises(TokenmillError, match=f"Only byte-level or byte-fallback BPE .*{what}.*tokenmill train"):
         tokenmill.extend(never_read(), old, new_tokens=10)
+
+
+def test_no_new_token_gets_an_id_that_whisper_takes_for_a_timestamp(english):
+    old = tokenmill.train(english, vocab_size=300)
+    old.add_tokens(["<|notimestamps|>", "<|0.00|>"])
+    with pytest.raises(TokenmillError, match="for a timestamp"):
+        tokenmill.extend(never_read(), old, new_tokens=10)
+    with pytest.raises(TokenmillError, match="for a timestamp"):
+        tokenmill.train(never_read(), like=old)
+    assert tokenmill.prune(english, old, vocab_size=280).convert_ids_to_tokens(279) == "<|0.00|>"

@@ -95,10 +95,11 @@ def test_a_limited_alphabet_has_the_most_frequent_characters(name, bases):
     assert tokenizer.decode(ids_of(tokenizer, "z")).strip() == ("z" if name == "gemma" else tokenizer.unk_token)
 
 
-def test_a_byte_alphabet_is_never_limited(english):
-    with pytest.warns(TokenmillWarning, match="no effect on a byte-level base"):
-        limited = tokenmill.train(english, vocab_size=400, limit_alphabet=15)
-    assert spec_of(limited) == spec_of(tokenmill.train(english, vocab_size=400))
+def test_a_limit_on_a_byte_alphabet_is_refused(english):
+    with pytest.raises(TokenmillError, match="--limit-alphabet has no effect on gpt2"):
+        tokenmill.train(never_read(), vocab_size=400, limit_alphabet=15)
+    with pytest.raises(TokenmillError, match="--limit-alphabet has no effect"):
+        tokenmill.extend(never_read(), tokenmill.train(english, vocab_size=400), new_tokens=9, limit_alphabet=15)
 
 
 @pytest.mark.parametrize("name", KINDS)

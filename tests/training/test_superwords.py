@@ -1,4 +1,5 @@
 import json
+import random
 from collections import Counter
 
 import datasets
@@ -124,3 +125,30 @@ def test_shards_workers_and_memory_change_nothing_but_the_seed_does(monkeypatch,
 def test_what_cannot_have_superwords_is_refused(options, message):
     with pytest.raises(tokenmill.TokenmillError, match=message):
         tokenmill.train(SAMPLE, **{"superwords": 0.3} | options)
+
+
+def phrase_pages(letters, count):
+    draw = random.Random(letters)
+    words = ["".join(draw.choices(letters, k=5)) for _ in range(100)]
+    phrases = [" ".join(draw.choices(words, k=2)) for _ in range(300)]
+    return [" ".join(draw.choices(phrases, k=20)) for _ in range(count)]
+
+
+def test_a_small_source_counts_by_its_share_and_leaves_the_others_whole(tmp_path):
+    large, small = phrase_pages("abcdefghijk", 1100), phrase_pages("nopqrstuvwx", 1)
+    sources = [tmp_path / "large.txt", tmp_path / "small.txt"]
+    for path, pages in zip(sources, (large[100:], small), strict=True):
+        path.write_text("\n".join(pages))
+    plain, mixed = (
+        tokenmill.train(sources, vocab_size=1100, superwords=0.4, **mix) for mix in ({}, {"shares": [0.9, 0.1]})
+    )
+    assert len(mixed.encode(" ".join(large[:100]))) < 1.2 * len(plain.encode(" ".join(large[:100])))
+    assert len(mixed.encode(small[0])) < 20 < len(plain.encode(small[0]))
+
+
+def test_the_others_share_the_room_that_a_small_source_leaves(monkeypatch, run, tmp_path):
+    monkeypatch.setattr(sample, "SAMPLE_BYTES", 300_000)
+    (tmp_path / "small.txt").write_text("a few words")
+    tokenmill.train([SAMPLE, tmp_path / "small.txt"], vocab_size=400, superwords=0.1, shares=[0.5, 0.5])
+    parts = run.workspace.root.glob(f"train/*/{sample.SAMPLE_NAME}")
+    assert 150_000 < sum(len(texts.data) for part in parts for texts in sample.read_sample(part)) < 450_000

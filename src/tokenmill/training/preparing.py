@@ -8,6 +8,8 @@ from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.settings import complete_settings, named_tokens
 from tokenmill.training.initial_vocabulary import distinct, falls_back_to_bytes, least_size, reserved_tokens
 
+_BEFORE_TIMESTAMPS = "<|notimestamps|>"
+
 
 def prepare_base(base: Base, job: Job, *, pruning: bool = False) -> Base:
     """Add the job's special tokens, so that counting cuts them out, and check the job's sizes."""
@@ -16,6 +18,7 @@ def prepare_base(base: Base, job: Job, *, pruning: bool = False) -> Base:
         _check_prunable(base, job)
         return base
     base = _with_special_tokens(base.with_file_steps(), job.special_tokens)
+    _check_takes_settings(base, job)
     if job.new_tokens:
         _check_extensible(base, job.new_tokens)
     else:
@@ -39,6 +42,19 @@ def _with_special_tokens(base: Base, tokens: list[str]) -> Base:
     new = [token for token in distinct(missing) if backend.token_to_id(token) is None]
     backend.add_special_tokens([AddedToken(token, special=True, normalized=False) for token in distinct(missing)])
     return Base(base.name, backend.to_str(), config, (*base.new_special_tokens, *new))
+
+
+def _check_takes_settings(base: Base, job: Job) -> None:
+    if job.limit_alphabet and base.byte_level:
+        raise TokenmillError(
+            f"--limit-alphabet has no effect on {base.name}: the alphabet of a byte-level tokenizer is the 256 bytes. "
+            "Leave it out."
+        )
+    if _BEFORE_TIMESTAMPS in base.added_tokens:
+        raise TokenmillError(
+            f"{base.name} is Whisper's kind of tokenizer. Its models take every id after {_BEFORE_TIMESTAMPS} for a "
+            "timestamp, and new tokens would get such ids. It can only be pruned."
+        )
 
 
 def _check_size(base: Base, size: int) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,12 @@ from tokenmill.training.bpe.text import BARRIER, index_text
 from tokenmill.training.bpe.vocabulary import Vocabulary
 from tokenmill.training.families import Limits, Model, TrainingResources, train_models
 from tokenmill.training.initial_vocabulary import affixes, forbidden_tokens, least_size
-from tokenmill.training.superwords.sample import read_sample
+from tokenmill.training.superwords.sample import SamplePart, read_sample
 from tokenmill.units import MB
 from tokenmill.workspace.steps import StepContext
 
 SUPERWORDS_VERSION = 1  # raise it when anything in this package changes a result
+_WEIGHT_UNIT = 64  # the merge loop counts in whole numbers
 
 
 def check_superwords(base: Base, size: int, share: float) -> None:
@@ -56,7 +58,7 @@ def check_superwords(base: Base, size: int, share: float) -> None:
 def train_superwords(
     base: Base,
     table_path: Path,
-    sample: Sequence[Path],
+    sample: Sequence[SamplePart],
     size: int,
     share: float,
     limits: Limits,
@@ -95,7 +97,7 @@ def _cut_at_numbers(table: WordTable) -> WordTable:
 def _merge_across_words(
     base: Base,
     model: Model,
-    sample: Sequence[Path],
+    sample: Sequence[SamplePart],
     size: int,
     limits: Limits,
     memory: int,
@@ -103,18 +105,22 @@ def _merge_across_words(
 ) -> Model:
     ids, forbidden = model["vocab"], forbidden_tokens(base)
     tokens = list(ids)
-    parts = [np.array([BARRIER], np.int32), *_cells(base, model, sample, memory, partial(on_progress, 0))]
-    cells = sum(map(len, parts))
+    parts, ends, weights = [np.array([BARRIER], np.int32)], [], sorted({part.weight for part in sample})
+    for weight in weights:
+        paths = [part.path for part in sample if part.weight == weight]
+        parts += _cells(base, model, paths, memory, partial(on_progress, 0))
+        ends.append(sum(map(len, parts)))
+    cells, unit = ends[-1], 1 if weights == [1] else _WEIGHT_UNIT
     size = min(size, len(tokens) + cells)
     plan = plan_for_cells(cells, size, size - len(tokens), lambda needed: _spare(needed + 4 * cells, memory))
     arena = np.empty(plan.entries, np.int32)
     np.concatenate(parts, out=arena[:cells])
     del parts
-    text = index_text(arena[:cells], np.array([cells], np.int32), np.ones(1, np.int64))
+    text = index_text(arena[:cells], np.array(ends, np.int32), np.rint(np.multiply(weights, unit)).astype(np.int64))
     given = [(ids[left], ids[right]) for left, right in model["merges"]]
     vocabulary = Vocabulary(tokens, given, "", "", frozenset(forbidden))
     spellings = index_spellings(tokens, forbidden, size, "", "", limits.max_token_length or 2**40)
-    Rounds(vocabulary, spellings, text, arena, plan, size, limits.min_frequency, on_progress).run()
+    Rounds(vocabulary, spellings, text, arena, plan, size, limits.min_frequency * unit, on_progress).run()
     tokens, merges = vocabulary.tokens, vocabulary.learned.merges
     merges_spelled = [*model["merges"], *((tokens[left], tokens[right]) for left, right in merges)]
     return model | {"vocab": number_tokens(tokens), "merges": merges_spelled, "ignore_merges": False}
@@ -126,7 +132,7 @@ def _cells(
     """The sample in the tokens of the first phase, as the merge loop takes it."""
     segmenter, encode = Segmenter(AddedTokens(base.spec["added_tokens"]), None), EarlyEncoder(EarlyMerges(model))
     parts = []
-    for texts in read_sample(sample):
+    for texts in chain.from_iterable(map(read_sample, sample)):
         ids, offsets = encode(cut_at_numbers(segmenter(texts).texts)[0], memory)
         lengths = np.diff(offsets)
         has_pair = lengths > 1

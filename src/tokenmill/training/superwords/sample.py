@@ -2,13 +2,16 @@
 
 A source's documents are laid end to end and divided into blocks, and a seeded hash of each block's number decides
 whether it is taken. So the sample is the same however the documents are divided into shards.
+
+Each source gets room in the sample by its weight. One that is too small to fill its room is taken whole and counts
+several times, and the others share what it leaves.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +24,8 @@ from tokenmill.selection.shards import Shard
 from tokenmill.splitting.documents import for_each_batch
 from tokenmill.units import MB
 from tokenmill.workspace.keys import make_key
-from tokenmill.workspace.steps import Step, StepContext
+from tokenmill.workspace.run import Run
+from tokenmill.workspace.steps import StepContext
 
 SAMPLE_BYTES = 64 * MB
 SAMPLE_NAME = "sample.arrow"
@@ -29,28 +33,48 @@ _BLOCK_BYTES = 1 << 14
 _VERSION = 1
 
 
-def sample_steps(shards: Sequence[tuple[Shard, int]], weights: Sequence[float], seed: int) -> list[Step]:
-    """`shards` come with their exact bytes of text. `weights` has one for each source, or is empty."""
-    weighted = [(shard, size, weights[shard.source] if weights else 1) for shard, size in shards]
+class SamplePart(NamedTuple):
+    path: Path
+    weight: float  # how often its text counts; the least is 1
+
+
+def take_sample(
+    run: Run, shards: Sequence[tuple[Shard, int]], weights: Sequence[float], seed: int
+) -> tuple[list[SamplePart], tuple[str, ...]]:
+    """The parts and the keys of their steps. `shards` come with their exact bytes of text. `weights` has one for each
+    source, or is empty."""
+    weight_of = {shard.source: weights[shard.source] if weights else 1 for shard, _ in shards}
+    shards = [(shard, size) for shard, size in shards if weight_of[shard.source]]
     sizes = Counter[int]()
     starts = []
-    for shard, size, _ in weighted:
+    for shard, size in shards:
         starts.append(sizes[shard.source])
         sizes[shard.source] += size
-    total = sum(size * (weights[source] if weights else 1) for source, size in sizes.items())
-    scale = min(SAMPLE_BYTES / total, 1 / max(weight for _, _, weight in weighted))
+    scale = _scale(sizes, weight_of)
     steps = []
-    for (shard, _, weight), start in zip(weighted, starts, strict=True):
-        draw = (start, round(weight * scale, 12), f"{seed} {shard.source}")
-        if weight:
-            steps.append(
-                shard.step(make_key("sample", _VERSION, shard.key, draw), partial(_take, shard, *draw), "sample")
-            )
-    return steps
+    for (shard, _), start in zip(shards, starts, strict=True):
+        draw = (start, round(min(1, weight_of[shard.source] * scale), 12), f"{seed} {shard.source}")
+        steps.append(shard.step(make_key("sample", _VERSION, shard.key, draw), partial(_take, shard, *draw), "sample"))
+    records = run.execute(steps)
+    parts = [
+        SamplePart(record.path(SAMPLE_NAME), round(max(1, weight_of[shard.source] * scale), 6))
+        for (shard, _), record in zip(shards, records, strict=True)
+    ]
+    return parts, tuple(record.key for record in records)
 
 
-def read_sample(paths: Sequence[Path]) -> Iterator[Strings]:
-    return (strings_of_arrow(texts) for path in paths for texts, _ in read_counts(path))
+def read_sample(path: Path) -> Iterator[Strings]:
+    return (strings_of_arrow(texts) for texts, _ in read_counts(path))
+
+
+def _scale(sizes: Mapping[int, int], weights: Mapping[int, float]) -> float:
+    """Times a source's weight, it is the share of that source that is taken, or above 1 how often it counts."""
+    room, left = SAMPLE_BYTES, sorted((source for source in sizes if sizes[source]), key=weights.__getitem__)
+    while True:
+        scale = room / sum(sizes[source] * weights[source] for source in left)
+        if len(left) == 1 or scale * weights[left[-1]] <= 1:
+            return min(scale, 1 / weights[left[-1]])
+        room -= sizes[left.pop()]
 
 
 def _take(shard: Shard, start: int, rate: float, seed: str, context: StepContext) -> dict[str, Any]:
