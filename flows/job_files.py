@@ -18,6 +18,7 @@ from tokenmill.sources.secrets import is_url, without_secrets
 from tokenmill.tokenizer.presets import PRESETS
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_OF_TRAIN = {"like", "vocab_size"}
 
 
 class _Repeated(Exception):
@@ -61,7 +62,9 @@ def settings_for(flow: str, path: str | Path, options: Mapping[str, Any]) -> dic
             given if isinstance(source, str) else _without(given, idle(source))
             for given, source in zip(settings["sources"], job.sources, strict=True)
         ]
-    left_out = idle(job).keys() - options.keys()
+    # Beside a base or a size, the alphabet's limit is that of `train`, and may not fit the tokenizer to extend.
+    for_train = {"limit_alphabet"} if job.new_tokens and flow != "train" and in_file.keys() & _OF_TRAIN else set()
+    left_out = (idle(job).keys() | for_train & in_file.keys()) - options.keys()
     if flow == "run" and (training := sorted(left_out & TrainSettings.model_fields.keys())):
         notice = f"{path} names a tokenizer, so `run` trains none. It leaves {', '.join(training)} to `train`."
         warnings.warn(notice, TokenmillWarning, stacklevel=1)
