@@ -24,18 +24,19 @@ CHAIN = (
     Stage("download"),
     Stage("select"),
     Stage("clean", when=lambda plan: plan.cleans),
-    Stage("write", when=lambda plan: plan.cleans and plan.flow == "select"),
+    Stage("split", when=lambda plan: plan.splits),
     Stage("count", when=lambda plan: plan.learns),
     Stage("merge", when=lambda plan: plan.learns),
     Stage("train", when=lambda plan: plan.learns),
     Stage("tokenize", when=lambda plan: plan.tokenizes),
     Stage("evaluate", when=lambda plan: plan.learns and plan.saves),
+    Stage("publish", when=lambda plan: plan.saves),
 )
 STAGES = tuple(stage.name for stage in CHAIN)
 
 
 def run_chain(run: Run, plan: Plan, *before_stage: Callable[[str], None]) -> Results:
-    from tokenmill.flows.outcome import check_rows, source_files
+    from tokenmill.tasks.select import check_rows, source_files
     from tokenmill.workspace.inputs import blaming_changes
 
     for warning in plan.warnings:

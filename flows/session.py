@@ -17,7 +17,6 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import run_chain
 from tokenmill.flows.listeners import Listeners, RunCancelled, prefect_listener
-from tokenmill.flows.outcome import publish_results
 from tokenmill.flows.plan import make_plan
 from tokenmill.flows.run_names import run_name, run_tags
 from tokenmill.job import Job
@@ -29,6 +28,7 @@ from tokenmill.runners.environment import reach_loopback_directly
 from tokenmill.runners.executor import TaskExecutor, TaskGraph
 from tokenmill.runners.server import history_folder, running_ui
 from tokenmill.tasks import Plan
+from tokenmill.tasks.publish import PublishResult
 from tokenmill.workspace.run import Run
 
 _STORED_SOURCES = 100
@@ -104,6 +104,11 @@ def _run_stages(caller: Caller, plan: Plan) -> None:
         if in_prefect.is_cancelled:
             raise RunCancelled
 
+    def last_look(stage: str) -> None:
+        if stage == "publish":
+            in_prefect.ask_for_cancel()
+            check_stop()
+
     @contextmanager
     def waiting(text: str) -> Iterator[None]:
         get_run_logger().info("%s", text)
@@ -119,10 +124,7 @@ def _run_stages(caller: Caller, plan: Plan) -> None:
         executor = TaskExecutor(caller.graph, check_stop, waiting, cluster, plan.job.workers)
         listener = Listeners(*filter(None, [caller.display, in_prefect, executor]))
         run = stack.enter_context(Run(plan.workspace, cluster.budget if cluster else plan.budget, executor, listener))
-        results = run_chain(run, plan)
-        in_prefect.ask_for_cancel()
-        check_stop()
-        caller.report = publish_results(run, plan, results)
+        caller.report = run_chain(run, plan, last_look).of(PublishResult).report
     for key, markdown in artifacts(caller.report).items():
         create_markdown_artifact(markdown, key=key, description=_DESCRIPTIONS.get(key))
 

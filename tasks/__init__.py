@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
     from tokenmill.job import Job, Source
-    from tokenmill.selection.accounting import RowCount
+    from tokenmill.selection.drops import Drops
     from tokenmill.selection.shards import Corpus
     from tokenmill.tokenizer.base import Base
     from tokenmill.workspace.budget import Budget
@@ -46,10 +46,15 @@ class Plan:
     def cleans(self) -> bool:
         return any(source.cleans for source in self.sources)
 
+    @property
+    def splits(self) -> bool:
+        """Whether it looks for copies, or draws a validation split or a sample."""
+        return any(own.deduplicate or own.near_duplicates or own.validation or own.sample < 1 for own in self.sources)
+
 
 @dataclass(frozen=True, kw_only=True)
 class StageResult:
-    rows: Sequence[RowCount] = ()  # what this stage read and dropped
+    drops: Sequence[Drops] = ()
     outputs: Mapping[str, Outputs] = field(default_factory=dict)  # each part of the output folder that it replaces
 
     def facts(self) -> dict[str, Any]:
@@ -87,5 +92,10 @@ class Results:
         return self.of(CorpusResult).corpus
 
     @property
-    def rows(self) -> list[RowCount]:
-        return [count for result in self.stages for count in result.rows]
+    def drops(self) -> list[Drops]:
+        """All steps that read a shard in place meet the same null and empty texts, which count once."""
+        found = [drops for result in self.stages for drops in result.drops]
+        distinct = {
+            drops.shard if drops.log and drops.shard is not None else ~at: drops for at, drops in enumerate(found)
+        }
+        return list(distinct.values())

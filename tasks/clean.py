@@ -1,14 +1,15 @@
-"""Measure each shard's documents, and drop near copies, poor text, other languages and benchmark items."""
+"""Measure each shard's documents, and drop poor text, other languages and benchmark items."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from tokenmill.cleaning.bands import bands_for
 from tokenmill.cleaning.figures import ShardFigures, benchmark_hits, language_figures, quality_figures
 from tokenmill.cleaning.judging import Rules, judge_step
-from tokenmill.cleaning.masks import Findings, apply_masks
 from tokenmill.cleaning.measuring import (
     RUN_WORDS,
     Texts,
@@ -19,13 +20,12 @@ from tokenmill.cleaning.measuring import (
     quality_step,
     signature_step,
 )
-from tokenmill.cleaning.quality import ENGLISH_STOP_WORDS
+from tokenmill.cleaning.quality import ENGLISH_STOP_WORDS, RULES
 from tokenmill.cleaning.settings import benchmark_sources, rules_of
-from tokenmill.cleaning.verdicts import REASONS
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
 from tokenmill.selection.select import select_documents
-from tokenmill.selection.shards import Shard
+from tokenmill.selection.shards import Corpus, Shard, drops_of
 from tokenmill.sources.download import download, source_label
 from tokenmill.tasks import CorpusResult, Plan, Results
 from tokenmill.tasks.select import SelectResult
@@ -39,6 +39,7 @@ _MOST_SEPARATE_FILES = 200  # a source of benchmarks with more files counts as o
 @dataclass(frozen=True)
 class CleanResult(CorpusResult):
     figures: dict[str, Any]
+    signatures: dict[int, Record]  # by the shard's position; the split stage finds near copies with them
 
     def facts(self) -> dict[str, Any]:
         return self.figures
@@ -56,22 +57,24 @@ def perform(run: Run, plan: Plan, earlier: Results) -> CleanResult:
     benchmarks = _all_benchmarks(run, plan)
     measured = _measure(run, plan.sources, shards, {at: group.index for group in benchmarks for at in group.sources})
     read = {position: next(iter(records.values())) for position, records in measured.items()}
+    drops = drops_of([shard for shard in shards if shard.position in read], list(read.values()))
     signatures = {at: records.pop("signatures") for at, records in measured.items() if "signatures" in records}
     with_rules = [shard for shard in shards if measured.get(shard.position)]
     judged = run.execute([judge_step(shard, rules[shard.source], measured[shard.position]) for shard in with_rules])
-    by_position = {shard.position: record for shard, record in zip(with_rules, judged, strict=True)}
-    masked = apply_masks(run, plan.job, shards, Findings(read, signatures, by_position))
+    kept = {
+        shard.position: shard.without(record, np.load(read[shard.position].path("sizes.npy")))
+        for shard, record in zip(with_rules, judged, strict=True)
+    }
     by_source: dict[int, list[dict[str, Any]]] = defaultdict(list)
     for shard, record in zip(with_rules, judged, strict=True):
         by_source[shard.source].append(record.facts)
     figures = {
-        "documents": masked.documents,
-        "reasons": list(REASONS.values()),
+        "reasons": ["language", *(rule.reason for rule in RULES), "contaminated", "duplicate", "near_duplicate"],
         "sources": [_source_figures(run, source, rules[at], by_source[at]) for at, source in enumerate(plan.sources)],
         "benchmarks": _benchmark_figures(run, benchmarks, by_source),
-        "clusters": masked.clusters,
     }
-    return CleanResult(figures, corpus=masked.corpus, rows=masked.rows)
+    corpus = Corpus.of(kept.get(shard.position, shard) for shard in shards)
+    return CleanResult(figures, signatures, corpus=corpus, drops=drops + drops_of(with_rules, judged))
 
 
 def warm_up(sources: Sequence[Source]) -> None:

@@ -8,8 +8,7 @@ import tokenizers
 
 from tokenmill.counting.shards import WORDS_VERSION, count_shard, shared_counter, splitting_rules, warm_up
 from tokenmill.errors import TokenmillError
-from tokenmill.selection.accounting import reading_counts
-from tokenmill.selection.shards import Shard
+from tokenmill.selection.shards import Shard, drops_of
 from tokenmill.splitting.tiers import Splitting
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.workspace.keys import make_key
@@ -36,4 +35,4 @@ def perform(run: Run, plan: Plan, earlier: Results) -> CountResult:
     key = make_key(WORDS_VERSION, tokenizers.__version__, rules)
     work = partial(count_shard, rules, run.budget.per_worker)
     records = run.execute([shard.step(make_key(key, shard.key), partial(work, shard)) for shard in shards])
-    return CountResult(list(zip(shards, records, strict=True)), splitting, rows=reading_counts(shards, records))
+    return CountResult(list(zip(shards, records, strict=True)), splitting, drops=drops_of(shards, records))

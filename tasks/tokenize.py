@@ -19,8 +19,7 @@ from tokenmill.encoding.examples.settings import kind_of
 from tokenmill.encoding.markers import Layout, plan_layout
 from tokenmill.encoding.shards import ENCODING_VERSION, TOKENS_NAME, release_encoder, tokenize_shard, warm_up
 from tokenmill.publishing.destinations import located, published, read_output
-from tokenmill.selection.accounting import reading_counts
-from tokenmill.selection.shards import Shard
+from tokenmill.selection.shards import Shard, drops_of
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.select import SelectResult
 from tokenmill.tokenizer.base import Base
@@ -56,7 +55,7 @@ class TokenizeResult(StageResult):
 
 def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
     base, made_by = _tokenizer(plan, earlier)
-    shards = [shard for split in earlier.corpus.splits.values() for shard in split]
+    shards = earlier.corpus.shards
     layout, info = plan_layout(base, plan.job)
     key = make_key(ENCODING_VERSION, WORDS_VERSION, tokenizers.__version__, base.key, astuple(layout))
     if classes := _kept_classes(run, earlier):
@@ -85,7 +84,7 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
         run.warn(warning)
     stored = dataset_files({name: _token_files(split) for name, split in splits.items()}, info)
     outputs = {"dataset": files | {f"dataset/{name}": content for name, content in stored.items()}}
-    return TokenizeResult(splits, info, layout.dtype, examples, rows=reading_counts(shards, records), outputs=outputs)
+    return TokenizeResult(splits, info, layout.dtype, examples, drops=drops_of(shards, records), outputs=outputs)
 
 
 def _tokenize_examples(

@@ -2,10 +2,10 @@
 
 from importlib import import_module
 
-from tokenmill.flows.outcome import check_rows
 from tokenmill.job import make_job
 from tokenmill.sources.arguments import listed_sources
 from tokenmill.tasks import Plan, Results
+from tokenmill.tasks.select import check_rows
 
 
 def plan_of(run, source, base=None, hub_token=None, **settings):

@@ -180,7 +180,7 @@ def test_the_functions_import_no_prefect_or_pandas_and_export_stays_a_function(t
     )
     subprocess.run([sys.executable, "-c", program], check=True)
     stages = [stage["name"] for stage in json.loads((tmp_path / "report.json").read_text())["stages"]]
-    assert stages == ["download", "select", "count", "merge", "train", "tokenize", "evaluate"]
+    assert stages == ["download", "select", "count", "merge", "train", "tokenize", "evaluate", "publish"]
 
 
 def test_a_setting_that_is_a_python_object_is_reported_by_its_name(texts, tmp_path):

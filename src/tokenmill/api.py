@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import run_chain
-from tokenmill.flows.outcome import publish_results
 from tokenmill.flows.plan import make_plan
 from tokenmill.flows.warming import second_compiler
 from tokenmill.job import make_job
@@ -81,7 +80,7 @@ def select(source: Any, out: Folder, **options: Unpack[SelectOptions]) -> Select
         tokenmill.select("reviews.csv", "shards", column="body", deduplicate=True)
     """
     plan, results = _perform("select", source, options, out=out)
-    rows = RowTotals.of(results.rows)
+    rows = RowTotals.of(results.drops)
     files = [located(plan.job.out, name) for result in results.stages for name in result.outputs.get("shards", ())]
     return Selected(
         located(plan.job.out), files, located(plan.job.out, "report.html"), rows.read, rows.kept, rows.dropped
@@ -141,7 +140,7 @@ def tokenize(source: Any, tokenizer: Any, out: Folder, **options: Unpack[Tokeniz
     from tokenmill.tasks.tokenize import TokenizeResult
 
     plan, results = _perform("tokenize", source, options, tokenizer=tokenizer, out=out)
-    rows, result = RowTotals.of(results.rows), results.of(TokenizeResult)
+    rows, result = RowTotals.of(results.drops), results.of(TokenizeResult)
     folder = posixpath.normpath(f"dataset/{result.info.tokenizer_folder}")
     paths = (
         located(plan.job.out),
@@ -168,11 +167,13 @@ def _perform(flow: str, source: Any, options: Mapping[str, Any], **named: Any) -
             "The functions run on this machine. For a cluster, use a command with --dask, --ray or --slurm."
         )
     plan = make_plan(flow, job, 0, saves="out" in given, hub_token=hub_token, **objects)
-    with function_listener(progress) as listener, Run(plan.workspace, plan.budget, listener=listener) as active:
-        with second_compiler(plan) as await_kernels, _transformers_meanwhile() as import_ahead:
-            results = run_chain(active, plan, import_ahead, await_kernels)
-        if plan.saves:
-            publish_results(active, plan, results)
+    with (
+        function_listener(progress) as listener,
+        Run(plan.workspace, plan.budget, listener=listener) as active,
+        second_compiler(plan) as await_kernels,
+        _transformers_meanwhile() as import_ahead,
+    ):
+        results = run_chain(active, plan, import_ahead, await_kernels)
     return plan, results
 
 

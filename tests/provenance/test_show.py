@@ -13,7 +13,6 @@ from tests.provenance.showing import places, printed, run, select, shown
 from tests.selection.selecting import jsonl, write
 from tokenmill import Source, TokenmillError
 from tokenmill.cli.main import main
-from tokenmill.provenance.trace import read_trace, trace_files
 
 TEXTS = ["the cat 🦙 sat\non \x1b[31m[bold]the mat", "x", "the end " * 300]
 TEMPLATE = (
@@ -141,12 +140,6 @@ def test_shards_that_are_missing_do_not_shift_the_origins(tmp_path):
     result.files[0].unlink()
     with pytest.raises(TokenmillError, match="has 1 row, but its run wrote 2"):
         shown(tmp_path / "out")
-
-
-def test_a_trace_without_texts_holds_none(made):
-    trace = read_trace(made, "dataset")
-    kinds = [{Path(name).suffix for name in trace_files(trace, "dataset", with_texts)} for with_texts in (True, False)]
-    assert kinds[0] - kinds[1] == {".texts"}
 
 
 @pytest.mark.filterwarnings("ignore")

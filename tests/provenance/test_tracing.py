@@ -16,9 +16,7 @@ import tokenmill
 from tests.provenance.showing import places, printed, run, select, shown
 from tests.selection.selecting import jsonl, parquet, write
 from tokenmill import Source, TokenmillError
-from tokenmill.provenance import recording
 from tokenmill.selection import shard_building
-from tokenmill.selection.reading import ShardReader
 
 
 def as_csv(texts):
@@ -94,7 +92,10 @@ def test_a_dataset_is_traced_after_it_is_moved_and_all_else_is_gone(tmp_path, wo
     shutil.rmtree(tmp_path / "corpus")
     shutil.rmtree(workspace)
     kept, dropped = everything(moved, ["train", "validation"])
-    assert_complete(corpus, kept + dropped)
+    assert all(corpus[name][row] == text for name, row, text in places(kept))
+    assert sorted(place[:2] for place in places(kept + dropped)) == [
+        (name, row) for name, texts in corpus.items() for row in range(len(texts))
+    ]
     assert shown(moved / "dataset", "--row", 17) == [kept[17]]
     assert list(kept[0]) == ["source", "file", "row", "text"]
 
@@ -102,7 +103,6 @@ def test_a_dataset_is_traced_after_it_is_moved_and_all_else_is_gone(tmp_path, wo
 @pytest.fixture
 def few_stored_texts(monkeypatch):
     monkeypatch.setattr(shard_building, "text_room", lambda size: 0)
-    monkeypatch.setattr(recording, "_MOST_STORED_BYTES", 0)
 
 
 def test_texts_that_are_not_stored_are_read_from_their_files(tmp_path, few_stored_texts):
@@ -111,9 +111,7 @@ def test_texts_that_are_not_stored_are_read_from_their_files(tmp_path, few_store
     assert_complete(corpus, [row for rows in everything(tmp_path / "out") for row in rows])
 
 
-@pytest.mark.parametrize("limit", ["_HUGE_DOCUMENT_BYTES", "_MOST_STORED_BYTES"])
-def test_a_dropped_text_that_is_too_large_to_store_is_shown_whole(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(recording, limit, 100)
+def test_a_long_dropped_text_is_shown_whole(tmp_path):
     select(write(tmp_path / "a.txt", ("é" * 20000 + "\n") * 2), tmp_path / "out", deduplicate=True)
     assert places(shown(tmp_path / "out", "--dropped")) == [("a.txt", 1, "é" * 20000)]
 
@@ -162,8 +160,7 @@ def test_a_renamed_file_has_its_new_name_though_its_step_is_cached(tmp_path):
     assert places(shown(tmp_path / "out")) == [("new.txt", 0, "one")]
 
 
-def test_blank_rows_are_found_if_a_cached_step_only_counted_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(ShardReader, "save", lambda reader, context: {"tally": reader.tally})
+def test_blank_rows_of_a_file_that_is_read_in_place_are_found(tmp_path):
     select(parquet(tmp_path / "a.parquet", {"text": [None, "one", "", "three"]}), tmp_path / "out")
     kept, dropped = everything(tmp_path / "out")
     assert [row["row"] for row in kept] == [1, 3]
@@ -197,9 +194,9 @@ def test_the_report_has_counts_and_examples_for_each_source_and_reason(tmp_path)
     )
     ((short,), (copy,)) = one["dropped"], two["dropped"]
     assert (short["reason"], short["rows"], [row["row"] for row in short["examples"]]) == ("too_short", 5, [1, 2, 3])
-    assert copy["examples"][0]["duplicate_of"] == {"source": "first", "file": str(first), "row": 0}
+    assert copy["examples"][0]["duplicate_of"] == {"source": "first", "file": "first.txt", "row": 0}
     page = (tmp_path / "out/report.html").read_text()
-    assert "&lt;i&gt;" in page and "kept <b>" not in page
+    assert "kept &lt;b&gt;" in page and "kept <b>" not in page and "&lt;i&gt;" not in page
 
 
 def test_a_selected_folder_is_still_a_source_and_a_parquet_dataset(tmp_path):

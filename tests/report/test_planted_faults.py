@@ -49,7 +49,7 @@ def test_a_healthy_run_has_every_figure_and_no_advice(capsys, options):
     report = report_after(tokenmill.run, "corpus.jsonl", vocab_size=1000, **options)
     assert report["advice"] == []
     stages = {stage["name"]: stage for stage in report["stages"]}
-    assert list(stages) == ["download", "select", "count", "merge", "train", "tokenize", "evaluate"]
+    assert list(stages) == ["download", "select", "count", "merge", "train", "tokenize", "evaluate", "publish"]
     assert 0 < sum(stage["share"] for stage in stages.values()) <= 1.001
     for name in ("count", "tokenize"):
         assert (stages[name]["rows"], stages[name]["bytes"]) == (len(TEXTS), len("".join(TEXTS).encode()))

@@ -30,7 +30,7 @@ def selected(run, folder, sources, **options):
     for name, texts in sources.items():
         (folder / name).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     plan = plan_of(run, [folder / name for name in sources], **options)
-    return plan, perform(run, plan, "download", "select")
+    return plan, perform(run, plan, "download", "select", *["split"] * plan.splits)
 
 
 def assessed(run, plan, results, *tokenizers):

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tests.stages import perform, plan_of
-from tokenmill.flows.outcome import check_rows
-from tokenmill.selection.accounting import RowCount, RowTotals
+from tokenmill.selection.accounting import RowTotals
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.select import check_selection
 from tokenmill.sources.download import FetchedFiles
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.download import DownloadResult
+from tokenmill.tasks.select import check_rows
 from tokenmill.workspace.budget import plan_budget
 from tokenmill.workspace.inputs import SourceFile, stamp_of
 from tokenmill.workspace.run import Run
@@ -34,8 +34,8 @@ class Selected:
         shards = self.corpus.splits["train"] if shards is None else shards
         readers = [ShardReader(shard, keep=True) for shard in shards]
         batches = [batch for reader in readers for batch in reader]
-        rows = [RowCount(reader.shard.source, 0, reader.tally, reader.shard.position) for reader in readers]
-        self.results = Results((*self.results.stages, StageResult(rows=rows)))
+        blanks = [reader.shard.in_place(reader.blanks.finish()) for reader in readers if reader.blanks.counts]
+        self.results = Results((*self.results.stages, StageResult(drops=blanks)))
         check_rows(self.plan, self.results)
         return pa.Table.from_batches(batches)
 
@@ -44,7 +44,7 @@ class Selected:
 
     @property
     def facts(self):
-        rows = RowTotals.of(self.results.rows)
+        rows = RowTotals.of(self.results.drops)
         totals = {"read": rows.read, "kept": rows.kept, "dropped": rows.dropped}
         return self.run.log.stages["select"].facts | {"rows": totals}
 
@@ -54,7 +54,7 @@ class Selected:
 
     @property
     def redone(self):
-        return [record.label for record in self.run.log.stages["select"].records if not record.cached]
+        return [record.label for stage in self.run.log.stages.values() for record in stage.records if not record.cached]
 
     @property
     def skipped(self):
@@ -68,7 +68,7 @@ def select(*paths, workers=1, **settings):
     plan = plan_of(run, "files", **settings)
     check_selection(plan.sources[0])
     downloaded = DownloadResult(FetchedFiles(files, list(plan.sources), {}, {}), ["files"])
-    return Selected(run, plan, perform(run, plan, "select", earlier=[downloaded]))
+    return Selected(run, plan, perform(run, plan, "select", *["split"] * plan.splits, earlier=[downloaded]))
 
 
 def texts(*paths, **settings):

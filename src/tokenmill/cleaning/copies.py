@@ -12,23 +12,24 @@ from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from tokenmill.cleaning.bands import Bands
 from tokenmill.cleaning.hashes import draw, link_exact_copies
 from tokenmill.cleaning.verdicts import (
+    COPIES,
     DUPLICATE,
+    GONE,
     NEAR_DUPLICATE,
     SAMPLED,
     UNSAMPLED,
     VALIDATION,
-    count_reasons,
     stays,
 )
+from tokenmill.selection.drops import DropLog, compressed
+from tokenmill.selection.shards import Shard
 from tokenmill.workspace.steps import StepContext
 
 VIEWS = {"train": (UNSAMPLED, SAMPLED), "validation": (VALIDATION,), "sample": (SAMPLED,)}
-VERDICTS_NAME = "verdicts.bin"
 _BYTES_PER_DOCUMENT = 13
 _LARGEST_CLUSTERS = 10
 
@@ -48,11 +49,11 @@ class Choices(NamedTuple):
 class ShardFacts:
     """The folders of the steps that have looked at a shard."""
 
+    shard: Shard  # without what earlier stages dropped
     choices: Choices
     sizes: Path
     hashes: Path | None
     signatures: Path | None
-    judged: Path | None  # by the rules that need no other document
 
 
 def compares_texts(choices: Sequence[Choices]) -> bool:
@@ -73,8 +74,10 @@ def write_masks(shards: Sequence[ShardFacts], memory: int, context: StepContext)
         corpus.drop_near_copies(bands)
     if not deduplicates and compares_texts(choices):
         corpus.drop_exact_copies()
-    described = [corpus.write(position) for position in range(len(shards))]
-    return {"shards": described, "clusters": corpus.largest_clusters()}
+    facts = {"clusters": corpus.largest_clusters()}
+    for index in range(len(shards)):
+        facts |= corpus.write(index)
+    return facts
 
 
 class _Corpus:
@@ -154,20 +157,21 @@ class _Corpus:
         return copies, originals
 
     def _places(self, documents: np.ndarray) -> np.ndarray:
-        """Two rows: each document's shard, and its number in that."""
+        """Two rows: the position of each document's shard, and its number in that."""
         starts = np.array(self._starts)
         shards = starts.searchsorted(documents, "right") - 1
-        return np.stack((shards, documents - starts[shards]))
+        positions = np.array([facts.shard.position for facts in self._shards])
+        return np.stack((positions[shards], documents - starts[shards]))
 
-    def write(self, position: int) -> dict[str, Any]:
-        verdicts, folder = self._verdicts[self._spans[position]], self._context.folder
-        verdicts.tofile(folder / f"{position}.mask")
-        copies, originals = self._copies(self._spans[position])
-        if len(copies):
-            np.save(folder / f"{position}.originals.npy", np.column_stack((copies, *self._places(originals))))
-        sizes = np.load(self._shards[position].sizes / "sizes.npy")
-        views = {name: _describe(np.isin(verdicts, roles), sizes) for name, roles in VIEWS.items()}
-        return views | {"dropped": count_reasons(verdicts)}
+    def write(self, index: int) -> dict[str, Any]:
+        """A shard's roles and its dropped copies, named by its position."""
+        span, facts = self._spans[index], self._shards[index]
+        verdicts, name, bands = self._verdicts[span], str(facts.shard.position), facts.choices.bands
+        if roles := compressed(verdicts.tobytes()):
+            (self._context.folder / f"{name}.roles").write_bytes(roles)
+        log = DropLog({"near_duplicate": f"near_duplicates={bands.threshold:.2g}"} if bands else {})
+        log.add(len(verdicts), {reason: verdicts == code for reason, code in COPIES.items()})
+        return log.save(self._context, name, self._places(self._copies(span)[1]).T)
 
     def largest_clusters(self) -> list[dict[str, int]]:
         """The documents that stand for the most dropped copies."""
@@ -191,11 +195,5 @@ def _set_first_verdicts(shard: ShardFacts, verdicts: np.ndarray) -> None:
         verdicts[draw(shard.hashes, "sample", choices.seed) >= choices.sample] = UNSAMPLED
     if shard.hashes and choices.validation:
         verdicts[draw(shard.hashes, "validation", choices.seed) < choices.validation] = VALIDATION
-    if shard.judged:
-        judged = np.fromfile(shard.judged / VERDICTS_NAME, np.uint8)
-        np.copyto(verdicts, judged, where=~stays(judged))
-
-
-def _describe(chosen: np.ndarray, sizes: np.ndarray) -> dict[str, Any]:
-    mask = None if chosen.all() else xxhash.xxh3_128_hexdigest(chosen.tobytes())
-    return {"rows": int(np.count_nonzero(chosen)), "bytes": int(sizes[chosen].sum()), "mask": mask}
+    if (chosen := shard.shard.chosen()) is not None:
+        verdicts[~chosen] = GONE

@@ -17,7 +17,7 @@ from tokenmill.selection.shards import Shard
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.steps import Step, StepContext
 
-HASHES_VERSION = 1
+HASHES_VERSION = 2
 _SORT_BYTES_PER_DOCUMENT = 128
 
 
@@ -27,7 +27,7 @@ def hash_step(shard: Shard, for_copies: bool) -> Step:
 
 
 def _hash_documents(shard: Shard, for_copies: bool, context: StepContext) -> dict[str, Any]:
-    """Store each document's hash and size; for finding copies also the first of each hash, sorted by hash."""
+    """Store each document's hash and size; for finding copies also the documents sorted by hash."""
     reader = ShardReader(shard)
     high, low, sizes = np.empty(shard.rows, np.uint64), np.empty(shard.rows, np.uint64), np.empty(shard.rows, np.uint32)
     count = 0
@@ -39,9 +39,8 @@ def _hash_documents(shard: Shard, for_copies: bool, context: StepContext) -> dic
         context.advance(size=text_bytes(batch.column(0)))
     arrays: dict[str, np.ndarray] = {"hashes": high[:count], "sizes": sizes[:count]}
     if for_copies:
-        order, is_first = _sorted_groups(high[:count], low[:count])
-        firsts = order[is_first]
-        arrays["firsts"] = np.stack((high[firsts], low[firsts], firsts.astype(np.uint64)))
+        order = np.lexsort((low[:count], high[:count]))
+        arrays["sorted"] = np.stack((high[order], low[order], order.astype(np.uint64)))
     with context.writing():
         for name, array in arrays.items():
             np.save(context.folder / name, array)
@@ -53,14 +52,6 @@ def _hashes(texts: pa.Array) -> np.ndarray:
     data = memoryview(texts.buffers()[2])
     digests = [xxhash.xxh3_128_digest(data[start:end]) for start, end in pairwise(offsets_of(texts).tolist())]
     return np.frombuffer(b"".join(digests), ">u8").reshape(-1, 2)
-
-
-def _sorted_groups(high: np.ndarray, low: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order that sorts the hashes, and in that order, whether each is the first of its kind."""
-    order = np.lexsort((low, high))
-    is_first = np.ones(len(order), bool)
-    is_first[1:] = (np.diff(high[order]) != 0) | (np.diff(low[order]) != 0)
-    return order, is_first
 
 
 def draw(folder: Path, purpose: str, seed: int) -> np.ndarray:
@@ -82,23 +73,29 @@ def link_exact_copies(
     for index in range(passes):
         context.advance()
         lowest, highest = np.uint64(index * 2**64 // passes), np.uint64((index + 1) * 2**64 // passes - 1)
-        slices = [_staying_between(folder, span.start, verdicts, lowest, highest) for folder, span in shards]
-        high, low, documents = np.concatenate(slices, axis=1)
+        slices = [
+            _linked(_staying_between(folder, span.start, verdicts, lowest, highest), firsts) for folder, span in shards
+        ]
+        distinct = np.concatenate(slices, axis=1)
         del slices
-        order, is_first = _sorted_groups(high, low)
-        starts, copies = np.flatnonzero(is_first), np.flatnonzero(~is_first)
-        firsts[documents[order[copies]]] = documents[order[starts[starts.searchsorted(copies) - 1]]]
-    for folder, span in shards:
-        high, _, rows = np.load(folder / "firsts.npy", mmap_mode="r")
-        is_copy = np.ones(span.stop - span.start, bool)
-        is_copy[rows] = False
-        hashes = np.load(folder / "hashes.npy", mmap_mode="r")[is_copy]
-        firsts[span][is_copy] = firsts[span][rows[high.searchsorted(hashes)]]
+        _linked(distinct[:, np.lexsort(distinct[1::-1])], firsts)
+    for _, span in shards:
+        firsts[span] = firsts[firsts[span]]
+
+
+def _linked(documents: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    """Point each of these sorted documents to the first with its hash, and return those first ones."""
+    high, low, numbers = documents
+    is_first = np.ones(len(numbers), bool)
+    is_first[1:] = (high[1:] != high[:-1]) | (low[1:] != low[:-1])
+    starts, copies = np.flatnonzero(is_first), np.flatnonzero(~is_first)
+    firsts[numbers[copies]] = numbers[starts[starts.searchsorted(copies) - 1]]
+    return documents[:, starts]
 
 
 def _staying_between(folder: Path, start: int, verdicts: np.ndarray, lowest: Any, highest: Any) -> np.ndarray:
-    """Of a shard's distinct hashes, those in one range: their halves, and their documents."""
-    distinct = np.load(folder / "firsts.npy", mmap_mode="r")
-    part = np.array(distinct[:, distinct[0].searchsorted(lowest) : distinct[0].searchsorted(highest, "right")])
+    """Of a shard's documents, those with a hash in one range: its halves, and their numbers in the corpus."""
+    stored = np.load(folder / "sorted.npy", mmap_mode="r")
+    part = np.array(stored[:, stored[0].searchsorted(lowest) : stored[0].searchsorted(highest, "right")])
     part[2] += np.uint64(start)
     return part.compress(stays(verdicts[part[2]]), axis=1)

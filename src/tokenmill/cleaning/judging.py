@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.cleaning.copies import VERDICTS_NAME
 from tokenmill.cleaning.measuring import HITS_NAME, LANGUAGES_NAME, LINE_LENGTHS_NAME, SIGNALS_NAME
 from tokenmill.cleaning.quality import RULES, Signals, Thresholds, active_rules, first_broken_rules, histogram_edges
 from tokenmill.cleaning.signal_names import Signal
-from tokenmill.cleaning.verdicts import CONTAMINATED, FIRST_QUALITY_RULE, LANGUAGE, SAMPLED
+from tokenmill.selection.drops import DropLog
 from tokenmill.selection.shards import Shard
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import Step, StepContext
 
-RULES_VERSION = 1
+RULES_VERSION = 2
 _DOCUMENTS_AT_ONCE = 1 << 16
 
 
@@ -41,44 +40,58 @@ def judge_step(shard: Shard, rules: Rules, facts: dict[str, Record]) -> Step:
 
 
 def _judge(documents: int, rules: Rules, folders: dict[str, Path], context: StepContext) -> dict[str, Any]:
-    verdicts = np.full(documents, SAMPLED, np.uint8)
     facts: dict[str, Any] = {}
+    dropped: dict[str, np.ndarray] = {}
+    values: dict[str, np.ndarray] = {}
+    is_open = np.ones(documents, bool)
     if "language" in folders:
         languages = np.fromfile(folders["language"] / LANGUAGES_NAME, np.uint8)
-        verdicts[~np.isin(languages, rules.languages)] = LANGUAGE
+        is_open = np.isin(languages, rules.languages)
+        dropped["language"] = ~is_open
         facts["languages"] = np.bincount(languages, minlength=256).tolist()
     if "quality" in folders:
-        facts |= _judge_quality(folders["quality"], rules.thresholds, verdicts, context)
+        broken, measured = np.full(documents, -1, np.int8), np.full(documents, np.nan)
+        facts |= _judge_quality(folders["quality"], rules.thresholds, is_open, broken, measured, context)
+        for rule, _ in active_rules(rules.thresholds):
+            dropped[rule.reason], values[rule.reason] = np.flatnonzero(broken == RULES.index(rule)), measured
+        is_open &= broken < 0
     if "overlap" in folders:
         hits = np.fromfile(folders["overlap"] / HITS_NAME, np.int64).reshape(-1, 2)
-        hits = hits[verdicts[hits[:, 0]] == SAMPLED]
-        verdicts[hits[:, 0]] = CONTAMINATED
+        hits = hits[is_open[hits[:, 0]]]
+        dropped["contaminated"] = hits[:, 0]
         facts["hits"] = np.bincount(hits[:, 1]).tolist()
-    verdicts.tofile(context.folder / VERDICTS_NAME)
-    return facts
+    log = DropLog({rule.reason: f"{rule.threshold}={limit:g}" for rule, limit in active_rules(rules.thresholds)})
+    log.add(documents, dropped, values)
+    return facts | log.save(context)
 
 
-def _judge_quality(folder: Path, thresholds: Thresholds, verdicts: np.ndarray, context: StepContext) -> dict[str, Any]:
-    """The figures are of the documents that come as far as these rules."""
+def _judge_quality(
+    folder: Path,
+    thresholds: Thresholds,
+    judged: np.ndarray,
+    broken: np.ndarray,
+    measured: np.ndarray,
+    context: StepContext,
+) -> dict[str, Any]:
+    """Fills in each document's first broken rule and its value. The figures are of the `judged` documents."""
     edges = histogram_edges(thresholds)
     histograms = {meaning: np.zeros(len(bounds) - 1, np.int64) for meaning, bounds in edges.items()}
     failing: Counter[str] = Counter()
-    judged, dropped = int(np.count_nonzero(verdicts == SAMPLED)), 0
-    for span, signals in _stored_signals(folder, len(verdicts)):
+    for span, signals in _stored_signals(folder, len(judged)):
         context.advance(rows=span.stop - span.start)
-        is_open = verdicts[span] == SAMPLED
+        is_open = judged[span]
         measures = {rule.meaning: rule.measure for rule in RULES if rule.meaning in edges}
         values = {meaning: measure(signals, thresholds)[is_open] for meaning, measure in measures.items()}
         for meaning, bounds in edges.items():
             histograms[meaning] += np.histogram(np.clip(values[meaning], bounds[0], bounds[-1]), bounds)[0]
+        broken[span] = first_broken_rules(signals, thresholds)
         for rule, limit in active_rules(thresholds):
             failing[rule.reason] += int(np.count_nonzero(rule.drops(values[rule.meaning], limit)))
-        broken = first_broken_rules(signals, thresholds)
-        goes = is_open & (broken >= 0)
-        verdicts[span][goes] = broken[goes] + FIRST_QUALITY_RULE
-        dropped += int(np.count_nonzero(goes))
+            is_first = broken[span] == RULES.index(rule)
+            measured[span][is_open & is_first] = values[rule.meaning][is_first[is_open]]
+    dropped = int(np.count_nonzero(judged & (broken >= 0)))
     counts = {meaning: histogram.tolist() for meaning, histogram in histograms.items()}
-    return {"judged": judged, "dropped": dropped, "failing": dict(failing), "histograms": counts}
+    return {"judged": int(np.count_nonzero(judged)), "dropped": dropped, "failing": dict(failing), "histograms": counts}
 
 
 def _stored_signals(folder: Path, documents: int) -> Iterator[tuple[slice, Signals]]:

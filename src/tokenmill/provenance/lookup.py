@@ -1,19 +1,26 @@
 """Answering from a trace: where a kept row came from, and which rows were dropped."""
 
-from bisect import bisect_left
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from tokenmill.provenance.trace import SplitPart, Trace
-from tokenmill.selection.drops import BLANK_REASONS, KEPT, DroppedText, Stored, among, unpack_texts
-from tokenmill.selection.origins import Origins
+from tokenmill.errors import TokenmillError
+from tokenmill.provenance.local import LocalTrace, read_local_trace
+from tokenmill.provenance.trace import FOLDER, SplitPart, Trace, parse_trace, read_index
+from tokenmill.selection.drops import KEPT, Drops
+from tokenmill.selection.origins import Origins, Subset
+from tokenmill.wording import counted
 
 _ROWS_AT_ONCE = 4096
+_OPEN_SHARDS = 1024  # each takes two bits or so for a row
 
 
 class Origin(NamedTuple):
@@ -31,37 +38,25 @@ class Document(NamedTuple):
 class DroppedRow:
     origin: Origin
     reason: str
-    stored: DroppedText | None  # None if the trace does not hold the text
-    log: int
-    entry: int
+    drops: int  # the place in the trace of the verdicts that dropped it
+    position: int  # among the rows that those judged
+    selected: int  # the place in the trace of the step that read it
+    entry: int  # among the rows that this step read
+    value: float | str | None = None  # that the reason measured
     original: Document | None = None  # of a copy
 
 
-class _Group(NamedTuple):
-    """The rows that one sieve dropped from one log or shard."""
-
-    log: int
-    positions: np.ndarray  # as that sieve counts them
-    entries: np.ndarray
-    verdicts: np.ndarray
-    reasons: dict[int, str]
-    texts: Stored | None
-    originals: np.ndarray | None = None
-
-
 class Lookup:
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        # Rows are mostly asked for in order, so a few logs in memory are enough for a corpus of any size.
-        self.origins = lru_cache(maxsize=8)(lambda log: Origins(trace.logs[log]))
-        self._members = lru_cache(maxsize=8)(self._read_members)
-        self._firsts = {
-            split: np.cumsum([0, *(part.drops.kept for part in parts)]) for split, parts in trace.splits.items()
-        }
-        self._parts: dict[int, list[tuple[str, int]]] = {shard: [] for shard in trace.shards}
-        for split, parts in trace.splits.items():
-            for position, part in enumerate(parts):
-                self._parts[part.shard].append((split, position))
+    def __init__(self, trace: Trace, local: LocalTrace | None = None) -> None:
+        """With `local`, files have the names that they were given."""
+        self.trace, self.local = trace, local
+        self.origins = lru_cache(_OPEN_SHARDS)(self._read_origins)
+        self.members = lru_cache(_OPEN_SHARDS)(self._read_members)
+        self._firsts = {split: np.cumsum([0, *(part.rows for part in parts)]) for split, parts in trace.splits.items()}
+        self._later: dict[int, list[int]] = {shard: [] for shard in trace.shards}
+        for position, drops in enumerate(trace.drops):
+            if drops.counts and not drops.log and drops.shard is not None:
+                self._later[drops.shard].append(position)
 
     def rows_in(self, split: str) -> int:
         return int(self._firsts[split][-1]) if split in self._firsts else 0
@@ -73,33 +68,37 @@ class Lookup:
         return [range(firsts[index], firsts[index + 1]) for index, part in parts if self._source(part.shard) in sources]
 
     def origins_of_rows(self, split: str, rows: np.ndarray) -> list[Origin]:
-        """`rows` are rows of the output, in rising order."""
-        firsts = self._firsts[split]
-        parts = firsts.searchsorted(rows, "right") - 1
+        """`rows` are rows of the output, in any order."""
+        firsts, order = self._firsts[split], np.argsort(rows)
+        rising = np.asarray(rows, np.int64)[order]
+        bounds = rising.searchsorted(firsts)
         found = []
-        for index in np.unique(parts).tolist():
-            documents = self._members(split, index)[rows[parts == index] - firsts[index]]
-            found += self._origins(*self._entries(self.trace.splits[split][index].shard, documents))
-        return found
+        for index in np.flatnonzero(np.diff(bounds)).tolist():
+            part, numbers = self.trace.splits[split][index], rising[bounds[index] : bounds[index + 1]] - firsts[index]
+            found += self._origins(*self._entries(part.shard, self._documents(part, numbers)))
+        return [found[position] for position in np.argsort(order).tolist()]
 
     def origin_of(self, document: Document) -> Origin:
         return self._origins(*self._entries(document.shard, np.array([document.number])))[0]
 
     def output_row(self, document: Document) -> tuple[str, int] | None:
         """The split and the row that a document became."""
-        for split, index in self._parts[document.shard]:
-            members = self._members(split, index)
-            row = int(members.searchsorted(document.number))
-            if row < len(members) and members[row] == document.number:
-                return split, int(self._firsts[split][index]) + row
+        for split, parts in self.trace.splits.items():
+            for index, part in enumerate(parts):
+                if part.shard == document.shard:
+                    members = self.members(part)
+                    row = document.number if members is None else members.number_of(document.number)
+                    if row is not None:
+                        return split, int(self._firsts[split][index]) + row
         return None
 
     def first_documents(self, source: int, most: int) -> list[Document]:
         """Some of the first that a source gave to the output."""
-        for split, parts in self.trace.splits.items():
-            for index, part in enumerate(parts):
-                if self._source(part.shard) == source and part.drops.kept:
-                    return [Document(part.shard, number) for number in self._members(split, index)[:most].tolist()]
+        for parts in self.trace.splits.values():
+            for part in parts:
+                if self._source(part.shard) == source and part.rows:
+                    numbers = self._documents(part, np.arange(min(most, part.rows)))
+                    return [Document(part.shard, number) for number in numbers.tolist()]
         return []
 
     def kept_counts(self) -> list[Counter[str]]:
@@ -107,97 +106,135 @@ class Lookup:
         counts: list[Counter[str]] = [Counter() for _ in self.trace.sources]
         for split, parts in self.trace.splits.items():
             for part in parts:
-                counts[self._source(part.shard)][split] += part.drops.kept
-        return counts
-
-    def dropped_counts(self) -> list[Counter[str]]:
-        """For each source, its dropped rows by reason."""
-        counts: list[Counter[str]] = [Counter() for _ in self.trace.sources]
-        for log in self.trace.logs:
-            counts[log.source].update(log.drops.counts)
-        for position, shard in self.trace.shards.items():
-            own = counts[self._source(position)]
-            if shard.mask:
-                found = np.bincount(np.fromfile(shard.mask, np.uint8), minlength=256)
-                own.update({reason: int(found[code]) for code, reason in self.trace.reasons.items() if found[code]})
-            for split, index in self._parts[position]:
-                own.update(self.trace.splits[split][index].drops.counts)
+                counts[self._source(part.shard)][split] += part.rows
         return counts
 
     def dropped(self, reason: str | None, sources: Collection[int], skip: int = 0) -> Iterator[DroppedRow]:
-        """The rows of `sources` that were dropped for `reason`, or for any, after the first `skip` of them."""
-        for group in self._groups(reason, sources):
-            texts = unpack_texts(group.texts) if skip < len(group.positions) else {}
-            for start in range(skip, len(group.positions), _ROWS_AT_ONCE):
-                some = slice(start, start + _ROWS_AT_ONCE)
-                origins = self._origins(group.log, group.entries[some])
-                numbers = (column[some].tolist() for column in (group.positions, group.entries, group.verdicts))
-                for origin, position, entry, verdict in zip(origins, *numbers, strict=True):
-                    why = group.reasons[verdict]
-                    blank = DroppedText("" if why == "empty" else None) if why in BLANK_REASONS else None
-                    original = _original(group.originals, position)
-                    yield DroppedRow(origin, why, texts.get(position, blank), group.log, entry, original)
-            skip = max(0, skip - len(group.positions))
+        """The rows of `sources` that were dropped for `reason`, or for any, after the first `skip` of them.
 
-    def _groups(self, reason: str | None, sources: Collection[int]) -> Iterator[_Group]:
-        def codes(reasons: dict[int, str]) -> list[int]:
-            return [code for code, name in reasons.items() if reason in (None, name)]
-
-        shards_of: dict[int, list[int]] = {}
+        They come in the order of the files and their rows.
+        """
+        all_drops = self.trace.drops
+        judges = {at: [at] for at, drops in enumerate(all_drops) if drops.log and drops.source in sources}
         for position, shard in self.trace.shards.items():
-            shards_of.setdefault(shard.log, []).append(position)
-        for index, log in enumerate(self.trace.logs):
-            if log.source not in sources:
-                continue
-            if wanted := codes(log.drops.reasons):
-                entries, verdicts = _matching(self.origins(index).verdicts, wanted)
-                yield _Group(index, entries, entries, verdicts, log.drops.reasons, log.drops.texts)
-            for position in shards_of.get(index, ()):
-                shard = self.trace.shards[position]
-                if shard.mask and (wanted := codes(self.trace.reasons)):
-                    documents, verdicts = _matching(np.fromfile(shard.mask, np.uint8), wanted)
-                    if len(documents):
-                        entries = self._entries(position, documents)[1]
-                        originals = np.load(shard.originals) if shard.originals else None
-                        yield _Group(index, documents, entries, verdicts, self.trace.reasons, shard.texts, originals)
-                for part in (self.trace.splits[split][number] for split, number in self._parts[position]):
-                    if wanted := codes(part.drops.reasons):
-                        numbers, verdicts = _matching(part.drops.read_verdicts(), wanted)
-                        entries = self._entries(position, self._offered(part)[numbers])[1]
-                        yield _Group(index, numbers, entries, verdicts, part.drops.reasons, part.drops.texts)
+            judges.get(shard.selected, []).extend(self._later[position])
+        for selected, positions in judges.items():
+            counts = {at: all_drops[at].counts for at in positions}
+            sizes = {at: own.get(reason, 0) if reason else sum(own.values()) for at, own in counts.items()}
+            if skip < sum(sizes.values()):
+                yield from self._dropped(selected, [at for at, size in sizes.items() if size], reason, skip)
+            skip = max(0, skip - sum(sizes.values()))
+
+    def _dropped(self, selected: int, judges: list[int], reason: str | None, skip: int) -> Iterator[DroppedRow]:
+        """Of the rows that one step of selection read."""
+        found = [self._dropped_by(at, reason) for at in judges]
+        columns = [np.concatenate(column) for column in zip(*found, strict=True)]
+        order = self.origins(selected).order(columns[0])
+        for start in range(skip, len(order), _ROWS_AT_ONCE):
+            some = [column[order[start : start + _ROWS_AT_ONCE]] for column in columns]
+            rows = zip(self._origins(selected, some[0]), *(column.tolist() for column in some), strict=True)
+            for origin, entry, at, position, verdict, value, original in rows:
+                drops = self.trace.drops[at]
+                why = list(drops.counts)[verdict - 1]
+                copied = Document(*original) if original[0] >= 0 else None
+                yield DroppedRow(origin, why, at, position, selected, entry, _value(drops, why, value), copied)
+
+    def _dropped_by(self, at: int, reason: str | None) -> tuple[np.ndarray, ...]:
+        """The columns of `_dropped`."""
+        drops = self.trace.drops[at]
+        verdicts = drops.read_verdicts()
+        positions = np.flatnonzero(verdicts != KEPT)
+        wanted = verdicts[positions] == list(drops.counts).index(reason) + 1 if reason else slice(None)
+        positions = positions[wanted]
+        entries = positions if drops.log or drops.shard is None else self._entries(drops.shard, positions)[1]
+        measured = drops.read_values()[wanted], drops.read_originals()[wanted]
+        return entries, np.full(len(entries), at, np.int32), positions, verdicts[positions], *measured
 
     def _source(self, shard: int) -> int:
-        return self.trace.logs[self.trace.shards[shard].log].source
+        return self.trace.drops[self.trace.shards[shard].selected].source
+
+    def _documents(self, part: SplitPart, numbers: np.ndarray) -> np.ndarray:
+        members = self.members(part)
+        return numbers if members is None else members[numbers]
 
     def _entries(self, position: int, documents: np.ndarray) -> tuple[int, np.ndarray]:
         shard = self.trace.shards[position]
-        return shard.log, self.origins(shard.log).entries(shard.first_document + documents)
+        return shard.selected, self.origins(shard.selected).entries(shard.first_document + documents)
 
-    def _origins(self, log: int, entries: np.ndarray) -> list[Origin]:
-        source = self.trace.sources[self.trace.logs[log].source].name
-        return [Origin(source, *place) for place in self.origins(log).places(entries)]
+    def _origins(self, selected: int, entries: np.ndarray) -> list[Origin]:
+        source = self.trace.sources[self.trace.drops[selected].source]
+        return [Origin(source, *place) for place in self.origins(selected).places(entries)]
 
-    def _offered(self, part: SplitPart) -> np.ndarray:
-        """The shard's documents that belong to the part's split."""
-        shard = self.trace.shards[part.shard]
-        if part.roles is None or shard.mask is None:
-            return np.arange(shard.documents)
-        return _matching(np.fromfile(shard.mask, np.uint8), list(part.roles))[0]
+    def _read_origins(self, selected: int) -> Origins:
+        drops = self.trace.drops[selected]
+        if drops.log and self.local and selected in self.local.names:
+            drops = replace(drops, log=replace(drops.log, files=self.local.names[selected]))
+        return Origins(drops)
 
-    def _read_members(self, split: str, index: int) -> np.ndarray:
-        part = self.trace.splits[split][index]
-        offered = self._offered(part)
-        return offered[part.drops.read_verdicts() == KEPT] if part.drops.counts else offered
-
-
-def _matching(verdicts: np.ndarray, codes: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    positions = np.flatnonzero(among(verdicts, codes))
-    return positions, verdicts[positions]
+    def _read_members(self, part: SplitPart) -> Subset | None:
+        """The documents that the part gives. None if those are all of its shard's."""
+        flags = part.mask.read() if part.mask else None
+        for position in self._later[part.shard]:
+            is_kept = self.trace.drops[position].read_verdicts() == KEPT
+            flags = is_kept if flags is None else flags & is_kept
+        return None if flags is None else Subset(flags)
 
 
-def _original(originals: np.ndarray | None, document: int) -> Document | None:
-    if originals is None:
+def _value(drops: Drops, reason: str, value: float) -> float | str | None:
+    if not math.isfinite(value):
         return None
-    index = bisect_left(originals[:, 0], document)
-    is_copy = index < len(originals) and originals[index, 0] == document
-    return Document(*originals[index, 1:].tolist()) if is_copy else None
+    if reason in drops.value_names:
+        return drops.value_names[reason][int(value)]
+    return int(value) if value.is_integer() else float(f"{value:.6g}")
+
+
+def open_trace(out: Path, part: str) -> Lookup | None:
+    """None if `out` has no trace, as when an earlier version of tokenmill wrote it."""
+    with reading_trace(out, part):
+        if (index := read_index(out / FOLDER / part)) is None:
+            return None
+        if index["format_version"] == 1:
+            from tokenmill.provenance.first_format import converted
+
+            return Lookup(*converted(index))
+        trace = parse_trace(index)
+        return Lookup(trace, read_local_trace(trace.local_key))
+
+
+@contextmanager
+def reading_trace(out: Path, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, LookupError, TypeError, EOFError, pa.ArrowException):
+        raise TokenmillError(
+            f"{out / FOLDER / part} is incomplete or damaged. Run the job again to write it: finished work is cached."
+        ) from None
+
+
+def check_size(lookup: Lookup, out: Path, split: str, rows: int) -> None:
+    if lookup.rows_in(split) != rows:
+        raise TokenmillError(
+            f'The split "{split}" of {out} has {counted(rows, "row")}, but its run wrote '
+            f"{lookup.rows_in(split):,}, so their origins are unknown. Run the job again to restore it."
+        )
+
+
+class SplitOrigins:
+    """Where the rows of one split of OUT/dataset came from. `rows` is how many it has."""
+
+    def __init__(self, dataset_dir: Path, split: str, rows: int) -> None:
+        folder = dataset_dir.resolve()
+        self._out, self._split = folder.parent, split
+        # A dataset that was moved on its own may lie beside another run's trace.
+        lookup = open_trace(self._out, "dataset") if folder.name == "dataset" else None
+        if not lookup:
+            raise TokenmillError(
+                f"There is no {FOLDER} folder beside {dataset_dir}, so the origins of its rows are unknown. "
+                "Keep the whole --out folder together, or run the job again."
+            )
+        check_size(lookup, self._out, split, rows)
+        self._lookup = lookup
+
+    def of(self, rows: np.ndarray) -> list[Origin]:
+        with reading_trace(self._out, "dataset"):
+            return self._lookup.origins_of_rows(self._split, rows)

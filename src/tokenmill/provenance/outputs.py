@@ -3,31 +3,27 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from tokenmill.dataset.documents import split_names
 from tokenmill.dataset.layout import INFO_NAME, TokenInfo, read_info
 from tokenmill.errors import TokenmillError
 from tokenmill.provenance.decoding import Decoder
-from tokenmill.provenance.lookup import DroppedRow, Lookup, Origin
+from tokenmill.provenance.lookup import DroppedRow, Lookup, Origin, check_size, open_trace, reading_trace
 from tokenmill.provenance.rereading import Rereader
 from tokenmill.provenance.tables import Table, TextTable, TokenTable
-from tokenmill.provenance.trace import FOLDER, TOKENIZER_FILE, damaged, read_trace
+from tokenmill.provenance.trace import FOLDER, TOKENIZER_FILE
+from tokenmill.selection.accounting import RowTotals
+from tokenmill.selection.drops import REASONS
 from tokenmill.wording import counted
 
-# Reasons that any job may have. The trace lists those of cleaning.
-_USUAL_REASONS = (
-    *("malformed", "query", "where", "null", "empty", "transform", "transform_error", "too_short", "too_long"),
-    *("duplicate", "near_duplicate", "language", "contaminated", "nothing_to_learn"),
-)
 _ROWS_AT_ONCE = 256
 _WITH_LABELS = ("chat", "completion", "target")
 
@@ -43,6 +39,8 @@ class Row:
     target: list[int] | None = None
     columns: dict[str, Any] = field(default_factory=dict)
     reason: str | None = None  # of a dropped row
+    limit: str | None = None  # the reason's threshold
+    value: float | str | None = None  # that the reason measured
     detail: str | None = None
     note: str | None = None  # why the text is missing or not whole
     original: "Row | None" = None  # of a copy
@@ -60,9 +58,8 @@ class Output:
         self._part = self._find_part(folder)
         # A dataset that was moved on its own may lie beside another run's trace.
         is_beside = self._part != "dataset" or self._dataset.resolve().name == "dataset"
-        trace = read_trace(self._out, self._part) if is_beside else None
-        self._lookup = Lookup(trace) if trace else None
-        self._report = _report(self._out) if is_beside and not trace else {}
+        self._lookup = open_trace(self._out, self._part) if is_beside else None
+        self._report = _report(self._out) if is_beside and not self._lookup else {}
 
     @cached_property
     def splits(self) -> list[str]:
@@ -85,8 +82,7 @@ class Output:
         if not self._lookup:
             facts = {stage["name"]: stage["facts"] for stage in self._report.get("stages", [])}
             return Counter(facts.get("select", {}).get("rows", {}).get("dropped", {}))
-        with self._reading_trace():
-            return sum(self._lookup.dropped_counts(), Counter())
+        return Counter(RowTotals.of(self._lookup.trace.drops).dropped)
 
     def kept(self, split: str, first: int = 0, source: str | None = None) -> Iterator[Row]:
         """The split's rows, or one source's among them, from the one numbered `first` on."""
@@ -107,13 +103,13 @@ class Output:
         found = self.dropped_counts()
         listing = ", ".join(f"{name} ({count:,})" for name, count in found.most_common())
         lookup = self._traced(f"which rows were dropped{f': {listing}' if found else ''}")
-        if reason and reason not in (*found, *_USUAL_REASONS, *lookup.trace.reasons.values()):
+        if reason and reason not in (*found, *REASONS, *RowTotals.of(lookup.trace.drops).limits):
             choices = f"The reasons in this run: {listing}." if found else "This run dropped no rows."
             raise TokenmillError(f'There is no reason "{reason}". {choices}')
         sources = self._sources(source)
-        with self._reading_trace():
-            counts = [own for position, own in enumerate(lookup.dropped_counts()) if position in sources]
-            total = sum(own[reason] if reason else own.total() for own in counts)
+        with reading_trace(self._out, self._part):
+            counts = Counter(RowTotals.of(drops for drops in lookup.trace.drops if drops.source in sources).dropped)
+            total = counts[reason] if reason else counts.total()
             if not total:
                 others = f" The reasons in this run: {listing}." if found else ""
                 why = f" as {reason}" if reason else ""
@@ -129,7 +125,7 @@ class Output:
         return Decoder(self._tokenizer_json(self.info), self.info)
 
     def _kept_rows(self, split: str, numbers: np.ndarray) -> Iterator[Row]:
-        with self._reading_trace():
+        with reading_trace(self._out, self._part):
             origins = self._lookup.origins_of_rows(split, numbers) if self._lookup else [None] * len(numbers)
         for number, origin, columns in zip(numbers.tolist(), origins, self._table(split).rows(numbers), strict=True):
             if self._part != "dataset":
@@ -152,17 +148,9 @@ class Output:
                 original = next(self._kept_rows(place[0], np.array([place[1]])))
             else:
                 original = Row(lookup.origin_of(row.original), None, note="The original is not in this folder.")
-        shown = Row(row.origin, None, reason=row.reason, detail=row.stored and row.stored.detail, original=original)
-        if row.stored and not row.stored.is_cut:
-            return replace(shown, text=row.stored.text)
-        again = rereader.text(row)
-        if again.text is not None:
-            return replace(shown, text=again.text, detail=shown.detail or again.detail, note=again.note)
-        if original and original.text is not None and row.reason == "duplicate":
-            return replace(shown, text=original.text)
-        if row.stored:
-            return replace(shown, text=row.stored.text, note=f"Only the text's beginning is stored, and {again.note}.")
-        return replace(shown, note=f"The text is not stored, and {again.note}.")
+        found, limit = rereader.text(row), lookup.trace.drops[row.drops].limits.get(row.reason)
+        shown = Row(row.origin, found.text, reason=row.reason, limit=limit, value=row.value, original=original)
+        return replace(shown, detail=found.detail, note=found.note)
 
     def _find_part(self, folder: Path) -> str:
         if (self._dataset / INFO_NAME).exists():
@@ -194,11 +182,8 @@ class Output:
         if split not in self._tables:
             is_tokens = self._part == "dataset"
             table = TokenTable(self._dataset, split) if is_tokens else TextTable(self._shard_files[split])
-            if self._lookup and self._lookup.rows_in(split) != len(table):
-                raise TokenmillError(
-                    f'The split "{split}" of {self._out} has {counted(len(table), "row")}, but its run wrote '
-                    f"{self._lookup.rows_in(split):,}, so their origins are unknown. Run the job again to restore it."
-                )
+            if self._lookup:
+                check_size(self._lookup, self._out, split, len(table))
             self._tables[split] = table
         return self._tables[split]
 
@@ -211,7 +196,7 @@ class Output:
         return self._lookup
 
     def _sources(self, name: str | None) -> set[int]:
-        names = [source.name for source in self._traced("which source each row came from").trace.sources]
+        names = self._traced("which source each row came from").trace.sources
         if name is not None and name not in names:
             raise TokenmillError(f'There is no source "{name}". The sources: {", ".join(names[:30])}.')
         return {position for position, own in enumerate(names) if name in (None, own)}
@@ -242,13 +227,6 @@ class Output:
                 if _vocab_size(found.spec) == info.vocab_size:
                     return found.json
         return None
-
-    @contextmanager
-    def _reading_trace(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, IndexError, EOFError, pa.ArrowException):
-            raise damaged(self._out / FOLDER / self._part) from None
 
 
 def _check_row(row: int, count: int, what: str) -> None:

@@ -13,6 +13,7 @@ from tokenmill.wording import counted, printable, shorten
 
 _MOST_TOKENS = 200
 _MOST_CHARACTERS = 800
+_ABOUT_DROPS = ("reason", "limit", "value", "detail", "note")
 _BOUNDARY = "│"
 # Neighbouring tokens take turns.
 _PLAIN = ("color(16) on color(153)", "color(16) on color(223)", "color(16) on color(183)")
@@ -28,7 +29,7 @@ def json_line(output: Output, row: Row) -> str:
         found["target"] = output.decoder.document(row.target)
     if row.ids is not None and output.info.kind != "documents" and "label" in row.columns:
         found["label"] = row.columns["label"]
-    found |= {name: value for name in ("reason", "detail", "note") if (value := getattr(row, name))}
+    found |= {name: value for name in _ABOUT_DROPS if (value := getattr(row, name)) is not None}
     if row.original:
         found["duplicate_of"] = _place(output, row.original.origin)
         if row.reason != "duplicate":
@@ -82,6 +83,8 @@ class RowPrinter:
             facts.insert(0, f"{source}{origin.file}, row {origin.row}")
         elif self._output.lone_source:
             facts.insert(0, f"source {self._output.lone_source}")
+        if row.value is not None:
+            facts.append(f"measured {row.value}" + (f" against {row.limit}" if row.limit else ""))
         style = "bold red" if row.reason else "bold"
         self._console.print(Text.assemble((printable(title), style), *(f" · {printable(fact)}" for fact in facts)))
 

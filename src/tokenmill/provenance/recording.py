@@ -1,5 +1,6 @@
 """Putting together the trace of a run from what its steps stored, and the report's counts and examples."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -9,208 +10,153 @@ import numpy as np
 
 from tokenmill.formats.schemas import spell
 from tokenmill.job import Source
+from tokenmill.provenance.local import LocalFile, LocalSource, LocalTrace
 from tokenmill.provenance.lookup import Document, DroppedRow, Lookup
-from tokenmill.provenance.trace import LocalFile, ShardTrace, SourceTrace, SplitPart, Trace
-from tokenmill.selection.accounting import RowCount
-from tokenmill.selection.drops import EXAMPLES_PER_REASON, DroppedText, Drops, among, pack_texts
-from tokenmill.selection.origins import Origins, RowLog
-from tokenmill.selection.reading import ShardReader, texts_at
+from tokenmill.provenance.privacy import is_machine_path, without_paths
+from tokenmill.provenance.trace import ShardTrace, SplitPart, Trace
+from tokenmill.selection.accounting import totals_by_source
+from tokenmill.selection.drops import EXAMPLES_PER_REASON, Drops
+from tokenmill.selection.reading import TextSeeker
 from tokenmill.selection.select import SelectedShards
-from tokenmill.selection.shards import Corpus, Shard, Verdicts
+from tokenmill.selection.shards import Corpus, Shard
 from tokenmill.selection.source_schema import SourceSchema
 from tokenmill.settings import SelectSettings
 from tokenmill.units import MB
 from tokenmill.workspace.inputs import SourceFile
-from tokenmill.workspace.records import Record
 
-# The masks are made without reading any text. So that a new threshold stays cheap, only this much text is read to
-# store what they dropped. `show` reads the rest from the sources.
-_MOST_READ_BYTES = 32 * MB
-_MOST_STORED_BYTES = 8 * MB
-_EXAMPLE_BYTES = 10_000
+EXCERPT_CHARACTERS = 300
 _HUGE_DOCUMENT_BYTES = 4 * MB  # a shard of such documents is not read at all, which could break the memory budget
 _MOST_SOURCES = 50
-_EXCERPT_CHARACTERS = 300
 # Rereading never runs a user's function, and these others do not change which text a row gives.
-_NOT_FOR_REREADING = {"transform", "deduplicate", "validation", "sample", "seed", "shard_size"}
+_NOT_FOR_REREADING = {"transform", "code_version", "deduplicate", "validation", "sample", "seed", "shard_size"}
 
 
 class Recorder:
+    """`trace` is for the output, and `local` for this machine."""
+
     def __init__(
         self,
         sources: Sequence[Source],
         files: Sequence[SourceFile],
         selected: SelectedShards,
         corpus: Corpus,
-        counts: Sequence[RowCount],
-        tokenized: Mapping[str, Sequence[tuple[Shard, Record]]],
+        all_drops: Sequence[Drops],
     ) -> None:
-        """`tokenized` has each split's shards with the records of their tokens, or is empty if the run made none."""
-        self._shards = {shard.position: shard for shard in selected.shards}
-        verdicts = {found.shard.position: found for found in corpus.verdicts}
-        all_logs, traced = _shard_traces(selected.shards, selected.logs, verdicts, counts)
-        records = {(split, shard.position): record for split, pairs in tokenized.items() for shard, record in pairs}
-        splits = {
-            split: [
-                _split_part(shard, traced[shard.position], records.get((split, shard.position))) for shard in members
-            ]
-            for split, members in corpus.splits.items()
-        }
-        reasons = dict(corpus.verdicts[0].reasons) if corpus.verdicts else {}
-        described = [_source_trace(source, selected.schemas.get(position)) for position, source in enumerate(sources)]
-        self.trace = Trace(described, all_logs, traced, splits, reasons)
-        _note_local_files(self.trace, files)
-        self._store_masked_texts()
+        self._final = {shard.position: shard.whole for shard in corpus.shards}
+        all_drops = [drops for drops in all_drops if drops.log or drops.counts or drops.limits]
+        built = {id(drops): position for position, drops in enumerate(all_drops)}
+        in_place = {drops.shard: position for position, drops in enumerate(all_drops) if drops.log}
+        shards = {}
+        for shard in selected.shards:
+            at = built[id(shard.selected)] if shard.selected else in_place[shard.position]
+            documents = shard.rows if shard.selected else all_drops[at].kept
+            shards[shard.position] = ShardTrace(at, shard.first_document, documents)
+        names = _names_within_sources(all_drops)
+        shared = [_shared(drops, names[drops.source]) for drops in all_drops]
+        self.trace = Trace([without_paths(str(source.name)) for source in sources], shared, shards, {})
+        self._lookup = Lookup(self.trace)
+        splits = {name: [self._part(shard) for shard in members] for name, members in corpus.splits.items()}
+        self.trace = replace(self.trace, splits=splits)
+        self._lookup = Lookup(self.trace)
+        self.local = _local_trace(sources, files, selected, all_drops, self.trace)
 
-    def facts(self, clusters: Sequence[Mapping[str, int]], with_texts: bool = True) -> dict[str, Any]:
-        """For the report. `clusters` name documents that have many copies."""
-        lookup = Lookup(self.trace)
+    def facts(self, clusters: Sequence[Mapping[str, int]], has_rows: bool) -> dict[str, Any]:
+        """For the report. `clusters` name documents that have many copies. Only a row of the output is quoted."""
+        lookup = self._lookup
 
-        def excerpt(text: str | None) -> str | None:
-            if text is None or not with_texts:
-                return None
-            return text if len(text) <= _EXCERPT_CHARACTERS else text[: _EXCERPT_CHARACTERS - 1] + "…"
+        def kept(document: Document) -> dict[str, Any]:
+            is_quoted = has_rows and lookup.output_row(document)
+            return lookup.origin_of(document)._asdict() | {"text": self._excerpt(document) if is_quoted else None}
 
         def dropped(row: DroppedRow) -> dict[str, Any]:
-            stored = row.stored or DroppedText(None)
-            found = {"file": row.origin.file, "row": row.origin.row, "text": excerpt(stored.text)}
-            found |= {"detail": stored.detail} if stored.detail and with_texts else {}
+            found = {"file": row.origin.file, "row": row.origin.row, "text": None}
+            found |= {} if row.value is None else {"value": row.value}
             return found | ({"duplicate_of": lookup.origin_of(row.original)._asdict()} if row.original else {})
 
-        def documents(wanted: Sequence[Document]) -> list[dict[str, Any]]:
-            texts: dict[Document, str] = {}
-            for shard in {document.shard for document in wanted}:
-                numbers = np.unique([document.number for document in wanted if document.shard == shard])
-                texts |= {Document(shard, number): text for number, text in self._texts(shard, numbers)[0].items()}
-            return [
-                lookup.origin_of(document)._asdict() | {"text": excerpt(texts.get(document))} for document in wanted
-            ]
-
-        sources = []
-        counts = zip(self.trace.sources, lookup.kept_counts(), lookup.dropped_counts(), strict=True)
-        for position, (source, kept, lost) in enumerate(islice(counts, _MOST_SOURCES)):
+        names, sources = self.trace.sources, []
+        counts = zip(names, lookup.kept_counts(), totals_by_source(self.trace.drops, len(names)), strict=True)
+        for position, (name, splits, totals) in enumerate(islice(counts, _MOST_SOURCES)):
             reasons = [
                 {
                     "reason": reason,
                     "rows": rows,
+                    "limit": totals.limits.get(reason),
                     "examples": [*map(dropped, islice(lookup.dropped(reason, {position}), EXAMPLES_PER_REASON))],
                 }
-                for reason, rows in lost.most_common()
+                for reason, rows in sorted(totals.dropped.items(), key=lambda item: (-item[1], item[0]))
             ]
-            examples = documents(lookup.first_documents(position, EXAMPLES_PER_REASON))
-            sources.append({"name": source.name, "kept": dict(kept), "examples": examples, "dropped": reasons})
-        originals = documents([Document(cluster["shard"], cluster["document"]) for cluster in clusters])
-        return {
-            "sources": sources,
-            "source_count": len(self.trace.sources),
-            "clusters": [row | {"copies": cluster["copies"]} for row, cluster in zip(originals, clusters, strict=True)],
-        }
+            examples = [*map(kept, lookup.first_documents(position, EXAMPLES_PER_REASON))]
+            sources.append({"name": name, "kept": dict(splits), "examples": examples, "dropped": reasons})
+        largest = [kept(Document(own["shard"], own["document"])) | {"copies": own["copies"]} for own in clusters]
+        return {"sources": sources, "source_count": len(names), "clusters": largest}
 
-    def _store_masked_texts(self) -> None:
-        """The first texts that the masks dropped, and in any case a few for each source and reason."""
-        trace = self.trace
-        to_read, to_store = _MOST_READ_BYTES, _MOST_STORED_BYTES
-        examples: dict[int, np.ndarray] = {}  # how many each source has, by the mask's byte
-        for position, shard in trace.shards.items():
-            if not shard.mask:
-                continue
-            mask = np.fromfile(shard.mask, np.uint8)
-            dropped = np.flatnonzero(among(mask, trace.reasons))
-            had = examples.setdefault(self._shards[position].source, np.zeros(256, np.int64))
-            needed = [np.zeros(0, np.int64)]
-            for code in np.unique(mask[dropped]) if self._shards[position].source < _MOST_SOURCES else ():
-                needed.append(dropped[mask[dropped] == code][: EXAMPLES_PER_REASON - had[code]])
-                had[code] += len(needed[-1])
-            texts: dict[int, str] = {}
-            room = to_store
-            if len(dropped) and to_read > 0 and to_store > 0:
-                texts, read = self._texts(position, dropped, to_read, to_store)
-                to_read, to_store = to_read - read, to_store - sum(len(text) + 100 for text in texts.values())
-            stored = {
-                number: DroppedText(text) if len(text.encode()) <= room else DroppedText.example(text)
-                for number, text in texts.items()
-            }
-            lacking = np.setdiff1d(np.concatenate(needed), list(texts))
-            stored |= {number: DroppedText.example(text) for number, text in self._texts(position, lacking)[0].items()}
-            trace.shards[position] = replace(shard, texts=pack_texts(stored))
+    def _part(self, shard: Shard) -> SplitPart:
+        part = SplitPart(shard.position, self.trace.shards[shard.position].documents, shard.mask)
+        members = self._lookup.members(part)
+        return part if members is None else replace(part, rows=len(members))
 
-    def _texts(
-        self, position: int, documents: np.ndarray, most_read: float = np.inf, most_taken: float = np.inf
-    ) -> tuple[dict[int, str], int]:
-        """The texts of a shard's documents by number, as far as the limits allow, and the bytes that were read.
-
-        A text that is longer than all that may be taken is cut, somewhat after that length.
-        """
-        shard = self._shards[position]
-        if not len(documents) or shard.text_bytes > shard.rows * _HUGE_DOCUMENT_BYTES:
-            return {}, 0
-        rows = documents if shard.log else Origins(self.trace.logs[self.trace.shards[position].log]).entries(documents)
-        texts: list[str] = []
-        most_bytes = int(min(most_taken, _MOST_STORED_BYTES)) + _EXAMPLE_BYTES  # a huge text is never copied whole
-        read = taken = 0
-        for found, size in texts_at(shard, rows):
-            for text in found:
-                texts.append(str(text.as_buffer()[:most_bytes].to_pybytes(), errors="ignore"))
-                if (taken := taken + len(texts[-1]) + 100) >= most_taken:
-                    break
-            if (read := read + size) >= most_read or taken >= most_taken:
-                break
-        return dict(zip(documents.tolist(), texts, strict=False)), read
+    def _excerpt(self, document: Document) -> str | None:
+        """Of the text as the output has it, after all cleaning."""
+        shard, row = self._final[document.shard], document.number
+        if shard.text_bytes > shard.rows * _HUGE_DOCUMENT_BYTES:
+            return None
+        if not shard.selected:
+            row = int(self._lookup.origins(self.trace.shards[document.shard].selected).entries(np.array([row]))[0])
+        return excerpt(TextSeeker(shard.parts).text(row, 8 * EXCERPT_CHARACTERS))
 
 
-def _shard_traces(
-    shards: Sequence[Shard], logs: Sequence[RowLog], verdicts: Mapping[int, Verdicts], counts: Sequence[RowCount]
-) -> tuple[list[RowLog], dict[int, ShardTrace]]:
-    """Selection's logs, with one more for each shard that is read in place."""
-    blanks = {count.shard: count.blanks for count in counts if count.blanks}
-    with_blanks = {count.shard for count in counts if any(count.dropped.values())}
-    own = {
-        shard.position: shard.log or shard.row_log(blanks.get(shard.position) or _blanks(shard, with_blanks))
-        for shard in shards
+def excerpt(text: str) -> str:
+    return text if len(text) <= EXCERPT_CHARACTERS else text[: EXCERPT_CHARACTERS - 1] + "…"
+
+
+def _names_within_sources(all_drops: Sequence[Drops]) -> dict[int, dict[str, str]]:
+    """For each source, its files that were named by where they lie on this machine, as paths from their folder."""
+    paths: dict[int, list[str]] = {}
+    for drops in all_drops:
+        paths.setdefault(drops.source, []).extend(filter(is_machine_path, drops.log.files if drops.log else ()))
+    cuts = {source: os.path.commonprefix(own).replace(os.sep, "/").rfind("/") + 1 for source, own in paths.items()}
+    return {source: {path: path[cuts[source] :] for path in own} for source, own in paths.items()}
+
+
+def _shared(drops: Drops, names: Mapping[str, str]) -> Drops:
+    log = drops.log and replace(drops.log, files=tuple(names.get(name, name) for name in drops.log.files))
+    limits = {reason: without_paths(limit) for reason, limit in drops.limits.items()}
+    value_names = {reason: [*map(without_paths, own)] for reason, own in drops.value_names.items()}
+    return replace(drops, texts=None, log=log, limits=limits, value_names=value_names)
+
+
+def _local_trace(
+    sources: Sequence[Source],
+    files: Sequence[SourceFile],
+    selected: SelectedShards,
+    all_drops: Sequence[Drops],
+    trace: Trace,
+) -> LocalTrace:
+    thinned = {drops.shard for drops in all_drops if drops.counts and not drops.log}
+    with_drops = {shard.selected for position, shard in trace.shards.items() if position in thinned}
+    logs = {at: drops.log for at, drops in enumerate(all_drops) if drops.log}
+    needed = {
+        (all_drops[at].source, name)
+        for at, log in logs.items()
+        if all_drops[at].counts or at in with_drops
+        for name in log.files
     }
-    all_logs = sorted({id(log): log for log in (*logs, *own.values())}.values(), key=lambda log: log.source)
-    positions = {id(log): position for position, log in enumerate(all_logs)}
-    traces = {}
-    for shard in shards:
-        log, found = own[shard.position], verdicts.get(shard.position)
-        trace = ShardTrace(positions[id(log)], shard.first_document, shard.rows if shard.log else log.drops.kept)
-        traces[shard.position] = replace(trace, mask=found.mask, originals=found.originals) if found else trace
-    return all_logs, traces
+    local = [_local_source(source, selected.schemas.get(position)) for position, source in enumerate(sources)]
+    for file in files:
+        if (file.source, file.name) in needed:
+            modified = file.stamp.modified_ns if file.stamp else None
+            local[file.source].files[file.name] = LocalFile(str(file.path.absolute()), file.size, modified)
+    return LocalTrace(
+        local,
+        {at: log.files for at, log in logs.items()},
+        {at: drops.texts for at, drops in enumerate(all_drops) if drops.texts},
+        {shard.position: shard.parts for shard in selected.shards if shard.position in thinned},
+    )
 
 
-def _blanks(shard: Shard, with_blanks: set[int | None]) -> Drops:
-    """A step that an earlier version cached has counted the null and empty texts, but not noted where they are."""
-    if shard.position not in with_blanks:
-        return Drops(shard.rows)
-    reader = ShardReader(shard)
-    for _ in reader:
-        pass
-    return reader.blanks.finish()
-
-
-def _split_part(shard: Shard, trace: ShardTrace, record: Record | None) -> SplitPart:
-    roles = shard.mask.roles if shard.mask else None
-    if record and "drops" in record.facts:
-        return SplitPart(shard.position, roles, Drops.load(record.folder, record.facts["drops"]))
-    return SplitPart(shard.position, roles, Drops(shard.rows if roles else trace.documents))
-
-
-def _source_trace(source: Source, schema: SourceSchema | None) -> SourceTrace:
+def _local_source(source: Source, schema: SourceSchema | None) -> LocalSource:
     fields = {name: field for name, field in SelectSettings.model_fields.items() if name not in _NOT_FOR_REREADING}
     settings = {name: value for name, field in fields.items() if (value := getattr(source, name)) != field.default}
     if schema and schema.choice.guessed:  # one file alone could lead to another guess
         settings["column"] = [spell(path) for path in schema.choice.texts]
-    return SourceTrace(str(source.name), settings, has_transform=bool(source.transform))
-
-
-def _note_local_files(trace: Trace, files: Sequence[SourceFile]) -> None:
-    """Where the files lie that have dropped texts which the trace may not hold."""
-    logs = {position for position, log in enumerate(trace.logs) if log.drops.lacks_texts}
-    logs |= {shard.log for shard in trace.shards.values() if shard.mask}
-    parts = (part for parts in trace.splits.values() for part in parts)
-    logs |= {trace.shards[part.shard].log for part in parts if part.drops.lacks_texts}
-    needed = {(trace.logs[position].source, name) for position in logs for name in trace.logs[position].files}
-    for file in files if needed else ():
-        if (file.source, file.name) in needed:
-            modified = file.stamp.modified_ns if file.stamp else None
-            trace.sources[file.source].files[file.name] = LocalFile(str(file.path.absolute()), file.size, modified)
+    return LocalSource(settings, has_transform=bool(source.transform))

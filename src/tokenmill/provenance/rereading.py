@@ -1,11 +1,11 @@
-"""Reading a dropped row's text from its file again, when the trace does not hold it."""
+"""Finding a dropped row's text on the machine that ran the job: in the workspace, or else in its file."""
 
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -14,10 +14,12 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.inputs import Input, Observer
+from tokenmill.provenance.local import LocalFile, LocalSource
 from tokenmill.provenance.lookup import DroppedRow, Lookup
-from tokenmill.provenance.trace import LocalFile, SourceTrace
 from tokenmill.selection.documents import Judge
+from tokenmill.selection.drops import BLANK_REASONS, DroppedText, unpack_texts
 from tokenmill.selection.planning import ShardPlan
+from tokenmill.selection.reading import TextSeeker
 from tokenmill.selection.rows import read_rows
 from tokenmill.selection.select import plan_selection
 from tokenmill.selection.shard_building import malformed_text
@@ -27,6 +29,8 @@ from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.store import Workspace
 
+_ELSEWHERE = "An output holds no dropped text. Only the user who ran the job can see it, on the machine that ran it."
+_WITHOUT_TEXT = ("git", "binary", "not_a_page", "page_too_large", "no_text")
 # With these, no row is left out but by the query, and none stops the reading.
 _UNFILTERED: dict[str, object] = {
     "where": [],
@@ -40,7 +44,7 @@ _UNFILTERED: dict[str, object] = {
 class Reread(NamedTuple):
     text: str | None
     detail: str | None = None
-    note: str | None = None  # without a text: why not, as the end of a sentence
+    note: str | None = None  # why the text is missing, or is not the one that was dropped
 
 
 class _Entry(NamedTuple):
@@ -59,7 +63,7 @@ class _Cursor:
 
 
 class Rereader:
-    """Rows are asked for in a few rising sequences, one for each sieve. A cursor follows each through the file."""
+    """Rows are asked for in rising order, so a cursor follows them through each file."""
 
     def __init__(self, lookup: Lookup) -> None:
         self._lookup = lookup
@@ -67,6 +71,8 @@ class Rereader:
         self._file: tuple[int, str] | None = None
         self._cursors: dict[bool, list[_Cursor]] = {}  # those of malformed rows apart
         self._failure: str | None = None
+        self._stored = lru_cache(maxsize=16)(self._read_stored)
+        self._seeker = lru_cache(maxsize=1)(TextSeeker)
 
     def __enter__(self) -> Self:
         return self
@@ -76,13 +82,45 @@ class Rereader:
         self._scratch.close()
 
     def text(self, row: DroppedRow) -> Reread:
-        origins = self._lookup.origins(row.log)
-        source = self._lookup.trace.sources[origins.log.source]
+        stored = self._stored(row.drops).get(row.position)
+        if stored and not stored.is_cut:
+            return Reread(stored.text, stored.detail)
+        if row.reason in _WITHOUT_TEXT or (row.reason in BLANK_REASONS and row.drops == row.selected):
+            return Reread("" if row.reason == "empty" else None)
+        if not self._lookup.local:
+            return Reread(None, note=_ELSEWHERE)
+        detail = stored.detail if stored else None
+        if (text := self._from_shard(row)) is not None:
+            return Reread(text, detail)
+        again = self._from_file(row, self._lookup.local.sources[self._lookup.trace.drops[row.drops].source])
+        if again.text is not None:
+            return again._replace(detail=detail or again.detail)
+        if stored:
+            return Reread(stored.text, detail, f"Only the text's beginning is stored, and {again.note}.")
+        return Reread(None, note=f"The text is not stored, and {again.note}.")
+
+    def _read_stored(self, drops: int) -> dict[int, DroppedText]:
+        with suppress(OSError):  # the workspace has been pruned
+            return unpack_texts(self._lookup.local.texts.get(drops) if self._lookup.local else None)
+        return {}
+
+    def _from_shard(self, row: DroppedRow) -> str | None:
+        drops, shards = self._lookup.trace.drops[row.drops], self._lookup.local.shards if self._lookup.local else {}
+        if drops.log or drops.shard not in shards:
+            return None
+        parts = shards[drops.shard]
+        with suppress(OSError, TokenmillError):
+            return self._seeker(parts).text(row.position if parts[0].modified_ns is None else row.entry)
+        return None
+
+    def _from_file(self, row: DroppedRow, source: LocalSource) -> Reread:
+        """Without a text, its note is the end of a sentence."""
+        origins, position = self._lookup.origins(row.selected), self._lookup.trace.drops[row.drops].source
         outer, member = origins.member(int(origins.positions(np.array([row.entry]))[0][0]))
         name = origins.log.files[outer]
-        if self._file != (origins.log.source, name):
+        if self._file != (position, name):
             self.__exit__()
-            self._file, self._failure = (origins.log.source, name), _problem(name, source.files.get(name))
+            self._file, self._failure = (position, name), _problem(name, source.files.get(name))
         if self._failure:
             return Reread(None, note=self._failure)
         wanted = _Entry(member, row.origin.row, origins.item(row.entry) if "query" in source.settings else 0)
@@ -96,16 +134,16 @@ class Rereader:
             self._failure = f"{name} cannot be read again ({error})"
         return Reread(None, note=self._failure)
 
-    def _cursor(self, source: SourceTrace, name: str, row: DroppedRow) -> _Cursor:
-        is_malformed = row.reason == "malformed" and bool(self._lookup.origins(row.log).verdicts[row.entry])
+    def _cursor(self, source: LocalSource, name: str, row: DroppedRow) -> _Cursor:
+        is_malformed = row.reason == "malformed" and row.drops == row.selected
         cursors = self._cursors.setdefault(is_malformed, [])
-        behind = [cursor for cursor in cursors if cursor.passed < (row.log, row.entry)]
+        behind = [cursor for cursor in cursors if cursor.passed < (row.selected, row.entry)]
         if not behind:
             scratch = Path(self._scratch.enter_context(tempfile.TemporaryDirectory()))
             behind = [_Cursor(_entries(source, name, scratch, is_malformed))]
             cursors += behind
         cursor = max(behind, key=lambda cursor: cursor.passed)
-        cursor.passed = (row.log, row.entry)
+        cursor.passed = (row.selected, row.entry)
         return cursor
 
 
@@ -132,7 +170,7 @@ class _MalformedRows(Observer):
         self.rows = rows
 
 
-def _entries(source: SourceTrace, name: str, scratch: Path, of_malformed: bool) -> Entries:
+def _entries(source: LocalSource, name: str, scratch: Path, of_malformed: bool) -> Entries:
     # A folder may come from anywhere, so no function that it names is ever run.
     settings = SelectSettings.model_validate({**source.settings, **_UNFILTERED, "transform": None})
     stored = source.files[name]

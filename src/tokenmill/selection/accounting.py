@@ -1,63 +1,27 @@
 """Rows read = rows kept + rows dropped, by reason."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from tokenmill.errors import TokenmillError
-from tokenmill.selection.drops import Drops
-from tokenmill.selection.shards import Shard
-from tokenmill.workspace.records import Record
-
-_REMEDIES = {
-    "null": "Check that --column, --chat or --prompt names the right column.",
-    "empty": "Check that --column, --chat or --prompt names the right column.",
-    "malformed": "Run without --on-error skip to see why.",
-    "where": "Loosen --where.",
-    "query": "Loosen the query's WHERE.",
-    "transform": "The transform must return the text that it keeps.",
-    "transform_error": "Run without --on-error skip to see why.",
-    "nothing_to_learn": "Check --loss, and the messages' weights.",
-    "too_short": "Lower --min-characters.",
-    "too_long": "Raise --max-characters.",
-}
-
-
-@dataclass(frozen=True)
-class RowCount:
-    """The rows of one source that were read, and those that were dropped for each reason."""
-
-    source: int
-    read: int = 0
-    dropped: Mapping[str, int] = field(default_factory=dict)
-    # Each stage that reads a shard meets the same null and empty texts. Counts that name one shard count once.
-    shard: int | None = None
-    blanks: Drops | None = None  # where in that shard they are
-
-
-def reading_counts(shards: Sequence[Shard], records: Sequence[Record]) -> list[RowCount]:
-    """What the steps that read these shards left out, as `ShardReader.save` stored it."""
-    counts = []
-    for shard, record in zip(shards, records, strict=True):
-        blanks = Drops.load(record.folder, record.facts["blanks"]) if "blanks" in record.facts else None
-        counts.append(RowCount(shard.source, dropped=record.facts["tally"], shard=shard.position, blanks=blanks))
-        if dropped := record.facts.get("dropped"):
-            counts.append(RowCount(shard.source, dropped=dropped))
-    return counts
+from tokenmill.selection.drops import REASONS, Drops
 
 
 @dataclass(frozen=True)
 class RowTotals:
     read: int
     dropped: dict[str, int]
+    limits: dict[str, str]  # of the reasons that have one
 
     @classmethod
-    def of(cls, counts: Iterable[RowCount]) -> "RowTotals":
-        distinct = {(at,) if count.shard is None else count.shard: count for at, count in enumerate(counts)}.values()
-        dropped: Counter[str] = Counter()
-        for count in distinct:
-            dropped.update(count.dropped)
-        return cls(sum(count.read for count in distinct), dict(+dropped))
+    def of(cls, all_drops: Iterable[Drops]) -> "RowTotals":
+        read, dropped, limits = 0, Counter[str](), dict[str, str]()
+        for drops in all_drops:
+            read += drops.rows if drops.log else 0
+            dropped.update(drops.counts)
+            limits |= drops.limits
+        return cls(read, dict(dropped), limits)
 
     @property
     def kept(self) -> int:
@@ -67,13 +31,18 @@ class RowTotals:
         if not self.read:
             raise TokenmillError(f"{subject} is empty: there are no rows in {files}. Name files that hold text.")
         if not self.kept:
-            reasons = ", ".join(f"{reason.replace('_', ' ')}: {count:,}" for reason, count in self.dropped.items())
-            remedy = _REMEDIES.get(max(self.dropped, key=self.dropped.__getitem__), "Loosen that rule.")
-            raise TokenmillError(f"{subject} is empty: every row of {files} was dropped ({reasons}). {remedy}")
+            raise TokenmillError(f"{subject} is empty: every row of {files} was dropped {self.explanation}")
+
+    @property
+    def explanation(self) -> str:
+        """The end of a sentence that says that no row is left, and the remedy."""
+        reasons = ", ".join(f"{reason.replace('_', ' ')}: {count:,}" for reason, count in self.dropped.items())
+        most = max(self.dropped, key=self.dropped.__getitem__)
+        return f"({reasons}). {REASONS.get(most) or f'Loosen {self.limits.get(most, most)}.'}"
 
 
-def totals_by_source(counts: Iterable[RowCount], sources: int) -> list[RowTotals]:
-    groups: list[list[RowCount]] = [[] for _ in range(sources)]
-    for count in counts:
-        groups[count.source].append(count)
+def totals_by_source(all_drops: Sequence[Drops], sources: int) -> list[RowTotals]:
+    groups: list[list[Drops]] = [[] for _ in range(sources)]
+    for drops in all_drops:
+        groups[drops.source].append(drops)
     return [RowTotals.of(group) for group in groups]

@@ -38,6 +38,7 @@ class Judged:
     documents: pa.RecordBatch | None  # `text` and the kept columns of the other entries
     text: Callable[[int], str | None]  # of an entry
     details: dict[int, str] = field(default_factory=dict)  # why an entry was dropped
+    values: dict[str, np.ndarray] = field(default_factory=dict)  # what a reason measured, for each entry
 
 
 def check_documents(settings: SelectSettings) -> None:
@@ -85,6 +86,7 @@ class Judge:
         stays = np.ones(len(texts), bool)
         dropped: dict[str, np.ndarray] = {}
         details: dict[int, str] = {}
+        measured: dict[str, np.ndarray] = {}
 
         def drop(reason: str, applies: np.ndarray) -> None:
             if len(positions := np.flatnonzero(stays & applies)):
@@ -105,13 +107,14 @@ class Judge:
             drop("empty", sizes == 0)
         if settings.min_characters or settings.max_characters:
             lengths = np.frombuffer(pc.utf8_length(texts).buffers()[1], np.int32, len(texts))
+            measured = {"too_short": lengths, "too_long": lengths}
             drop("too_short", lengths < (settings.min_characters or 0))
             drop("too_long", lengths > (settings.max_characters or np.inf))
         if sizes.max() > MAX_DOCUMENT_BYTES and np.any(too_long := stays & (sizes > MAX_DOCUMENT_BYTES)):
             raise too_large(f"The text of {place(int(too_long.argmax()))}", "Split it, or set --max-characters.")
         batch = pa.record_batch({"text": texts} | values.kept)
         documents = batch.filter(as_mask(stays)) if dropped else batch
-        return Judged(len(texts), None, dropped, documents, lambda at: texts[at].as_py(), details)
+        return Judged(len(texts), None, dropped, documents, lambda at: texts[at].as_py(), details, measured)
 
     def _meets(self, where: str, table: pa.Table, texts: pa.Array, name: str) -> np.ndarray:
         given = {column: table[column] for column in self._plan.choice.tested}
@@ -190,4 +193,6 @@ def _with_unselected(judged: Judged, origins: np.ndarray, first: int, unselected
 
     dropped = {"query": of_missing} | {reason: of_results[entries] for reason, entries in judged.dropped.items()}
     details = {int(of_results[entry]): detail for entry, detail in judged.details.items()}
-    return Judged(len(rows), rows, dropped, judged.documents, text, details)
+    before = origins.searchsorted(missing)
+    values = {reason: np.insert(measured, before, 0) for reason, measured in judged.values.items()}
+    return Judged(len(rows), rows, dropped, judged.documents, text, details, values)

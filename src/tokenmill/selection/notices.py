@@ -29,7 +29,7 @@ def report_findings(run: Run, plans: Sequence[ShardPlan], records: Sequence[Reco
     if surrogates := sum(record.facts["surrogates"] for record in records):
         facts["replaced_surrogates"] = surrogates
     _warn(run, done)
-    if skipped := sum(record.facts["dropped"].get("malformed", 0) for record in records):
+    if skipped := sum(dict(record.facts["drops"]["counts"]).get("malformed", 0) for record in records):
         path = _save_skipped(run, done)
         facts["skipped_file"] = str(path)
         rows = "1 malformed row was" if skipped == 1 else f"{skipped:,} malformed rows were"

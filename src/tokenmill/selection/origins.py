@@ -5,15 +5,14 @@ Entries mostly follow each other in one file, so they are stored as runs: a plai
 """
 
 import json
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.selection.drops import KEPT, CompressedBuffer, Drops, Stored, content_of, decompressed
+from tokenmill.selection.drops import KEPT, CompressedBuffer, Drops, content_of, decompressed
 
-Run = tuple[int, int, int]  # the file's position, the first row, and the number of rows
+_BLOCK_ROWS = 256
 
 
 class Place(NamedTuple):
@@ -22,18 +21,6 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}, row {self.row} (counted from 0)"
-
-
-@dataclass(frozen=True)
-class RowLog:
-    """The rows that one step of selection read, or that a shard points at."""
-
-    source: int
-    files: tuple[str, ...]
-    runs: Stored | tuple[Run, ...]
-    drops: Drops
-    first_row: int = 0  # if the step read a range of one file: the rows before it
-    members: Stored | None = None  # [position in `files`, path] of each file inside an archive; they follow `files`
 
 
 class RunWriter:
@@ -66,22 +53,46 @@ class RunWriter:
             self._open = []
 
 
-class Origins:
-    """A `RowLog`, read for looking things up."""
+class Subset:
+    """Some of the rows 0, 1, 2 and so on, which finds its n-th member at once. It takes about a bit for each row."""
 
-    def __init__(self, log: RowLog) -> None:
-        self.log = log
+    def __init__(self, flags: np.ndarray) -> None:
+        bits = np.packbits(flags)
+        self._bits = np.concatenate((bits, np.zeros(-len(bits) % (_BLOCK_ROWS // 8), np.uint8)))
+        self._bits = self._bits.reshape(-1, _BLOCK_ROWS // 8)
+        self._before = np.r_[0, np.bitwise_count(self._bits.view(np.uint64)).sum(axis=1, dtype=np.int64).cumsum()]
+
+    def __len__(self) -> int:
+        return int(self._before[-1])
+
+    def __getitem__(self, numbers: np.ndarray) -> np.ndarray:
+        """The members with these numbers."""
+        blocks, places = np.unique(self._before.searchsorted(numbers, "right") - 1, return_inverse=True)
+        sizes = self._before[blocks + 1] - self._before[blocks]
+        members = np.flatnonzero(np.unpackbits(self._bits[blocks]).view(bool))
+        found = members[(sizes.cumsum() - sizes - self._before[blocks])[places] + numbers]
+        return blocks[places] * _BLOCK_ROWS + found % _BLOCK_ROWS
+
+    def number_of(self, row: int) -> int | None:
+        block, place = divmod(row, _BLOCK_ROWS)
+        flags = np.unpackbits(self._bits[block])
+        return int(self._before[block] + np.count_nonzero(flags[:place])) if flags[place] else None
+
+
+class Origins:
+    """The rows that one step of selection read, opened for looking things up."""
+
+    def __init__(self, drops: Drops) -> None:
+        assert drops.log
+        self._drops = drops
+        self.log = log = drops.log
         runs = log.runs if isinstance(log.runs, tuple) else np.frombuffer(decompressed(log.runs), "<i8")
         self._runs = np.asarray(runs, np.int64).reshape(-1, 3)
         self._starts = np.cumsum(self._runs[:, 2]) - self._runs[:, 2]
 
-    @cached_property
-    def verdicts(self) -> np.ndarray:
-        return self.log.drops.read_verdicts()
-
     def entries(self, documents: np.ndarray) -> np.ndarray:
         """The entries that gave the step's documents with these numbers."""
-        return self._kept[documents] if self.log.drops.counts else documents
+        return self._kept[documents] if self._drops.counts else documents
 
     def positions(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each entry, its file's position and its row."""
@@ -91,6 +102,12 @@ class Origins:
     def places(self, entries: np.ndarray) -> list[Place]:
         files, rows = self.positions(entries)
         return [Place(self.name(file), row) for file, row in zip(files.tolist(), rows.tolist(), strict=True)]
+
+    def order(self, entries: np.ndarray) -> np.ndarray:
+        """What sorts these entries by file and row. A row that a reader left out is logged before its batch."""
+        files, rows = self.positions(entries)
+        outer = np.array([*range(len(self.log.files)), *(outer for outer, _ in self._members)])
+        return np.lexsort((entries, rows, files, outer[files]))
 
     def item(self, entry: int) -> int:
         """How many entries before this one came from the same row."""
@@ -115,5 +132,5 @@ class Origins:
         return [(outer, member) for outer, member in json.loads(content_of(self.log.members or b"[]"))]
 
     @cached_property
-    def _kept(self) -> np.ndarray:
-        return np.flatnonzero(self.verdicts == KEPT)
+    def _kept(self) -> Subset:
+        return Subset(self._drops.read_verdicts() == KEPT)

@@ -1,6 +1,7 @@
 """Reading a shard's documents: the hot path of counting and tokenizing."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from tokenmill.formats import parquet
 from tokenmill.formats.arrays import conform
 from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, explain_damage, too_large
 from tokenmill.formats.strings import all_utf8, as_mask, invalid_rows, slices
-from tokenmill.selection.drops import DropLog, among
-from tokenmill.selection.origins import Origins
+from tokenmill.selection.drops import DropLog
+from tokenmill.selection.origins import Origins, Place
 from tokenmill.selection.shards import RowGroups, Shard
 from tokenmill.units import MB
 from tokenmill.workspace.steps import StepContext
@@ -36,21 +37,16 @@ class ShardReader:
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         self._start()
-        chosen = self._chosen()
+        chosen = self.shard.chosen()
         position = 0
         for part in self.shard.parts:
             for batch in self._read(part):
                 start, position = position, position + len(batch)
                 if chosen is not None and not chosen[start:position].all():
                     batch = batch.filter(as_mask(chosen[start:position]))
+                self._documents = position
                 if len(batch):
-                    self._yielded += len(batch)
                     yield from slices(batch, _MOST_BATCH_BYTES)
-
-    @property
-    def tally(self) -> dict[str, int]:
-        """The null and empty texts so far. Only a source's own files have any."""
-        return {"null": 0, "empty": 0} | self.blanks.counts
 
     def drop(
         self,
@@ -60,32 +56,35 @@ class ShardReader:
         details: Sequence[str] | None = None,
     ) -> None:
         """Note that the step leaves these documents out of its result."""
-        self._dropped.setdefault(reason, []).extend(numbers)
+        documents = self._numbers(np.asarray(numbers, np.int64))
+        self._dropped.setdefault(reason, []).extend(documents.tolist())
         for index, text in enumerate(texts or ()):
-            self._drops.add_text(int(numbers[index]), reason, text, details[index] if details else None)
+            self._drops.add_text(int(documents[index]), reason, text, details[index] if details else None)
 
     def place(self, number: int) -> str:
         """A document's file and row, for a message."""
-        chosen = self._chosen()
-        document = number if chosen is None else np.flatnonzero(chosen)[number]
-        origins = Origins(self.shard.row_log(self.blanks.finish()))
-        return str(origins.places(origins.entries(np.array([self.shard.first_document + document])))[0])
+        origins = Origins(self.shard.selected or self.shard.in_place(self.blanks.finish()))
+        return str(origins.places(origins.entries(self.shard.first_document + self._numbers(np.array([number]))))[0])
 
     def save(self, context: StepContext) -> dict[str, Any]:
-        """Store what was left out. Returns facts for the step's record."""
-        self._drops.add(self._yielded, {reason: np.array(numbers) for reason, numbers in self._dropped.items()})
+        """Store what was left out. Returns facts for the step's record, which `drops_of` reads."""
+        self._drops.add(self._documents, {reason: np.array(at, np.int64) for reason, at in self._dropped.items()})
         logs = {"blanks": self.blanks, "drops": self._drops}
-        stored = {name: log.finish().save(context.folder, name) for name, log in logs.items() if log.counts}
-        return {"tally": self.tally, "dropped": self._drops.counts} | stored
+        return {name: log.save(context, name)[name] for name, log in logs.items() if log.counts}
 
     def _start(self) -> None:
         self.blanks, self._drops = DropLog(), DropLog()
         self._dropped: dict[str, list[int]] = {}
-        self._yielded = 0
+        self._documents = 0
 
-    def _chosen(self) -> np.ndarray | None:
-        mask = self.shard.mask
-        return among(np.fromfile(mask.path, np.uint8), mask.roles) if mask else None
+    def _numbers(self, yielded: np.ndarray) -> np.ndarray:
+        """Those that the documents have in the whole shard."""
+        return yielded if self._members is None else self._members[yielded]
+
+    @cached_property
+    def _members(self) -> np.ndarray | None:
+        chosen = self.shard.chosen()
+        return None if chosen is None else np.flatnonzero(chosen)
 
     def _read(self, part: RowGroups) -> Iterator[pa.RecordBatch]:
         kept = part.kept if self.kept.names else ()
@@ -105,51 +104,62 @@ class ShardReader:
         sizes = np.diff(offsets_of(texts))
         if sizes.max() > MAX_DOCUMENT_BYTES:
             raise too_large(
-                f"{part.name}, row {first_row + int(sizes.argmax()) + 1}", "Split it, or set --max-characters."
+                str(Place(part.name, first_row + int(sizes.argmax()))), "Split it, or set --max-characters."
             )
         if not all_utf8(texts):
-            raise TokenmillError(
-                f"{part.name}, row {first_row + invalid_rows(texts)[0] + 1}: it is not valid UTF-8. "
-                "Mend it, or pass --on-error skip."
-            )
+            place = Place(part.name, first_row + invalid_rows(texts)[0])
+            raise TokenmillError(f"{place}: it is not valid UTF-8. Mend it, or pass --on-error skip.")
         if sizes.all():
             self.blanks.add(len(batch))
             return batch
         is_null = as_flags(texts.is_null())
-        self.blanks.add(len(batch), {"null": np.flatnonzero(is_null), "empty": np.flatnonzero((sizes == 0) & ~is_null)})
+        self.blanks.add(len(batch), {"null": is_null, "empty": sizes == 0})
         return batch.filter(as_mask(sizes > 0))
 
 
-def texts_at(shard: Shard, rows: np.ndarray) -> Iterator[tuple[pa.Array, int]]:
-    """The texts at these rising positions of the shard's parts, batch by batch, each with the bytes read for it."""
-    first = 0
-    for part in shard.parts:
-        if part.rows and not _between(rows, first, first + part.rows).size:
-            first += part.rows
-            continue
-        with explain_damage(part.name), parquet.open_parquet(part.path) as file:
-            check_unchanged(part)
-            columns = parquet.leaf_columns(file, [(part.column,)])
-            for group in range(file.num_row_groups) if part.row_groups is None else part.row_groups:
-                start, first = first, first + file.metadata.row_group(group).num_rows
-                wanted = _between(rows, start, first)
-                if not len(wanted):
-                    continue
-                # A few rows at the start are what the report shows of every source, so they are not worth a batch.
-                if wanted[-1] - start < _FEW_ROWS:
-                    batches = file.reader.iter_batches(1, [group], column_indices=columns, use_threads=False)
-                else:
-                    batches = parquet.batches(file, [group], columns)
-                for batch in batches:
-                    chosen = np.zeros(len(batch), bool)
-                    chosen[_between(wanted, start, start + len(batch)) - start] = True
-                    yield batch.column(0).filter(as_mask(chosen)), batch.nbytes
-                    if (start := start + len(batch)) > wanted[-1]:
-                        break
+class TextSeeker:
+    """The texts of some row groups by position. It goes on from where it is, so ask in rising order."""
+
+    def __init__(self, parts: Sequence[RowGroups]) -> None:
+        self._parts = parts
+        self._batches: Iterator[pa.Array] = iter(())
+        self._texts: Sequence[pa.Scalar] = ()
+        self._first = self._end = 0  # of the batch at hand, and of its row group
+
+    def text(self, row: int, most_bytes: int | None = None) -> str:
+        if not self._first <= row < self._end:
+            self._batches, self._texts = self._open(row), ()
+        while row >= self._first + len(self._texts):
+            self._first += len(self._texts)
+            self._texts = next(self._batches)
+        return str(self._texts[row - self._first].as_buffer()[:most_bytes].to_pybytes(), errors="ignore")
+
+    def _open(self, row: int) -> Iterator[pa.Array]:
+        end = 0
+        for part in self._parts:
+            if part.rows and row >= end + part.rows:
+                end += part.rows
+                continue
+            with explain_damage(part.name), parquet.open_parquet(part.path) as file:
+                check_unchanged(part)
+                for group in range(file.num_row_groups) if part.row_groups is None else part.row_groups:
+                    start, end = end, end + file.metadata.row_group(group).num_rows
+                    if row < end:
+                        # A few rows at the start are what the report shows of a source, and not worth a batch.
+                        is_few = row - start < _FEW_ROWS
+                        self._first, self._end = start, min(end, start + _FEW_ROWS) if is_few else end
+                        return _group_texts(part, group, is_few)
+        raise TokenmillError(f"{self._parts[0].name} has lost rows. Run the job again.")
 
 
-def _between(rows: np.ndarray, start: int, end: int) -> np.ndarray:
-    return rows[rows.searchsorted(start) : rows.searchsorted(end)]
+def _group_texts(part: RowGroups, group: int, one_by_one: bool) -> Iterator[pa.Array]:
+    with explain_damage(part.name), parquet.open_parquet(part.path) as file:
+        columns = parquet.leaf_columns(file, [(part.column,)])
+        if one_by_one:
+            batches = file.reader.iter_batches(1, [group], column_indices=columns, use_threads=False)
+        else:
+            batches = parquet.batches(file, [group], columns)
+        yield from (batch.column(0) for batch in batches)
 
 
 def as_flags(values: pa.Array) -> np.ndarray:

@@ -18,16 +18,15 @@ from tokenmill.formats import schemas
 from tokenmill.formats.decoding import check_encoding
 from tokenmill.formats.strings import text_bytes
 from tokenmill.job import Source
-from tokenmill.selection.accounting import RowCount, reading_counts
 from tokenmill.selection.documents import check_documents
+from tokenmill.selection.drops import Drops
 from tokenmill.selection.file_ranges import FileGroup, file_groups
 from tokenmill.selection.notices import report_findings
-from tokenmill.selection.origins import RowLog
 from tokenmill.selection.planning import SELECT_VERSION, ShardPlan, plan_group
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.scanning import Scan, look_at, survey_steps
-from tokenmill.selection.shard_building import build_shards, row_logs
-from tokenmill.selection.shards import Corpus, RowGroups, Shard
+from tokenmill.selection.shard_building import build_shards, logged_rows
+from tokenmill.selection.shards import Corpus, RowGroups, Shard, drops_of
 from tokenmill.selection.source_schema import SourceColumns, SourceSchema, common_classes, with_common_kept_types
 from tokenmill.selection.transforms import load_transform
 from tokenmill.selection.writing import ShardWriter
@@ -45,10 +44,9 @@ from tokenmill.workspace.steps import Step, StepContext
 @dataclass(frozen=True)
 class SelectedShards:
     shards: list[Shard]  # in the order of the files
-    rows: list[RowCount]
+    drops: list[Drops]  # all rows of the files, in their order
     findings: dict[str, Any]  # for the report
     schemas: dict[int, SourceSchema]  # by source
-    logs: list[RowLog]  # of the steps that read files, also of those that kept no row
 
 
 def select_documents(run: Run, sources: Sequence[Source], files: Sequence[SourceFile]) -> SelectedShards:
@@ -57,14 +55,12 @@ def select_documents(run: Run, sources: Sequence[Source], files: Sequence[Source
     plans = [item for item in planned if isinstance(item, ShardPlan)]
     records = run.execute([_build_step(plan, settings) for plan in plans])
     findings = report_findings(run, plans, records)
-    logs = row_logs(plans, records)
+    logs = logged_rows(plans, records)
     shards = _numbered(list(_shards(planned, zip(records, logs, strict=True))), settled)
-    rows = [RowCount(shard.source, shard.rows) for shard in shards]
-    for plan, record in zip(plans, records, strict=True):
-        dropped = record.facts["dropped"]
-        rows.append(RowCount(plan.ranges[0].file.source, sum(dropped.values()), dropped))
+    built, in_place = iter(logs), (shard.in_place() for shard in shards if not shard.selected)
+    drops = [next(in_place if isinstance(item, Shard) else built) for item in planned]
     findings["columns"] = sorted({schemas.spell(path) for schema in settled.values() for path in schema.choice.texts})
-    return SelectedShards(shards, rows, findings, settled, logs)
+    return SelectedShards(shards, drops, findings, settled)
 
 
 def _build_step(plan: ShardPlan, settings: list[SelectSettings]) -> Step:
@@ -72,7 +68,7 @@ def _build_step(plan: ShardPlan, settings: list[SelectSettings]) -> Step:
     return Step(plan.label, plan.key, partial(build_shards, plan, settings[files[0].source]), plan.size, inputs=files)
 
 
-def shard_outputs(run: Run, corpus: Corpus) -> tuple[Outputs, list[RowCount]]:
+def shard_outputs(run: Run, corpus: Corpus) -> tuple[Outputs, list[Drops]]:
     """The files of `tokenmill select`. The order of their names is the order of the documents."""
     shards = [(split, shard) for split, members in corpus.splits.items() for shard in members]
     unwritten = [shard for _, shard in shards if not _is_written(shard)]
@@ -90,7 +86,7 @@ def shard_outputs(run: Run, corpus: Corpus) -> tuple[Outputs, list[RowCount]]:
         f"{'' if split == 'train' else f'{split}/'}part-{position:0{max(5, len(str(len(files))))}}.parquet": path
         for split, files in paths.items()
         for position, path in enumerate(files)
-    }, reading_counts(unwritten, records)
+    }, drops_of(unwritten, records)
 
 
 def check_selection(job: SelectSettings) -> None:
@@ -156,7 +152,7 @@ def _name_of(groups: Sequence[FileGroup]) -> str:
     return first if first == last else commonprefix([first, last]).rpartition("/")[0] or f"{first} and its source"
 
 
-def _shards(planned: Sequence[Shard | ShardPlan], built: Iterator[tuple[Record, RowLog]]) -> Iterator[Shard]:
+def _shards(planned: Sequence[Shard | ShardPlan], built: Iterator[tuple[Record, Drops]]) -> Iterator[Shard]:
     for item in planned:
         if isinstance(item, Shard):
             yield item
@@ -171,7 +167,7 @@ def _shards(planned: Sequence[Shard | ShardPlan], built: Iterator[tuple[Record, 
             key = make_key(SELECT_VERSION, record.files[file["name"]].hash)
             first = item.ranges[0].file
             shard = Shard(key, label, first.source, file["bytes"], (part,), file["rows"], kept=kept)
-            yield replace(shard, split=first.split, made_by=(record.key,), log=log, first_document=first_document)
+            yield replace(shard, split=first.split, made_by=(record.key,), selected=log, first_document=first_document)
             first_document += shard.rows
 
 
@@ -181,26 +177,16 @@ def _numbered(shards: list[Shard], settled: dict[int, SourceSchema]) -> list[Sha
     numbers = [field.name for field in kept if field.type == pa.int64()]
     kept = with_classes(kept, {name: classes for name in numbers if (classes := common_classes(settled, name))})
     return [
-        replace(shard if shard.kept == kept and not kept.metadata else _widened(shard, kept), position=position)
+        replace(shard if shard.kept == kept and not kept.metadata else shard.keeping(kept), position=position)
         for position, shard in enumerate(shards)
     ]
-
-
-def _widened(shard: Shard, kept: pa.Schema) -> Shard:
-    parts = []
-    for part in shard.parts:
-        stored = dict(zip(shard.kept.names, part.kept, strict=True))
-        parts.append(replace(part, kept=tuple(stored.get(name) for name in kept.names)))
-    return replace(shard, parts=tuple(parts), kept=kept, key=make_key(shard.key, schemas.to_json(kept)))
 
 
 def _is_written(shard: Shard) -> bool:
     """Whether one of our files holds exactly this shard."""
     if shard.mask or shard.parts[0].modified_ns is not None:
         return False
-    return not shard.kept.names or pq.read_schema(shard.parts[0].path).remove(0).equals(
-        shard.kept, bool(shard.kept.metadata)
-    )
+    return bool(pq.read_schema(shard.parts[0].path).remove(0).equals(shard.kept, bool(shard.kept.metadata)))
 
 
 def _copy_step(shard: Shard) -> Step:

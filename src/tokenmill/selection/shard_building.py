@@ -15,8 +15,8 @@ from tokenmill.formats.file_types import COLUMNAR
 from tokenmill.formats.inputs import Input, Observer
 from tokenmill.formats.lines import lines_before
 from tokenmill.selection.documents import Judge, Judged
-from tokenmill.selection.drops import BLANK_REASONS, DropLog, Drops, text_room
-from tokenmill.selection.origins import Place, RowLog, RunWriter
+from tokenmill.selection.drops import BLANK_REASONS, DropLog, Drops, RowLog, text_room
+from tokenmill.selection.origins import Place, RunWriter
 from tokenmill.selection.planning import ShardPlan
 from tokenmill.selection.querying import gathered
 from tokenmill.selection.rows import Rows, read_rows
@@ -35,7 +35,7 @@ _LARGE_ALLOCATION_BYTES = 1 << 24
 
 def build_shards(plan: ShardPlan, settings: SelectSettings, context: StepContext) -> dict[str, Any]:
     _reuse_freed_memory()
-    log, judge = _StepLog(context, plan), Judge(plan, settings, context.advance)
+    log, judge = _StepLog(context, plan, settings), Judge(plan, settings, context.advance)
     with closing(ShardWriter(context, plan.shard_size)) as writer:
         batches = read_rows(plan, settings, log, context.folder)
         for rows in context.read(gathered(batches) if settings.query else batches):
@@ -48,16 +48,16 @@ def build_shards(plan: ShardPlan, settings: SelectSettings, context: StepContext
     return log.save() | {"files": writer.files}
 
 
-def row_logs(plans: Sequence[ShardPlan], records: Sequence[Record]) -> list[RowLog]:
-    """What these steps logged, with the files' present names."""
+def logged_rows(plans: Sequence[ShardPlan], records: Sequence[Record]) -> list[Drops]:
+    """What these steps read and dropped, with the files' present names."""
     logs = []
     first_row = 0
     for plan, record in zip(plans, records, strict=True):
         first_row = first_row if plan.ranges[0].continues else 0
         runs, members = (record.path(name) if name in record.files else None for name in (_RUNS_NAME, _MEMBERS_NAME))
         names = tuple(part.file.name for part in plan.ranges)
-        drops = Drops.load(record.folder, record.facts["drops"])
-        logs.append(RowLog(plan.ranges[0].file.source, names, runs or (), drops, first_row, members))
+        log = RowLog(names, runs or (), first_row, members)
+        logs.append(Drops.load(record, source=plan.ranges[0].file.source, log=log))
         first_row += record.facts["last_file_rows"]
     return logs
 
@@ -69,10 +69,12 @@ def malformed_text(content: bytes) -> str:
 class _StepLog(Progress):
     """What a step met. Files are named by position, since a cached result may serve the same file under a new name."""
 
-    def __init__(self, context: StepContext, plan: ShardPlan) -> None:
+    def __init__(self, context: StepContext, plan: ShardPlan, settings: SelectSettings) -> None:
         super().__init__(context, plan.size)
         self._facts: dict[str, Any] = {"surrogates": 0, "notes": {}}
-        self._runs, self._drops = RunWriter(), DropLog(text_room(plan.size))
+        names = {"too_short": "min_characters", "too_long": "max_characters"}
+        limits = {reason: f"{name}={limit}" for reason, name in names.items() if (limit := getattr(settings, name))}
+        self._runs, self._drops = RunWriter(), DropLog(limits, text_room(plan.size))
         self._files = len(plan.ranges)
         self._members: dict[tuple[int, str], int] = {}
 
@@ -87,7 +89,7 @@ class _StepLog(Progress):
             else:
                 inputs = np.cumsum(rows.counts).searchsorted(judged.rows, "right")
                 self._runs.add_rows(files[inputs], numbers[judged.rows])
-        first = self._drops.add(judged.size, judged.dropped)
+        first = self._drops.add(judged.size, judged.dropped, judged.values)
         for reason, entries in judged.dropped.items():
             for entry in map(int, entries) if reason not in BLANK_REASONS else ():
                 if not self._drops.wants_text(reason):
@@ -108,7 +110,7 @@ class _StepLog(Progress):
                 (folder / _RUNS_NAME).write_bytes(runs)
             if self._members:
                 (folder / _MEMBERS_NAME).write_text(json.dumps(list(self._members)))
-            return self._facts | {"dropped": self._drops.counts, "drops": self._drops.finish().save(folder, "rows")}
+            return self._facts | self._drops.save(self.context)
 
     def noted(self, input: Input, message: str) -> None:
         places = self._facts["notes"].setdefault(message, [])
@@ -116,16 +118,19 @@ class _StepLog(Progress):
             places.append((input.range_index, input.member))
 
     def malformed(self, input: Input, row: int, line: int, reason: str, content: bytes) -> None:
-        word = "row" if input.kind in COLUMNAR else "line"
+        word, line = ("row", line - 1) if input.kind in COLUMNAR else ("line", line)
         if input.settings.on_error == "stop":
             line += rows_before(input) if input.kind == "parquet" else lines_before(input)
-            raise TokenmillError(f"{input.name}, {word} {line}: {reason}. Mend it, or pass --on-error skip.")
-        self._runs.add(self._file(input), row, 1)
-        entry = self._drops.add(1, {"malformed": np.zeros(1, np.int64)})
-        self._drops.add_text(entry, "malformed", malformed_text(content), reason)
+            place = Place(input.name, line) if word == "row" else f"{input.name}, line {line}"
+            raise TokenmillError(f"{place}: {reason}. Mend it, or pass --on-error skip.")
+        self.left_out(input, row, "malformed", reason, malformed_text(content))
         text = content.rstrip(b"\r\n").decode(errors="surrogateescape")
         with open(self.context.folder / SKIPPED_NAME, "a") as file:
             print(json.dumps([input.range_index, input.member, word, line, reason, text]), file=file)
+
+    def left_out(self, input: Input, row: int, reason: str, detail: str | None, text: str | None = None) -> None:
+        self._runs.add(self._file(input), row, 1)
+        self._drops.add_text(self._drops.add(1, {reason: np.zeros(1, np.int64)}), reason, text, detail)
 
     def finished(self, rows: int, lines: int) -> None:
         self._facts |= {"last_file_rows": rows, "lines": lines}

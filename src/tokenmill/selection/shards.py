@@ -1,14 +1,18 @@
 """Shards of documents, which selection makes and the later stages read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_128_hexdigest
 
-from tokenmill.selection.drops import Drops
-from tokenmill.selection.origins import RowLog
+from tokenmill.formats import schemas
+from tokenmill.selection.drops import KEPT, Drops, RowLog, Stored, among, read_array
 from tokenmill.workspace.inputs import SourceFile
+from tokenmill.workspace.keys import make_key
+from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import Step, Work
 
 
@@ -28,8 +32,14 @@ class RowGroups:
 
 @dataclass(frozen=True)
 class Mask:
-    path: Path  # one byte per document of the shard's parts: its role
-    roles: tuple[int, ...]  # those that belong to the shard
+    """Some of a shard's documents. Those that are dropped or lie in another split are hidden, not copied away."""
+
+    stored: Stored | None  # a byte for each document
+    documents: int
+    codes: tuple[int, ...] = (KEPT,)  # the bytes of those that belong to it
+
+    def read(self) -> np.ndarray:
+        return among(read_array(self.stored, np.uint8, self.documents), self.codes)
 
 
 @dataclass(frozen=True)
@@ -45,35 +55,108 @@ class Shard:
     position: int = 0  # in the corpus; the masked shards of the same parts share it
     kept: pa.Schema = pa.schema([])
     mask: Mask | None = None
+    under: "Shard | None" = field(default=None, repr=False)  # the shard that the mask lies on
     split: str = "train"  # that its files were given
     inputs: tuple[SourceFile, ...] = ()  # the users' files that reading it opens
     made_by: tuple[str, ...] = ()  # the keys of the steps that made it
-    log: RowLog | None = field(default=None, compare=False, repr=False)  # None if the parts are a source's own files
-    first_document: int = 0  # among those that the log's rows gave
+    selected: Drops | None = field(default=None, compare=False, repr=False)  # None if it is read in place
+    first_document: int = 0  # among those that `selected` kept
 
     def step(self, key: str, work: Work, verb: str = "", after: tuple[str, ...] = ()) -> Step:
         """A step that reads this shard."""
         label = f"{verb} {self.label}" if verb else self.label
         return Step(label, key, work, self.text_bytes, after=self.made_by + after, inputs=self.inputs)
 
-    def row_log(self, blanks: Drops) -> RowLog:
-        """Where the documents came from. `blanks` are the null and empty texts that were found in a source's files."""
+    @property
+    def whole(self) -> "Shard":
+        """Without any mask."""
+        return self.under.whole if self.under else self
+
+    def chosen(self) -> np.ndarray | None:
+        """For each document of the whole shard, whether it belongs to this one. None if all do."""
+        if not self.mask or not self.under:
+            return None
+        earlier = self.under.chosen()
+        return self.mask.read() if earlier is None else earlier & self.mask.read()
+
+    def masked(self, mask: Mask, made_by: str, sizes: np.ndarray | None = None) -> "Shard":
+        """`sizes` are the bytes of all documents, if known.
+
+        The key follows from the documents that stay, so whatever was made of the same ones is still cached.
+        """
+        shard, whole = replace(self, mask=mask, under=self, made_by=(made_by,)), self.whole
+        chosen = shard.chosen()
+        assert chosen is not None
+        rows = int(np.count_nonzero(chosen))
+        if rows == len(chosen):
+            return replace(self, rows=rows, made_by=(made_by,))
+        size = whole.text_bytes * rows // len(chosen) if sizes is None else int(sizes[chosen].sum())
+        return replace(shard, key=make_key(whole.key, xxh3_128_hexdigest(chosen.tobytes())), rows=rows, text_bytes=size)
+
+    def without(self, record: Record, sizes: np.ndarray | None = None) -> "Shard":
+        """Without the documents that this step dropped."""
+        if "drops" not in record.facts:
+            return self
+        drops = Drops.load(record)
+        return self.masked(Mask(drops.verdicts, drops.rows), record.key, sizes)
+
+    def rewritten(self, record: Record, name: str) -> "Shard":
+        """The whole shard, as a step has changed it in its file `name`. That has a row for each document."""
+        whole = self.whole
+        selected = whole.selected or whole.in_place(Drops.load(record, "blanks") if "blanks" in record.facts else None)
+        return replace(
+            whole,
+            key=make_key(record.files[name].hash, schemas.to_json(self.kept)),
+            parts=(RowGroups(record.path(name), whole.label, kept=tuple(self.kept.names)),),
+            rows=whole.rows if whole.selected else selected.kept,
+            kept=self.kept,
+            inputs=(),
+            made_by=(record.key,),
+            selected=selected,
+        )
+
+    def keeping(self, kept: pa.Schema) -> "Shard":
+        """With these kept columns. One that it lacks is null."""
+        parts = []
+        for part in self.parts:
+            stored = dict(zip(self.kept.names, part.kept, strict=True))
+            parts.append(replace(part, kept=tuple(stored.get(name) for name in kept.names)))
+        key, under = make_key(self.key, schemas.to_json(kept)), self.under and self.under.keeping(kept)
+        return replace(self, parts=tuple(parts), kept=kept, key=key, under=under)
+
+    def in_place(self, blanks: Drops | None = None) -> Drops:
+        """The rows of a shard that is a source's own files. Only a step that reads it finds the `blanks`."""
         runs = tuple((position, part.first_row, part.rows) for position, part in enumerate(self.parts))
-        return self.log or RowLog(self.source, tuple(part.name for part in self.parts), runs, blanks)
+        log = RowLog(tuple(part.name for part in self.parts), runs)
+        return replace(blanks or Drops(self.whole.rows), source=self.source, shard=self.position, log=log)
 
 
-@dataclass(frozen=True)
-class Verdicts:
-    """What the masks decided about each document of one shard."""
-
-    shard: Shard  # without a mask
-    mask: Path
-    originals: Path | None  # an array with a row for each copy: its document, and its original's shard and document
-    reasons: Mapping[int, str]  # the mask's bytes that mean "dropped"
+def drops_of(shards: Sequence[Shard], records: Sequence[Record]) -> list[Drops]:
+    """What one step on each of these shards dropped, and the null and empty texts that it met."""
+    found = []
+    for shard, record in zip(shards, records, strict=True):
+        if "blanks" in record.facts:
+            found.append(shard.in_place(Drops.load(record, "blanks")))
+        if "drops" in record.facts:
+            found.append(Drops.load(record, source=shard.source, shard=shard.position))
+    return found
 
 
 @dataclass(frozen=True)
 class Corpus:
     splits: dict[str, list[Shard]]  # each in the order of the sources
     training: list[Shard]  # what the tokenizer learns from: the train split, or a sample of it
-    verdicts: tuple[Verdicts, ...] = ()  # for every selected shard, if any mask applies
+
+    @classmethod
+    def of(cls, shards: Iterable[Shard], sample: Iterable[Shard] | None = None) -> "Corpus":
+        """A shard of which nothing is left is no part of it."""
+        filled = [shard for shard in shards if shard.rows]
+        names = sorted(
+            {shard.split for shard in filled}, key=lambda name: (name != "train", name != "validation", name)
+        )
+        splits = {name: [shard for shard in filled if shard.split == name] for name in names}
+        return cls(splits, splits.get("train", []) if sample is None else [shard for shard in sample if shard.rows])
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for split in self.splits.values() for shard in split]

@@ -26,6 +26,13 @@ class StageLog:
     records: list[Record] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)  # JSON values, shown in the report
     unit: str = "bytes"  # in which its steps measure their progress
+    clocks: tuple[float, float] = (0, 0)  # wall and CPU, when its time was last added up
+
+    def lap(self) -> None:
+        """Add the time that has passed. The last stage calls it early, since the report is written in that stage."""
+        (wall, cpu), self.clocks = self.clocks, _clocks()
+        self.wall_seconds += self.clocks[0] - wall
+        self.cpu_seconds += self.clocks[1] - cpu
 
 
 @dataclass
@@ -41,15 +48,18 @@ def measure(stage: StageLog) -> Iterator[None]:
     """Add the block's wall and CPU time to `stage`, and the peak memory of this process and its children."""
     done = threading.Event()
     sampler = threading.Thread(target=_sample_memory, args=(stage, done), daemon=True)
-    wall_start, cpu_start = time.perf_counter(), time.process_time()
+    stage.clocks = _clocks()
     sampler.start()
     try:
         yield
     finally:
         done.set()
         sampler.join()
-        stage.wall_seconds += time.perf_counter() - wall_start
-        stage.cpu_seconds += time.process_time() - cpu_start
+        stage.lap()
+
+
+def _clocks() -> tuple[float, float]:
+    return time.perf_counter(), time.process_time()
 
 
 def _sample_memory(stage: StageLog, done: threading.Event) -> None:

@@ -5,10 +5,8 @@ import pytest
 
 from tests.selection.selecting import jsonl, parquet, select, write
 from tokenmill import TokenmillError
-from tokenmill.cleaning import hashes, masks
-from tokenmill.cleaning.copies import VIEWS, write_masks
+from tokenmill.cleaning import hashes
 from tokenmill.selection.select import shard_outputs
-from tokenmill.workspace.keys import make_key
 
 DISTINCT = [f"document {number}" for number in range(1000)]
 
@@ -66,21 +64,3 @@ def test_the_written_files_hold_the_splits_in_name_order(paths, settings):
         names = sorted(name for name in outputs if name.startswith("part" if split == "train" else split))
         written = duckdb.read_parquet([str(outputs[name]) for name in names]).to_arrow_table().to_pylist()
         assert written == selected.table(shards).to_pylist()
-
-
-def test_masks_that_were_stored_without_originals_keep_their_key_and_get_them(paths, monkeypatch):
-    def write_as_before(shards, memory, context):
-        described = write_masks(shards, memory, context)["shards"]
-        for path in context.folder.glob("*.originals.npy"):
-            path.unlink()
-        return {"shards": [{name: shard[name] for name in VIEWS} for shard in described], "duplicates": 120}
-
-    versions = iter([write_as_before, write_masks])
-    monkeypatch.setattr(masks, "write_masks", lambda *arguments: next(versions)(*arguments))
-    selected = select(*paths, deduplicate=True)
-    *earlier, stored, added = selected.run.log.stages["select"].records
-    hashed = [record.key for record in earlier if record.label.startswith("hash")]
-    choices = {"deduplicate": True, "validation": 0.0, "sample": 1.0, "seed": 0}
-    assert (stored.key, added.label) == (make_key("masks", 1, hashed, choices), "originals of the copies")
-    assert selected.texts() == DISTINCT and selected.facts["rows"]["dropped"]["duplicate"] == 120
-    assert all(verdicts.originals for verdicts in selected.corpus.verdicts)

@@ -1,0 +1,92 @@
+"""Write the output: the results of the stages, their trace and the report."""
+
+import posixpath
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from tokenmill.provenance.local import save_local_trace, save_report
+from tokenmill.provenance.recording import Recorder
+from tokenmill.provenance.trace import TOKENIZER_FILE, trace_files
+from tokenmill.publishing.destinations import publish
+from tokenmill.report.report import build_report, report_outputs
+from tokenmill.report.summary import Report
+from tokenmill.selection.accounting import RowTotals, totals_by_source
+from tokenmill.selection.drops import content_of
+from tokenmill.selection.select import shard_outputs
+from tokenmill.tasks import Plan, Results, StageResult
+from tokenmill.tasks.download import DownloadResult
+from tokenmill.tasks.select import SelectResult, check_rows, described_files
+from tokenmill.workspace.publish import Outputs
+from tokenmill.workspace.run import Run
+
+
+@dataclass(frozen=True)
+class PublishResult(StageResult):
+    report: Report  # whole, for this machine. The output has only what may be shared
+
+
+def perform(run: Run, plan: Plan, earlier: Results) -> PublishResult:
+    own = StageResult()
+    if not plan.base:
+        files, blanks = shard_outputs(run, earlier.corpus)
+        own = StageResult(drops=blanks, outputs={"shards": files})
+    results = Results((*earlier.stages, own))
+    check_rows(plan, results)
+    parts = {part: files for result in results.stages for part, files in result.outputs.items()}
+    traced = next(part for part in ("dataset", "shards", "tokenizer") if part in parts)
+    fetched, selected = results.of(DownloadResult).fetched, results.of(SelectResult).selected
+    recorder = Recorder(fetched.sources, fetched.files, selected, results.corpus, results.drops)
+    key = save_local_trace(run.workspace, recorder.local, plan.job.out)
+    trace = replace(recorder.trace, tokenizer_hash=_tokenizer_hash(plan, results, parts), local_key=key)
+    parts[traced] = {**trace_files(trace, traced), **parts[traced]}
+    provenance = recorder.facts(_clusters(plan, results), has_rows=traced != "tokenizer") | {"local_key": key}
+    # The report tells how long this took, so it follows. The earlier one must not lie beside the new results.
+    publish(plan.job.out, parts | {"report": {}}, hub_token=plan.hub_token)
+    run.log.stages["publish"].lap()
+    report = build_report(run.log, plan.job, _totals(plan, results)) | {"provenance": provenance}
+    publish(plan.job.out, {"report": report_outputs(report)}, hub_token=plan.hub_token)
+    save_report(run.workspace, key, report)
+    return PublishResult(report, drops=own.drops, outputs=own.outputs)
+
+
+def _clusters(plan: Plan, results: Results) -> list[dict[str, int]]:
+    if not plan.splits:
+        return []
+    from tokenmill.tasks.split import SplitResult
+
+    return results.of(SplitResult).clusters
+
+
+def _tokenizer_hash(plan: Plan, results: Results, parts: dict[str, Outputs]) -> str | None:
+    """Of the dataset's tokenizer.json, if this run writes one."""
+    if not plan.tokenizes:
+        return None
+    from tokenmill.tasks.tokenize import TokenizeResult
+
+    folder = results.of(TokenizeResult).info.tokenizer_folder
+    name = posixpath.normpath(f"dataset/{folder}/{TOKENIZER_FILE}")
+    return next((xxh3_128_hexdigest(content_of(files[name])) for files in parts.values() if name in files), None)
+
+
+def _totals(plan: Plan, results: Results) -> dict[str, dict[str, Any]]:
+    drops = results.drops
+    by_source = zip(plan.sources, totals_by_source(drops, len(plan.sources)), strict=True)
+    totals: dict[str, dict[str, Any]] = {
+        "select": {
+            "files": described_files(results),
+            "rows": _figures(RowTotals.of(drops)),
+            "rows_by_source": [{"name": source.name} | _figures(rows) for source, rows in by_source],
+        }
+    }
+    if plan.learns:
+        from tokenmill.tasks.evaluate import EvaluateResult
+
+        if quality := results.of(EvaluateResult).quality:
+            totals["train"] = {"quality": quality}
+    return totals
+
+
+def _figures(rows: RowTotals) -> dict[str, Any]:
+    return {"read": rows.read, "kept": rows.kept, "dropped": rows.dropped}
