@@ -35,10 +35,13 @@ from tokenmill.settings import (
     names_function,
 )
 
-# A source that sets one of these has said what its rows hold, and does not inherit the job's other ways to say so.
+# A source that sets one of these does not inherit the job's other ways to say the same thing.
 _RIVALS = {
     "column": {"query", "chat", "tools", "prompt", "completion", "chosen", "rejected"},
     "query": {"column"},
+    "score": {"score_label"},
+    "min_score": {"top_score"},
+    "top_score": {"min_score"},
     "chat": {"column", "prompt", "completion", "chosen", "rejected"},
     "chosen": {"column", "chat", "completion"},
     "completion": {"chosen", "rejected"},

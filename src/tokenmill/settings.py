@@ -87,6 +87,7 @@ _AS_TEXT = WithJsonSchema(
 Bytes = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes), _AS_TEXT]
 VocabSize = Annotated[int, Field(gt=0), BeforeValidator(parse_vocab_size), _AS_TEXT]
 Listed = BeforeValidator(_listed)
+MayBeOff = BeforeValidator(lambda value: "" if _is_off(value) else value)  # a source's way to turn the job's off
 OneOrMany = BeforeValidator(_one_or_many)
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Threshold = Annotated[float | None, BeforeValidator(lambda value: None if _is_off(value) else value)]
@@ -217,11 +218,11 @@ class SelectSettings(ExampleSettings):
 
 
 class CleanSettings(Settings):
-    block_domains: str | None = None
+    block_domains: Annotated[str | None, MayBeOff] = None
     """A file with one domain on each line. Drop rows whose url is in one of them, or in a subdomain."""
     near_duplicates: Annotated[bool | float, BeforeValidator(_switch_or_number)] = False
     """Drop near copies of a document; the first one stays. A number, like 0.8, is the least Jaccard similarity."""
-    quality: Annotated[str | None, BeforeValidator(lambda value: "" if _is_off(value) else value)] = None
+    quality: Annotated[str | None, MayBeOff] = None
     """The rules that drop text of low quality: gopher, c4 or fineweb. A source turns the job's off with none."""
     quality_thresholds: Annotated[dict[str, Threshold], BeforeValidator(_named_numbers)] = {}
     """Other thresholds for the quality rules, by name. The value off turns a rule off."""
@@ -230,8 +231,8 @@ class CleanSettings(Settings):
     language: Annotated[list[str], BeforeValidator(_listed_or_off)] = []
     """Keep only documents in these languages, like en,de."""
     decontaminate: Annotated[list[TextOrObject], BeforeValidator(_sources)] = []
-    """Drop documents that share a run of 13 words with these sources."""
-    score: TextOrFunction = None
+    """Drop documents that share 13 words in a row, or a whole field of 8 or more, with these sources."""
+    score: Annotated[TextOrFunction, MayBeOff] = None
     """What scores each document: a fastText model (a file or a Hub id), or a function on a list, like edu.py:score."""
     score_label: str | None = None
     """The fastText label whose probability is the score, like hq."""
