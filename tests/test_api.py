@@ -45,7 +45,7 @@ def test_each_preset_gives_outputs_that_open_and_agree_for_any_means(like, tmp_p
     expected = AutoTokenizer.from_pretrained(first.parent)(sample_texts())["input_ids"]
     for number in "01":
         assert list(datasets.load_from_disk(tmp_path / number / "dataset")["train"]["input_ids"]) == expected
-        facts = json.loads((tmp_path / number / "report.json").read_text())["stages"][-2]["facts"]
+        facts = json.loads((tmp_path / number / "report.json").read_text())["stages"][-3]["facts"]
         assert (facts["tier"], facts["redone_shards"]) == (1, 0)
 
 

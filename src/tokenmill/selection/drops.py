@@ -143,8 +143,9 @@ class DropLog:
         verdicts, measured = np.zeros(count, np.uint8), np.full(count if values else 0, np.nan, "<f8")
         for reason, positions in named.items():
             if len(positions) and len(positions := positions[verdicts[positions] == KEPT]):
-                self.counts[reason] = self.counts.get(reason, 0) + len(positions)
-                verdicts[positions] = list(self.counts).index(reason) + 1
+                self.counts.setdefault(reason, 0)
+                verdicts[positions] = code = list(self.counts).index(reason) + 1
+                self.counts[reason] += int(np.count_nonzero(verdicts == code))
                 if values and reason in values:
                     measured[positions] = values[reason][positions]
         self._verdicts.write(bytes(first - self._verdicts.size) + verdicts.tobytes())
