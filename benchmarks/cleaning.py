@@ -13,7 +13,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -93,24 +93,37 @@ def speed(corpus: Path, repeats: int, peers_every: int) -> dict[str, Any]:
     return {"tokenmill": ours, "peers": peers}
 
 
-def decisions(corpus: Path, row_groups: list[int] | None) -> dict[str, Any]:
-    """`fineweb` begins with all of `gopher`, so equal reasons here mean equal decisions for both."""
-    from benchmarks.cleaning_peers import filters, reason_of
-    from tokenmill.cleaning.quality import ENGLISH_STOP_WORDS, RULES, Signals, first_broken_rules, thresholds_of
-    from tokenmill.cleaning.signals import QualityMeter
-    from tokenmill.kernels.strings import strings_of_arrow
+def our_verdicts(
+    texts: pa.Array, thresholds: Any, stop_words: Sequence[str] = ()
+) -> list[tuple[str | None, str | None]]:
+    """For each document the reason for dropping it, or else the text that stays."""
+    from tokenmill.cleaning.quality import RULES, Signals, first_broken_rules, removes_lines
+    from tokenmill.cleaning.quality_steps import start_editing, start_measuring
 
-    meter, steps, thresholds = QualityMeter(ENGLISH_STOP_WORDS), filters("fineweb"), thresholds_of("fineweb", {})
-    reasons: Counter[str] = Counter()
-    different = 0
-    for batch in pq.ParquetFile(corpus).iter_batches(1000, row_groups, ["text"]):
-        counts, lengths = meter.measure(strings_of_arrow(batch["text"]))
-        broken = first_broken_rules(Signals(counts.T, lengths), thresholds)
-        for text, rule in zip(batch["text"].to_pylist(), broken, strict=True):
-            expected = reason_of(text, steps)
-            different += expected != (RULES[rule].reason if rule >= 0 else None)
-            reasons[expected or "kept"] += 1
-    return {"documents": reasons.total(), "different": different, "reasons": dict(reasons.most_common())}
+    counts, *lengths = start_measuring(thresholds, stop_words)(texts)
+    broken = first_broken_rules(Signals(counts.T, *lengths), thresholds)
+    left = (start_editing(thresholds)(texts) if removes_lines(thresholds) else texts).to_pylist()
+    return [(RULES[rule].reason, None) if rule >= 0 else (None, text) for rule, text in zip(broken, left, strict=True)]
+
+
+def decisions(corpus: Path, every: int, first: int, quality: list[str]) -> dict[str, Any]:
+    from benchmarks.cleaning_peers import filters, verdict_of
+    from tokenmill.cleaning.quality import thresholds_of
+
+    texts = [text.replace("\r\n", "\n") for text in pq.read_table(corpus)["text"].to_pylist()[first::every] if text]
+    results = {}
+    for rules in quality:
+        steps, thresholds = filters(rules), thresholds_of(rules, {})
+        reasons: Counter[str] = Counter()
+        different = 0
+        for start in range(0, len(texts), 1000):
+            batch = texts[start : start + 1000]
+            for text, ours in zip(batch, our_verdicts(pa.array(batch), thresholds), strict=True):
+                theirs = verdict_of(text, steps)
+                different += theirs != ours
+                reasons[theirs[0] or "kept"] += 1
+        results[rules] = {"documents": len(texts), "different": different, "reasons": dict(reasons.most_common())}
+    return results
 
 
 def write_documents(folder: Path, documents: int, one_cluster: bool) -> None:

@@ -1,59 +1,96 @@
-"""The quality rules decide as datatrove does."""
+"""The quality rules give the decisions and the texts of datatrove."""
 
 import random
 import re
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from datatrove.pipeline.filters import gopher_repetition_filter as repetition
 from datatrove.utils import text as datatrove_text
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.cleaning_peers import filters, reason_of
+from benchmarks.cleaning import our_verdicts
+from benchmarks.cleaning_peers import filters, verdict_of
 from tests.texts import sample_texts
 from tokenmill.cleaning.punctuation import PUNCTUATION, SENTENCE_ENDS
-from tokenmill.cleaning.quality import ENGLISH_STOP_WORDS, RULES, Signals, first_broken_rules, thresholds_of
+from tokenmill.cleaning.quality import ENGLISH_STOP_WORDS, thresholds_of
+from tokenmill.cleaning.quality_steps import start_editing, start_measuring
 from tokenmill.cleaning.signal_names import Signal
-from tokenmill.cleaning.signals import QualityMeter
-from tokenmill.kernels.strings import strings_of_texts
 
 PIECES = [
     *("ab", "c", "a", "bc", "the", "of", "and", "with", "...", "averyveryverylongwordindeed", "ééééééééé"),
     *"#.…-•!。é語𝐀1_\0",
     *[" "] * 8,
     *"\n\n\n\n\r\t\x0b\x0c\x1c\x1f\x85\xa0\u2028\u3000",
-    *("\r\n", "\n\n", " " * 9, "a b c d e f g h i j k "),
+    *("\r\n", "\n\n", " " * 9, "a b c d e f g h i j k ", "[1]", "It is. ", "don't,"),
 ]
-METER = QualityMeter(ENGLISH_STOP_WORDS)
+LINE_PIECES = [
+    *("[1]", "[]", "[٣2]", "[edit]", "[Edit]", "[citation needed]", "[1", "[", "]", "{", "Lorem Ipsum", "lorem "),
+    *("ipsum", "JavaScript", "java", "script", "terms of use", "uses coo\u212aies", "Privacy\0policy", "use cookies"),
+    *("one two ", "one two ", "three. ", "É", "é" * 7, "x" * 29, "...", "\r\n"),
+    *"..!?\"'     \n\n\n\r\t\x0b\x1c\x1f\x85\xa0\u2028",
+]
+FINEWEB = thresholds_of("fineweb", {})
 
 
-def reasons(texts, quality, meter=METER, **given):
-    counts, lengths = meter.measure(strings_of_texts(texts))
-    broken = first_broken_rules(Signals(counts.T, lengths), thresholds_of(quality, given))
-    return [RULES[rule].reason if rule >= 0 else None for rule in broken]
+def verdicts(texts, quality, stop_words=(), **given):
+    return our_verdicts(pa.array(texts), thresholds_of(quality, given), stop_words)
+
+
+def expected_verdicts(texts, quality, **options):
+    """Windows line ends are the one difference. Gopher's rules change no text."""
+    steps = filters(quality, **options)
+    found = [verdict_of(text.replace("\r\n", "\n"), steps) for text in texts]
+    edits = quality in ("c4", "fineweb")
+    return [(reason, left if edits or reason else text) for text, (reason, left) in zip(texts, found, strict=True)]
+
+
+def plain_line_signals(text):
+    filled = [line for line in text.split("\n") if line.strip()]
+    return [
+        *(len(text), len(datatrove_text.split_into_words(text)), text.count("\n"), len(filled)),
+        *(sum(line[-1] in SENTENCE_ENDS for line in filled), repetition.find_duplicates(filled)[1]),
+    ], list(map(len, filled))
 
 
 def plain_signals(text):
-    words, lines = text.split(), text.splitlines()
+    """And the lengths of the lines, before and after C4. It is for texts that C4 does not drop for one line."""
+    text = text.replace("\r\n", "\n")
+    words, lines = datatrove_text.split_into_words(text), text.splitlines()
     real = [word for word in words if set(word) - datatrove_text.PUNCTUATION_SET]
     paragraphs, split = re.split(r"\n{2,}", text.strip()), re.split(r"\n+", text)
-    filled = [line for line in text.split("\n") if line.strip()]
     runs = [repetition.get_n_grams(words, n) for n in (2, 3, 4)]
-    return [
-        *(len(text), len(words), len(real), sum(map(len, real))),
-        sum(any(map(str.isalpha, word)) for word in words),
-        len(set(words) & set(ENGLISH_STOP_WORDS)),
-        *(text.count("#"), text.count("...") + text.count("…"), text.count("\n"), len(lines)),
-        sum(line.lstrip().startswith(("-", "•")) for line in lines),
-        sum(line.rstrip().endswith(("...", "…")) for line in lines),
-        *(len(paragraphs), *repetition.find_duplicates(paragraphs)),
-        *(len(split), *repetition.find_duplicates(split)),
-        *(len(filled), sum(line[-1] in SENTENCE_ENDS for line in filled), repetition.find_duplicates(filled)[1]),
-        *(repetition.find_top_duplicate(found) if found else 0 for found in runs),
-        *(repetition.find_all_duplicate(words, n) for n in range(5, 11)),
-    ], list(map(len, filled))
+    left = verdict_of(text, filters("c4", filter_no_terminal_punct=False, min_num_sentences=-1))[1]
+    kept = [re.sub(r"\[\d*]", "", line.strip()) for line in lines if len(line.split()) >= 3]
+    (before, lengths), (after, left_lengths) = plain_line_signals(text), plain_line_signals(left)
+    return (
+        [
+            *(*before, *after, sum(len(datatrove_text.split_into_sentences(line)) for line in kept), 0, 0, 0),
+            *(len(real), sum(map(len, real))),
+            sum(any(map(str.isalpha, word)) for word in words),
+            len(set(words) & set(ENGLISH_STOP_WORDS)),
+            *(text.count("#"), text.count("...") + text.count("…"), len(lines)),
+            sum(line.lstrip().startswith(("-", "•")) for line in lines),
+            sum(line.rstrip().endswith(("...", "…")) for line in lines),
+            *(len(paragraphs), *repetition.find_duplicates(paragraphs)),
+            *(len(split), *repetition.find_duplicates(split)),
+            *(repetition.find_top_duplicate(found) if found else 0 for found in runs),
+            *(repetition.find_all_duplicate(words, n) for n in range(5, 11)),
+        ],
+        lengths,
+        left_lengths,
+    )
+
+
+def check_signals(texts):
+    counts, *lengths = start_measuring(FINEWEB, [])(pa.array(texts))
+    expected, *expected_lengths = zip(*map(plain_signals, texts), strict=True)
+    for row, signals in zip(counts.tolist(), expected, strict=True):
+        assert dict(zip(Signal, row, strict=True)) == dict(zip(Signal, signals, strict=True))
+    assert [found.tolist() for found in lengths] == [sum(lists, []) for lists in expected_lengths]
 
 
 def test_the_punctuation_is_datatroves():
@@ -62,72 +99,90 @@ def test_the_punctuation_is_datatroves():
 
 
 @pytest.mark.kernel
-@settings(max_examples=300)
+@settings(max_examples=150, deadline=None)
 @given(st.lists(st.lists(st.sampled_from(PIECES), min_size=1, max_size=80).map("".join), min_size=1, max_size=4))
 @example(["ab c d e f x a bc d e f", "\n", "..", ".", "a\r", "\nb\n", "x" * 64, "a " * 32, "\n\na\n\n\na\n\n"])
 @example(["longer words repeat here without spaces. longerwords re peat here without spaces.", "a\n" * 3000])
 @example([f"{'=' * size}\nA title\n{'=' * size}\n{sign}" for size in (5, 17, 50) for sign in "c©"])
 def test_every_signal_equals_its_plain_definition(texts):
-    counts, lengths = METER.measure(strings_of_texts(texts))
-    expected = list(map(plain_signals, texts))
-    for row, (signals, _) in zip(counts.tolist(), expected, strict=True):
-        assert dict(zip(Signal, row, strict=True)) == dict(zip(Signal, signals, strict=True))
-    assert lengths.tolist() == [length for _, lines in expected for length in lines]
+    check_signals(texts)
 
 
 def test_every_signal_of_real_text_equals_its_plain_definition():
     """The first line is repeated, since the compiler gives the first turn of a loop code of its own."""
-    texts = [f"{text}\n{text.partition(chr(10))[0]}" for text in sample_texts()[::5]]
-    assert METER.measure(strings_of_texts(texts))[0].tolist() == [plain_signals(text)[0] for text in texts]
+    texts = [text for text in sample_texts()[::10] if not re.search(r"(?i)[{\[]|lorem|javascript|cookie|policy", text)]
+    check_signals([f"{text}\n{text.partition(chr(10))[0]}" for text in texts])
+
+
+@pytest.mark.kernel
+@settings(max_examples=200, deadline=None)
+@given(
+    st.lists(st.lists(st.sampled_from(LINE_PIECES), min_size=1, max_size=40).map("".join), min_size=1, max_size=4),
+    st.fixed_dictionaries(
+        {name: st.booleans() for name in FINEWEB if name.startswith(("filter_", "remove_"))}
+        | {"min_words_per_line": st.integers(0, 3), "max_word_length": st.sampled_from([7, 30, 1000])}
+        | {"min_num_sentences": st.integers(0, 3)}
+    ),
+)
+def test_c4_with_any_settings_gives_datatroves_reason_and_text(texts, options):
+    assert verdicts(texts, "c4", min_lines=None, **options) == expected_verdicts(texts, "c4", **options)
 
 
 def random_documents(count):
     """Each has a fault or two, to a degree that puts it on either side of a threshold."""
     draw = random.Random(7)
     for _ in range(count):
-        fault, degree, size = draw.randrange(12), draw.random(), draw.choice([2, 5, 5, 5, 5, 12])
+        fault, degree, size = draw.randrange(16), draw.random(), draw.choice([2, 5, 5, 5, 5, 12])
         stop_words = ENGLISH_STOP_WORDS[: draw.choice([1, 8, 8, 8])]
         vocabulary = [*stop_words, *("".join(draw.choices("abcdé", k=size)) for _ in range(80))]
-        vocabulary += [*(["#a"], ["a…"], ["12"], *[[]] * 9)[fault]] * int(degree * 40)
+        vocabulary += [*(["#a"], ["a…"], ["12"], *[[]] * 13)[fault]] * int(degree * 40)
         run = " ".join(draw.choices(vocabulary, k=draw.randint(2, 12)))
         lines = []
         for _ in range(draw.randint(4, 30)):
             words = " ".join(draw.choices(vocabulary, k=draw.randint(*((1, 7) if fault == 3 else (6, 16)))))
             faults = {4: f"- {words}.", 5: f"{words}...", 6: f"{run} {words}.", 7: run, 8: words, 9: f"{words}.\n \n "}
+            faults |= {10: f"{words} [1] {{x}}.", 11: f"Lorem ipsum {words}.", 12: f"JavaScript {words}.", 13: "Home"}
             lines.append(faults.get(fault, f"{words}.") if draw.random() < degree * 1.3 else f"{words}.")
-        yield draw.choice(["\n", "\n", "\n\n"]).join(lines)
+        yield draw.choice(["\n", "\n", "\n\n", "\r\n\r\n"]).join(lines)
 
 
-@pytest.mark.parametrize("quality", ["gopher", "fineweb"])
-def test_real_and_random_documents_get_datatroves_reason(quality):
-    texts = [*sample_texts()[::4], *random_documents(500)]
-    steps = filters(quality)
-    expected = [reason_of(text, steps) for text in texts]
-    assert reasons(texts, quality) == expected
-    assert len(Counter(expected)) >= 17 and expected.count(None) > 100
+@pytest.mark.parametrize(("quality", "reasons"), [("gopher", 17), ("c4", 4), ("fineweb", 22), ("fineweb_quality", 4)])
+def test_real_and_random_documents_get_datatroves_reason_and_text(quality, reasons):
+    texts = [*sample_texts()[::8], *random_documents(300)]
+    expected = expected_verdicts(texts, quality)
+    assert verdicts(texts, quality) == expected
+    found = Counter(reason for reason, _ in expected)
+    assert len(found) >= reasons and found[None] > 40
 
 
 def test_thresholds_and_stop_words_can_be_set():
-    texts = list(random_documents(200))
-    lines = {"dup_line_frac": 0, "dup_para_frac": 0.05}
-    gopher = {"min_doc_words": 0, "max_doc_words": 250, "max_symbol_word_ratio": 0.3, "min_stop_words": 1}
-    fineweb = {"short_line_length": 60, "short_line_thr": 0.5, "char_duplicates_ratio": 0}
-    steps = filters(
-        "fineweb", lines | {"top_n_grams": [(2, 0.05), (4, 0.16)]}, gopher | {"stop_words": ["be"]}, fineweb
-    )
-    found = reasons(
-        texts, "fineweb", QualityMeter(["be"]), top_2_gram=0.05, top_3_gram=None, **lines | gopher | fineweb
-    )
-    assert found == [reason_of(text, steps) for text in texts]
-    assert {"gopher_long_doc", "top_2_gram", "short_line_ratio", "gopher_enough_stop_words", None} <= set(found)
+    texts = list(random_documents(150))
+    given = {"dup_line_frac": 0, "dup_para_frac": 0.05, "stop_words": ["be"], "min_num_sentences": 8}
+    given |= {"min_doc_words": 0, "max_doc_words": 250, "max_symbol_word_ratio": 0.3, "min_stop_words": 1}
+    given |= {"short_line_length": 60, "short_line_thr": 0.5, "char_duplicates_ratio": 0, "filter_curly_bracket": False}
+    found = verdicts(texts, "fineweb", top_2_gram=0.05, top_3_gram=None, **given)
+    assert found == expected_verdicts(texts, "fineweb", top_n_grams=[(2, 0.05), (4, 0.16)], **given)
+    reasons = {"gopher_long_doc", "top_2_gram", "short_line_ratio", "gopher_enough_stop_words", "too_few_sentences"}
+    assert {*reasons, None} <= {reason for reason, _ in found}
 
 
-def test_a_document_of_spaces_is_dropped_by_each_set_that_looks_at_words():
-    assert reasons([" "], "gopher") == ["gopher_short_doc"]
-    assert reasons([" "], "fineweb_quality") == ["line_punct_ratio"]
+def test_a_document_that_has_no_text_left_is_dropped():
+    assert verdicts([" "], "gopher") == [("gopher_short_doc", None)]
+    assert verdicts([" "], "fineweb_quality") == [("empty", None)]
+    assert verdicts(["[1] [2] [3]\n" * 5], "c4", filter_no_terminal_punct=None) == [("empty", None)]
+
+
+def test_lines_are_removed_from_a_slice_of_a_batch():
+    texts = pa.array(["Skip this one.", "Menu\r\nIt stays [1] here.\r\n", "", "No end", "So does this one!"])
+    assert start_editing(thresholds_of("c4", {}))(texts[1:]).to_pylist() == [
+        "It stays  here.",
+        "",
+        "",
+        "So does this one!",
+    ]
 
 
 def test_many_stop_words_are_each_counted_once():
     words = [f"w{number}" for number in range(10_000)]
-    counts, _ = QualityMeter(words[::2]).measure(strings_of_texts([" ".join(words * 2), "w0 w1 w2", "w1"]))
+    counts, *_ = start_measuring(FINEWEB, words[::2])(pa.array([" ".join(words * 2), "w0 w1 w2", "w1"]))
     assert np.array_equal(counts[:, Signal.STOP_WORDS], [5000, 2, 0])

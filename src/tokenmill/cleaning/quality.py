@@ -1,24 +1,39 @@
-"""The quality rules of Gopher and FineWeb, as decisions over stored signals.
+"""The quality rules of Gopher, C4 and FineWeb, as decisions over stored signals.
 
 The rules, their order, their reasons and the names of their thresholds are datatrove's.
 """
 
 import difflib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.cleaning.signal_names import LONGEST_LINE, Signal
+from tokenmill.cleaning.signal_names import LONGEST_LINE, LineRules, Signal
 from tokenmill.errors import TokenmillError
+from tokenmill.job import Source
 
 ENGLISH_STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
 SHORT_LINE_LENGTH = "short_line_length"
 _SHORT_LINE_CHARACTERS = 30
 _WORDS, _STOP_WORDS = "words", "different stop words"
 _BINS = 40
+_MOST_LINE_SETTING = 2**31 - 1
+# C4's settings for lines, in the order of LineRules and as FineWeb set them.
+_LINE_SETTINGS = {
+    "min_words_per_line": 3,
+    "max_word_length": 1000,
+    "remove_citations": 1,
+    "filter_no_terminal_punct": 0,
+    "filter_javascript": 1,
+    "filter_policy": 1,
+}
+# Their sentences do not end in one of . ? ! or have no spaces between their words.
+_BEYOND_C4 = {"am", "as", "bn", "bo", "dz", "hi", "hy", "ja", "km", "lo", "my", "ne", "or", "pa", "sa", "th", "ur"}
+_BEYOND_C4 |= {"wuu", "yue", "zh"}
 
 Thresholds = Mapping[str, float | None]  # None turns a rule off
 
@@ -28,6 +43,7 @@ class Signals(NamedTuple):
 
     counts: np.ndarray  # a row for each Signal
     line_lengths: np.ndarray  # of the lines that are not blank, document after document
+    left_line_lengths: np.ndarray  # the same in the text that C4 leaves
 
 
 Measure = Callable[[Signals, Thresholds], np.ndarray]
@@ -43,9 +59,10 @@ class Rule:
     is_minimum: bool = False
     most: float = 1  # that the threshold can be
     zero_is_off: bool = True
+    is_switch: bool = False  # its threshold is 1 or off, and any value above 0 drops a document
 
     def drops(self, values: np.ndarray, limit: float) -> np.ndarray:
-        return values < limit if self.is_minimum else values > limit
+        return values < limit if self.is_minimum else values > (0 if self.is_switch else limit)
 
 
 def _count(signal: Signal) -> Measure:
@@ -60,6 +77,25 @@ def _mean_word_length(signals: Signals, _: Thresholds) -> np.ndarray:
     """A document without words has none, and passes."""
     with np.errstate(invalid="ignore"):
         return signals.counts[Signal.REAL_WORD_CHARACTERS] / signals.counts[Signal.REAL_WORDS]
+
+
+def _lorem_ipsum(signals: Signals, thresholds: Thresholds) -> np.ndarray:
+    """C4 goes from line to line, so a curly bracket in an earlier one is the reason instead."""
+    stops_early = thresholds["filter_curly_bracket"]
+    return signals.counts[Signal.EARLY_LOREM_IPSUM_LINES if stops_early else Signal.LOREM_IPSUM_LINES]
+
+
+def _after_c4(measure: Measure) -> Measure:
+    """Where C4's rules come first, FineWeb's see the text that they leave."""
+
+    def of_what_is_left(signals: Signals, thresholds: Thresholds) -> np.ndarray:
+        if removes_lines(thresholds):
+            signals = signals._replace(
+                counts=signals.counts[Signal.LEFT_CHARACTERS :], line_lengths=signals.left_line_lengths
+            )
+        return measure(signals, thresholds)
+
+    return of_what_is_left
 
 
 def _short_lines(signals: Signals, thresholds: Thresholds) -> np.ndarray:
@@ -121,26 +157,86 @@ _GOPHER_QUALITY = (
     Rule("gopher_enough_stop_words", "min_stop_words", 2, _STOP_WORDS, _count(Signal.STOP_WORDS),
          is_minimum=True, most=math.inf),
 )
+_C4 = (
+    Rule("lorem_ipsum", "filter_lorem_ipsum", 1, "lines with lorem ipsum", _lorem_ipsum, is_switch=True),
+    Rule("curly_bracket", "filter_curly_bracket", 1, "lines with a curly bracket", _count(Signal.CURLY_LINES),
+         is_switch=True),
+    Rule("too_few_sentences", "min_num_sentences", 5, "sentences", _count(Signal.LEFT_SENTENCES), is_minimum=True,
+         most=math.inf),
+)
+_EMPTY = Rule("empty", "min_lines", 1, "lines", _after_c4(_count(Signal.FILLED_LINES)), is_minimum=True, most=math.inf)
 _FINEWEB_QUALITY = (
+    _EMPTY,
     Rule("line_punct_ratio", "line_punct_thr", 0.12, "share of lines that end a sentence",
-         _ratio(Signal.PUNCTUATED_LINES, Signal.FILLED_LINES), is_minimum=True),
-    Rule("short_line_ratio", "short_line_thr", 0.67, "share of short lines", _short_lines, zero_is_off=False),
+         _after_c4(_ratio(Signal.PUNCTUATED_LINES, Signal.FILLED_LINES)), is_minimum=True),
+    Rule("short_line_ratio", "short_line_thr", 0.67, "share of short lines", _after_c4(_short_lines),
+         zero_is_off=False),
     Rule("char_dup_ratio", "char_duplicates_ratio", 0.01, "share of text in repeated, non-blank lines",
-         _repeated_filled_lines, zero_is_off=False),
-    Rule("list_ratio", "new_line_ratio", 0.3, "line ends per word", _ratio(Signal.NEWLINES, Signal.WORDS),
+         _after_c4(_repeated_filled_lines), zero_is_off=False),
+    Rule("list_ratio", "new_line_ratio", 0.3, "line ends per word", _after_c4(_ratio(Signal.NEWLINES, Signal.WORDS)),
          most=math.inf, zero_is_off=False),
 )
 # fmt: on
 
-# Masks store a rule by its place here, so a new one goes at the end.
-RULES = (*_GOPHER_REPETITION, *_GOPHER_QUALITY, *_FINEWEB_QUALITY)
+RULES = (*_GOPHER_REPETITION, *_GOPHER_QUALITY, *_C4, *_FINEWEB_QUALITY)  # in the order in which they apply
 RULE_SETS = {
     "gopher": (*_GOPHER_REPETITION, *_GOPHER_QUALITY),
+    "c4": (*_C4, _EMPTY),
     "fineweb": RULES,
     "gopher_repetition": _GOPHER_REPETITION,
     "gopher_quality": _GOPHER_QUALITY,
     "fineweb_quality": _FINEWEB_QUALITY,
 }
+
+
+def check_quality(sources: Sequence[Source]) -> None:
+    """A job's settings reach all its sources, so a threshold only has to take effect in one."""
+    used: set[str] = set()
+    for source in sources:
+        try:
+            used.update(thresholds := thresholds_for(source))
+            _check_language(source, thresholds)
+        except TokenmillError as error:
+            raise TokenmillError(f"Source {source.name}: {error}" if len(sources) > 1 else str(error)) from None
+    for source in sources:
+        given = {name: name for name in source.quality_thresholds}
+        for name, threshold in (given | ({"stop_words": "min_stop_words"} if source.stop_words else {})).items():
+            if threshold not in used:
+                thresholds_of("fineweb", source.quality_thresholds)  # refuses a name that no rules have
+                fitting = [rules for rules in RULE_SETS if threshold in thresholds_of(rules, {})]
+                raise TokenmillError(
+                    f"{name} has no effect, because no source has the quality rules that use it. "
+                    f"Set --quality to one of {', '.join(fitting)}, or remove it."
+                )
+    if used and not find_spec("spacy"):
+        raise TokenmillError("--quality needs spaCy. Install it with `pip install 'tokenmill[quality]'`.")
+
+
+def _check_language(source: Source, thresholds: Thresholds) -> None:
+    others = [language for language in map(str.lower, source.language) if language != "en"]
+    least, given = thresholds.get("min_stop_words") or 0, len(set(source.stop_words))
+    if 0 < given < least:
+        raise TokenmillError(
+            f"A document needs {least:g} different stop words, but stop_words has {given}. "
+            "Give more, or lower min_stop_words in --quality-thresholds."
+        )
+    if least and others and not given:
+        raise TokenmillError(
+            f"The {source.quality} rules look for English stop words, so they would drop the text in "
+            f"{', '.join(others)}. Give common words of each language that you keep, like --stop-words der,die,und, "
+            "or set --quality-thresholds min_stop_words=off."
+        )
+    beyond = [language for language in others if language in _BEYOND_C4]
+    if beyond and thresholds.get("filter_no_terminal_punct"):
+        raise TokenmillError(
+            "C4's rules keep only lines of three or more words that end like an English sentence, so they would drop "
+            f"the text in {', '.join(beyond)}. Set --quality-thresholds filter_no_terminal_punct=off, and for a script "
+            "without spaces also min_words_per_line=off."
+        )
+
+
+def thresholds_for(source: Source) -> Thresholds:
+    return thresholds_of(source.quality, source.quality_thresholds) if source.quality else {}
 
 
 def thresholds_of(quality: str, given: Thresholds) -> dict[str, float | None]:
@@ -150,6 +246,8 @@ def thresholds_of(quality: str, given: Thresholds) -> dict[str, float | None]:
     defaults = {rule.threshold: rule.default for rule in RULE_SETS[quality]}
     if "short_line_thr" in defaults:
         defaults[SHORT_LINE_LENGTH] = _SHORT_LINE_CHARACTERS
+    if removes_lines(defaults):
+        defaults |= _LINE_SETTINGS | {"filter_no_terminal_punct": int(quality == "c4")}
     for name, value in given.items():
         _check_threshold(name, value, list(defaults))
     thresholds = {name: given.get(name, default) for name, default in defaults.items()}
@@ -165,6 +263,7 @@ def thresholds_of(quality: str, given: Thresholds) -> dict[str, float | None]:
 
 def _check_threshold(name: str, value: float | None, choices: list[str]) -> None:
     limits = {rule.threshold: rule.most for rule in RULES} | {SHORT_LINE_LENGTH: LONGEST_LINE - 1}
+    limits |= {setting: _MOST_LINE_SETTING if usual > 1 else 1 for setting, usual in _LINE_SETTINGS.items()}
     if name not in limits:
         by_reason = [rule.threshold for rule in RULES if rule.reason == name]
         nearest = (by_reason or difflib.get_close_matches(name, choices, n=1, cutoff=0))[0]
@@ -173,7 +272,19 @@ def _check_threshold(name: str, value: float | None, choices: list[str]) -> None
         )
     if value is not None and not (0 <= value <= limits[name] and math.isfinite(value)):
         allowed = "of 0 or more" if limits[name] == math.inf else f"from 0 to {limits[name]:g}"
-        raise TokenmillError(f"The quality threshold {name} cannot be {value:g}. Give a number {allowed}.")
+        raise TokenmillError(f"The quality threshold {name} cannot be {value:g}. Give a number {allowed}, or off.")
+    if value and value % 1 and (name in _LINE_SETTINGS or name.startswith("filter_")):
+        raise TokenmillError(f"The quality threshold {name} cannot be {value:g}. Give a whole number, or off.")
+
+
+def removes_lines(thresholds: Thresholds) -> bool:
+    """Whether C4's rules are among them."""
+    return "min_num_sentences" in thresholds
+
+
+def line_rules_of(thresholds: Thresholds) -> LineRules:
+    """Sets without C4's rules are measured with FineWeb's, so that a change between them reads no text."""
+    return LineRules._make(int(thresholds.get(name, usual) or 0) for name, usual in _LINE_SETTINGS.items())
 
 
 def active_rules(thresholds: Thresholds) -> list[tuple[Rule, float]]:
@@ -196,11 +307,12 @@ def histogram_edges(thresholds: Thresholds) -> dict[str, np.ndarray]:
     for rule, limit in active_rules(thresholds):
         highest[rule.meaning] = max(highest.get(rule.meaning, 0), limit, rule.default)
     whole_shares = {rule.meaning for rule in RULES if rule.most == 1 and (rule.is_minimum or rule.default >= 0.25)}
+    small_counts = {_STOP_WORDS, *(rule.meaning for rule in RULE_SETS["c4"])}
     edges = {}
     for meaning, limit in highest.items():
         if meaning == _WORDS:
             edges[meaning] = np.geomspace(1, 10 ** math.ceil(math.log10(2 * limit)), _BINS + 1)
-        elif meaning == _STOP_WORDS:
+        elif meaning in small_counts:
             edges[meaning] = np.linspace(0, most := max(2 * math.ceil(limit), 10), min(most, _BINS) + 1)
         else:
             top = 1 if meaning in whole_shares else 4 * limit if limit < 1 else 2 * limit

@@ -35,11 +35,11 @@ class Matching(NamedTuple):
     slots: np.ndarray
 
 
-def room_for(size: int) -> tuple[Words, Matching]:
-    """For documents of up to `size` bytes. Only the pages that get used take memory."""
-    most = size // 2 + PADDING
+def room_to_match(size: int, hashes: np.ndarray) -> tuple[Words, Matching]:
+    """For documents of up to `size` bytes, whose words will be in `hashes`. Only pages that get used take memory."""
+    most = size + PADDING
     numbers = [np.empty(most, np.int32) for _ in range(5)]
-    words = Words(np.empty(most, np.int64), np.empty(size + PADDING, np.uint8), *numbers[:2])
+    words = Words(hashes, np.empty(most, np.uint8), *numbers[:2])
     return words, Matching(numbers[2], np.empty(most, np.int64), numbers[3], numbers[4], slots_for(most))
 
 

@@ -3,6 +3,7 @@
 They read past the end of what they are given, so every array of bytes here ends in `PADDING` spare ones.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from tokenmill.kernels.intrinsics import address_of, load_eight, lowest_bit, mix
-from tokenmill.kernels.jit import inlined, inner
-from tokenmill.kernels.strings import Strings, signed, strings, unsigned
+from tokenmill.kernels.jit import borrowing, inlined, inner
+from tokenmill.kernels.strings import Strings, signed, strings, strings_of_texts, unsigned
 from tokenmill.kernels.vectors import LANES
 
 PADDING = 128
@@ -105,6 +106,18 @@ def hash_span(data: np.ndarray, start: int, end: int) -> int:
         start += 16
     low, high = load_first(data, start, end - start)
     return mix(low ^ state, high)
+
+
+def hashes_of(texts: Sequence[str]) -> np.ndarray:
+    hashes = np.empty(len(texts), np.int64)
+    _hash_all(padded(strings_of_texts(texts)), hashes)
+    return hashes
+
+
+@borrowing
+def _hash_all(texts: Strings, hashes: np.ndarray) -> None:
+    for text in range(len(hashes)):
+        hashes[text] = hash_span(texts.data, signed(texts.offsets[text]), signed(texts.offsets[text + 1]))
 
 
 @inner

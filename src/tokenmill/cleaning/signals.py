@@ -1,36 +1,46 @@
-"""Measuring documents for the quality rules. A signal is a count; `quality.py` divides them and decides.
-
-Each byte first gets the flags of its character. Words and lines are then found in the flags, 64 bytes at a time.
-"""
+"""Measuring documents for the quality rules. A signal is a count; `quality.py` divides them and decides."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from tokenmill.cleaning.punctuation import PUNCTUATION, SENTENCE_ENDS
-from tokenmill.cleaning.repetition import Matching, Words, measure_repeated_runs, measure_top_runs, room_for
-from tokenmill.cleaning.scanning import (
-    BLOCK,
-    PADDING,
-    find_flagged,
-    find_words,
-    hash_span,
-    load_first,
-    match_equal,
-    padded,
+from tokenmill.cleaning.c4 import Wording, keep_lines, wording
+from tokenmill.cleaning.character_flags import (
+    EACH_BYTE,
+    LETTER,
+    LINE_BREAK,
+    NEWLINE,
+    NOT_PUNCTUATION,
+    RETURN,
+    SENTENCE_END,
+    SYMBOL,
+    count_characters,
+    count_starts,
+    has_three_dots,
+    prepared,
+    set_flags,
+    skip_spaces,
+    stripped,
 )
-from tokenmill.cleaning.signal_names import LONGEST_LINE, Signal
-from tokenmill.kernels.intrinsics import count_bits, load_eight, lowest_bit, store_eight
-from tokenmill.kernels.jit import borrowing, inlined, inner
-from tokenmill.kernels.strings import Strings, character_before, decode, signed, strings_of_texts, unsigned
-from tokenmill.kernels.vectors import LANES, translate_ascii
-from tokenmill.splitting.characters import Characters
+from tokenmill.cleaning.english_words import (
+    Room,
+    Splitter,
+    WordList,
+    count_further_sentences,
+    room_to_split,
+    split_words,
+    splitter_for,
+)
+from tokenmill.cleaning.repetition import Matching, Words, measure_repeated_runs, measure_top_runs, room_to_match
+from tokenmill.cleaning.scanning import PADDING, find_flagged, hash_span, hashes_of, load_first, match_equal
+from tokenmill.cleaning.signal_names import LONGEST_LINE, LineRules, Signal
+from tokenmill.kernels.intrinsics import load_eight, store_eight
+from tokenmill.kernels.jit import borrowing, inner
+from tokenmill.kernels.strings import Strings, character_before, copy_bytes, decode, signed, unsigned
 
-# Every byte of a character has _SPACE or _SENTENCE_END. Only its first has the other flags.
-_START, _SPACE, _LETTER, _NOT_PUNCTUATION, _LINE_BREAK, _SYMBOL, _SENTENCE_END = (1 << bit for bit in range(7))
-_EACH_BYTE = 0x0101010101010101
-_NEWLINE, _RETURN, _HASH, _DOT, _DASH, _BULLET, _ELLIPSIS = map(ord, "\n\r#.-•…")
+_HASH, _DASH, _BULLET, _ELLIPSIS = map(ord, "#-•…")
 _STOP_SLOTS = 1 << 12
 
 
@@ -41,142 +51,125 @@ class _StopWords(NamedTuple):
 
 
 class _Document(NamedTuple):
+    text: np.ndarray
+    left: np.ndarray  # by C4
     flags: np.ndarray
     places: np.ndarray  # of what was last searched for
     lengths: np.ndarray  # in characters, of the lines or paragraphs that are being matched
+    left_signals: np.ndarray
 
 
 class QualityMeter:
-    def __init__(self, stop_words: Sequence[str]) -> None:
-        self._characters = Characters(_flags_of)
-        words = padded(strings_of_texts(sorted(set(stop_words))))
-        hashes = np.empty(words.size, np.int64)
-        _hash_all(words, hashes)
+    def __init__(self, stop_words: Sequence[str], line_rules: LineRules) -> None:
+        hashes = np.unique(hashes_of(stop_words))
         unseen = np.bincount(hashes % _STOP_SLOTS, minlength=_STOP_SLOTS).astype(np.int32)
-        self._stop_words = _StopWords(np.sort(hashes), np.zeros(len(hashes), np.bool_), unseen)
+        self._stop_words = _StopWords(hashes, np.zeros(len(hashes), np.bool_), unseen)
+        self._line_rules = line_rules
 
-    def measure(self, texts: Strings) -> tuple[np.ndarray, np.ndarray]:
-        """A row of signals for each text, and the lengths of all lines that are not blank."""
-        self._characters.learn_all_in(texts)
+    def measure(self, batch: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A row of signals for each text, the lengths of all lines that are not blank, and of those that C4 leaves."""
+        texts, table = prepared(batch)
         size = texts.longest + PADDING
-        document = _Document(np.empty(size, np.uint8), np.empty(size, np.int32), np.empty(size, np.int32))
+        arrays = [np.empty(size, kind) for kind in (np.uint8, np.uint8, np.uint8, np.int32, np.int32)]
+        document, room = _Document._make([*arrays, np.empty(len(Signal), np.int32)]), room_to_split(size)
         signals = np.zeros((texts.size, len(Signal)), np.int32)
-        lengths = np.empty(len(texts.data) // 2 + texts.size, np.uint16)
-        tables = self._characters.classes, self._stop_words
-        lines = _measure(padded(texts), *tables, document, *room_for(size), signals, lengths)
-        return signals, lengths[:lines].copy()
-
-
-def _flags_of(characters: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    flags = [
-        _START
-        | _SPACE * character.isspace()
-        | _LETTER * character.isalpha()
-        | _NOT_PUNCTUATION * (character not in PUNCTUATION and character not in SENTENCE_ENDS)
-        | _LINE_BREAK * (character.splitlines() == [""])
-        | _SYMBOL * (character in "#.…")
-        | _SENTENCE_END * (character in SENTENCE_ENDS)
-        for character in characters
-    ]
-    return np.array(flags), np.ones(len(flags), bool)
-
-
-@borrowing
-def _hash_all(texts: Strings, hashes: np.ndarray) -> None:
-    for text in range(len(hashes)):
-        hashes[text] = hash_span(texts.data, signed(texts.offsets[text]), signed(texts.offsets[text + 1]))
+        lengths = np.empty((2, len(texts.data) // 2 + texts.size), np.uint16)
+        rules = table, splitter_for(texts), self._stop_words, self._line_rules, wording()
+        lines, left = _measure(
+            texts, *rules, document, room, *room_to_match(size, room.words.hashes), signals, *lengths
+        )
+        return signals, lengths[0, :lines].copy(), lengths[1, :left].copy()
 
 
 @borrowing
 def _measure(
     texts: Strings,
     table: np.ndarray,
+    splitter: Splitter,
     stop_words: _StopWords,
+    line_rules: LineRules,
+    wording: Wording,
     document: _Document,
+    room: Room,
     words: Words,
     matching: Matching,
     signals: np.ndarray,
     line_lengths: np.ndarray,
-) -> int:
-    lines = 0
+    left_lengths: np.ndarray,
+) -> tuple[int, int]:
+    lines = left_lines = 0
+    data, flags = document.text, document.flags
     for text in range(len(signals)):
-        data, size = texts.data[texts.offsets[text] :], signed(texts.offsets[text + 1]) - texts.offsets[text]
-        out = signals[text]
-        out[Signal.CHARACTERS.value] = _set_flags(data, size, table, document.flags)
-        count = _measure_words(data, size, document, words, out)
-        first, last = (document.places[0], document.places[2 * count - 1]) if count else (0, 0)
+        # In a copy, both texts have one type of array, so what measures them is compiled once.
+        size, out = signed(texts.offsets[text + 1]) - texts.offsets[text], signals[text]
+        copy_bytes(texts.data, texts.offsets[text], data, 0, size)
+        out[Signal.CHARACTERS.value] = set_flags(data, size, table, flags)
+        count = split_words(splitter, data, size, flags, room)
+        _measure_words(data, flags, room.words, count, words, out)
         out[Signal.STOP_WORDS.value] = _count_stop_words(words.hashes, count, stop_words)
         measure_top_runs(words, count, matching, out[Signal.TOP_2_WORDS.value :])
         measure_repeated_runs(words, count, matching, out[Signal.REPEATED_5_WORDS.value :])
         _count_symbols(data, size, document, out)
-        breaks = find_flagged(document.flags, size, _LINE_BREAK, document.places)
-        newlines = _measure_line_edges(data, size, document, breaks, out)
-        _measure_paragraphs(data, signed(first), signed(last), document, newlines, matching, out)
+        newlines = _measure_line_edges(data, size, document, out)
+        first, last = stripped(flags, 0, size)
+        _measure_paragraphs(data, first, last, document, newlines, matching, out)
         lines += _measure_lines(data, size, document, newlines, matching, out, line_lengths[lines:])
-    return lines
+
+        left = keep_lines(data, size, flags, line_rules, wording, document.places, document.left)
+        out[Signal.LOREM_IPSUM_LINES.value], out[Signal.CURLY_LINES.value] = left.lorem_ipsum_lines, left.curly_lines
+        out[Signal.EARLY_LOREM_IPSUM_LINES.value] = left.early_lorem_ipsum_lines
+        set_flags(document.left, left.size, table, flags)
+        count = split_words(splitter, document.left, left.size, flags, room)
+        further = count_further_sentences(splitter, document.left, flags, room.words, count)
+        out[Signal.LEFT_SENTENCES.value] = left.lines + further
+        left_lines += _measure_left(left.size, count, table, document, matching, out, left_lengths[left_lines:])
+    return lines, left_lines
 
 
 @inner
-def _set_flags(data: np.ndarray, size: int, table: np.ndarray, flags: np.ndarray) -> int:
-    """Gives the number of characters."""
-    index, characters = 0, size
-    while index < size:
-        others = translate_ascii(table, data, index, flags, index)
-        index += lowest_bit(unsigned(others | 1 << LANES))
-        while index < size and data[unsigned(index)] >= 0x80:
-            code, end = decode(data, index, size)
-            found = signed(table[unsigned(code)])
-            flags[unsigned(index)] = found
-            for following in range(index + 1, end):
-                flags[unsigned(following)] = found & (_SPACE | _SENTENCE_END)
-            characters, index = characters - (end - index - 1), end
-    for index in range(size, size + BLOCK + 1):
-        flags[unsigned(index)] = _SPACE
-    return characters
-
-
-@inlined
-def _count_starts(low: int, high: int) -> int:
-    return count_bits(unsigned(low & _EACH_BYTE | (high & _EACH_BYTE) << 1))
-
-
-@inlined
-def _length(flags: np.ndarray, start: int, end: int, is_ascii: bool) -> int:
-    """In characters."""
-    if is_ascii:
-        return end - start
-    length = 0
-    for index in range(start, end, 16):
-        low, high = load_first(flags, index, end - index)
-        length += _count_starts(low, high)
-    return length
+def _measure_left(
+    size: int,
+    words: int,
+    table: np.ndarray,
+    document: _Document,
+    matching: Matching,
+    out: np.ndarray,
+    line_lengths: np.ndarray,
+) -> int:
+    """The lines of the text that C4 leaves, which has no spaces at either end."""
+    start, end = stripped(document.flags, 0, size)
+    data, size, own = document.left[start:], end - start, document.left_signals
+    own[Signal.CHARACTERS.value], own[Signal.WORDS.value] = set_flags(data, size, table, document.flags), words
+    newlines = _measure_line_edges(data, size, document, own)
+    filled = _measure_lines(data, size, document, newlines, matching, own, line_lengths)
+    for signal in range(Signal.LEFT_CHARACTERS.value):
+        out[Signal.LEFT_CHARACTERS.value + signal] = own[signal]
+    return filled
 
 
 @inner
-def _measure_words(data: np.ndarray, size: int, document: _Document, words: Words, out: np.ndarray) -> int:
-    flags, bounds = document.flags, document.places
-    count = find_words(flags, size, _SPACE, _SPACE, bounds)
+def _measure_words(
+    data: np.ndarray, flags: np.ndarray, listed: WordList, count: int, words: Words, out: np.ndarray
+) -> None:
     joined = characters = with_letter = real = real_characters = 0
     for word in range(count):
-        start, end = signed(bounds[unsigned(2 * word)]), signed(bounds[unsigned(2 * word + 1)])
-        words.hashes[unsigned(word)] = hash_span(data, start, end)
+        start, end = signed(listed.starts[unsigned(word)]), signed(listed.ends[unsigned(word)])
         words.bytes_before[unsigned(word)], words.characters_before[unsigned(word)] = joined, characters
         index, found, length = start, 0, 0
         while True:
             store_eight(words.joined, joined + index - start, load_eight(data, index))
             store_eight(words.joined, joined + index - start + 8, load_eight(data, index + 8))
             low, high = load_first(flags, index, end - index)
-            index, found, length = index + 16, found | low | high, length + _count_starts(low, high)
+            index, found, length = index + 16, found | low | high, length + count_starts(low, high)
             if index >= end:
                 break
-        is_real = found & _NOT_PUNCTUATION * _EACH_BYTE != 0
-        with_letter += found & _LETTER * _EACH_BYTE != 0
+        is_real = found & NOT_PUNCTUATION * EACH_BYTE != 0
+        with_letter += found & LETTER * EACH_BYTE != 0
         real, real_characters = real + is_real, real_characters + is_real * length
         joined, characters = joined + end - start, characters + length
     words.bytes_before[count], words.characters_before[count] = joined, characters
     out[Signal.WORDS.value], out[Signal.WORDS_WITH_LETTER.value] = count, with_letter
     out[Signal.REAL_WORDS.value], out[Signal.REAL_WORD_CHARACTERS.value] = real, real_characters
-    return count
 
 
 @inner
@@ -202,49 +195,33 @@ def _count_stop_words(hashes: np.ndarray, count: int, stop_words: _StopWords) ->
 @inner
 def _count_symbols(data: np.ndarray, size: int, document: _Document, out: np.ndarray) -> None:
     hashes = ellipses = counted = 0
-    for symbol in range(find_flagged(document.flags, size, _SYMBOL, document.places)):
+    for symbol in range(find_flagged(document.flags, size, SYMBOL, document.places)):
         place = signed(document.places[unsigned(symbol)])
         byte = data[unsigned(place)]
         hashes, ellipses = hashes + (byte == _HASH), ellipses + (byte >= 0x80)
-        if _has_three_dots(data, place) and counted <= place <= size - 3:
+        if has_three_dots(data, place) and counted <= place <= size - 3:
             ellipses, counted = ellipses + 1, place + 3
     out[Signal.HASHES.value], out[Signal.ELLIPSES.value] = hashes, ellipses
 
 
-@inlined
-def _has_three_dots(data: np.ndarray, index: int) -> bool:
-    return load_eight(data, index) & 0xFFFFFF == _DOT * 0x010101
-
-
-@inlined
-def _skip_spaces(flags: np.ndarray, start: int, end: int) -> int:
-    while start < end:
-        others = ~load_eight(flags, start) & _SPACE * _EACH_BYTE
-        start += lowest_bit(unsigned(others)) >> 3
-        if others:
-            break
-    return min(start, end)
-
-
 @inner
-def _measure_line_edges(data: np.ndarray, size: int, document: _Document, breaks: int, out: np.ndarray) -> int:
-    """Of the lines that `str.splitlines` gives. Leaves only the LFs among the breaks, and counts those."""
+def _measure_line_edges(data: np.ndarray, size: int, document: _Document, out: np.ndarray) -> int:
+    """Of the lines that `str.splitlines` gives. Leaves the places of the LFs, and counts those."""
     flags, places = document.flags, document.places
+    breaks = find_flagged(flags, size, LINE_BREAK, places)
     start = lines = bullets = ellipses = newlines = 0
     for line in range(breaks + 1):
         end = signed(places[unsigned(line)]) if line < breaks else size
         if start == size:
             break
-        is_newline = end < size and data[unsigned(end)] == _NEWLINE
+        is_newline = end < size and data[unsigned(end)] == NEWLINE
         places[unsigned(newlines)], newlines = end, newlines + is_newline
-        lines += not (is_newline and end > 0 and data[unsigned(end - 1)] == _RETURN)
-        first, last = _skip_spaces(flags, start, end), end
-        if first < end:
-            while flags[unsigned(last - 1)] & _SPACE:
-                last -= 1
+        lines += not (is_newline and end > 0 and data[unsigned(end - 1)] == RETURN)
+        first, last = stripped(flags, start, end)
+        if first < last:
             opening, closing = decode(data, first, end)[0], decode(data, character_before(data, first, last), end)[0]
             bullets += (opening == _DASH) | (opening == _BULLET)
-            ellipses += closing == _ELLIPSIS or (last - first >= 3 and _has_three_dots(data, last - 3))
+            ellipses += closing == _ELLIPSIS or (last - first >= 3 and has_three_dots(data, last - 3))
         start = decode(data, end, size)[1]
     out[Signal.LINES.value], out[Signal.NEWLINES.value] = lines, newlines
     out[Signal.BULLET_LINES.value], out[Signal.ELLIPSIS_LINES.value] = bullets, ellipses
@@ -260,13 +237,13 @@ def _measure_paragraphs(
     count, is_ascii = 0, out[Signal.CHARACTERS.value] == document.places[newlines]
     for newline in range(newlines + 1):
         end = min(signed(document.places[unsigned(newline)]), last)
-        if end == last or (end > start and data[unsigned(end + 1)] == _NEWLINE):
+        if end == last or (end > start and data[unsigned(end + 1)] == NEWLINE):
             matching.keys[count] = hash_span(data, start, end)
-            document.lengths[count] = _length(document.flags, start, end, is_ascii)
+            document.lengths[count] = end - start if is_ascii else count_characters(document.flags, start, end)
             count, start = count + 1, end
             if end == last:
                 break
-            while data[unsigned(start)] == _NEWLINE:
+            while data[unsigned(start)] == NEWLINE:
                 start += 1
     match_equal(matching.keys, count, matching.firsts, matching.slots)
     out[Signal.PARAGRAPHS.value] = count
@@ -292,12 +269,12 @@ def _measure_lines(
     for line in range(newlines + 1):
         end = signed(document.places[unsigned(line)])
         if start < end or line == 0 or line == newlines:
-            length = _length(flags, start, end, is_ascii)
+            length = end - start if is_ascii else count_characters(flags, start, end)
             matching.keys[unsigned(count)], document.lengths[unsigned(count)] = hash_span(data, start, end), length
-            is_filled[unsigned(count)] = _skip_spaces(flags, start, end) < end
+            is_filled[unsigned(count)] = skip_spaces(flags, start, end) < end
             if is_filled[unsigned(count)]:
                 line_lengths[unsigned(filled)], filled = min(length, LONGEST_LINE), filled + 1
-                punctuated += flags[unsigned(end - 1)] & _SENTENCE_END != 0
+                punctuated += flags[unsigned(end - 1)] & SENTENCE_END != 0
             count += 1
         start = end + 1
     match_equal(matching.keys, count, matching.firsts, matching.slots)

@@ -1,0 +1,61 @@
+"""The rules by which the installed spaCy splits English. datatrove's filters count its words and sentences.
+
+A process of its own reads them: here, importing spaCy would also import PyTorch, which takes 2 s and 270 MB.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from typing import NamedTuple
+
+from tokenmill.errors import TokenmillError
+
+
+class SpacyRules(NamedTuple):
+    prefix: str  # this and the next three are regular expressions
+    suffix: str
+    infix: str
+    url: str
+    special_cases: list[list[str]]  # the words of each run that is split in a way of its own, like ca|n't
+    sequences: list[list[str]]  # words that are looked for afterwards: what the patterns alone make of such a run
+    sentence_ends: list[str]
+
+
+def spacy_rules() -> SpacyRules:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    child = subprocess.run([sys.executable, "-P", "-m", __name__], capture_output=True, env=environment)
+    if child.returncode:
+        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise TokenmillError(
+            f"The quality rules need spaCy, which does not load: {cause}\n"
+            "Install it again with `pip install --force-reinstall 'spacy<4'`."
+        )
+    return SpacyRules(*json.loads(child.stdout.splitlines()[-1]))
+
+
+def _read_rules() -> SpacyRules:
+    sys.modules["torch"] = None  # type: ignore[assignment]  # spaCy then takes it for missing
+    import spacy
+    from spacy.attrs import ORTH
+
+    english = spacy.blank("en")
+    splitter = english.tokenizer
+    matchers = splitter.prefix_search, splitter.suffix_search, splitter.infix_finditer, splitter.url_match
+    special_cases = {run: [word[ORTH] for word in words] for run, words in splitter.rules.items()}
+    splitter.rules = {}
+    with_affix = [
+        run
+        for run in special_cases
+        if splitter.find_prefix(run) or splitter.find_suffix(run) or splitter.find_infix(run)
+    ]
+    return SpacyRules(
+        *(matcher.__self__.pattern for matcher in matchers),
+        special_cases=list(special_cases.values()),
+        sequences=[[word.text for word in splitter(run)] for run in with_affix],
+        sentence_ends=sorted(english.add_pipe("sentencizer").punct_chars),
+    )
+
+
+if __name__ == "__main__":
+    print(json.dumps(_read_rules()))
