@@ -21,7 +21,8 @@ def words(seed, count, vocabulary=WORDS):
 
 def document(seed, ending="end"):
     """It passes every quality rule. Two with one seed and different endings are near copies."""
-    return f"the {' '.join(words(seed, 150))} of {ending}."
+    drawn = words(seed, 150)
+    return f"the {'. '.join(' '.join(drawn[at : at + 30]) for at in range(0, 150, 30))} of {ending}."
 
 
 def pair(seed, jaccard, vocabulary=WORDS, space=" "):
