@@ -156,7 +156,8 @@ def _perform(flow: str, source: Any, options: Mapping[str, Any], **named: Any) -
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
     progress, hub_token = given.pop("progress", None), given.pop("hub_token", None)
     objects = {name: given.pop(name) for name in ("like", "tokenizer") if not isinstance(given.get(name, ""), str)}
-    given.pop("length", None)  # progress goes by bytes
+    if flow in ("run", "train", "extend", "prune"):
+        given.pop("length", None)  # as `train_new_from_iterator` takes it; our progress goes by bytes
     added = given.pop("new_special_tokens", [])
     job = make_job(given | {"sources": listed_sources(source)})
     if added:

@@ -144,7 +144,7 @@ class ExampleSettings(Settings):
     chat: str | None = None
     """The column that holds a chat's messages; for Alpaca rows, instruction."""
     tools: str | None = None
-    """The column that holds a chat's tools."""
+    """The column that holds a chat's tools. Default: tools, if there is one."""
     prompt: str | None = None
     """The column of a prompt, which the model reads but does not learn."""
     completion: str | None = None
@@ -158,7 +158,7 @@ class ExampleSettings(Settings):
     target: str | None = None
     """The column that a sequence-to-sequence model learns to write from `column`."""
     prefix: str | None = None
-    """Text to put before each input that has a target, like "translate: "."""
+    """Text to put before each input that has a target, a pair or a label, like "translate: "."""
     label: str | None = None
     """The column of each example's class or score."""
 
@@ -227,7 +227,7 @@ class CleanSettings(Settings):
     quality_thresholds: Annotated[dict[str, Threshold], BeforeValidator(_named_numbers)] = {}
     """Other thresholds for the quality rules, by name. The value off turns a rule off."""
     stop_words: Annotated[list[str], Listed] = []
-    """The stop words of the quality rules. Default: eight English ones."""
+    """The stop words of the quality rules. Default: eight English ones; another language needs its own."""
     language: Annotated[list[str], BeforeValidator(_listed_or_off)] = []
     """Keep only documents in these languages, like en,de."""
     decontaminate: Annotated[list[TextOrObject], BeforeValidator(_sources)] = []
@@ -283,8 +283,8 @@ class TokenizeSettings(Settings):
     """An existing tokenizer to use or extend: a Hub model id, a folder or a tokenizer.json."""
     add_special_tokens: bool = True
     """Add the tokenizer's own markers (BOS, CLS, SEP) to each document."""
-    add_eos: bool = False
-    """End each document with exactly one EOS."""
+    add_eos: bool | None = None
+    """End each document or example with exactly one EOS. Default: only an example that would not teach stopping."""
     split_special_tokens: bool = False
     """Treat a special token that a document spells out as ordinary text."""
     dtype: Literal["auto", "uint16", "int32", "int64"] = "auto"

@@ -148,7 +148,7 @@ def test_the_example_jobs_are_valid(name):
         (["train", "a", "--vocabsize=5"], "the nearest is --vocab-size"),
         (["tokenize", "a", "--max-length", "128"], "use max_characters"),
         (["train", "a", "--keep", "x", "--keep=y"], "--keep is given twice"),
-        (["train", "a", "--deduplicate", "--no-deduplicate"], "given twice"),
+        (["train", "a", "--deduplicate", "--no-deduplicate"], "are both given"),
         (["train", "--config", "a.yaml", "--config", "b.yaml"], "--config is given twice"),
         (["ui", "--port", "99999"], "invalid port"),
     ],

@@ -158,5 +158,5 @@ def test_a_new_query_redoes_the_step(tmp_path):
 )
 def test_a_result_far_larger_than_its_rows_comes_in_batches(query, text):
     rows = pa.table({"text": [text] * 200, "items": [list(range(10))] * 200})
-    sizes = [batch.rows.nbytes for batch in Query(query).run(rows, "a", str)]
+    sizes = [batch.rows.nbytes for batch in Query(query, 10**9).run(rows, "a", str)]
     assert sum(sizes) > 30 * BATCH_BYTES and max(sizes) < 10 * BATCH_BYTES

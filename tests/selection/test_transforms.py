@@ -12,7 +12,7 @@ import pytest
 
 import tokenmill
 from tests.provenance.showing import places, shown
-from tests.selection.selecting import jsonl, parquet, select, texts, write
+from tests.selection.selecting import jsonl, parquet, write
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.flows.plan import make_plan
 from tokenmill.job import make_job
@@ -48,14 +48,14 @@ FILES = {
 }
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, content in FILES.items():
         write(tmp_path / name, content)
 
 
-def test_a_rerun_follows_whatever_a_transform_reads(files):
+def test_a_rerun_follows_whatever_a_transform_reads():
     with pytest.warns(TokenmillWarning, match="clean.py:fix runs again in every run.*code_version"):
         assert selected("a.txt", transform="clean.py:fix") == (["onea.1"], True)
     for name, old, new, text in [
@@ -69,7 +69,7 @@ def test_a_rerun_follows_whatever_a_transform_reads(files):
 
 
 @pytest.mark.filterwarnings("error::tokenmill.TokenmillWarning")
-def test_a_code_version_reuses_results_until_it_or_the_file_changes(files):
+def test_a_code_version_reuses_results_until_it_or_the_file_changes():
     again = partial(selected, "a.txt", transform="clean.py:fix")
     assert [again(code_version="1"), again(code_version=1)] == [(["onea.1"], True), (["onea.1"], False)]
     write(Path("end"), "!")
@@ -78,14 +78,14 @@ def test_a_code_version_reuses_results_until_it_or_the_file_changes(files):
     assert again(code_version="2") == (["onea!2"], True)
 
 
-def test_namesakes_under_one_code_version_keep_their_own_results(files):
+def test_namesakes_under_one_code_version_keep_their_own_results():
     sources = [tokenmill.Source("a.txt", transform=partial(re.sub, letter, "_")) for letter in "on"]
     assert selected(sources, code_version="1")[0] == ["_ne", "o_e"]
     assert selected("a.txt", code_version="1", transform=lambda text: text.upper())[0] == ["ONE"]
     assert selected("a.txt", code_version="1", transform=lambda text: text.title())[0] == ["One"]
 
 
-def test_later_stages_stay_cached_and_no_copies_pile_up(files, workspace):
+def test_later_stages_stay_cached_and_no_copies_pile_up(workspace):
     sizes = []
     for _ in range(4):
         tokenmill.run("a.txt", "out", vocab_size=260, transform=str.upper, progress=False)
@@ -94,16 +94,17 @@ def test_later_stages_stay_cached_and_no_copies_pile_up(files, workspace):
     stages = json.loads(Path("out/report.json").read_text())["stages"]
     redone = {stage["name"] for stage in stages if stage["tasks"] > stage["cached"]}
     assert "select" in redone and not redone & {"count", "train", "tokenize"}
+    assert len(set(sizes)) == 1
 
 
-def test_a_file_runs_once_however_many_sources_name_it(files):
+def test_a_file_runs_once_however_many_sources_name_it():
     write(Path("clean.py"), "open('loads', 'a').write('x')\nfix = str.upper\nother = str.title\n")
     sources = [tokenmill.Source("a.txt", transform=f"clean.py:{name}") for name in ("fix", "other", "fix")]
     assert selected(sources)[0] == ["ONE", "One", "ONE"]
     assert Path("loads").read_text() == "x"
 
 
-def test_a_transform_from_a_file_travels_without_the_file(files):
+def test_a_transform_from_a_file_travels_without_the_file():
     write(Path("clean.py"), "open('loads', 'a').write('x')\ndef fix(text):\n    return text * 2\n")
     plan = make_plan("select", make_job({"sources": "a.txt", "transform": "clean.py:fix"}))
     sent = pickle.dumps(plan.sources[0].transform)
@@ -122,19 +123,20 @@ def test_an_exception_names_the_file_and_the_row(tmp_path, suffix):
         write(path, jsonl({"text": text} for text in values) if suffix == "jsonl" else "\n".join(["text", *values]))
     code = write(tmp_path / "clean.py", "def fix(text):\n    return hex(int(text))\n")
     with pytest.raises(TokenmillError, match=rf"a\.{suffix}, row 170 .*ValueError: .*'bad' \(clean\.py, line 2\)"):
-        texts(path, transform=f"{code}:fix", shard_size=300)
+        selected(path, transform=f"{code}:fix", shard_size=300)
 
 
 def test_failing_rows_can_be_skipped(tmp_path):
-    selected = select(write(tmp_path / "a.txt", "1\nx\n"), transform=lambda text: hex(int(text)), on_error="skip")
-    assert (selected.texts(), selected.facts["rows"]["dropped"]) == (["0x1"], {"transform_error": 1})
-    assert "ValueError" in selected.warnings
+    path = write(tmp_path / "a.txt", "1\nx\n")
+    with pytest.warns(TokenmillWarning, match="(?s)failed on some rows.*ValueError"):
+        result = tokenmill.select(path, "out", transform=lambda text: hex(int(text)), on_error="skip")
+    assert (places(shown("out")), result.dropped) == ([("a.txt", 0, "0x1")], {"transform_error": 1})
 
 
 @pytest.mark.parametrize(("result", "cause"), [(5, "returned int"), (b"x", "returned bytes"), ("\ud800", "surrogate")])
 def test_a_result_that_is_no_text_is_refused(tmp_path, result, cause):
     with pytest.raises(TokenmillError, match=f"row 0 .*{cause}"):
-        texts(write(tmp_path / "a.txt", "one\n"), transform=lambda text: result)
+        selected(write(tmp_path / "a.txt", "one\n"), transform=lambda text: result)
 
 
 @pytest.mark.parametrize(

@@ -88,8 +88,8 @@ def given_settings(arguments: argparse.Namespace, flow: str) -> dict[str, Any]:
 
 def _option(name: str, field: FieldInfo) -> dict[str, Any]:
     text = (field.description or "").replace("%", "%%")
-    if field.annotation is bool:
-        return {"action": argparse.BooleanOptionalAction, "help": text + " Default: on." * field.default}
+    if field.annotation in (bool, bool | None):
+        return {"action": argparse.BooleanOptionalAction, "help": text + " Default: on." * bool(field.default)}
     if name == "near_duplicates":
         return {"nargs": "?", "const": True, "metavar": "SIMILARITY", "help": text}
     if name in _REPEATED:

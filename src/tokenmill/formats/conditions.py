@@ -5,19 +5,18 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.sql import Node, QueryError, nodes, parse
+from tokenmill.formats.sql_process import may_inflate
 
 # The cache would keep the first result of these for ever.
 _UNSTEADY = {"random", "uuid", "uuidv4", "uuidv7", "gen_random_uuid", "now", "today", "nextval", "ago"}
 _UNSTEADY_PREFIXES = ("current_", "get_current_", "transaction_timestamp", "txid_current")
 _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 _ACROSS_ROWS = {"SUBQUERY", "WINDOW", "STAR"}
+_EXAMPLE = "Write a SQL condition on one row, like lang = 'en' AND score > 0.5."
 
 
-def condition_error(where: str, problem: str) -> TokenmillError:
-    return TokenmillError(
-        f"Cannot use --where {where}: {problem.rstrip('.')}. "
-        "Write a SQL condition on one row, like lang = 'en' AND score > 0.5."
-    )
+def condition_error(where: str, problem: str, remedy: str = _EXAMPLE) -> TokenmillError:
+    return TokenmillError(f"Cannot use --where {' '.join(where.split())}: {problem.rstrip('.')}. {remedy}")
 
 
 @lru_cache(maxsize=16)
@@ -31,6 +30,10 @@ def named_columns(where: str) -> tuple[str, ...]:
     lambdas = [node for node in nodes(condition) if node.get("class") == "LAMBDA"]
     parameters = {name for node in lambdas if not _is_json_arrow(node) for name in _references(node["lhs"])}
     return tuple(dict.fromkeys(name for name in _references(condition) if name not in parameters))
+
+
+def condition_inflates(where: str) -> bool:
+    return may_inflate(_condition(where))
 
 
 def unsteady_function(tree: Node) -> str | None:

@@ -14,6 +14,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.formats import sql
 from tokenmill.formats.conditions import clock_keyword, unsteady_function
 from tokenmill.formats.sql import Node, QueryError, identifier, nodes
+from tokenmill.formats.sql_process import may_inflate
 from tokenmill.wording import shorten
 
 TABLE = "source"
@@ -117,6 +118,10 @@ def numbered_query(query: str, columns: tuple[str, ...]) -> str:
 @lru_cache(maxsize=64)
 def functions_of(query: str) -> frozenset[str]:
     return frozenset(node["function_name"].lower() for node in nodes(_parsed(query)) if "function_name" in node)
+
+
+def query_inflates(query: str) -> bool:
+    return may_inflate(_parsed(query))
 
 
 def unnests_in_from(query: str) -> bool:

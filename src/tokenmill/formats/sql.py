@@ -8,6 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from tokenmill.workspace.steps import on_stop
+
 Node = dict[str, Any]  # of the syntax tree that DuckDB's parser gives
 
 _local = threading.local()
@@ -15,6 +17,10 @@ _local = threading.local()
 
 class QueryError(Exception):
     """DuckDB refused a query or a value."""
+
+
+class OutOfMemory(QueryError):
+    """A statement needs more memory for these rows than it was given."""
 
 
 def query(sql: str, rows: pa.Table | None = None, name: str = "batch") -> pa.Table:
@@ -30,9 +36,12 @@ def query(sql: str, rows: pa.Table | None = None, name: str = "batch") -> pa.Tab
                 connection.unregister(name)
 
 
-def stream(sql: str, rows: pa.Table, name: str, batch_rows: int) -> Iterator[pa.RecordBatch]:
+def stream(sql: str, rows: pa.Table, name: str, batch_rows: int, memory: int) -> Iterator[pa.RecordBatch]:
     """Like `query`, without holding all the result. Other queries may run meanwhile."""
-    with _explained(), closing(_connection().cursor()) as cursor:
+    with _explained(), closing(_connection().cursor()) as cursor, on_stop(cursor.interrupt):
+        if getattr(_local, "memory", None) != memory:
+            cursor.execute(f"SET memory_limit = '{memory}B'")
+            _local.memory = memory
         cursor.register(name, rows)
         yield from cursor.sql(sql).to_arrow_reader(batch_rows)
 
@@ -80,21 +89,25 @@ def _explained() -> Iterator[None]:
         yield
     # A failure in the middle of a streamed result comes from Arrow's reader.
     except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:
-        raise QueryError(str(error).strip().partition("\n")[0]) from None
+        message = str(error).strip().partition("\n")[0]
+        is_memory = isinstance(error, MemoryError) or message.startswith("Out of Memory") or "bad_alloc" in message
+        raise (OutOfMemory if is_memory else QueryError)(message) from None
 
 
 def _connection() -> Any:
     import duckdb
 
     if not hasattr(_local, "connection"):
-        _local.connection = duckdb.connect(
+        connection = duckdb.connect(
             config={
                 "threads": 1,
-                "enable_external_access": False,
+                "temp_directory": "",  # it would spill rows into the current folder
                 "autoinstall_known_extensions": False,
                 "autoload_known_extensions": False,
                 "python_enable_replacements": False,
             }
         )
-        _local.connection.execute("SET enable_progress_bar = false")
+        connection.execute("SET enable_external_access = false; SET enable_progress_bar = false")
+        connection.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'")  # not the machine's
+        _local.connection = connection
     return _local.connection

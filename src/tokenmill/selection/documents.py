@@ -12,20 +12,17 @@ import pyarrow.compute as pc
 from tokenmill.buffers import offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.arrays import Picked, pick
-from tokenmill.formats.conditions import condition_error, named_columns
+from tokenmill.formats.conditions import named_columns
 from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, too_large
 from tokenmill.formats.queries import check_query
-from tokenmill.formats.sql import QueryError, query
 from tokenmill.formats.strings import as_mask
 from tokenmill.selection.examples import example_texts
 from tokenmill.selection.planning import ShardPlan
-from tokenmill.selection.querying import Query
+from tokenmill.selection.querying import Condition, Locate, Query
 from tokenmill.selection.reading import as_flags
 from tokenmill.selection.rows import Rows
-from tokenmill.selection.transforms import describe_failure, load_transform
+from tokenmill.selection.user_functions import describe_failure
 from tokenmill.settings import SelectSettings
-
-Locate = Callable[[int], object]  # says where the row at a position came from, for a message
 
 
 @dataclass(frozen=True)
@@ -47,10 +44,8 @@ def check_documents(settings: SelectSettings) -> None:
         named_columns(condition)
     if settings.query is not None:
         check_query(settings.query)
-    if settings.transform is not None:
-        if settings.example_columns:
-            raise TokenmillError("A transform changes a text, and these rows give examples. Change them with --query.")
-        load_transform(settings.transform)
+    if settings.transform is not None and settings.example_columns:
+        raise TokenmillError("A transform changes a text, and these rows give examples. Change them with --query.")
 
 
 class Judge:
@@ -60,18 +55,19 @@ class Judge:
         self._plan = plan
         self._settings = settings
         self._still_working = still_working
-        self._query = Query(settings.query) if settings.query else None
+        self._query = Query(settings.query, plan.memory) if settings.query else None
+        self._condition = Condition(settings.condition, plan.memory) if settings.condition else None
 
     def __call__(self, rows: Rows, place: Locate) -> Iterator[Judged]:
         if not self._query:
-            yield self._judge(Picked(rows.texts, rows.kept, rows.examples), rows.table, rows.name, place)
+            yield self._judge(Picked(rows.texts, rows.kept, rows.examples), rows.table, place)
             return
         done = 0
         unselected = _SourceTexts(rows.table)
         for result, origins in self._query.run(rows.table, rows.name, place):
             self._still_working()
             picked = pick(result, self._plan.choice, rows.name)
-            judged = self._judge(picked, result, rows.name, partial(_place_of_result, place, origins))
+            judged = self._judge(picked, result, partial(_place_of_result, place, origins))
             yield _with_unselected(judged, origins, done, unselected)
             done = int(origins[-1]) + 1
         if rest := len(rows) - done:
@@ -79,7 +75,7 @@ class Judge:
                 rest, np.arange(done, len(rows)), {"query": np.arange(rest)}, None, lambda at: unselected(done + at)
             )
 
-    def _judge(self, values: Picked, table: pa.Table, name: str, place: Locate) -> Judged:
+    def _judge(self, values: Picked, table: pa.Table, place: Locate) -> Judged:
         settings = self._settings
         texts = example_texts(values.examples, self._plan.schema.label_names) if values.examples else values.texts
         assert texts is not None
@@ -93,8 +89,8 @@ class Judge:
                 dropped[reason] = np.union1d(dropped[reason], positions) if reason in dropped else positions
                 stays[positions] = False
 
-        if settings.condition:
-            drop("where", ~self._meets(settings.condition, table, texts, name))
+        if self._condition:
+            drop("where", ~self._condition.met(self._tested(table, texts), place))
         if texts.null_count:
             drop("null", as_flags(texts.is_null()))
         sizes = np.diff(offsets_of(texts))
@@ -116,15 +112,11 @@ class Judge:
         documents = batch.filter(as_mask(stays)) if dropped else batch
         return Judged(len(texts), None, dropped, documents, lambda at: texts[at].as_py(), details, measured)
 
-    def _meets(self, where: str, table: pa.Table, texts: pa.Array, name: str) -> np.ndarray:
+    def _tested(self, table: pa.Table, texts: pa.Array) -> pa.Table:
         given = {column: table[column] for column in self._plan.choice.tested}
         if not any(column.lower() == "text" for column in given):
             given["text"] = texts
-        try:
-            met = query(f"SELECT coalesce(CAST((\n{where}\n) AS BOOLEAN), false) FROM batch", pa.table(given))[0]
-        except QueryError as error:
-            raise condition_error(where, f"on {name}, DuckDB says: {error}") from None
-        return as_flags(met.combine_chunks())
+        return pa.table(given)
 
     def _transformed(
         self, texts: pa.Array, chosen: np.ndarray, place: Locate, failures: dict[int, str]

@@ -1,5 +1,6 @@
-"""Running a source's query on batches of its rows, and following each row through it."""
+"""Running a source's condition and query on batches of its rows, within a worker's memory."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,21 +9,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.errors import TokenmillError
 from tokenmill.formats import sql
+from tokenmill.formats.conditions import condition_error, condition_inflates
 from tokenmill.formats.queries import (
     ROW_NUMBER,
     TABLE,
     functions_of,
     numbered_query,
     query_error,
+    query_inflates,
     query_schema,
     unnests_in_from,
 )
+from tokenmill.formats.sql_process import stream_apart
 from tokenmill.formats.strings import BATCH_BYTES
+from tokenmill.selection.reading import as_flags
 from tokenmill.selection.rows import Rows
+from tokenmill.units import format_bytes
 
-# These can make a value of any size out of a small one.
-_INFLATING = {"repeat", "lpad", "rpad", "range", "generate_series", "list_resize", "array_resize"}
+Locate = Callable[[int], object]  # says where the row at a position came from, for a message
+
 _FIRST_ROWS = 4
 _GROWTH = 8
 _MOST_ROWS = 1 << 17
@@ -34,60 +41,94 @@ class QueryBatch(NamedTuple):
     origins: np.ndarray  # for each row, the position of the row that gave it; never falling
 
 
-class Query:
-    def __init__(self, text: str) -> None:
-        self.text = text
-        # DuckDB holds the whole result of these at once, so they get only as many rows as gave a small one before.
-        self._inflates = bool(functions_of(text) & _INFLATING) or unnests_in_from(text)
-        self._rows_at_once = _FIRST_ROWS
+class _Statement:
+    """Runs SQL on as many rows at once as fit in `memory`."""
 
-    def run(self, rows: pa.Table, name: str, place: Callable[[int], object]) -> Iterator[QueryBatch]:
-        """The result, in batches of bounded size. `place` says where a row came from, for errors."""
+    def __init__(self, table: str, memory: int, inflates: bool, holds_all: bool = False) -> None:
+        self._table = table
+        self._memory = memory // 2  # DuckDB copies its result for Arrow
+        self._stream = stream_apart if inflates else sql.stream
+        # DuckDB holds the whole result of these at once, so they get only as many rows as gave a small one before.
+        self._starts_small = inflates or holds_all
+        self._rows_at_once = _FIRST_ROWS if self._starts_small else sys.maxsize
+
+    def _batch_rows(self, rows: pa.Table) -> int:
+        return max(1, min(_MOST_ROWS, len(rows) * BATCH_BYTES // (rows.nbytes + 1)))
+
+    def _refusal(self, problem: str, remedy: str) -> TokenmillError:
+        raise NotImplementedError
+
+    def _results(self, statement: str, rows: pa.Table, place: Locate) -> Iterator[pa.RecordBatch]:
+        start = given = made = 0  # a second attempt makes some results again that were given already
+        growth = _GROWTH
+        while start < len(rows):
+            some, made_before, size = rows.slice(start, min(self._rows_at_once, len(rows))), made, 0
+            try:
+                for batch in self._stream(statement, some, self._table, self._batch_rows(some), self._memory):
+                    known, made, size = given - made, made + len(batch), size + batch.nbytes
+                    if made > given:
+                        yield batch.take(np.arange(known, len(batch))) if known else batch
+                        given = made
+            except sql.QueryError as error:
+                if len(some) == 1:
+                    raise self._explained(error, place(start)) from None
+                self._rows_at_once, made = len(some) // 2, made_before  # this finds a row that fails, too
+                growth = 2
+                continue
+            start += len(some)
+            if self._starts_small:
+                self._rows_at_once = max(1, min(len(some) * growth, len(some) * _GATHERED_BYTES // (size + 1)))
+            elif len(some) == self._rows_at_once:
+                self._rows_at_once *= 2
+
+    def _explained(self, error: sql.QueryError, row: object) -> TokenmillError:
+        if isinstance(error, sql.OutOfMemory):
+            problem = f"on {row}, it needs more than the {format_bytes(self._memory)} that each worker has for SQL"
+            return self._refusal(problem, "Let it make less of one row, or raise --memory.")
+        remedy = "Mend the row, or allow for it with TRY(...) or a condition."
+        return self._refusal(f"on {row}, DuckDB says: {error}", remedy)
+
+
+class Condition(_Statement):
+    def __init__(self, text: str, memory: int) -> None:
+        super().__init__("batch", memory, condition_inflates(text))
+        self.text = text
+
+    def met(self, rows: pa.Table, place: Locate) -> np.ndarray:
+        statement = f"SELECT coalesce(CAST((\n{self.text}\n) AS BOOLEAN), false) FROM batch"
+        return as_flags(pa.concat_arrays([batch.column(0) for batch in self._results(statement, rows, place)]))
+
+    def _refusal(self, problem: str, remedy: str) -> TokenmillError:
+        return condition_error(self.text, problem, remedy)
+
+
+class Query(_Statement):
+    def __init__(self, text: str, memory: int) -> None:
+        super().__init__(TABLE, memory, query_inflates(text), unnests_in_from(text))
+        self.text = text
+
+    def run(self, rows: pa.Table, name: str, place: Locate) -> Iterator[QueryBatch]:
+        """The result, in batches of bounded size."""
         names = query_schema(self.text, rows.schema, name).names
         statement = numbered_query(self.text, tuple(rows.column_names))
         numbers = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(np.arange(len(rows)))])
-        numbered = rows.append_column(ROW_NUMBER, numbers)
-        start = last = 0
-        while start < len(rows):
-            given = numbered.slice(start, self._rows_at_once if self._inflates else None)
-            size = 0
-            for batch in self._batches(statement, given, place):
-                origins = np.frombuffer(batch[ROW_NUMBER].buffers()[1], np.int64, len(batch))
-                if origins[0] < last or np.any(origins[1:] < origins[:-1]):
-                    raise query_error(self.text, "DuckDB changes the order of its rows", "Write it more simply.")
-                last, size = origins[-1], size + batch.nbytes
-                columns = [batch.column(i) for i, title in enumerate(batch.schema.names) if title[0] != ROW_NUMBER]
-                yield QueryBatch(pa.table(columns, names=names), origins)
-            start += len(given)
-            self._rows_at_once = max(1, min(len(given) * _GROWTH, len(given) * _GATHERED_BYTES // (size + 1)))
-
-    def _batches(self, statement: str, rows: pa.Table, place: Callable[[int], object]) -> Iterator[pa.RecordBatch]:
-        try:
-            yield from filter(len, sql.stream(statement, rows, TABLE, self._batch_rows(rows)))
-        except sql.QueryError as error:
-            row, cause = self._first_failure(statement, rows, error)
-            raise query_error(
-                self.text,
-                f"on {place(row)}, DuckDB says: {cause}",
-                "Mend the row, or let the query allow for it, with TRY(...) or a WHERE.",
-            ) from None
+        last = 0
+        for batch in self._results(statement, rows.append_column(ROW_NUMBER, numbers), place):
+            origins = np.frombuffer(batch[ROW_NUMBER].buffers()[1], np.int64, len(batch))
+            if origins[0] < last or np.any(origins[1:] < origins[:-1]):
+                raise self._refusal("DuckDB changes the order of its rows", "Write it more simply.")
+            last = origins[-1]
+            columns = [batch.column(i) for i, title in enumerate(batch.schema.names) if title[0] != ROW_NUMBER]
+            yield QueryBatch(pa.table(columns, names=names), origins)
 
     def _batch_rows(self, rows: pa.Table) -> int:
         """An unnest repeats a row's other values for each item, so a batch of results may hold few of the longest."""
         if "unnest" not in functions_of(self.text):
-            return max(1, min(_MOST_ROWS, len(rows) * BATCH_BYTES // (rows.nbytes + 1)))
+            return super()._batch_rows(rows)
         return max(1, min(_MOST_ROWS, 8 * BATCH_BYTES // (1 + _repeated_bytes(rows))))
 
-    def _first_failure(self, statement: str, rows: pa.Table, error: sql.QueryError) -> tuple[int, sql.QueryError]:
-        while len(rows) > 1:
-            first_half = rows.slice(0, len(rows) // 2)
-            try:
-                for _ in sql.stream(statement, first_half, TABLE, self._batch_rows(first_half)):
-                    pass
-                rows = rows.slice(len(first_half))
-            except sql.QueryError as earlier:
-                rows, error = first_half, earlier
-        return rows[ROW_NUMBER][0].as_py(), error
+    def _refusal(self, problem: str, remedy: str) -> TokenmillError:
+        return query_error(self.text, problem, remedy)
 
 
 def gathered(batches: Iterable[Rows]) -> Iterator[Rows]:

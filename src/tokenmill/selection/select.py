@@ -28,13 +28,13 @@ from tokenmill.selection.scanning import Scan, look_at, survey_steps
 from tokenmill.selection.shard_building import build_shards, logged_rows
 from tokenmill.selection.shards import Corpus, RowGroups, Shard, drops_of
 from tokenmill.selection.source_schema import SourceColumns, SourceSchema, common_classes, with_common_kept_types
-from tokenmill.selection.transforms import load_transform
 from tokenmill.selection.writing import ShardWriter
 from tokenmill.settings import SelectSettings
 from tokenmill.sources.fingerprints import Hasher
 from tokenmill.units import TB
 from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.keys import make_key
+from tokenmill.workspace.pruning import replace_earlier
 from tokenmill.workspace.publish import Outputs
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
@@ -53,7 +53,11 @@ def select_documents(run: Run, sources: Sequence[Source], files: Sequence[Source
     settings = [source.selection for source in sources]
     planned, settled = plan_selection(run, settings, files)
     plans = [item for item in planned if isinstance(item, ShardPlan)]
-    records = run.execute([_build_step(plan, settings) for plan in plans])
+    steps = [_build_step(plan, settings) for plan in plans]
+    for plan, step in zip(plans, steps, strict=True):
+        if plan.transform and not plan.transform.is_cached:
+            replace_earlier(run.workspace, "select", plan.transform.name, [step])
+    records = run.execute(steps)
     findings = report_findings(run, plans, records)
     logs = logged_rows(plans, records)
     shards = _numbered(list(_shards(planned, zip(records, logs, strict=True))), settled)
@@ -119,12 +123,14 @@ def plan_selection(
         for source, seen in columns.items():
             for notice in seen.notices(settled[source]):
                 run.warn(notice)
-            transform = load_transform(seen.settings.transform) if seen.settings.transform else None
+            transform = seen.settings.transform
             for index, group in enumerate(seen.groups):
                 layout, partitions = seen.layout_for(index, settled[source])
                 schema = replace(settled[source], layout=layout)
                 tasks[group] = planners.submit(plan_group, group, schema, partitions, transform, len(files) == 1)
-        return [item for group in groups for item in tasks[group].result()], settled
+        planned = [item for group in groups for item in tasks[group].result()]
+        memory = run.budget.per_worker
+        return [replace(item, memory=memory) if isinstance(item, ShardPlan) else item for item in planned], settled
     finally:
         hashers.shutdown(cancel_futures=True)
         planners.shutdown(cancel_futures=True)
