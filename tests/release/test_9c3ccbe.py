@@ -88,10 +88,10 @@ def test_tokenizers_and_ids_are_the_same(expected, tmp_path):
     assert digests(tmp_path / "again") == expected["digests"]
 
 
-def test_the_workspace_spares_a_rerun_its_work_and_the_output_is_replaced(expected):
+def test_steps_that_may_be_stale_are_redone_and_the_output_is_replaced(expected):
     before, tokenizer = rows("out"), Path("out/tokenizer/tokenizer.json").read_bytes()
     tokenmill.run(SOURCES, "out", **JOB)
-    assert not redone("out") & {"count", "train", "tokenize"}
+    assert redone("out") >= {"select", "count", "train", "tokenize"}
     assert (rows("out"), Path("out/tokenizer/tokenizer.json").read_bytes()) == (before, tokenizer)
 
 

@@ -21,7 +21,6 @@ from tokenmill.sources import fingerprints
 from tokenmill.workspace import inputs
 from tokenmill.workspace.inputs import SourceFile, Stamp, stamp_of
 from tokenmill.workspace.records import read_record
-from tokenmill.workspace.run import Run
 from tokenmill.workspace.steps import StepContext
 from tokenmill.workspace.store import Workspace
 
@@ -84,7 +83,7 @@ def test_a_source_that_changes_at_any_moment_never_spoils_a_rerun(kind, change, 
             patch.setattr(owner, name, with_events(getattr(owner, name)))
         patch.setattr(fingerprints, "_SETTLE_NS", 0)  # so that hashes are remembered, as those of older files are
         source.write_bytes(content)
-        assert selected(source, root / "out", workspace=root / "rehearsal", deduplicate=deduplicate) == TEXTS
+        assert selected(source, root / "first", workspace=root / "rehearsal", deduplicate=deduplicate) == TEXTS
         turn = len(passed) + int(moment * len(passed))
         events[turn] = lambda: CHANGES[change](source, other)
         if undone_after:
@@ -136,18 +135,11 @@ def as_first_format(record):
     record.path("record.json").write_text(json.dumps(stored))
 
 
-def test_verify_redoes_what_was_stored_without_the_check_and_all_that_was_made_from_it(run):
-    def cached(verify):
-        active = Run(Workspace.open(run.workspace.root, verify), run.budget)
-        with active.stage("count"):
-            return [active.execute([step])[0].cached for step in (writing(b"old"), writing(b"made from it"))]
-
-    as_first_format(run.workspace.complete(writing(b"old")))
-    assert cached(verify=False) == [True, False]
-    assert cached(verify=True) == [False, False]
-    assert cached(verify=True) == [True, True]
+def as_made_from_the_first_format(record):
+    record.path("record.json").write_bytes(record.model_copy(update={"checked": False}).stored())
 
 
-def test_verify_keeps_the_downloads_of_the_first_format(run):
-    as_first_format(run.workspace.complete(step := writing(stage="download")))
-    assert Workspace.open(run.workspace.root, verify=True).load(step)
+@pytest.mark.parametrize("age", [as_first_format, as_made_from_the_first_format])
+def test_what_was_stored_without_the_check_is_redone_once(run, age):
+    age(run.workspace.complete(writing()))
+    assert [run.workspace.complete(writing()).cached for _ in range(2)] == [False, True]

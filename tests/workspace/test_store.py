@@ -1,5 +1,6 @@
 import errno
 import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,8 @@ import pytest
 
 from tests.workspace.steps import doing, write, writing
 from tokenmill.errors import TokenmillError
-from tokenmill.workspace.steps import Cancelled, ProgressCallback, Step
+from tokenmill.workspace import store
+from tokenmill.workspace.steps import Cancelled, ProgressCallback, Step, on_stop
 from tokenmill.workspace.store import Workspace
 
 
@@ -53,6 +55,55 @@ def test_verify_finds_an_edit_that_kept_the_size_and_time(space):
     os.utime(record.path("data"), ns=(0, record.files["data"].mtime_ns))
     assert space.load(writing())
     assert not Workspace(space.root, verify=True).load(writing())
+
+
+def test_after_a_reboot_a_file_that_never_reached_the_disk_is_made_again(space, monkeypatch):
+    whole, lost = space.complete(writing(b"whole")), space.complete(writing())
+    lost.path("data").write_bytes(bytes(5))
+    os.utime(lost.path("data"), ns=(0, lost.files["data"].mtime_ns))
+    monkeypatch.setattr(store, "_BOOT_TIME", time.time() + 1)
+    assert space.complete(writing(b"whole")).timing == whole.timing
+    assert space.complete(writing()).path("data").read_bytes() == b"hello"
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_default_workspace_is_private_and_a_named_one_follows_the_umask(tmp_path, monkeypatch, exists):
+    (tmp_path / "usual").mkdir()
+    (tmp_path / "usual/file").touch()
+    if exists:
+        (tmp_path / "tokenmill").mkdir()
+        (tmp_path / "tokenmill").chmod(0o775)
+    monkeypatch.setenv("TOKENMILL_WORKSPACE", str(tmp_path / "team"))
+    assert Workspace.open().root.stat().st_mode == (tmp_path / "usual").stat().st_mode
+    monkeypatch.delenv("TOKENMILL_WORKSPACE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert Workspace.open(tmp_path / "named").root.stat().st_mode == (tmp_path / "usual").stat().st_mode
+    assert Workspace.open().root.stat().st_mode & 0o777 == 0o700
+    linked_into_outputs = Workspace.open().complete(writing()).path("data")
+    assert linked_into_outputs.stat().st_mode == (tmp_path / "usual/file").stat().st_mode
+
+
+def test_ctrl_c_interrupts_one_call_and_does_not_wait_for_another(run):
+    interrupted, freed, began = threading.Event(), threading.Event(), threading.Barrier(2)
+
+    def listening(task):
+        with on_stop(interrupted.set):
+            began.wait()
+            os.kill(os.getpid(), signal.SIGINT)
+            interrupted.wait()
+        return {}
+
+    def deaf(task):
+        began.wait()
+        freed.wait()
+        return {}
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt), run.stage("count"):
+        run.execute([doing(listening, "listening"), doing(deaf, "deaf")])
+    signal.signal(signal.SIGINT, earlier)
+    assert interrupted.is_set() and not run.workspace.load(doing(listening, "listening"))
+    freed.set()
 
 
 def test_of_many_that_want_one_step_one_builds_it(space):

@@ -14,11 +14,12 @@ from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from tokenmill.runners.bundles import bundles
 from tokenmill.runners.prefect_tasks import StepBatch, task_of
-from tokenmill.runners.workers import POLL_SECONDS, STOP_SECONDS, Threads, Workers
+from tokenmill.runners.workers import POLL_SECONDS, Threads, Workers
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Listener
 from tokenmill.workspace.steps import ProgressCallback, Step
 from tokenmill.workspace.store import Workspace
+from tokenmill.workspace.threads import STOP_SECONDS
 from tokenmill.workspace.timings import StageLog
 
 EDGES_PER_BATCH = 256  # or FEWEST_EDGES for each task, if that is more

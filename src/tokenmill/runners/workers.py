@@ -9,10 +9,9 @@ import shutil
 import socket
 import tempfile
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,11 +26,11 @@ from tokenmill.workspace.files import explain_os_errors
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import Cancelled, ProgressCallback, Step
 from tokenmill.workspace.store import Workspace
+from tokenmill.workspace.threads import STOP_SECONDS, DaemonPool
 
 POLL_SECONDS = 0.2
 RERUN_ADVICE = "Finished steps are kept: run the same command to go on."
 _REPORT_SECONDS = 1
-STOP_SECONDS = 2  # a compiled loop cannot be interrupted, and Ctrl-C should not have to wait for a long one
 
 
 class Workers(Protocol):
@@ -51,7 +50,7 @@ class Workers(Protocol):
 class Threads:
     def __init__(self, count: int) -> None:
         self.expected_slots = count
-        self._pool = ThreadPoolExecutor(count, thread_name_prefix="worker")
+        self._pool = DaemonPool(count, "worker")
 
     def slots(self) -> int:
         return self.expected_slots
@@ -165,24 +164,30 @@ def _complete_on_worker(
     """The records, or the message of an error. Raised, an error would be logged with causes that may hold a secret."""
     if fault := required.fault():
         return fault
-    total, last_report, stop = 0, time.monotonic(), threading.Event()
+    total, stop, ended = 0, threading.Event(), threading.Event()
 
     def advance(amount: int) -> None:
-        nonlocal total, last_report
+        nonlocal total
         total += amount
-        if time.monotonic() - last_report > _REPORT_SECONDS:
-            last_report = time.monotonic()
+
+    def report() -> None:
+        """On a thread, so that a step hears of the end of the run inside a long call too."""
+        while not ended.wait(_REPORT_SECONDS):
             try:
                 counter.write_text(str(total))
-            except FileNotFoundError:
-                stop.set()
+            except OSError:
+                if not required.folder.exists():
+                    stop.set()
 
+    threading.Thread(target=report, daemon=True).start()
     try:
         return [workspace.complete(step, ProgressCallback(advance, stop)) for step in steps]
     except TokenmillError as error:
         return str(error)
     except Cancelled:
         return f"The folder {required.folder} was deleted while the run used it. {RERUN_ADVICE}"
+    finally:
+        ended.set()
 
 
 def worker_budget(memory: int, threads: int, cluster_threads: int, remedy: str) -> Budget:

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,13 +18,21 @@ _FULL_IN_WORDS = re.compile("|".join([*map(os.strerror, _FULL), r"^\d+ requested
 _IO_ERRORS = {"OSError", "IOException", "FatalException"}
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
+        partial.touch(mode)
         partial.write_bytes(content)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def make_private_folder(path: Path) -> None:
+    """Only its owner can enter it, also if it was there before. The files in it keep the modes of the umask."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
+        path.chmod(mode & ~0o077)
 
 
 def link_or_copy(source: Path, target: Path) -> None:

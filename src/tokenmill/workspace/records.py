@@ -6,7 +6,7 @@ from typing import Any
 import xxhash
 from pydantic import BaseModel, ValidationError
 
-RECORD_FORMAT = 2  # format 1 had no checksum, and its steps did not check their inputs
+RECORD_FORMAT = 2
 USE = {"label", "folder", "cached", "remote"}
 _CHECKSUM = b'{"checksum":"%s",'  # the start of a record, with the hash of the rest
 _CHECKSUM_BYTES = len(_CHECKSUM % xxhash.xxh3_64_hexdigest(b"").encode())
@@ -43,7 +43,7 @@ class Record(BaseModel):
     facts: dict[str, Any]
     warnings: list[str]
     timing: TaskTiming
-    checked: bool = False  # whether its inputs, and theirs, were seen to stay the same while they were read
+    checked: bool = True  # False if an earlier release made it from a result of format 1, which may have been stale
     label: str = ""
     folder: Path = Path()
     cached: bool = False
@@ -58,16 +58,13 @@ class Record(BaseModel):
 
 
 def read_record(content: bytes) -> Record | None:
-    """None if the record is damaged, or of a later format."""
+    """None if the record is damaged, of another format, or not to be trusted."""
     try:
         record = Record.model_validate_json(content)
     except ValidationError:
         return None
-    if record.format_version == 1 and b'"checksum"' not in content[:_CHECKSUM_BYTES]:
-        # A download read no file that the user could change.
-        return record.model_copy(update={"checked": record.stage == "download" and bool(record.files)})
     is_whole = content[:_CHECKSUM_BYTES] == _checksum(content[_CHECKSUM_BYTES:])
-    return record if is_whole and record.format_version == RECORD_FORMAT else None
+    return record if is_whole and record.format_version == RECORD_FORMAT and record.checked else None
 
 
 def _checksum(rest: bytes) -> bytes:

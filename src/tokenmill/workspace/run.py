@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from queue import Empty, SimpleQueue
@@ -14,6 +14,7 @@ from tokenmill.workspace.leases import lease
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import ProgressCallback, Step
 from tokenmill.workspace.store import Workspace
+from tokenmill.workspace.threads import STOP_SECONDS, DaemonPool
 from tokenmill.workspace.timings import RunLog, StageLog, measure
 
 # Python acts on Ctrl-C only in the main thread, and a signal does not always end its wait.
@@ -56,22 +57,25 @@ def execute_on_threads(
     progress: ProgressCallback,
     done: Callable[[int, Record], None],
 ) -> None:
-    with ThreadPoolExecutor(workers, thread_name_prefix="worker") as pool:
-        try:
-            futures = {pool.submit(workspace.complete, step, progress): index for index, step in enumerate(steps)}
-            ended: SimpleQueue[Future[Record]] = SimpleQueue()
-            for future in futures:
-                future.add_done_callback(ended.put)
-            while futures:
-                try:
-                    future = ended.get(timeout=_WAKE_SECONDS)
-                except Empty:
-                    continue
-                done(futures.pop(future), future.result())
-        except BaseException:
-            progress.stop.set()
-            pool.shutdown(cancel_futures=True)
-            raise
+    pool = DaemonPool(workers, "worker")
+    futures: dict[Future[Record], int] = {}
+    ended: SimpleQueue[Future[Record]] = SimpleQueue()
+    try:
+        for index, step in enumerate(steps):
+            futures[future := pool.submit(workspace.complete, step, progress)] = index
+            future.add_done_callback(ended.put)
+        while futures:
+            try:
+                future = ended.get(timeout=_WAKE_SECONDS)
+            except Empty:
+                continue
+            done(futures.pop(future), future.result())
+    except BaseException as error:
+        progress.stop.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+        wait(futures, STOP_SECONDS if isinstance(error, KeyboardInterrupt) else None)
+        raise
+    pool.shutdown()
 
 
 class Run:
@@ -136,7 +140,6 @@ class Run:
                 stage.cpu_seconds += record.timing.cpu_seconds
             for message in record.warnings:
                 self.warn(message)
-        self.workspace = self.workspace.after(records)
         return records
 
     def has(self, step: Step) -> bool:

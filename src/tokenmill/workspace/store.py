@@ -3,14 +3,15 @@
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
-from tokenmill.workspace.files import explain_os_errors
+from tokenmill.workspace.files import explain_os_errors, make_private_folder
 from tokenmill.workspace.inputs import blaming_changes, check_unchanged
 from tokenmill.workspace.keys import hash_file
 from tokenmill.workspace.records import Record, StoredFile, read_record
@@ -18,6 +19,8 @@ from tokenmill.workspace.steps import Cancelled, ProgressCallback, Step, StepCon
 
 RECORD_NAME = "record.json"
 _LOCK_SECONDS = 0.5  # between looks at whether the run was stopped
+_FLUSH_SECONDS = 600  # by then the system has written a file to its disk
+_BOOT_TIME = psutil.boot_time()
 
 
 def default_workspace() -> Path:
@@ -29,19 +32,16 @@ def default_workspace() -> Path:
 class Workspace:
     root: Path
     verify: bool = False
-    uses_unchecked: bool = False  # the run has used a result that is not `checked`, so what it makes is not either
 
     @classmethod
     def open(cls, root: str | Path | None = None, verify: bool = False) -> "Workspace":
         path = Path(root or default_workspace()).expanduser().absolute()
         with explain_os_errors(path, "--workspace"):
+            if not root and not os.environ.get("TOKENMILL_WORKSPACE"):  # one that is named may be a team's
+                make_private_folder(path)
             for name in ("hashes", "locks", "partial"):
                 (path / name).mkdir(parents=True, exist_ok=True)
         return cls(path, verify)
-
-    def after(self, records: Iterable[Record]) -> "Workspace":
-        """The workspace for a run's next steps, which may use these results."""
-        return self if all(record.checked for record in records) else replace(self, uses_unchecked=True)
 
     def load(self, step: Step) -> Record | None:
         """The step's stored result, if it and all its files are whole."""
@@ -50,7 +50,7 @@ class Workspace:
             record = read_record((folder / RECORD_NAME).read_bytes())
             if not record or (record.stage, record.key) != (step.stage, step.key):
                 return None
-            if self.verify and not record.checked:
+            if _may_be_unwritten(folder, record) and not _has_its_hashes(folder, record):
                 return None
             os.utime(folder / RECORD_NAME)  # the time of last use: from here on, pruning spares the step
             if not all(self._is_whole(folder / name, file) for name, file in record.files.items()):
@@ -102,7 +102,6 @@ class Workspace:
             with blaming_changes(step.inputs):
                 record = _perform(step, StepContext(partial, progress))
             check_unchanged(step.inputs)
-            record.checked = not self.uses_unchecked
             (partial / RECORD_NAME).write_bytes(record.stored())
             shutil.rmtree(folder, ignore_errors=True)
             folder.parent.mkdir(exist_ok=True)
@@ -110,6 +109,16 @@ class Workspace:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         return record.model_copy(update={"label": step.label, "folder": folder})
+
+
+def _may_be_unwritten(folder: Path, record: Record) -> bool:
+    """A power cut can leave a new file with its size and time, but without its content. A later use rules that out."""
+    used = (folder / RECORD_NAME).stat().st_mtime
+    return used < _BOOT_TIME and any(used - file.mtime_ns / 1e9 < _FLUSH_SECONDS for file in record.files.values())
+
+
+def _has_its_hashes(folder: Path, record: Record) -> bool:
+    return all(hash_file(folder / name) == file.hash for name, file in record.files.items())
 
 
 def _acquired(lock: FileLock, seconds: float) -> bool:
