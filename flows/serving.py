@@ -26,12 +26,13 @@ from pydantic import ValidationError
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.pipeline import run
 from tokenmill.runners.dead_runs import LOOK_SECONDS, OPEN_STATES, end_run, is_alive, report_dead_runs
-from tokenmill.runners.server import history_folder
+from tokenmill.runners.server import history_folder, make_history_folder
 from tokenmill.workspace.files import explain_os_errors
 from tokenmill.workspace.keys import make_key
 
 _DESCRIPTION = "Served by tokenmill from the job file "
 _STOP_SECONDS = 10
+_KILL_SECONDS = 4  # a run whose function holds the GIL never hears of SIGTERM
 _POLL_SECONDS = 0.2
 
 
@@ -53,7 +54,7 @@ def claimed_name(job_file: Path, wanted: str | None) -> Iterator[str]:
     names = [wanted] if wanted else ["-".join(parts[start:]) for start in reversed(range(len(parts)))]
     with get_client(sync_client=True) as client:
         for name in (re.sub(r"[/%&<>]", "-", name) for name in names):  # Prefect forbids these
-            lock = FileLock(history_folder() / "served" / f"{make_key(str(client.api_url), name)}.lock")
+            lock = FileLock(make_history_folder() / "served" / f"{make_key(str(client.api_url), name)}.lock")
             other = _job_file_of(client, name)
             if other in (None, job_file) or not other.exists():
                 try:
@@ -135,7 +136,7 @@ def _stop(runner: Runner, client: SyncPrefectClient, deployment_id: UUID) -> Non
 def _end_processes() -> None:
     for process in multiprocessing.active_children():
         process.terminate()
-        process.join(_STOP_SECONDS)
+        process.join(_KILL_SECONDS)
         process.kill()
 
 

@@ -135,7 +135,8 @@ def _known_to_be_alive(caller: Caller) -> Iterator[None]:
     with suppress(OSError):  # a home that cannot be written to must not stop the run
         caller.lock = RunLock(history_folder(), str(caller.flow_run_id))
         settings = get_current_settings()
-        if settings.api.url and not caller.has_own_server and settings.api.url != f"{running_ui()}/api":
+        is_ours = caller.has_own_server or ((ui := running_ui()) and settings.api.url == ui.api)
+        if settings.api.url and not is_ours:
             caller.lock.start_watchdog(settings.to_environment_variables(exclude_unset=True))
     is_ending_in_order = True
     try:

@@ -97,7 +97,18 @@ def background(*command, env, **options):
 class Server:
     def __init__(self, url, env, pid):
         self.url, self.env, self.pid = url, env, pid
-        self.client = httpx.Client(base_url=f"{url}/api", trust_env=False, timeout=60)
+        self.password = json.loads(Path(env["PREFECT_HOME"], "tokenmill/ui.json").read_bytes())["password"]
+        self.settings = {"PREFECT_API_URL": f"{url}/api", "PREFECT_API_AUTH_STRING": self.password}
+        self.client = httpx.Client(
+            base_url=f"{url}/api", auth=tuple(self.password.split(":")), trust_env=False, timeout=60
+        )
+
+    def log_in(self, page):
+        page.route(lambda url: not url.startswith(self.url), lambda route: route.abort())
+        page.goto(f"{self.url}/runs")
+        page.locator("input[type=password]").fill(self.password)
+        page.keyboard.press("Enter")
+        page.wait_for_url(lambda url: "login" not in url)
 
     def post(self, path, **body):
         while (answer := self.client.post(path, json=body)).status_code == 503:  # its database is busy: ask again

@@ -10,9 +10,10 @@ import sys
 import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from subprocess import PIPE
 
+import httpx
 import pytest
 
 from tests.flows.support import (
@@ -183,6 +184,12 @@ def jobs(slurm, states="PD,CF,R"):
     return shell(f"squeue --noheader --states={states} --format=%i", slurm).split()
 
 
+def is_plain_http(connection):
+    with suppress(httpx.TransportError):
+        url = f"http://127.0.0.1:{connection.laddr.port}"
+        return connection.status == "LISTEN" and httpx.get(url, trust_env=False, timeout=60) is not None
+
+
 def job_file(tmp_path, **cluster):
     (tmp_path / "job.yaml").write_text(json.dumps({"cluster": {"host": "127.0.0.1", "cores": 1} | cluster}))
     return "--config", "job.yaml"
@@ -193,6 +200,8 @@ def test_slurm_gives_the_same_bytes_though_its_jobs_are_cancelled(forked, server
     with held_run(*options, env=slurm) as outcome:
         first = jobs(slurm)
         assert len(first) == 2
+        [scheduler] = [c.laddr.port for c in forked.child().net_connections() if is_plain_http(c)]
+        assert httpx.get(f"http://127.0.0.1:{scheduler}/json/identity.json", trust_env=False).status_code == 404
         shell(f"scancel {' '.join(first)}", slurm)
         eventually(lambda: not set(jobs(slurm, "all")) <= set(first))
     assert_equals_the_local_run(server, outcome.result(), tmp_path)

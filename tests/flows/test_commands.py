@@ -200,6 +200,13 @@ def test_a_server_that_is_down_gets_one_message(server, forked, corpus, tmp_path
     assert address in done.stderr.splitlines()[-1] and "answer" in done.stderr.splitlines()[-1]
 
 
+def test_the_password_is_found_for_our_server_and_asked_for_for_another(server, forked, corpus, tmp_path):
+    env = {"PREFECT_API_URL": f"{server.url}/api"}
+    assert server.run_of(forked.command("select", corpus, cwd=tmp_path, env=env))["state_name"] == "Completed"
+    done = forked.command("select", corpus, cwd=tmp_path, env=env | {"PREFECT_HOME": str(tmp_path / "home")})
+    assert done.returncode == 1 and "Set PREFECT_API_AUTH_STRING" in done.stderr
+
+
 def test_a_server_that_fails_gets_one_message(forked, web, corpus, tmp_path):  # noqa: F811
     web.add("/api/hello", b"{}")
     web.faults["/api/flows/"] = [(500, {})]
@@ -210,7 +217,7 @@ def test_a_server_that_fails_gets_one_message(forked, web, corpus, tmp_path):  #
 
 
 def test_a_flow_of_the_users_can_call_ours(server, forked, corpus, out):
-    done = forked.call(f"{VICTIMS}:select_in_a_flow", server.url, {"sources": [corpus], "out": out})
+    done = forked.call(f"{VICTIMS}:select_in_a_flow", {"sources": [corpus], "out": out})
     assert done.returncode == 0, done.stderr
     run = server.last_run()
     assert run["name"] == "select corpus" and run["parent_task_run_id"]

@@ -1,5 +1,6 @@
 """Runs with no server start a temporary one. `tokenmill ui` shows them all afterwards."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import time
 from subprocess import PIPE
 from types import SimpleNamespace
 
+import httpx
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -27,7 +29,7 @@ from tests.flows.support import (
     work_done,
     write_corpus,
 )
-from tokenmill.runners.server import own_server
+from tokenmill.runners.server import ServerAddress, own_server, running_ui
 
 FILES = 20  # more events than the server records in one batch
 NO_GRAPH = ["--disable-3d-apis"]  # drawing the run's graph in software would keep a core busy
@@ -54,10 +56,16 @@ def test_the_first_run_says_what_it_waits_for_and_spares_the_users_database(firs
     assert not (first.folder / "own.db").exists() and not (first.folder / "prefect/prefect.db").exists()
 
 
-def test_a_temporary_server_with_nothing_to_do_leaves_the_cores_to_the_run(first, monkeypatch):
+def status_of(url, auth=None):
+    return httpx.post(f"{url}/api/flow_runs/count", json={}, auth=auth, trust_env=False, timeout=60).status_code
+
+
+def test_a_temporary_server_needs_its_password_and_sleeps_while_it_has_nothing_to_do(first, monkeypatch):
     monkeypatch.setattr(os, "environ", first.env)
     with own_server(temporary=True) as temporary:
         temporary.wait_until_ready()
+        url, password = temporary.address.url, tuple(temporary.address.password.split(":"))
+        assert [status_of(url, auth) for auth in (None, ("tokenmill", "wrong"), password)] == [401, 401, 200]
         process = psutil.Process(temporary.process.pid)
 
         def is_asleep():
@@ -91,6 +99,38 @@ def test_a_stopped_command_leaves_no_process_and_keeps_its_shards(first, forked,
     assert results(out) == results(tmp_path / "expected")
 
 
+def test_ctrl_c_ends_a_command_whose_function_holds_the_gil(first, tmp_path):
+    (tmp_path / "a.txt").write_text("a" * 60 + "!")
+    (tmp_path / "slow.py").write_text("import re\ndef fix(text):\n open('began', 'w')\n re.match('(a+)+$', text)")
+    words = ["select", "a.txt", "--transform", "slow.py:fix", "--workspace", "workspace"]
+    with background(*TOKENMILL, *words, env=first.env, cwd=tmp_path, stderr=PIPE) as process:
+        eventually(lambda: (tmp_path / "began").exists() or process.poll())
+        children = process.children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate(timeout=60)
+        assert process.returncode == 130 and errors.splitlines()[-1].startswith("Interrupted.")
+        assert children and eventually(lambda: all(map(is_gone, children)))
+
+
+def test_a_password_in_the_users_profile_wins_and_is_not_printed(first):
+    (profiles := first.folder / "profiles.toml").write_text(
+        'active = "mine"\n[profiles.mine]\nPREFECT_SERVER_API_AUTH_STRING = "me:secret"'
+    )
+    env = first.env | {"PREFECT_PROFILES_PATH": str(profiles)}
+    with background(*TOKENMILL, "ui", "--port", 0, env=env, stdout=PIPE) as process:
+        url = process.stdout.readline().split()[-1]
+        assert process.stdout.readline() == "Password: the one that you have set for Prefect\n"
+        assert (status_of(url), status_of(url, ("me", "secret"))) == (401, 200)
+
+
+def test_the_address_of_a_ui_without_a_password_is_still_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path))
+    (tmp_path / "tokenmill").mkdir()
+    stored = {"format_version": 1, "url": "http://ui", "pid": os.getpid(), "started": psutil.Process().create_time()}
+    (tmp_path / "tokenmill/ui.json").write_text(json.dumps(stored))
+    assert running_ui() == ServerAddress("http://ui", None)
+
+
 @pytest.fixture(scope="module")
 def server(first):
     """Started only now: the commands above must find none."""
@@ -102,7 +142,15 @@ def test_the_ui_listens_on_the_loopback_alone_and_only_once(first, server):
     [child] = psutil.Process(server.pid).children()
     assert [c.laddr.ip for c in child.net_connections() if c.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
     again = subprocess.run([*TOKENMILL, "ui", "--port", "0"], env=first.env, capture_output=True, text=True)
-    assert again.stdout == f"The Prefect UI is already running at {server.url}\n"
+    assert again.stdout == f"The Prefect UI is already running at {server.url}\nPassword: {server.password}\n"
+
+
+def test_only_the_user_can_learn_the_password(first, server):
+    history, [child] = first.folder / "prefect/tokenmill", psutil.Process(server.pid).children()
+    assert status_of(server.url) == 401 and server.password not in " ".join(child.cmdline())
+    holders = [path for path in history.glob("*.*") if server.password.encode() in path.read_bytes()]
+    assert [(path.name, path.stat().st_mode & 0o077) for path in holders] == [("ui.json", 0)]
+    assert history.stat().st_mode & 0o077 == 0
 
 
 def test_the_ui_starts_with_no_stopped_command_shown_as_running(server):
@@ -122,7 +170,9 @@ def test_no_task_run_was_lost(first, server):
         "tokenize": FILES,
         "evaluate": 1,
     }
-    assert states(tasks) == {(stage, "Completed"): n for stage, n in counts.items()} | {("download", "Skipped"): 1}
+    assert states(tasks) == {(stage, "Completed"): n for stage, n in counts.items()} | {
+        (stage, "Skipped"): 1 for stage in ("download", "publish")
+    }
     assert {"count corpus/7.jsonl", f"select corpus/{MARKUP}.jsonl"} <= {t["name"].split(" · ")[0] for t in tasks}
 
 
@@ -131,7 +181,7 @@ def test_a_browser_opens_the_run_and_its_artifacts(server):
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=NO_GRAPH).new_page()
         page.set_default_timeout(120_000)
-        page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        server.log_in(page)
         page.goto(f"{server.url}/v2/runs/flow-run/{server.flow_runs()[0]['id']}?tab=Artifacts")
         for key, shown in {
             "tokenmill-stages": page.get_by_role("cell", name="tokenize"),

@@ -76,7 +76,7 @@ def test_a_deployment_with_a_fixed_tokenizer_tokenizes_the_new_file_alone(comman
     write_corpus(corpus, [2], documents=5)
 
     server.post("/work_pools/", name="tokenmill", type="process")
-    env = server.env | POLLING | {"PREFECT_API_URL": f"{server.url}/api", "TOKENMILL_WORKSPACE": str(workspace)}
+    env = server.env | POLLING | server.settings | {"TOKENMILL_WORKSPACE": str(workspace)}
     subprocess.run([*PREFECT, "--no-prompt", "deploy", "--name", "nightly"], cwd=folder, env=env, check=True)
     with background(*PREFECT, "worker", "start", "--pool", "tokenmill", env=env, cwd=tmp_path):
         [started, *_] = eventually(lambda: runs_of(server, "nightly", "PENDING", "RUNNING", "COMPLETED"))

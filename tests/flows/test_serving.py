@@ -115,7 +115,7 @@ def test_the_form_takes_16k_and_a_name(server, served):
         options = {"executable_path": shutil.which("chromium"), "args": ["--disable-3d-apis"]}
         page = playwright.chromium.launch(**options).new_page()
         page.set_default_timeout(120_000)
-        page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        server.log_in(page)
         page.goto(f"{server.url}/v2/deployments/deployment/{served.deployment['id']}/run")
         page.get_by_label("Run Name").fill("typed by me")
         page.locator("textarea, input").filter(has_text="400").fill("16k")

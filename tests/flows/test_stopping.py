@@ -43,7 +43,7 @@ def test_cancel_in_the_ui_stops_a_command(server, stuck_command, tmp_path):
 @pytest.mark.parametrize("whose", ["tokenmill's", "the user's"])
 def test_a_killed_command_becomes_crashed(server, forked, stuck_command, tmp_path, whose):
     """To a command with another home, our server is as foreign as any."""
-    foreign = {"PREFECT_API_URL": f"{server.url}/api", "PREFECT_HOME": str(tmp_path / "home")}
+    foreign = server.settings | {"PREFECT_HOME": str(tmp_path / "home")}
     with stuck_command(**({} if whose == "tokenmill's" else foreign)) as (run, outcome):
         helpers = forked.child().children()
         assert len(helpers) == (whose == "the user's")

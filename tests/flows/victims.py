@@ -11,7 +11,7 @@ from unittest.mock import patch
 import tokenmill
 from tokenmill.cli.main import main
 from tokenmill.errors import TokenmillError
-from tokenmill.runners.server import use_server
+from tokenmill.runners.server import running_ui, use_server
 
 _CHANGES = ("os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir")
 
@@ -56,12 +56,12 @@ def command_with_bundles(*words):
         return main([str(word) for word in words])
 
 
-def select_in_a_flow(url, settings):
+def select_in_a_flow(settings):
     from prefect import flow
 
     from tokenmill.flows.pipeline import select
 
-    use_server(url)
+    use_server(running_ui())
     flow(lambda: select(settings), name="outer")()
 
 

@@ -13,6 +13,7 @@ from tokenmill.memory import importing
 from tokenmill.wording import printable
 
 INTERRUPTED = 130
+INTERRUPTED_MESSAGE = "Interrupted. Finished steps are kept: run the same command to go on."
 
 # Each command's module, which has `add_arguments(parser)` and `main(arguments)`, and its line in the help.
 COMMANDS = {
@@ -87,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
-        print("Interrupted. Finished steps are kept: run the same command to go on.", file=sys.stderr, flush=True)
+        print(INTERRUPTED_MESSAGE, file=sys.stderr, flush=True)
         os._exit(INTERRUPTED)  # a normal exit would wait for threads inside compiled loops
 
 

@@ -14,6 +14,7 @@ from tokenmill.memory import importing
 from tokenmill.runners.environment import default_environment
 from tokenmill.runners.server import (
     SERVER_BYTES,
+    ServerAddress,
     check_answers,
     own_server,
     running_ui,
@@ -40,19 +41,21 @@ def run_flow(name: str, job: Job) -> None:
     configure_prefect()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    with ExitStack() as stack:
+    with ExitStack() as whole, ExitStack() as stack:
         api = users_api()
         ui = None if api else running_ui()
         server = None if api or ui else stack.enter_context(own_server(temporary=True))
-        if url := server.url if server else ui:
-            use_server(url)
+        if address := server.address if server else ui:
+            use_server(address)
         from tokenmill.progress.displays import terminal_listener
 
         with ExitStack() as showing:
             listener = showing.enter_context(terminal_listener())
             with importing():
+                from tokenmill.cli.deadline import deadline_after_interrupt
                 from tokenmill.flows.plan import PREFECT_BYTES, make_plan
 
+                whole.enter_context(deadline_after_interrupt())
                 plan = make_plan(name, job, PREFECT_BYTES + (SERVER_BYTES if server else 0))
                 with listener.waiting("Loading Prefect"):
                     from tokenmill.flows.commands import call_flow, recorded
@@ -90,7 +93,7 @@ def _remember_interrupts(caller: "Caller") -> None:
             signal.signal(number, interrupt)
 
 
-def _print_outcome(caller: "Caller", job: Job, ui: str | None) -> None:
+def _print_outcome(caller: "Caller", job: Job, ui: ServerAddress | None) -> None:
     from tokenmill.publishing.destinations import located
     from tokenmill.report.terminal import print_report
     from tokenmill.wording import printable
@@ -99,5 +102,5 @@ def _print_outcome(caller: "Caller", job: Job, ui: str | None) -> None:
     print_report(caller.report)
     print(f"\nResults: {printable(str(located(job.out)))}")
     if ui:
-        print(f"In Prefect: {ui}/v2/runs/flow-run/{caller.flow_run_id}")
+        print(f"In Prefect: {ui.url}/v2/runs/flow-run/{caller.flow_run_id}")
     sys.stdout.flush()

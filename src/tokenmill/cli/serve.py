@@ -42,11 +42,11 @@ def main(arguments: argparse.Namespace) -> None:
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         if api := users_api():
             check_answers(api)
-        elif url := running_ui():
-            print(f"The Prefect UI is at {url}")
-            use_server(url)
         else:
-            use_server(stack.enter_context(ui_server(arguments.port)).url)
+            address = running_ui() or stack.enter_context(ui_server(arguments.port)).address
+            print(f"The Prefect UI is at {address.url}", flush=True)
+            print("`tokenmill ui` prints its password.", file=sys.stderr)  # what a service prints goes to a log
+            use_server(address)
 
         name = stack.enter_context(claimed_name(job_file, arguments.name))
         signals: list[int] = []

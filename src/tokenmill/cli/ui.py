@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tokenmill.errors import TokenmillError
 
 if TYPE_CHECKING:
-    from tokenmill.runners.server import OwnServer
+    from tokenmill.runners.server import OwnServer, ServerAddress
 
 DEFAULT_PORT = 4200
 
@@ -41,14 +41,15 @@ def main(arguments: argparse.Namespace) -> None:
 
     if users_api():
         print("Warning: PREFECT_API_URL is set, so new runs go to that server and not to this one.", file=sys.stderr)
-    if url := running_ui():
-        print(f"The Prefect UI is already running at {url}")
-        _open(url, arguments)
+    if address := running_ui():
+        print(f"The Prefect UI is already running at {address.url}")
+        _invite(address, arguments)
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ui_server(arguments.port) as server:
+        print(f"The Prefect UI is at {server.address.url}")
+        _invite(server.address, arguments)
         print("Runs use this server until you stop it with Ctrl-C.", flush=True)
-        _open(server.url, arguments)
         while server.process.poll() is None:  # a wait without a limit can miss Ctrl-C
             time.sleep(0.5)
         raise TokenmillError(f"The Prefect server has stopped; {history_folder() / 'server.log'} may say why.")
@@ -62,10 +63,15 @@ def ui_server(port: int) -> Iterator["OwnServer"]:
     with own_server(temporary=False, port=port) as server:
         server.wait_until_ready()
         with announced(server):
-            print(f"The Prefect UI is at {server.url}", flush=True)
             yield server
 
 
-def _open(url: str, arguments: argparse.Namespace) -> None:
+def _invite(address: "ServerAddress", arguments: argparse.Namespace) -> None:
+    from tokenmill.runners.server import users_password
+
+    if not address.password:
+        raise TokenmillError("An earlier release started it without a password. Stop it, and run `tokenmill ui` again.")
+    is_known = address.password == users_password()
+    print("Password:", "the one that you have set for Prefect" if is_known else address.password, flush=True)
     if sys.stdout.isatty() and not arguments.no_browser:
-        webbrowser.open(f"{url}/runs")
+        webbrowser.open(f"{address.url}/runs")

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.runners.environment import reach_loopback_directly
+from tokenmill.workspace.files import make_private_folder
 
 LOOK_SECONDS = 5
 OPEN_STATES = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
@@ -32,7 +33,8 @@ class RunLock:
         self._path = _lock_path(history, run_id)
         self._lock = FileLock(self._path, thread_local=False)
         self._watchdog: subprocess.Popen[bytes] | None = None
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(history)
+        self._path.parent.mkdir(exist_ok=True)
         self._lock.acquire()
         self._path.with_suffix(".run").touch()
 

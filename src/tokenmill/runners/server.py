@@ -3,22 +3,26 @@
 import json
 import os
 import re
+import secrets
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from tokenmill.errors import TokenmillError
 from tokenmill.runners.environment import default_environment, reach_loopback_directly
 from tokenmill.units import MB
-from tokenmill.workspace.files import explain_os_errors, write_atomically
+from tokenmill.workspace.files import explain_os_errors, make_private_folder, write_atomically
 
 SERVER_BYTES = 250 * MB  # the peak of a temporary server
-ADDRESS_FORMAT = 1
+ADDRESS_FORMAT = 2  # format 1 has no password
+PASSWORD_SETTING = "PREFECT_API_AUTH_STRING"
+_SERVER_PASSWORD_SETTING = "PREFECT_SERVER_API_AUTH_STRING"
 _STOP_SECONDS = 60
 _SERVER_DEFAULTS = {
     "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
@@ -52,10 +56,29 @@ def history_folder() -> Path:
     return prefect_home() / "tokenmill"
 
 
+def make_history_folder() -> Path:
+    """It holds the settings of every run, and the password of `tokenmill ui`."""
+    folder = history_folder()
+    with explain_os_errors(folder, "PREFECT_HOME"):
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(folder)
+    return folder
+
+
+@dataclass(frozen=True)
+class ServerAddress:
+    url: str  # of the UI; the API is under /api
+    password: str | None = field(repr=False)
+
+    @property
+    def api(self) -> str:
+        return f"{self.url}/api"
+
+
 @dataclass(frozen=True)
 class OwnServer:
     process: subprocess.Popen[bytes]
-    url: str  # of the UI; the API is under /api
+    address: ServerAddress
     is_new: bool  # whether it must create its database first
 
     def wait_until_ready(self) -> None:
@@ -65,33 +88,30 @@ class OwnServer:
 @contextmanager
 def own_server(temporary: bool, port: int = 0) -> Iterator[OwnServer]:
     """Start a server, and return before it is ready. It cannot outlive this process, however that ends."""
-    folder = history_folder()
+    folder, password = make_history_folder(), users_password() or f"tokenmill:{secrets.token_urlsafe(18)}"
     settings = _SERVER_DEFAULTS | (_TEMPORARY_DEFAULTS if temporary else {})
     settings["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
     inherited = {name: value for name, value in os.environ.items() if not _FOREIGN.match(name)}
     is_new = not (folder / "prefect-version").exists()
-    with explain_os_errors(folder, "PREFECT_HOME"):
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        with open(folder / "server.log", "wb") as log:
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "tokenmill.runners.server_process",
-                    "temporary" if temporary else "ui",
-                    str(port),
-                ],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd=folder,
-                env=settings | inherited | {"PREFECT_HOME": str(folder)},
-                start_new_session=True,  # Ctrl-C must not reach it before it has recorded the end of the run
-            )
+    with explain_os_errors(folder, "PREFECT_HOME"), open(folder / "server.log", "wb") as log:
+        process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "tokenmill.runners.server_process",
+                "temporary" if temporary else "ui",
+                str(port),
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd=folder,
+            env=settings | inherited | {"PREFECT_HOME": str(folder), _SERVER_PASSWORD_SETTING: password},
+            start_new_session=True,  # Ctrl-C must not reach it before it has recorded the end of the run
+        )
     try:
-        yield OwnServer(process, f"http://127.0.0.1:{_next_line(process)}", is_new)
+        yield OwnServer(process, ServerAddress(f"http://127.0.0.1:{_next_line(process)}", password), is_new)
     finally:
         try:
             process.communicate(timeout=_STOP_SECONDS)
@@ -115,36 +135,49 @@ def _next_line(process: subprocess.Popen[bytes]) -> str:
 def announced(server: OwnServer) -> Iterator[None]:
     """Let later commands find the server."""
     path = history_folder() / "ui.json"
-    address = {"format_version": ADDRESS_FORMAT, "url": server.url, "pid": server.process.pid}
+    address = {"format_version": ADDRESS_FORMAT, **vars(server.address), "pid": server.process.pid}
     address["started"] = psutil.Process(server.process.pid).create_time()
-    write_atomically(path, json.dumps(address).encode())
+    write_atomically(path, json.dumps(address).encode(), mode=0o600)
     try:
         yield
     finally:
         path.unlink(missing_ok=True)
 
 
-def running_ui() -> str | None:
-    """The URL of a running `tokenmill ui`. Its process tells, since its old port may be someone else's by now."""
+def running_ui() -> ServerAddress | None:
+    """A running `tokenmill ui`. Its process tells, since its old port may be someone else's by now."""
     with suppress(OSError, ValueError, KeyError, psutil.Error):
         address = json.loads((history_folder() / "ui.json").read_bytes())
         process = psutil.Process(address["pid"])
         if abs(process.create_time() - address["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE:
-            return address["url"]
+            return ServerAddress(address["url"], address.get("password"))
     return None
 
 
 def users_api() -> str | None:
-    """The API that the user has set up for Prefect. Importing Prefect is slow, so ask it only if there may be one."""
-    if url := os.environ.get("PREFECT_API_URL"):
-        return url
+    """The API that the user has set up for Prefect, unless that is the running `tokenmill ui`."""
+    url = os.environ.get("PREFECT_API_URL") or ((settings := _settings_in_files()) and settings.api.url)
+    is_ours = url and (ui := running_ui()) and url.rstrip("/").replace("//localhost:", "//127.0.0.1:") == ui.api
+    return None if is_ours else url
+
+
+def users_password() -> str | None:
+    """The password that the user has set for Prefect's servers, or else for its clients."""
+    if settings := _settings_in_files():
+        secret = settings.server.api.auth_string or settings.api.auth_string
+        return secret.get_secret_value() if secret else None
+    return os.environ.get(_SERVER_PASSWORD_SETTING) or os.environ.get(PASSWORD_SETTING)
+
+
+def _settings_in_files() -> Any:
+    """Prefect's settings, if a file may hold some. Importing Prefect is slow."""
     profiles = os.environ.get("PREFECT_PROFILES_PATH") or prefect_home() / "profiles.toml"
     clues = {profiles: b"", "prefect.toml": b"", ".env": b"PREFECT_", "pyproject.toml": b"[tool.prefect"}
     if not any(_holds(Path(name), clue) for name, clue in clues.items()):
         return None
     from prefect.settings import get_current_settings
 
-    return get_current_settings().api.url
+    return get_current_settings()
 
 
 def _holds(path: Path, clue: bytes) -> bool:
@@ -154,9 +187,11 @@ def _holds(path: Path, clue: bytes) -> bool:
         return False
 
 
-def use_server(url: str) -> None:
+def use_server(address: ServerAddress) -> None:
     """Point this process and its children at one of our servers."""
-    os.environ["PREFECT_API_URL"] = f"{url}/api"
+    os.environ["PREFECT_API_URL"] = address.api
+    if address.password:
+        os.environ[PASSWORD_SETTING] = address.password
     default_environment({"PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED": "false"})
     if "prefect.context" in sys.modules:
         sys.modules["prefect.context"].refresh_global_settings_context()
@@ -173,6 +208,11 @@ def check_answers(api: str) -> None:
         with get_client(sync_client=True) as client:
             client.hello()
     except Exception as error:
+        if getattr(getattr(error, "response", None), "status_code", None) == 401:
+            raise TokenmillError(
+                f"The Prefect server at {without_secrets(api)} does not let you in. Set {PASSWORD_SETTING} to its "
+                "password, or PREFECT_API_KEY for Prefect Cloud."
+            ) from None
         raise TokenmillError(
             f"The Prefect server at {without_secrets(api)} does not answer: "
             f"{scrub(str(error)).partition(chr(10))[0].rstrip('.')}. "

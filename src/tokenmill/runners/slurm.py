@@ -1,6 +1,7 @@
 """Dask workers as Slurm jobs, which last as long as the run. The Dask scheduler is a thread of the flow's process."""
 
 import ipaddress
+import os
 import shlex
 import socket
 import subprocess
@@ -13,11 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import dask
 from dask_jobqueue import SLURMCluster
 
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
 from tokenmill.runners.dask import USABLE_SHARE, DaskCluster, dask_client
+from tokenmill.runners.server import PASSWORD_SETTING
 from tokenmill.runners.workers import RERUN_ADVICE, Cluster, Requirements, worker_budget
 from tokenmill.settings import ClusterSettings
 from tokenmill.units import GB
@@ -28,7 +31,10 @@ _MIB = 2**20
 _SQUEUE_SECONDS = 5
 _REPLACEMENTS = 2  # for each job, while no task finishes
 _HOPELESS_REASONS = ("PartitionTimeLimit", "PartitionConfig", "PartitionNodeLimit", "BadConstraints")
-_NO_DASHBOARD = "127.0.0.1:0"  # Dask serves HTTP even without a dashboard, so that stays on each machine's loopback
+# Dask serves HTTP even without a dashboard, and knows no password. So that stays on the loopback, and has no pages.
+_NO_DASHBOARD = "127.0.0.1:0"
+_NO_SCHEDULER_PAGES: dict[str, list[str]] = {"distributed.scheduler.http.routes": []}
+_NO_WORKER_PAGES = "export DASK_DISTRIBUTED__WORKER__HTTP__ROUTES='[]'"
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,8 @@ def connect(job: Job, required: Requirements) -> Iterator[Cluster]:
     budget = worker_budget(job.memory or int(memory / settings.processes * USABLE_SHARE), threads, all_threads, remedy)
     name = f"tokenmill-{uuid.uuid4().hex[:8]}"
     with ExitStack() as stack:
-        scheduler = stack.enter_context(_scheduler(settings, nodes, cores, memory, required.folder))
+        with dask.config.set(_NO_SCHEDULER_PAGES):
+            scheduler = stack.enter_context(_scheduler(settings, nodes, cores, memory, required.folder))
         client = stack.enter_context(dask_client(cluster=scheduler))
         stack.enter_context(_cancelled_at_the_end(name))
         script = scheduler.job_script().replace(str(required.folder), shlex.quote(str(required.folder)))
@@ -113,7 +120,7 @@ def _scheduler(settings: ClusterSettings, nodes: list[Node], cores: int, memory:
             walltime=settings.walltime,
             job_directives_skip=["#SBATCH -t "] * (not settings.walltime) + ["--mem="] * (not tracks_memory),
             job_extra_directives=settings.directives,
-            job_script_prologue=settings.setup,
+            job_script_prologue=[*settings.setup, _NO_WORKER_PAGES],
             python=shlex.quote(sys.executable),
             worker_extra_args=["--name", "$SLURM_JOB_ID", "--no-dashboard", "--dashboard-address", _NO_DASHBOARD],
             scheduler_options=where | {"dashboard": False, "dashboard_address": _NO_DASHBOARD},
@@ -171,7 +178,8 @@ def _cancelled_at_the_end(name: str) -> Iterator[None]:
 
 
 def _slurm(*command: str, script: str = "") -> list[str]:
-    done = subprocess.run(command, input=script, capture_output=True, text=True)
+    environment = {name: value for name, value in os.environ.items() if name != PASSWORD_SETTING}  # Slurm stores it
+    done = subprocess.run(command, input=script, capture_output=True, text=True, env=environment)
     if done.returncode:
         raise TokenmillError(
             f"Slurm's {command[0]} failed: {' '.join(done.stderr.split()).rstrip('.')}. "
