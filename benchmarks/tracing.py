@@ -15,19 +15,20 @@ import pyarrow.parquet as pq
 
 import tokenmill
 from benchmarks.queries import PROSE, timed, write_inputs
-from tokenmill.flows import outcome
 from tokenmill.provenance.recording import Recorder
 from tokenmill.selection import select, shard_building
 from tokenmill.selection.reading import ShardReader
+from tokenmill.tasks import publish
 
 TRACING = [
     (shard_building._StepLog, "add"),
     (shard_building._StepLog, "save"),
     (ShardReader, "save"),
-    (select, "row_logs"),
+    (select, "logged_rows"),
     (Recorder, "__init__"),
     (Recorder, "facts"),
-    (outcome, "trace_files"),
+    (publish, "save_local_trace"),
+    (publish, "trace_files"),
 ]
 _SMALL_FILES = 10_000
 

@@ -32,6 +32,6 @@ def perform(run: Run, plan: Plan, earlier: Results) -> EvaluateResult:
             corpus.training, held_out=False
         )
     except TokenmillError as error:  # the tokenizers are trained, and worth having
-        run.warn(f"The report has no tokenizer quality. {error}")
+        run.warn(f"The report has no tokenizer quality.\n{error}")
         quality = None
     return EvaluateResult(quality)

@@ -41,12 +41,12 @@ def perform(run: Run, plan: Plan, earlier: Results) -> PublishResult:
     key = save_local_trace(run.workspace, recorder.local, plan.job.out)
     trace = replace(recorder.trace, tokenizer_hash=_tokenizer_hash(plan, results, parts), local_key=key)
     parts[traced] = {**trace_files(trace, traced), **parts[traced]}
-    provenance = recorder.facts(_clusters(plan, results), has_rows=traced != "tokenizer") | {"local_key": key}
+    provenance = recorder.facts(_clusters(plan, results)) | {"local_key": key}
     # The report tells how long this took, so it follows. The earlier one must not lie beside the new results.
     publish(plan.job.out, parts | {"report": {}}, hub_token=plan.hub_token)
     run.log.stages["publish"].lap()
     report = build_report(run.log, plan.job, _totals(plan, results)) | {"provenance": provenance}
-    publish(plan.job.out, {"report": report_outputs(report)}, hub_token=plan.hub_token)
+    publish(plan.job.out, {"report": report_outputs(report, has_rows=traced != "tokenizer")}, hub_token=plan.hub_token)
     save_report(run.workspace, key, report)
     return PublishResult(report, drops=own.drops, outputs=own.outputs)
 

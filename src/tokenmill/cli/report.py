@@ -1,4 +1,4 @@
-"""Print a run's table of stages again, and open its report.html."""
+"""Print a run's table of stages again, and open its page, with the examples that only this machine has."""
 
 import argparse
 
@@ -11,15 +11,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from tokenmill.errors import TokenmillError
     from tokenmill.publishing.destinations import local_copy
-    from tokenmill.report.browser import read_report, show_page
-    from tokenmill.report.terminal import print_report, print_warnings
+    from tokenmill.report.browser import read_report, show_page, whole_report
+    from tokenmill.report.terminal import print_dropped, print_report, print_warnings
 
     given = local_copy(arguments.out, parts=("report",))
     folder = given.parent if given.name in ("report.json", "report.html") else given
     report = read_report(folder)
+    report, page = whole_report(report) or (report, folder / "report.html")
     print_report(report)
+    print_dropped(report)
     print_warnings(report)
-    page = folder / "report.html"
     if page.is_file():
         show_page(page, in_browser=not arguments.no_open)
     elif not arguments.no_open:

@@ -94,10 +94,11 @@ class Display(MeteredListener):
         yield
 
     def warned(self, message: str) -> None:
+        message = printable(message.replace("\n", " "))
         if self._python_warnings:
-            warnings.warn(printable(message), TokenmillWarning, stacklevel=_depth_of_caller())
+            warnings.warn(message, TokenmillWarning, stacklevel=_depth_of_caller())
         else:
-            self.show_warning(printable(message))
+            self.show_warning(message)
 
     def show_warning(self, message: str) -> None:
         print(f"Warning: {message}", file=sys.stderr, flush=True)

@@ -2,18 +2,18 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from tokenmill.dataset.documents import split_names
-from tokenmill.dataset.layout import INFO_NAME, TokenInfo, read_info
+from tokenmill.dataset.documents import PREFERENCE_COLUMNS, split_names
+from tokenmill.dataset.layout import INFO_NAME, TokenInfo, read_info, split_files
 from tokenmill.errors import TokenmillError
 from tokenmill.provenance.decoding import Decoder
 from tokenmill.provenance.lookup import DroppedRow, Lookup, Origin, check_size, open_trace, reading_trace
@@ -24,8 +24,12 @@ from tokenmill.selection.accounting import RowTotals
 from tokenmill.selection.drops import REASONS
 from tokenmill.wording import counted
 
+if TYPE_CHECKING:
+    from tokenmill.provenance.finding import Finder
+
 _ROWS_AT_ONCE = 256
-_WITH_LABELS = ("chat", "completion", "target")
+_WITH_LABELS = ("chat", "completion")
+_ANSWERS = {"target": {"target": "labels"}, "preference": {"chosen": "chosen_ids", "rejected": "rejected_ids"}}
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Row:
     number: int | None = None  # in that split
     ids: list[int] | None = None
     labels: list[int] | None = None  # one for each id
-    target: list[int] | None = None
+    answers: dict[str, list[int]] = field(default_factory=dict)  # the target, or the chosen and the rejected one
     columns: dict[str, Any] = field(default_factory=dict)
     reason: str | None = None  # of a dropped row
     limit: str | None = None  # the reason's threshold
@@ -52,6 +56,7 @@ class Output:
         self.notes: list[str] = []  # what the user should know about this folder
         self._tokenizer = tokenizer
         self._tables: dict[str, Table] = {}
+        self._finders: dict[str, Finder] = {}
         is_dataset = (folder / INFO_NAME).exists() and (folder / "dataset_dict.json").exists()
         self._out = folder.resolve().parent if is_dataset else folder
         self._dataset = folder if is_dataset else folder / "dataset"
@@ -86,17 +91,22 @@ class Output:
 
     def kept(self, split: str, first: int = 0, source: str | None = None) -> Iterator[Row]:
         """The split's rows, or one source's among them, from the one numbered `first` on."""
-        table = self._table(split)
-        if source is None:
-            ranges = [range(len(table))]
-        else:
-            ranges = self._traced("which source each row came from").ranges(split, self._sources(source))
+        ranges = self._ranges(split, source)
         _check_row(first, sum(map(len, ranges)), f'The split "{split}"' + (f" of {source}" if source else ""))
         for rows in ranges:
             for start in range(first, len(rows), _ROWS_AT_ONCE):
                 some = rows[start : start + _ROWS_AT_ONCE]
                 yield from self._kept_rows(split, np.arange(some.start, some.stop))
             first = max(0, first - len(rows))
+
+    def holding(self, text: str, split: str, source: str | None = None) -> Iterator[Row]:
+        """The split's rows, or one source's among them, that hold the text."""
+        ranges = self._ranges(split, source)
+        bounds = np.array([bound for rows in ranges for bound in (rows.start, rows.stop)])
+        for found in self._numbers_holding(text, split):
+            found = found[bounds.searchsorted(found, "right") % 2 == 1]
+            for start in range(0, len(found), _ROWS_AT_ONCE):
+                yield from self._kept_rows(split, found[start : start + _ROWS_AT_ONCE])
 
     def dropped(self, reason: str | None, first: int = 0, source: str | None = None) -> Iterator[Row]:
         """The rows that were dropped for `reason`, or for any, from the one numbered `first` on."""
@@ -120,9 +130,37 @@ class Output:
                 for row in lookup.dropped(reason, sources, first):
                     yield self._dropped_row(lookup, row, rereader)
 
+    def dropped_holding(self, text: str, reason: str | None, source: str | None = None) -> Iterator[Row]:
+        """The dropped rows that hold the text. One whose text is not to be had must not pass for one without it."""
+        for row in self.dropped(reason, 0, source):
+            if row.text is None and row.note:
+                raise TokenmillError(f"Cannot search the dropped rows. {row.note}")
+            if text in (row.text or ""):
+                yield row
+
     @cached_property
     def decoder(self) -> Decoder:
-        return Decoder(self._tokenizer_json(self.info), self.info)
+        return Decoder(self._tokenizer_json, self.info)
+
+    def _ranges(self, split: str, source: str | None) -> list[range]:
+        size = self.size(split)
+        if source is None:
+            return [range(size)]
+        return self._traced("which source each row came from").ranges(split, self._sources(source))
+
+    def _numbers_holding(self, text: str, split: str) -> Iterator[np.ndarray]:
+        if isinstance(table := self._table(split), TextTable):
+            return table.holding(text)
+        from tokenmill.provenance.finding import Finder
+
+        if not self._tokenizer_json:
+            raise TokenmillError(f"The tokenizer of {self._dataset} was not found. Name it with --tokenizer.")
+        if text not in self._finders:
+            self._finders[text] = Finder(self._tokenizer_json, text)
+        info = self.info
+        kinds: dict[str, Sequence[str]] = {"preference": PREFERENCE_COLUMNS, "target": ("input_ids", "labels")}
+        markers = len(info.prefix_ids), len(info.suffix_ids)
+        return self._finders[text].rows(split_files(self._dataset, split), kinds.get(info.kind, ["input_ids"]), markers)
 
     def _kept_rows(self, split: str, numbers: np.ndarray) -> Iterator[Row]:
         with reading_trace(self._out, self._part):
@@ -131,14 +169,14 @@ class Output:
             if self._part != "dataset":
                 yield Row(origin, columns.pop("text"), split, number, columns=columns)
                 continue
-            ids = columns.pop("input_ids")
-            if self.info.label_names and columns["label"] in range(len(self.info.label_names)):
-                columns["label"] = self.info.label_names[columns["label"]]
-            labels = columns.pop("labels") if self.info.kind in _WITH_LABELS else None
-            if labels is not None and self.info.kind != "target":
-                yield Row(origin, self.decoder.text(ids), split, number, ids, labels, columns=columns)
-            else:
-                yield Row(origin, self.decoder.document(ids), split, number, ids, target=labels, columns=columns)
+            kind, names = self.info.kind, self.info.label_names
+            if names and columns["label"] in range(len(names)):
+                columns["label"] = names[columns["label"]]
+            ids = columns.pop("prompt_ids" if kind == "preference" else "input_ids")
+            labels = columns.pop("labels") if kind in _WITH_LABELS else None
+            answers = {name: columns.pop(column) for name, column in _ANSWERS.get(kind, {}).items()}
+            text = self.decoder.document(ids) if labels is None else self.decoder.text(ids)
+            yield Row(origin, text, split, number, ids, labels, answers, columns)
 
     def _dropped_row(self, lookup: Lookup, row: DroppedRow, rereader: Rereader) -> Row:
         original = None
@@ -201,7 +239,9 @@ class Output:
             raise TokenmillError(f'There is no source "{name}". The sources: {", ".join(names[:30])}.')
         return {position for position, own in enumerate(names) if name in (None, own)}
 
-    def _tokenizer_json(self, info: TokenInfo) -> str | None:
+    @cached_property
+    def _tokenizer_json(self) -> str | None:
+        info = self.info
         if info.tokenizer_folder and not self._tokenizer:
             with suppress(OSError):
                 content = (self._dataset / info.tokenizer_folder / TOKENIZER_FILE).read_bytes()

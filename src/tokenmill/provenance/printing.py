@@ -14,6 +14,8 @@ from tokenmill.wording import counted, printable, shorten
 _MOST_TOKENS = 200
 _MOST_CHARACTERS = 800
 _ABOUT_DROPS = ("reason", "limit", "value", "detail", "note")
+_ANSWER_TITLES = {"target": "target, which is learned:", "chosen": "chosen:", "rejected": "rejected:"}
+_CONTEXT_CHARACTERS = 60
 _BOUNDARY = "│"
 # Neighbouring tokens take turns.
 _PLAIN = ("color(16) on color(153)", "color(16) on color(223)", "color(16) on color(183)")
@@ -21,12 +23,13 @@ _LEARNED = ("color(16) on color(114)", "color(16) on color(157)")
 _NOT_LEARNED = ("color(16) on color(250)", "color(16) on color(254)")
 
 
-def json_line(output: Output, row: Row) -> str:
+def json_line(output: Output, row: Row, with_number: bool = False) -> str:
     found = _place(output, row.origin) | {"text": row.text}
+    if with_number and row.split:
+        found |= {"split": row.split, "number": row.number}
     if row.ids is not None and row.labels is not None:
         found["learned"] = output.decoder.learned(row.ids, row.labels)
-    if row.target is not None:
-        found["target"] = output.decoder.document(row.target)
+    found |= {name: output.decoder.document(ids) for name, ids in row.answers.items()}
     if row.ids is not None and output.info.kind != "documents" and "label" in row.columns:
         found["label"] = row.columns["label"]
     found |= {name: value for name in _ABOUT_DROPS if (value := getattr(row, name)) is not None}
@@ -42,7 +45,8 @@ def _place(output: Output, origin: Origin | None) -> dict[str, Any]:
 
 
 class RowPrinter:
-    def __init__(self, output: Output, whole: bool) -> None:
+    def __init__(self, output: Output, whole: bool, wanted: str | None = None) -> None:
+        self._wanted = wanted
         self._output = output
         self._whole = whole
         self._console = Console(highlight=False, soft_wrap=True)
@@ -52,6 +56,7 @@ class RowPrinter:
     def print(self, row: Row) -> None:
         self._print_heading(f"dropped: {row.reason}" if row.reason else f"{row.split} row {row.number}", row)
         self._print_body(row)
+        self._print_found(row.text or "")
         if original := row.original:
             kept = f", kept as {original.split} row {original.number}" if original.split else ""
             self._print_heading(f"its original{kept}", original)
@@ -95,11 +100,19 @@ class RowPrinter:
             self._print_text(row)
         else:
             self._print_tokens(row, row.ids, row.labels)
-        if row.target is not None:
-            self._line("target, which is learned:", "dim")
-            self._print_tokens(Row(None, self._output.decoder.document(row.target)), row.target, None)
+        for name, ids in row.answers.items():
+            self._line(_ANSWER_TITLES[name], "dim")
+            self._print_tokens(Row(None, self._output.decoder.document(ids)), ids, None)
         for name, value in row.columns.items():
             self._line(f"{name}: {value if self._whole else shorten(str(value), 200)}", "dim")
+
+    def _print_found(self, text: str) -> None:
+        """A long row is shortened, perhaps by the very text that was looked for."""
+        if self._wanted and (start := text.find(self._wanted)) >= 0:
+            end = start + len(self._wanted)
+            before, after = text[max(0, start - _CONTEXT_CHARACTERS) : start], text[end : end + _CONTEXT_CHARACTERS]
+            found = printable(before), (printable(self._wanted), "bold reverse"), printable(after)
+            self._console.print(Text.assemble((f"found at character {start:,}: ", "dim"), *found))
 
     def _print_text(self, row: Row) -> None:
         if row.text:

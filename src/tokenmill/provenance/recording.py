@@ -13,9 +13,10 @@ from tokenmill.job import Source
 from tokenmill.provenance.local import LocalFile, LocalSource, LocalTrace
 from tokenmill.provenance.lookup import Document, DroppedRow, Lookup
 from tokenmill.provenance.privacy import is_machine_path, without_paths
+from tokenmill.provenance.rereading import Rereader
 from tokenmill.provenance.trace import ShardTrace, SplitPart, Trace
 from tokenmill.selection.accounting import totals_by_source
-from tokenmill.selection.drops import EXAMPLES_PER_REASON, Drops
+from tokenmill.selection.drops import EXAMPLES_PER_REASON, DroppedText, Drops
 from tokenmill.selection.reading import TextSeeker
 from tokenmill.selection.select import SelectedShards
 from tokenmill.selection.shards import Corpus, Shard
@@ -24,7 +25,8 @@ from tokenmill.settings import SelectSettings
 from tokenmill.units import MB
 from tokenmill.workspace.inputs import SourceFile
 
-EXCERPT_CHARACTERS = 300
+_EXCERPT_CHARACTERS = 300
+_EXCERPT_BYTES = 8 * _EXCERPT_CHARACTERS
 _HUGE_DOCUMENT_BYTES = 4 * MB  # a shard of such documents is not read at all, which could break the memory budget
 _MOST_SOURCES = 50
 # Rereading never runs a user's function, and these others do not change which text a row gives.
@@ -60,16 +62,18 @@ class Recorder:
         self._lookup = Lookup(self.trace)
         self.local = _local_trace(sources, files, selected, all_drops, self.trace)
 
-    def facts(self, clusters: Sequence[Mapping[str, int]], has_rows: bool) -> dict[str, Any]:
-        """For the report. `clusters` name documents that have many copies. Only a row of the output is quoted."""
-        lookup = self._lookup
+    def facts(self, clusters: Sequence[Mapping[str, int]]) -> dict[str, Any]:
+        """For the report. `clusters` name documents that have many copies."""
+        lookup, texts = self._lookup, Rereader(Lookup(self.trace, self.local))
 
         def kept(document: Document) -> dict[str, Any]:
-            is_quoted = has_rows and lookup.output_row(document)
-            return lookup.origin_of(document)._asdict() | {"text": self._excerpt(document) if is_quoted else None}
+            is_quoted = lookup.output_row(document)  # tokenizing may have dropped the original of a cluster
+            return lookup.origin_of(document)._asdict() | {"text": self._quoted(document) if is_quoted else None}
 
         def dropped(row: DroppedRow) -> dict[str, Any]:
-            found = {"file": row.origin.file, "row": row.origin.row, "text": None}
+            stored = texts.stored(row, _EXCERPT_BYTES) or DroppedText(None)
+            found = {"file": row.origin.file, "row": row.origin.row, "text": stored.text and _excerpt(stored.text)}
+            found |= {"detail": stored.detail} if stored.detail else {}
             found |= {} if row.value is None else {"value": row.value}
             return found | ({"duplicate_of": lookup.origin_of(row.original)._asdict()} if row.original else {})
 
@@ -95,18 +99,22 @@ class Recorder:
         members = self._lookup.members(part)
         return part if members is None else replace(part, rows=len(members))
 
-    def _excerpt(self, document: Document) -> str | None:
+    def _quoted(self, document: Document) -> str | None:
         """Of the text as the output has it, after all cleaning."""
         shard, row = self._final[document.shard], document.number
-        if shard.text_bytes > shard.rows * _HUGE_DOCUMENT_BYTES:
+        if _is_huge(shard):
             return None
         if not shard.selected:
             row = int(self._lookup.origins(self.trace.shards[document.shard].selected).entries(np.array([row]))[0])
-        return excerpt(TextSeeker(shard.parts).text(row, 8 * EXCERPT_CHARACTERS))
+        return _excerpt(TextSeeker(shard.parts).text(row, _EXCERPT_BYTES))
 
 
-def excerpt(text: str) -> str:
-    return text if len(text) <= EXCERPT_CHARACTERS else text[: EXCERPT_CHARACTERS - 1] + "…"
+def _excerpt(text: str) -> str:
+    return text if len(text) <= _EXCERPT_CHARACTERS else text[: _EXCERPT_CHARACTERS - 1] + "…"
+
+
+def _is_huge(shard: Shard) -> bool:
+    return shard.text_bytes > shard.rows * _HUGE_DOCUMENT_BYTES
 
 
 def _names_within_sources(all_drops: Sequence[Drops]) -> dict[int, dict[str, str]]:
@@ -150,7 +158,7 @@ def _local_trace(
         local,
         {at: log.files for at, log in logs.items()},
         {at: drops.texts for at, drops in enumerate(all_drops) if drops.texts},
-        {shard.position: shard.parts for shard in selected.shards if shard.position in thinned},
+        {shard.position: shard.parts for shard in selected.shards if shard.position in thinned and not _is_huge(shard)},
     )
 
 

@@ -81,17 +81,23 @@ class Rereader:
         self._cursors.clear()
         self._scratch.close()
 
-    def text(self, row: DroppedRow) -> Reread:
+    def stored(self, row: DroppedRow, most_bytes: int | None = None) -> DroppedText | None:
+        """What the workspace has of the row. Of a shard's text, only `most_bytes` are taken."""
         stored = self._stored(row.drops).get(row.position)
         if stored and not stored.is_cut:
-            return Reread(stored.text, stored.detail)
+            return stored
         if row.reason in _WITHOUT_TEXT or (row.reason in BLANK_REASONS and row.drops == row.selected):
-            return Reread("" if row.reason == "empty" else None)
+            return DroppedText("" if row.reason == "empty" else None)
+        text = self._from_shard(row, most_bytes)
+        return stored if text is None else DroppedText(text, stored.detail if stored else None)
+
+    def text(self, row: DroppedRow) -> Reread:
+        stored = self.stored(row)
+        if stored and not stored.is_cut:
+            return Reread(stored.text, stored.detail)
         if not self._lookup.local:
             return Reread(None, note=_ELSEWHERE)
         detail = stored.detail if stored else None
-        if (text := self._from_shard(row)) is not None:
-            return Reread(text, detail)
         again = self._from_file(row, self._lookup.local.sources[self._lookup.trace.drops[row.drops].source])
         if again.text is not None:
             return again._replace(detail=detail or again.detail)
@@ -104,13 +110,13 @@ class Rereader:
             return unpack_texts(self._lookup.local.texts.get(drops) if self._lookup.local else None)
         return {}
 
-    def _from_shard(self, row: DroppedRow) -> str | None:
+    def _from_shard(self, row: DroppedRow, most_bytes: int | None) -> str | None:
         drops, shards = self._lookup.trace.drops[row.drops], self._lookup.local.shards if self._lookup.local else {}
         if drops.log or drops.shard not in shards:
             return None
         parts = shards[drops.shard]
         with suppress(OSError, TokenmillError):
-            return self._seeker(parts).text(row.position if parts[0].modified_ns is None else row.entry)
+            return self._seeker(parts).text(row.position if parts[0].modified_ns is None else row.entry, most_bytes)
         return None
 
     def _from_file(self, row: DroppedRow, source: LocalSource) -> Reread:

@@ -1,15 +1,17 @@
 """The rows of an output folder by number: those of its dataset, or of the Parquet shards that `select` wrote."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokenmill.dataset.documents import Documents
 from tokenmill.formats.inputs import explain_damage
+from tokenmill.selection.reading import as_flags
 
 
 class Table(Protocol):
@@ -26,7 +28,7 @@ class TokenTable:
         return len(self._documents)
 
     def rows(self, numbers: np.ndarray) -> list[dict[str, Any]]:
-        names = ["input_ids", *self._documents.kept_columns]
+        names = [*self._documents.id_columns, *self._documents.kept_columns]
         columns = [self._documents.values(name, numbers) for name in names]
         return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 
@@ -50,6 +52,13 @@ class TextTable:
         groups = self._firsts.searchsorted(numbers, "right") - 1
         places = zip(groups.tolist(), (numbers - self._firsts[groups]).tolist(), strict=True)
         return [self._group(group).slice(row, 1).to_pylist()[0] for group, row in places]
+
+    def holding(self, text: str) -> Iterator[np.ndarray]:
+        """The rising numbers of the rows that hold the text."""
+        for group, first in enumerate(self._firsts[:-1]):
+            yield first + np.flatnonzero(
+                as_flags(pc.match_substring(self._group(group)["text"], text).combine_chunks())
+            )
 
     def _read_group(self, group: int) -> Any:
         path, index = self._groups[group]

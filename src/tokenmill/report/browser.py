@@ -7,10 +7,13 @@ import webbrowser
 from pathlib import Path
 
 from tokenmill.errors import TokenmillError
+from tokenmill.provenance.local import report_folder
+from tokenmill.report.pages import run_page
 from tokenmill.report.report import REPORT_FORMAT
 from tokenmill.report.sections import notes
 from tokenmill.report.summary import Report, headline, stage_rows
 from tokenmill.wording import printable
+from tokenmill.workspace.files import explain_os_errors, write_atomically
 
 
 def read_report(folder: Path) -> Report:
@@ -30,6 +33,17 @@ def read_report(folder: Path) -> Report:
     except (ValueError, KeyError, TypeError, AttributeError):
         raise TokenmillError(f"{path} is damaged, or is not a tokenmill report. Run the job again.") from None
     return report
+
+
+def whole_report(shared: Report) -> tuple[Report, Path] | None:
+    """The report with all that the output leaves out, and a page of it. Only the machine that ran the job has it."""
+    if folder := report_folder(shared.get("provenance", {}).get("local_key")):
+        report = read_report(folder)
+        if all(report[name] == shared[name] for name in ("started", "wall_seconds")):
+            with explain_os_errors(folder, "--workspace"):
+                write_atomically(folder / "report.html", run_page(report).encode())
+            return report, folder / "report.html"
+    return None
 
 
 def show_page(path: Path | str, in_browser: bool) -> None:

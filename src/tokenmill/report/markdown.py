@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from tokenmill.report.charts import timeline
 from tokenmill.report.sections import notes
-from tokenmill.report.summary import NO_ADVICE, STAGE_COLUMNS, Report, headline, stage_rows
+from tokenmill.report.summary import NO_ADVICE, STAGE_COLUMNS, Report, headline, stage_rows, warnings
 from tokenmill.wording import printable
 
 # What could start markup, and what a bare URL or an e-mail address needs to become a link.
@@ -49,7 +49,7 @@ def _advice(report: Report) -> str:
         blocks += [f"### {_text(advice['title'])}", f"**Measured:** {_text(advice['finding'])}"]
         blocks.append(f"**To change:** {_text(advice['remedy'])}")
     if report["warnings"]:
-        blocks += ["## Warnings", *(f"**Warning:** {_text(message)}" for message in report["warnings"])]
+        blocks += ["## Warnings", *(f"**Warning:** {_text(message)}" for message in warnings(report))]
     return _blocks(*blocks)
 
 

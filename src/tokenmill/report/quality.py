@@ -7,6 +7,7 @@ from typing import Any
 
 import tokenizers as tokenizers_library
 
+from tokenmill.provenance.privacy import distinct_ends, without_paths
 from tokenmill.report.comparison import Quality
 from tokenmill.report.sampling import sample_documents, spread_shards
 from tokenmill.report.tokenizer_measures import QualityMeter
@@ -59,8 +60,10 @@ def measure_quality(
         "overall": {name: sum(source[name] for source in facts["sources"]) for name in ("documents", "bytes")},
         "sources": [{"name": _source_name(names, source["position"])} | source for source in facts["sources"]],
         "tokenizers": [
-            {"name": tokenizer.name} | measures
-            for tokenizer, measures in zip(tokenizers, facts["tokenizers"], strict=True)
+            {"name": name} | measures
+            for name, measures in zip(
+                distinct_ends([tokenizer.name for tokenizer in tokenizers]), facts["tokenizers"], strict=True
+            )
         ],
     }
 
@@ -86,4 +89,8 @@ def _measure(
 
 
 def _source_name(names: Sequence[str], position: int) -> str:
-    return f"All {len(names):,} sources" if position == _ALL else shorten(without_secrets(names[position]), 100)
+    return (
+        f"All {len(names):,} sources"
+        if position == _ALL
+        else shorten(without_paths(without_secrets(names[position])), 100)
+    )

@@ -11,6 +11,7 @@ from tokenmill.job import Job
 from tokenmill.report import sections
 from tokenmill.report.advice import advise
 from tokenmill.report.pages import run_page
+from tokenmill.report.sharing import shared
 from tokenmill.report.stage_figures import stage_figures
 from tokenmill.report.summary import Report
 from tokenmill.settings import ClusterSettings
@@ -52,7 +53,9 @@ def build_report(log: RunLog, job: Job, totals: Mapping[str, dict[str, Any]] | N
     return report
 
 
-def report_outputs(report: Report) -> Outputs:
+def report_outputs(report: Report, has_rows: bool = False) -> Outputs:
+    """The files for an output, which may hold the kept rows."""
+    report = shared(report, has_rows)
     return {"report.json": json.dumps(report).encode(), "report.html": run_page(report).encode()}
 
 

@@ -113,6 +113,10 @@ def settings(report: Report) -> Iterator[tuple[str, str]]:
         yield name, ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
+def warnings(report: Report) -> list[str]:
+    return [message.replace("\n", " ") for message in report["warnings"]]
+
+
 def stage_notes(report: Report) -> list[tuple[str, str]]:
     """What the stages did, as (subject, sentence)."""
     return [note for find in (_rows, _tiers, _words, _quality, _tokens) for note in find(report)]

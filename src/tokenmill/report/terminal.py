@@ -18,10 +18,11 @@ from tokenmill.report.comparison import (
     verdict,
 )
 from tokenmill.report.sections import notes
-from tokenmill.report.summary import STAGE_COLUMNS, Report, headline, stage_rows
+from tokenmill.report.summary import STAGE_COLUMNS, Report, headline, stage_rows, warnings
 from tokenmill.wording import printable
 
 _LOG_WIDTH = 120
+_MOST_EXAMPLES = 10
 
 
 def print_report(report: Report, console: Console | None = None) -> None:
@@ -48,8 +49,17 @@ def _indented(text: str, width: int) -> str:
 
 def print_warnings(report: Report) -> None:
     """For a report read later; a running command shows its warnings as they come."""
-    for message in report["warnings"]:
+    for message in warnings(report):
         _stdout().print(Text.assemble(("\nWarning: ", "bold yellow"), printable(message)), soft_wrap=True)
+
+
+def print_dropped(report: Report) -> None:
+    """An example for each of the largest reasons, where the report has texts."""
+    reasons = [reason for source in report.get("provenance", {}).get("sources", ()) for reason in source["dropped"]]
+    for reason in sorted(reasons, key=lambda reason: -reason["rows"])[:_MOST_EXAMPLES]:
+        if row := next((row for row in reason["examples"] if row["text"]), None):
+            place = printable(f"Dropped as {reason['reason']} ({row['file']}, row {row['row']}): ")
+            _stdout().print(Text.assemble((place, "dim"), printable(row["text"])), soft_wrap=True)
 
 
 def print_comparison(quality: Quality, console: Console | None = None) -> None:

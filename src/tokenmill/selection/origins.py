@@ -106,6 +106,8 @@ class Origins:
     def order(self, entries: np.ndarray) -> np.ndarray:
         """What sorts these entries by file and row. A row that a reader left out is logged before its batch."""
         files, rows = self.positions(entries)
+        if not self._members and np.all((files[1:] > files[:-1]) | (files[1:] == files[:-1]) & (rows[1:] > rows[:-1])):
+            return np.arange(len(entries))
         outer = np.array([*range(len(self.log.files)), *(outer for outer, _ in self._members)])
         return np.lexsort((entries, rows, files, outer[files]))
 
