@@ -119,7 +119,7 @@ def test_outputs_serve_as_tokenizers_sources_and_datasets(expected):
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_loader_keeps_its_order_and_resumes_from_a_stored_state(expected, name):
     stored = expected["loaders"][name]
-    loader = tokenmill.data_loader(dataset_dir="out/dataset", **LOADERS[name])
+    loader = tokenmill.data_loader(dataset_dir="out/dataset", add_eos=False, **LOADERS[name])
     assert [batch["input_ids"].tolist() for batch in loader] == stored["first"] + stored["rest"]
     loader = tokenmill.data_loader("out/dataset", **LOADERS[name])
     loader.load_state_dict(stored["state"])

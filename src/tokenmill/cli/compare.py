@@ -42,6 +42,7 @@ def main(arguments: argparse.Namespace) -> None:
     if not arguments.tokenizers:
         raise TokenmillError("Name the tokenizers to compare, like --tokenizer out/tokenizer --tokenizer gpt2.")
 
+    from tokenmill.cli.deadline import deadline_after_interrupt
     from tokenmill.flows.chain import run_chain
     from tokenmill.flows.plan import make_plan
     from tokenmill.progress.displays import terminal_listener
@@ -58,7 +59,11 @@ def main(arguments: argparse.Namespace) -> None:
     plan = replace(make_plan("select", job, 0, saves=False), flow="compare")
     if size * _SAMPLE_COPIES > plan.budget.working:
         raise TokenmillError(f"A sample of {arguments.sample_size} does not fit in memory. Lower --sample-size.")
-    with terminal_listener() as listener, Run(plan.workspace, plan.budget, listener=listener) as run:
+    with (
+        deadline_after_interrupt(),
+        terminal_listener() as listener,
+        Run(plan.workspace, plan.budget, listener=listener) as run,
+    ):
         with listener.waiting("Loading the tokenizers"):
             tokenizers = [base for name in arguments.tokenizers for base in _load(name)]
         results = run_chain(run, plan)
