@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.texts import sample_texts
 from tokenmill.cleaning.automata import Pattern, automata_of, match_length
 from tokenmill.cleaning.character_flags import prepared, set_flags
-from tokenmill.cleaning.english_words import count_further_sentences, room_to_split, split_words, splitter_for
+from tokenmill.cleaning.english_words import count_sentences, room_to_split, split_words, splitter_for
 from tokenmill.cleaning.spacy_rules import spacy_rules
 from tokenmill.kernels.jit import borrowing
 
@@ -32,16 +32,16 @@ rules = cache(spacy_rules)
 def _split(splitter, data, size, table, flags, room):
     set_flags(data, size, table, flags)
     count = split_words(splitter, data, size, flags, room)
-    return count, count_further_sentences(splitter, data, flags, room.words, count)
+    return count, count_sentences(splitter, data, flags, room.words, 0, count, size)
 
 
 def split(line):
     """Its words, and the number of its sentences."""
-    texts, table = prepared(pa.array([f"{line}\n"]))
+    texts, table = prepared(pa.array([line]))
     data, room = texts.data.copy(), room_to_split(texts.longest)
-    count, further = _split(splitter_for(texts), data, texts.longest, table, np.empty_like(data), room)
+    count, sentences = _split(splitter_for(texts), data, texts.longest, table, np.empty_like(data), room)
     spans = zip(room.words.starts[:count], room.words.ends[:count], strict=True)
-    return [data[start:end].tobytes().decode() for start, end in spans], 1 + further
+    return [data[start:end].tobytes().decode() for start, end in spans], sentences
 
 
 def expected(line):

@@ -101,15 +101,17 @@ def automata_of(patterns: Sequence[Pattern]) -> Automata:
         for pattern, start in zip(patterns, starts, strict=True)
     ]
     numbers, moves = {state: number for number, state in enumerate(states)}, []
+    readers = [set(np.flatnonzero(column).tolist()) for column in members.T]
+    advance = cache(lambda path, number: list(graph.advance(path, readers[number])))
     for state in states:  # which grows meanwhile
         row = np.zeros(members.shape[1], np.uint16)
         nodes = list({node for path in state.paths for node in (path.node, *(n for _, at in path.looks for n in at))})
         alike: dict[bytes, list[int]] = {}
-        for number, column in enumerate(np.ascontiguousarray(members[nodes].T)):
-            alike.setdefault(column.tobytes(), []).append(number)
-        for column, chosen in alike.items():
-            reading = {node for node, reads in zip(nodes, column, strict=True) if reads}
-            following = _settled(state.longest, [new for path in state.paths for new in graph.advance(path, reading)])
+        table = members[nodes].T.tobytes()
+        for number in range(len(row)):
+            alike.setdefault(table[number * len(nodes) : (number + 1) * len(nodes)], []).append(number)
+        for chosen in alike.values():
+            following = _settled(state.longest, [new for path in state.paths for new in advance(path, chosen[0])])
             if following not in numbers:
                 numbers[following] = len(states)
                 states.append(following)

@@ -42,10 +42,19 @@ class Wording(NamedTuple):
     is_digit: np.ndarray  # by code point
 
 
+class Kept(NamedTuple):
+    """Room for the lines of a document that stay."""
+
+    text: np.ndarray  # with an LF after each
+    lengths: np.ndarray  # in bytes
+    sources: np.ndarray  # where each starts in the document, or -1 if it has lost a citation
+    breaks: np.ndarray  # of all the document's lines
+
+
 class Left(NamedTuple):
     """What is left of a document. It counts the lines that would drop all of it too."""
 
-    size: int  # with an LF after each line
+    size: int  # of `Kept.text`
     lines: int
     lorem_ipsum_lines: int
     early_lorem_ipsum_lines: int  # before any line with a curly bracket
@@ -60,13 +69,16 @@ def wording() -> Wording:
     return Wording(padded(strings_of_texts(_PHRASES)), padded(strings_of_texts(_CITATIONS)), is_digit)
 
 
+def room_to_keep(size: int) -> Kept:
+    return Kept._make(np.empty(size + PADDING, kind) for kind in (np.uint8, np.int32, np.int32, np.int32))
+
+
 def remove_lines(rules: LineRules, texts: pa.Array) -> pa.Array:
     """C4's text of each document."""
     strings, table = prepared(texts)
-    size = strings.longest + PADDING
-    room = np.empty(size, np.uint8), np.empty(size, np.int32), np.empty(size, np.uint8)
+    flags, kept = np.empty(strings.longest + PADDING, np.uint8), room_to_keep(strings.longest)
     data, offsets = np.empty(len(strings.data), np.uint8), np.zeros(strings.size + 1, np.int32)
-    _remove_all(strings, table, rules, wording(), *room, data, offsets)
+    _remove_all(strings, table, rules, wording(), flags, kept, data, offsets)
     return Strings(data[: offsets[-1]], offsets).to_arrow().view(pa.string())
 
 
@@ -77,32 +89,24 @@ def _remove_all(
     rules: LineRules,
     wording: Wording,
     flags: np.ndarray,
-    breaks: np.ndarray,
-    left: np.ndarray,
+    kept: Kept,
     out: np.ndarray,
     offsets: np.ndarray,
 ) -> None:
     for text in range(len(offsets) - 1):
         data, size = texts.data[texts.offsets[text] :], signed(texts.offsets[text + 1]) - texts.offsets[text]
         set_flags(data, size, table, flags)
-        size = keep_lines(data, size, flags, rules, wording, breaks, left).size
-        set_flags(left, size, table, flags)
+        size = keep_lines(data, size, flags, rules, wording, kept).size
+        set_flags(kept.text, size, table, flags)
         start, end = stripped(flags, 0, size)
-        copy_bytes(left, start, out, offsets[text], end - start)
+        copy_bytes(kept.text, start, out, offsets[text], end - start)
         offsets[text + 1] = offsets[text] + end - start
 
 
 @inner
-def keep_lines(
-    data: np.ndarray,
-    size: int,
-    flags: np.ndarray,
-    rules: LineRules,
-    wording: Wording,
-    breaks: np.ndarray,
-    out: np.ndarray,
-) -> Left:
-    """Write the lines that stay to `out`. Lines are those of `str.splitlines`."""
+def keep_lines(data: np.ndarray, size: int, flags: np.ndarray, rules: LineRules, wording: Wording, kept: Kept) -> Left:
+    """Lines are those of `str.splitlines`."""
+    out, breaks = kept.text, kept.breaks
     following = written = lines = lorem_ipsum = early = curly = 0
     count = find_flagged(flags, size, LINE_BREAK, breaks)
     breaks[count] = size
@@ -116,7 +120,7 @@ def keep_lines(
             continue
         if end - start > rules.longest_word > 0 and _longest_word(flags, start, end) > rules.longest_word:
             continue
-        end = _copy_line(data, start, end, rules.removes_citations, wording, out, written)
+        whole, end = end - start, _copy_line(data, start, end, rules.removes_citations, wording, out, written)
         if rules.needs_sentence_end and not _ends_sentence(out, written, end):
             continue
         found = _find_phrases(out, written, end, wording.phrases)
@@ -126,6 +130,7 @@ def keep_lines(
             continue
         curly += found & _CURLY != 0
         if not (rules.drops_policies and found & _POLICY):
+            kept.lengths[lines], kept.sources[lines] = end - written, start if end - written == whole else -1
             out[unsigned(end)], written, lines = NEWLINE, end + 1, lines + 1
     return Left(written, lines, lorem_ipsum, early, curly)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.cleaning.automata import Automata, Pattern, automata_of, go_on_matching, match_length, state_after
-from tokenmill.cleaning.character_flags import EACH_BYTE, NEWLINE, NOT_A_TO_Z, SPACE
+from tokenmill.cleaning.character_flags import EACH_BYTE, NOT_A_TO_Z, SPACE
 from tokenmill.cleaning.scanning import ODD_FACTOR, PADDING, find_words, hash_span, hashes_of, load_first
 from tokenmill.cleaning.spacy_rules import SpacyRules, spacy_rules
 from tokenmill.kernels.intrinsics import highest_bit, lowest_bit
@@ -309,17 +309,17 @@ def _mend_sequences(splitter: Splitter, data: np.ndarray, room: Room, size: int,
     return count
 
 
-@inner
-def count_further_sentences(
-    splitter: Splitter, data: np.ndarray, flags: np.ndarray, words: WordList, count: int
+@inlined
+def count_sentences(
+    splitter: Splitter, data: np.ndarray, flags: np.ndarray, words: WordList, first: int, after: int, line_end: int
 ) -> int:
-    """Those after the first of their line, in a text in which each line ends with an LF.
+    """In a line that has the words from `first` up to `after`.
 
     One starts at the first word after a sentence's end that is not punctuation. To spaCy, any space but a single blank
     is such a word too.
     """
-    sentences, has_ended = 0, False
-    for word in range(count):
+    sentences, has_ended = 1, False
+    for word in range(first, after):
         start, end = signed(words.starts[unsigned(word)]), signed(words.ends[unsigned(word)])
         code, index = decode(data, start, end)
         role = splitter.roles[unsigned(code)]
@@ -330,7 +330,7 @@ def count_further_sentences(
         while role != _OTHER and index < end:
             code, index = decode(data, index, end)
             role = splitter.roles[unsigned(code)]
-        following = unsigned(end + (data[unsigned(end)] == _BLANK))
-        if role == _OTHER or flags[following] & SPACE:
-            sentences, has_ended = sentences + (role == _OTHER or data[following] != NEWLINE), False
+        following = end + (data[unsigned(end)] == _BLANK)
+        if role == _OTHER or (following < line_end and flags[unsigned(following)] & SPACE):
+            sentences, has_ended = sentences + 1, False
     return sentences

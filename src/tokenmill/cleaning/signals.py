@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.cleaning.c4 import Wording, keep_lines, wording
+from tokenmill.cleaning.c4 import Kept, Wording, keep_lines, room_to_keep, wording
 from tokenmill.cleaning.character_flags import (
     EACH_BYTE,
     LETTER,
@@ -28,7 +28,7 @@ from tokenmill.cleaning.english_words import (
     Room,
     Splitter,
     WordList,
-    count_further_sentences,
+    count_sentences,
     room_to_split,
     split_words,
     splitter_for,
@@ -52,7 +52,6 @@ class _StopWords(NamedTuple):
 
 class _Document(NamedTuple):
     text: np.ndarray
-    left: np.ndarray  # by C4
     flags: np.ndarray
     places: np.ndarray  # of what was last searched for
     lengths: np.ndarray  # in characters, of the lines or paragraphs that are being matched
@@ -74,13 +73,20 @@ class QualityMeter:
             return found[:2]
         texts, table = prepared(batch)
         size = texts.longest + PADDING
-        arrays = [np.empty(size, kind) for kind in (np.uint8, np.uint8, np.uint8, np.int32, np.int32)]
+        arrays = [np.empty(size, kind) for kind in (np.uint8, np.uint8, np.int32, np.int32)]
         document, room = _Document._make([*arrays, np.empty(len(Signal), np.int32)]), room_to_split(size)
         signals = np.zeros((texts.size, len(Signal)), np.int32)
         lengths = np.empty((2, len(texts.data) // 2 + texts.size), np.uint16)
         rules = table, splitter_for(texts), self._stop_words, self._line_rules, wording()
         lines, left = _measure(
-            texts, *rules, document, room, *room_to_match(size, room.words.hashes), signals, *lengths
+            texts,
+            *rules,
+            document,
+            room_to_keep(size),
+            room,
+            *room_to_match(size, room.words.hashes),
+            signals,
+            *lengths,
         )
         return signals, lengths[0, :lines].copy(), lengths[1, :left].copy()
 
@@ -94,6 +100,7 @@ def _measure(
     line_rules: LineRules,
     wording: Wording,
     document: _Document,
+    kept: Kept,
     room: Room,
     words: Words,
     matching: Matching,
@@ -119,21 +126,47 @@ def _measure(
         _measure_paragraphs(data, first, last, document, newlines, matching, out)
         lines += _measure_lines(data, size, document, newlines, matching, out, line_lengths[lines:])
 
-        left = keep_lines(data, size, flags, line_rules, wording, document.places, document.left)
+        left = keep_lines(data, size, flags, line_rules, wording, kept)
         out[Signal.LOREM_IPSUM_LINES.value], out[Signal.CURLY_LINES.value] = left.lorem_ipsum_lines, left.curly_lines
         out[Signal.EARLY_LOREM_IPSUM_LINES.value] = left.early_lorem_ipsum_lines
-        set_flags(document.left, left.size, table, flags)
-        count = split_words(splitter, document.left, left.size, flags, room)
-        further = count_further_sentences(splitter, document.left, flags, room.words, count)
-        out[Signal.LEFT_SENTENCES.value] = left.lines + further
-        left_lines += _measure_left(left.size, count, table, document, matching, out, left_lengths[left_lines:])
+        left_words, sentences = _count_left(splitter, table, document, room, count, kept, left.lines)
+        out[Signal.LEFT_SENTENCES.value] = sentences
+        left_lines += _measure_left(kept.text, left.size, table, document, matching, out, left_lengths[left_lines:])
+        out[Signal.LEFT_WORDS.value] = left_words
     return lines, left_lines
 
 
 @inner
+def _count_left(
+    splitter: Splitter, table: np.ndarray, document: _Document, room: Room, count: int, kept: Kept, lines: int
+) -> tuple[int, int]:
+    """The words and sentences of the lines that C4 leaves. Only a line that has lost a citation is split again."""
+    words = sentences = after = start = 0
+    for line in range(lines):
+        if kept.sources[line] >= 0:
+            first, end = after, signed(kept.sources[line]) + kept.lengths[line]
+            while first < count and room.words.starts[unsigned(first)] < kept.sources[line]:
+                first += 1
+            after = first
+            while after < count and room.words.starts[unsigned(after)] < end:
+                after += 1
+            words += after - first
+            sentences += count_sentences(splitter, document.text, document.flags, room.words, first, after, end)
+    for line in range(lines):
+        data, size = kept.text[start:], signed(kept.lengths[line])
+        if kept.sources[line] < 0:
+            set_flags(data, size, table, document.flags)
+            count = split_words(splitter, data, size, document.flags, room)
+            words += count
+            sentences += count_sentences(splitter, data, document.flags, room.words, 0, count, size)
+        start += size + 1
+    return words, sentences
+
+
+@inner
 def _measure_left(
+    text: np.ndarray,
     size: int,
-    words: int,
     table: np.ndarray,
     document: _Document,
     matching: Matching,
@@ -141,9 +174,10 @@ def _measure_left(
     line_lengths: np.ndarray,
 ) -> int:
     """The lines of the text that C4 leaves, which has no spaces at either end."""
+    set_flags(text, size, table, document.flags)
     start, end = stripped(document.flags, 0, size)
-    data, size, own = document.left[start:], end - start, document.left_signals
-    own[Signal.CHARACTERS.value], own[Signal.WORDS.value] = set_flags(data, size, table, document.flags), words
+    data, size, own = text[start:], end - start, document.left_signals
+    own[Signal.CHARACTERS.value] = set_flags(data, size, table, document.flags)
     newlines = _measure_line_edges(data, size, document, own)
     filled = _measure_lines(data, size, document, newlines, matching, own, line_lengths)
     for signal in range(Signal.LEFT_CHARACTERS.value):
