@@ -1,7 +1,8 @@
-"""Cleaning beside datatrove and rensa: python -m benchmarks.cleaning speed | decisions | scale
+"""Cleaning beside datatrove and rensa: python -m benchmarks.cleaning speed | recipe | decisions | scale
 
 speed      CPU time of a whole `select`, and of the peers' work alone, on texts that they already have in memory
-decisions  whether every document of a corpus gets datatrove's reason
+recipe     CPU time from WARC files to clean text, and of datatrove's steps with its extractor and with ours
+decisions  whether every document of a corpus gets datatrove's reason, or if it stays, datatrove's text
 scale      time and memory of finding near copies among millions of short documents
 """
 
@@ -22,13 +23,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks import crawl
+
 CORPORA = Path(__file__).parents[1] / "data" / "corpora"
+SAMPLE = CORPORA.parent / "sample.jsonl"
 JOBS: dict[str, dict[str, Any]] = {
     "no cleaning": {},
-    "gopher": {"quality": "gopher"},
+    "fineweb": {"quality": "fineweb"},
     "near_duplicates": {"near_duplicates": True},
 }
-PEERS = {"datatrove filters": "gopher", "datatrove signatures": "near_duplicates", "rensa": "near_duplicates"}
+PEERS = {"datatrove filters": "fineweb", "datatrove signatures": "near_duplicates", "rensa": "near_duplicates"}
+RECIPE = {"language": "en", "quality": "fineweb", "near_duplicates": True, "mask": "email,ip"}
 _WORDS, _WORD_BYTES, _FILE_ROWS, _COPY_SHARE = 20, 6, 500_000, 0.1
 
 
@@ -37,26 +42,33 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def cpu_seconds() -> float:
+    """Of this process and of those that it has waited for."""
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def select(source: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """With an empty workspace, after a call on a few documents that loads the modules and the kernels."""
+    """With an empty workspace, after a call on the sample that loads the modules and the kernels."""
     import tokenmill
-    from tokenmill.formats.parquet import open_parquet
 
     warnings.simplefilter("ignore", tokenmill.TokenmillWarning)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with open_parquet(min(source.glob("*")) if source.is_dir() else source) as file:
-            pq.write_table(pa.Table.from_batches([next(file.iter_batches(100))] * 2), folder / "few.parquet")
-        tokenmill.select(folder / "few.parquet", folder / "few", workspace=folder / "a", progress=False, **settings)
-        wall, cpu = time.perf_counter(), time.process_time()
+        tokenmill.select(SAMPLE, folder / "few", workspace=folder / "a", progress=False, **settings)
+        wall, cpu = time.perf_counter(), cpu_seconds()
         result = tokenmill.select(source, folder / "out", workspace=folder / "b", progress=False, **settings)
         return {
-            "cpu_seconds": round(time.process_time() - cpu, 2),
-            "process_cpu_seconds": round(time.process_time(), 2),
+            "cpu_seconds": round(cpu_seconds() - cpu, 2),
+            "process_cpu_seconds": round(cpu_seconds(), 2),
             "wall_seconds": round(time.perf_counter() - wall, 2),
             "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 // 10**6,
+            "kept": result.documents,
             "dropped": sum(result.dropped.values()),
         }
+
+
+def texts_of(corpus: Path) -> list[str]:
+    return pq.read_table(corpus, columns=["text"])["text"].to_pylist()
 
 
 def peer_seconds(source: Path, peer: str, every: int) -> float:
@@ -64,11 +76,12 @@ def peer_seconds(source: Path, peer: str, every: int) -> float:
 
     from benchmarks import cleaning_peers
 
-    texts, steps = pq.read_table(source)["text"].to_pylist()[::every], cleaning_peers.filters("gopher")
+    texts, steps = texts_of(source)[::every], cleaning_peers.filters("fineweb")
+    cleaning_peers.verdict_of("This loads spaCy.", steps)
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()
         if peer == "datatrove filters":
-            Counter(cleaning_peers.reason_of(text, steps) for text in texts)
+            Counter(cleaning_peers.verdict_of(text, steps)[0] for text in texts)
         elif peer == "datatrove signatures":
             cleaning_peers.sign(texts, folder)
         else:  # rensa takes shingles, so Python makes them, with no more normalizing than lower case
@@ -93,6 +106,19 @@ def speed(corpus: Path, repeats: int, peers_every: int) -> dict[str, Any]:
     return {"tokenmill": ours, "peers": peers}
 
 
+def recipe(folder: Path, peers_every: int) -> dict[str, Any]:
+    from benchmarks.cleaning_peers import recipe_seconds
+
+    ours = in_new_process(select, folder, RECIPE)
+    results = {"tokenmill": ours}
+    for extractor in ("trafilatura", "resiliparse"):
+        steps = in_new_process(recipe_seconds, folder, extractor, peers_every)
+        seconds = round(sum(steps.values()), 1)
+        ratios = {f"ratio_to_{name}": round(seconds / ours[name], 1) for name in ours if "cpu" in name}
+        results[f"datatrove with {extractor}"] = {"steps": steps, "cpu_seconds": seconds} | ratios
+    return results
+
+
 def our_verdicts(
     texts: pa.Array, thresholds: Any, stop_words: Sequence[str] = ()
 ) -> list[tuple[str | None, str | None]]:
@@ -107,10 +133,11 @@ def our_verdicts(
 
 
 def decisions(corpus: Path, every: int, first: int, quality: list[str]) -> dict[str, Any]:
+    """`fineweb` begins with all of `gopher`, so equal reasons for it mean equal decisions for both."""
     from benchmarks.cleaning_peers import filters, verdict_of
     from tokenmill.cleaning.quality import thresholds_of
 
-    texts = [text.replace("\r\n", "\n") for text in pq.read_table(corpus)["text"].to_pylist()[first::every] if text]
+    texts = [text.replace("\r\n", "\n") for text in texts_of(corpus)[first::every] if text]
     results = {}
     for rules in quality:
         steps, thresholds = filters(rules), thresholds_of(rules, {})
@@ -160,14 +187,18 @@ def scale(documents: int, memory: str, one_cluster: bool) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    of = {function: commands.add_parser(function.__name__) for function in (speed, decisions, scale)}
+    of = {function: commands.add_parser(function.__name__) for function in (speed, recipe, decisions, scale)}
     for function, command in of.items():
         command.set_defaults(function=function)
-        if function is not scale:
+        if function in (speed, decisions):
             command.add_argument("--corpus", type=Path, default=CORPORA / "prose.parquet")
     of[speed].add_argument("--repeats", type=int, default=3, help="of each of our jobs; the median counts")
-    of[speed].add_argument("--peers-every", type=int, default=1, help="time peers on every Nth text, and scale up")
-    of[decisions].add_argument("--row-groups", type=int, nargs="+", help="only these; default: all")
+    for command in (of[speed], of[recipe]):
+        command.add_argument("--peers-every", type=int, default=1, help="time peers on every Nth text, and scale up")
+    of[recipe].add_argument("--folder", type=Path, default=crawl.FOLDER, help="made by benchmarks.crawl --make")
+    of[decisions].add_argument("--every", type=int, default=1, help="compare only every Nth document")
+    of[decisions].add_argument("--first", type=int, default=0, help="and begin with this one")
+    of[decisions].add_argument("--quality", nargs="+", default=["fineweb", "c4"])
     of[scale].add_argument("--documents", type=int, default=20_000_000, help="a tenth of them is measured too")
     of[scale].add_argument("--memory", default="2GB")
     of[scale].add_argument("--one-cluster", action="store_true", help="make all documents near copies of one")
