@@ -13,11 +13,12 @@ import tokenizers
 
 from tokenmill.counting.shards import WORDS_VERSION
 from tokenmill.dataset.class_labels import with_classes
-from tokenmill.dataset.layout import SourceInfo, TokenInfo, dataset_files
+from tokenmill.dataset.layout import DATASET_FORMAT, SourceInfo, TokenInfo, dataset_files
 from tokenmill.dataset.mixing import repeats_warnings, source_figures
 from tokenmill.encoding.examples.settings import kind_of
-from tokenmill.encoding.markers import Layout, plan_layout
+from tokenmill.encoding.markers import Layout, ids_by_token, plan_layout
 from tokenmill.encoding.shards import ENCODING_VERSION, TOKENS_NAME, release_encoder, tokenize_shard, warm_up
+from tokenmill.errors import TokenmillError
 from tokenmill.publishing.destinations import located, published, read_output
 from tokenmill.selection.shards import Shard, drops_of
 from tokenmill.tasks import Plan, Results, StageResult
@@ -69,10 +70,10 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
         finally:
             release_encoder()
     else:
-        records, info, examples = _tokenize_examples(run, plan, shards, layout, info, key)
+        records, info, base, examples = _tokenize_examples(run, plan, shards, layout, info, key)
     in_order = iter(records)
     splits = {name: [(shard, next(in_order)) for shard in split] for name, split in earlier.corpus.splits.items()}
-    folder, files = ("tokenizer", {}) if plan.learns else _tokenizer_copy(run, plan)
+    folder, files = ("tokenizer", {}) if plan.learns else _tokenizer_copy(run, plan, base)
     info = info.model_copy(
         update={
             "tokenizer": Path(base.name).name if os.path.isabs(base.name) else base.name,
@@ -89,12 +90,12 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
 
 def _tokenize_examples(
     run: Run, plan: Plan, shards: list[Shard], layout: Layout, info: TokenInfo, key: str
-) -> tuple[list[Record], TokenInfo, dict[str, Any]]:
-    """The shards' records, what the loader must know of the examples, and their figures."""
+) -> tuple[list[Record], TokenInfo, Base, dict[str, Any]]:
+    """The shards' records, what the loader must know of the examples, the tokenizer to save, and their figures."""
     from tokenmill.encoding.examples.labels import settle_labels, survey_labels
     from tokenmill.encoding.examples.lengths import summary_of
     from tokenmill.encoding.examples.notices import notices_of
-    from tokenmill.encoding.examples.plan import EXAMPLES_VERSION, plan_examples
+    from tokenmill.encoding.examples.plan import EXAMPLES_VERSION, as_trained, plan_examples
     from tokenmill.encoding.examples.shards import SourceRules, release_tools, tokenize_examples
 
     base, kinds = plan.tokenizer, {kind_of(source) for source in plan.sources}
@@ -107,23 +108,29 @@ def _tokenize_examples(
     steps = []
     for shard in shards:
         source = plan.sources[shard.source]
-        rules = SourceRules(source.prefix or "", source.on_error == "stop", source.split == "train")
+        rules = SourceRules(source.prefix or "", source.on_error == "stop", shard.split == "train")
         work = partial(tokenize_examples, base, examples, rules, run.budget.per_worker, shard)
         steps.append(shard.step(make_key(key, examples.key, astuple(rules), shard.key), work))
     try:
         records = run.execute(steps)
     finally:
         release_tools()
-    for notice in notices_of(base, examples, [record.facts for record in records]):
+    has_chats = _total(records, "chats") > 0
+    if not has_chats and plan.job.chat_template_kwargs:
+        raise TokenmillError("chat_template_kwargs has no effect on plain texts. Remove it, or pass --chat-template.")
+    saved = as_trained(base, examples) if has_chats else base
+    for notice in notices_of(base, saved, [record.facts for record in records]):
         run.warn(notice)
-    kind = "chat" if _total(records, "chats") else examples.kind
+    kind = "chat" if has_chats and examples.kind == "completion" else examples.kind
     names = list(examples.labels.names or ()) if examples.labels else []
-    prefix, suffix = ([], []) if kind == "chat" else examples.outer_markers
-    info = info.model_copy(
-        update={"kind": kind, "label_names": names or None, "prefix_ids": prefix, "suffix_ids": suffix}
-    )
+    prefix, suffix = ([], []) if kind in ("chat", "preference") else examples.outer_markers
+    update: dict[str, Any] = {"kind": kind, "label_names": names or None, "prefix_ids": prefix, "suffix_ids": suffix}
+    update |= {"format_version": DATASET_FORMAT} if kind == "preference" else {}
+    update |= {} if saved is base else {"eos_id": ids_by_token(base).get(saved.config.get("eos_token", ""))}
+    info = info.model_copy(update=update)
     figures = {"kind": kind, "count": _total(records, "documents"), "classes": len(names), "class_names": names[:50]}
-    return records, info, figures | summary_of((record.facts["lengths"] for record in records), examples.has_loss)
+    figures |= summary_of((record.facts["lengths"] for record in records), examples.has_loss)
+    return records, info, saved, figures
 
 
 def _tokenizer(plan: Plan, earlier: Results) -> tuple[Base, tuple[str, ...]]:
@@ -146,17 +153,18 @@ def _kept_classes(run: Run, earlier: Results) -> dict[str, tuple[str, ...]]:
     return classes
 
 
-def _tokenizer_copy(run: Run, plan: Plan) -> tuple[str, dict[str, Path | bytes]]:
+def _tokenizer_copy(run: Run, plan: Plan, base: Base) -> tuple[str, dict[str, Path | bytes]]:
     """The folder of the output that holds the dataset's tokenizer, and the files to write there.
 
     A tokenizer that was trained into the output, or that the user saved there, is never replaced.
     """
-    out, base, folder, name = plan.job.out, plan.tokenizer, "tokenizer", f"tokenizer/{TOKENIZER_NAME}"
+    out, folder, name = plan.job.out, "tokenizer", f"tokenizer/{TOKENIZER_NAME}"
     saved = read_output(out, name, hub_token=plan.hub_token)
-    is_taken = saved is not None or read_output(out, f"tokenizer/{CONFIG_NAME}", hub_token=plan.hub_token) is not None
-    if is_taken and published(out, hub_token=plan.hub_token).get(name) != "dataset":
+    config = read_output(out, f"tokenizer/{CONFIG_NAME}", hub_token=plan.hub_token)
+    if (saved is not None or config is not None) and published(out, hub_token=plan.hub_token).get(name) != "dataset":
         with suppress(ValueError):
-            if json.loads(saved or b"") == base.spec:
+            # Chats may have given the tokenizer another template or EOS than the saved one has.
+            if json.loads(saved or b"") == base.spec and base.config == plan.tokenizer.config:
                 return folder, {}
         folder = "dataset/tokenizer"
         run.warn(

@@ -1,11 +1,18 @@
 """Chats of every kind, the templates in the trl wheel, and what transformers makes of them."""
 
 import json
+from collections import Counter
+from datetime import datetime
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+import pyarrow as pa
+
 from tests.texts import sample_texts
+from tokenmill.selection.examples import make_examples
+from tokenmill.tokenizer.chat.template import ChatTemplate, TemplateSource
+from tokenmill.tokenizer.chat.values import BadExample, Chat, LeftOut
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
@@ -148,6 +155,35 @@ def by_transformers(source, messages, tools):
     except Exception:
         return None
     return texts[0], spans[0] if marked else None
+
+
+def example_of(**row):
+    """What selection makes of a row whose columns are named for their roles."""
+    made = make_examples({role: pa.array([json.dumps(value)]) for role, value in row.items()})
+    if made.causes:
+        raise BadExample(made.causes[0])
+    if made.dropped:
+        raise LeftOut(*made.dropped)
+    return json.loads(made.texts[0].as_py())
+
+
+@cache
+def template_of(source, loss="assistant"):
+    """`source` is a template, or the name of one in trl."""
+    source = source_of(source) if source.isidentifier() else source
+    return ChatTemplate(TemplateSource("The chat template T", {"default": source}, NAMES, [], datetime.now()), loss)
+
+
+def rendered(source, messages, loss="assistant", notices=None, **row):
+    """The chat's text, and its learned spans."""
+    example = example_of(chat=messages, **row)
+    chat = Chat(example["chat"], example.get("tools"), 0, example.get("chat_template_kwargs"))
+    return template_of(source, loss)(chat, Counter() if notices is None else notices)
+
+
+def learned(*arguments, **options):
+    text, spans = rendered(*arguments, **options)
+    return [text[start:end] for start, end in spans]
 
 
 def write_rows(path, rows):

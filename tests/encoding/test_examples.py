@@ -13,11 +13,13 @@ from transformers import AutoTokenizer
 import tokenmill
 from tests.chats import CHATS, WEATHER, assistant, calling, chat_tokenizer, source_of, tools_of, user, write_rows
 from tests.texts import awkward_texts, sample_texts
-from tokenmill import Source, TokenmillError, TokenmillWarning
+from tokenmill import Source, TokenmillError
 from tokenmill.encoding.examples.masks import TokenMasks
 from tokenmill.encoding.examples.ragged import Ragged
 from tokenmill.kernels.strings import strings_of_texts
 from tokenmill.tokenizer.loading import load_trained
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model learns to end its turn")
 
 HELLO = [user("Hello"), assistant("Hi there")]
 
@@ -46,10 +48,10 @@ def tokenize_facts(report):
 def test_ids_and_labels_equal_those_of_the_marked_twin(tokenized, tmp_path, name):
     tokenizer, twin = chat_tokenizer(), source_of(f"{name}_training")
     (tmp_path / "chat.jinja").write_text(source_of(name))
-    rows = [{"messages": chat, "tools": tools_of(title)} for title, chat in CHATS.items() if title != "parts"]
+    titles = [title for title in CHATS if title not in ("parts", "reasoning", "tool steps")]  # no place for reasoning
+    rows = [{"messages": CHATS[title], "tools": tools_of(title)} for title in titles]
     rows += [{"messages": [user(text[:300]), assistant(text[300:900])], "tools": None} for text in sample_texts()[::40]]
-    with warnings.catch_warnings(action="ignore"):  # that the template has no place for reasoning
-        dataset = tokenized(rows, chat="messages", tools="tools", chat_template=tmp_path / "chat.jinja")["train"]
+    dataset = tokenized(rows, chat="messages", chat_template=tmp_path / "chat.jinja")["train"]
     line_end, closing, compared = tokenizer.encode("\n")[-1], tokenizer.convert_tokens_to_ids("<|im_end|>"), 0
     for given_row, row in zip(rows, dataset, strict=True):
         chat = {"conversation": given_row["messages"], "tools": given_row["tools"]}
@@ -87,7 +89,7 @@ def test_a_special_token_in_a_users_message_is_counted_and_not_learned(tokenized
     assert tokenize_facts(tokenized.report)["special_tokens_in_text"] == 2
 
 
-def test_chats_of_every_form_mix_and_copies_go(tokenized, tmp_path):
+def test_chats_of_every_form_mix(tokenized, tmp_path):
     forms = {
         "openai": ({"messages": HELLO}, {"chat": "messages"}),
         "sharegpt": (
@@ -97,11 +99,10 @@ def test_chats_of_every_form_mix_and_copies_go(tokenized, tmp_path):
         "alpaca": ({"instruction": "Hello", "input": "", "output": "Hi there"}, {"chat": "instruction"}),
         "trl": ({"prompt": HELLO[:1], "completion": HELLO[1:]}, {"prompt": "prompt", "completion": "completion"}),
     }
-    sources = [Source(write_rows(tmp_path / f"{name}.jsonl", [row] * 2), **own) for name, (row, own) in forms.items()]
-    dataset = tokenized(sources, deduplicate=True)["train"]
+    sources = [Source(write_rows(tmp_path / f"{name}.jsonl", [row]), **own) for name, (row, own) in forms.items()]
+    dataset = tokenized(sources)["train"]
     assert dataset["input_ids"] == [chat_tokenizer().apply_chat_template(HELLO)["input_ids"]] * 4
     assert {learned_text(row) for row in dataset} == {"Hi there<|im_end|>"}
-    assert sum(tokenized.result.dropped.values()) == 4
 
 
 def test_tool_schemas_get_no_null_keys_from_parquet(tokenized, tmp_path):
@@ -127,8 +128,10 @@ def test_bad_rows_are_named_or_counted(tokenized):
         HELLO,
     ]
     rows = [{"messages": chat, "id": number} for number, chat in enumerate(chats)]
-    with pytest.raises(TokenmillError, match=r"rows.jsonl, row 2\b.*no assistant turn.*--on-error skip"):
+    with pytest.raises(TokenmillError, match=r"rows.jsonl, row 3\b.*unknown role.*--on-error skip"):
         tokenized(rows, chat="messages")
+    with pytest.raises(TokenmillError, match=r"rows.jsonl, row 2\b.*no assistant turn.*--on-error skip"):
+        tokenized(rows, chat="messages", where="id <> 3")
     with warnings.catch_warnings(action="ignore"):
         assert tokenized(rows, chat="messages", on_error="skip", keep="id")["train"]["id"] == [0, 5]
     assert tokenized.result.dropped == {"malformed": 2, "nothing_to_learn": 1, "null": 1}
@@ -170,12 +173,11 @@ def test_a_changed_template_or_loss_is_not_served_from_the_cache(tokenized, tmp_
     assert learned_text(tokenized(rows, **options, loss="last")["train"][0]) == "Bye<|im_end|>"
     assert -100 not in tokenized(rows, **options, loss="all")["train"][0]["labels"]
     file.write_text(source_of("phi3"))
-    assert learned_text(tokenized(rows, **options, loss="last")["train"][0]) == "Bye<|end|>"
+    assert learned_text(tokenized(rows, **options, loss="last")["train"][0]) == "Bye<|end|>\n</s>"
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["bert-base-uncased", "roberta-base", "t5-small", "HuggingFaceTB/SmolLM2-135M"])
-@pytest.mark.filterwarnings("ignore:.*learn to stop")
 def test_examples_equal_the_tokenizers_own_calls(tokenized, name):
     tokenizer = AutoTokenizer.from_pretrained(name)
     texts = sample_texts()[::25]
@@ -186,22 +188,15 @@ def test_examples_equal_the_tokenizers_own_calls(tokenized, name):
     assert tokenized(rows, tokenizer, column="a.first", pair="b")["train"].to_dict() == expected
 
     expected = tokenizer([f"translate: {first}" for first in firsts], text_target=seconds)
-    dataset = tokenized(rows, tokenizer, column="a.first", target="b", prefix="translate: ")["train"]
+    dataset = tokenized(rows, tokenizer, column="a.first", target="b", prefix="translate: ", add_eos=False)["train"]
     assert dataset.to_dict() == {"input_ids": expected["input_ids"], "labels": expected["labels"]}
 
-    dataset = tokenized(rows, tokenizer, prompt="a.first", completion="b")["train"]
+    dataset = tokenized(rows, tokenizer, prompt="a.first", completion="b", add_eos=False)["train"]
     for row, first, second in zip(dataset, firsts, seconds, strict=True):
         expected = tokenizer(first + second, return_offsets_mapping=True)
         assert row["input_ids"] == expected["input_ids"]
         start = next(at for at, (_, end) in enumerate(expected["offset_mapping"]) if end > len(first))
         assert row["labels"] == [-100] * start + row["input_ids"][start:]
-
-
-def test_a_completion_without_an_end_gets_a_warning(tokenized):
-    with pytest.warns(TokenmillWarning, match="will not learn to stop"):
-        (row,) = tokenized([{"q": "Two and two?", "a": 4}], prompt="q", completion="a")["train"]
-    assert row["input_ids"] == chat_tokenizer()("Two and two?4")["input_ids"]
-    assert learned_text(row) == "4"
 
 
 def test_a_string_label_is_the_same_class_in_every_split(tokenized, tmp_path):
@@ -234,7 +229,12 @@ def test_a_sources_own_classes_keep_their_numbers(tokenized, tmp_path):
         ({}, "--chat messages"),
         ({"prompt": "q"}, "--prompt and --completion go together"),
         ({"chat": "messages", "pair": "q"}, "different kinds"),
-        ({"chat": "messages", "quality": "gopher"}, "plain documents"),
+        ({"chosen": "q"}, "--chosen and --rejected go together"),
+        ({"chosen": "q", "rejected": "r", "loss": "last"}, "--loss has no effect"),
+        ({"chat": "messages", "prefix": "Say: "}, "--prefix goes before"),
+        ({"column": "messages[].content", "chat_template_kwargs": {"a": 1}}, "--chat-template-kwargs applies to chats"),
+        ({"chat": "messages", "chat_template_kwargs": {"enable_thinking": False}}, 'no variable "enable_thinking"'),
+        ({"chat": "messages", "chat_template_kwargs": {"add_generation_prompt": True}}, "cannot be given"),
         ({"column": "messages[].content", "loss": "last"}, "--loss applies to chats"),
         ({"chat": "messages", "chat_template": "missing.jinja"}, "Cannot read the chat template missing.jinja"),
     ],

@@ -11,11 +11,12 @@ from pydantic import BaseModel, ValidationError
 from tokenmill.errors import TokenmillError
 from tokenmill.workspace.keys import make_key
 
-DATASET_FORMAT = 1
+DATASET_FORMAT = 2  # 1 is written where it serves: it is the same, but has no preference pairs
 INFO_NAME = "tokenmill.json"
 
 # What a row is. Every kind but "documents" is an example; "labelled" is one text with a label.
-RowKind = Literal["documents", "chat", "completion", "pair", "target", "labelled"]
+RowKind = Literal["documents", "chat", "completion", "preference", "pair", "target", "labelled"]
+PREFERENCE_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")  # in place of input_ids
 
 
 class SourceInfo(BaseModel):
@@ -30,7 +31,7 @@ class SourceInfo(BaseModel):
 class TokenInfo(BaseModel):
     """What a loader or an export needs to know beside the ids."""
 
-    format_version: int = DATASET_FORMAT
+    format_version: int = 1
     tokenizer: str  # its name, for people
     vocab_size: int  # the highest id, plus one
     special_ids: list[int] = []

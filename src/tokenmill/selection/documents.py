@@ -16,13 +16,14 @@ from tokenmill.formats.conditions import named_columns
 from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, too_large
 from tokenmill.formats.queries import check_query
 from tokenmill.formats.strings import as_mask
-from tokenmill.selection.examples import example_texts
+from tokenmill.selection.examples import example_texts, make_examples
 from tokenmill.selection.planning import ShardPlan
 from tokenmill.selection.querying import Condition, Locate, Query
 from tokenmill.selection.reading import as_flags
 from tokenmill.selection.rows import Rows
 from tokenmill.selection.user_functions import describe_failure
 from tokenmill.settings import SelectSettings
+from tokenmill.wording import printable
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class Judge:
 
     def _judge(self, values: Picked, table: pa.Table, place: Locate) -> Judged:
         settings = self._settings
-        texts = example_texts(values.examples, self._plan.schema.label_names) if values.examples else values.texts
+        made = make_examples(values.examples, self._plan.schema.label_names) if values.examples else None
+        texts = made.texts if made else values.texts
         assert texts is not None
         stays = np.ones(len(texts), bool)
         dropped: dict[str, np.ndarray] = {}
@@ -91,6 +93,13 @@ class Judge:
 
         if self._condition:
             drop("where", ~self._condition.met(self._tested(table, texts), place))
+        if made:
+            details |= {position: cause for position, cause in made.causes.items() if stays[position]}
+            if details and settings.on_error == "stop":
+                position, cause = next(iter(details.items()))
+                raise TokenmillError(f"{place(position)}: {printable(cause)}. Mend it, or pass --on-error skip.")
+            for reason, positions in made.dropped.items():
+                drop(reason, np.isin(np.arange(len(texts)), positions))
         if texts.null_count:
             drop("null", as_flags(texts.is_null()))
         sizes = np.diff(offsets_of(texts))
@@ -102,7 +111,8 @@ class Judge:
             sizes = np.diff(offsets_of(texts))
             drop("empty", sizes == 0)
         if settings.min_characters or settings.max_characters:
-            lengths = np.frombuffer(pc.utf8_length(texts).buffers()[1], np.int32, len(texts))
+            said = example_texts(pc.if_else(as_mask(stays), texts, "{}")).text if made else texts
+            lengths = np.frombuffer(pc.utf8_length(said).buffers()[1], np.int32, len(texts))
             measured = {"too_short": lengths, "too_long": lengths}
             drop("too_short", lengths < (settings.min_characters or 0))
             drop("too_long", lengths > (settings.max_characters or np.inf))

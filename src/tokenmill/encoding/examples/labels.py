@@ -1,21 +1,18 @@
 """The column `label`. Its classes are settled over all shards first, so that every split numbers them alike."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from pydantic_core import from_json
 
 from tokenmill.errors import TokenmillError
+from tokenmill.selection.examples import parse_example
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.shards import Shard
-from tokenmill.tokenizer.chat.messages import BadExample, shown
+from tokenmill.tokenizer.chat.values import as_text
 from tokenmill.workspace.steps import StepContext
 
 MOST_CLASSES = 100_000
@@ -33,11 +30,8 @@ class Labels:
 
     def number_of(self, row: Mapping[str, Any]) -> float | None:
         """None if the row has no label."""
-        if (value := _label_of(row)) is None:
-            return None
-        if not _is_usable(value):
-            raise BadExample(f"its label is {shown(value)}, not one class or one number. Use --keep for such a column")
-        return value if self.names is None else self._numbers[_name_of(value)]
+        value = _label_of(row)
+        return value if value is None or self.names is None else self._numbers[as_text(value)]
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -51,14 +45,12 @@ def survey_labels(shard: Shard, context: StepContext) -> dict[str, Any]:
     types: set[str] = set()
     for batch in context.read(ShardReader(shard)):
         for text in batch.column(0).cast(pa.binary()).to_pylist():
-            with suppress(ValueError):  # tokenizing names the row
-                row = from_json(text)
-                if (value := _label_of(row)) is not None and _is_usable(value):
-                    types.add(type(value).__name__)
-                    if len(names) <= MOST_CLASSES:
-                        names.add(_name_of(value))
-                    if "label_name" in row:
-                        known_numbers[value] = row["label"]
+            if (value := _label_of(row := parse_example(text))) is not None:
+                types.add(type(value).__name__)
+                if len(names) <= MOST_CLASSES:
+                    names.add(as_text(value))
+                if "label_name" in row:
+                    known_numbers[value] = row["label"]
         context.advance(len(batch), batch.column(0).nbytes)
     # Scores are not worth keeping. A shard that has them beside classes is refused.
     return {"types": sorted(types), "names": [] if "float" in types else sorted(names), "numbers": known_numbers}
@@ -88,13 +80,4 @@ def settle_labels(surveys: Iterable[Mapping[str, Any]]) -> Labels:
 
 
 def _label_of(row: Mapping[str, Any]) -> Any:
-    value = row.get("label_name", row.get("label"))
-    return None if value == "" or (isinstance(value, float) and math.isnan(value)) else value
-
-
-def _is_usable(value: Any) -> bool:
-    return isinstance(value, str | float) or (isinstance(value, int) and abs(value) <= np.iinfo(np.int64).max)
-
-
-def _name_of(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+    return row.get("label_name", row.get("label"))

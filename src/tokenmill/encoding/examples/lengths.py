@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.dataset.layout import PREFERENCE_COLUMNS
 from tokenmill.encoding.examples.encoder import NO_LOSS, Columns
 
 LIMITS = tuple(2**power for power in range(6, 18))
@@ -18,9 +19,13 @@ class LengthTally:
     def __init__(self) -> None:
         self._lengths: dict[str, Counter[int]] = {"input_ids": Counter(), "target": Counter()}
         self._cuts = np.zeros((len(LIMITS), len(_CUTS)), np.int64)
-        self._learned = 0
+        self._learned = self._tokens = 0
 
     def add(self, columns: Columns, stays: np.ndarray, has_target: bool) -> None:
+        self._tokens += int(columns.lengths[stays].sum())
+        if "input_ids" not in columns.lists:
+            self._add_preferences(*(columns.lists[name].lengths[stays] for name in PREFERENCE_COLUMNS))
+            return
         ids, labels = columns.lists["input_ids"], columns.lists.get("labels")
         lengths = ids.lengths[stays]
         self._lengths["input_ids"].update(lengths.tolist())
@@ -28,6 +33,7 @@ class LengthTally:
         if has_target:
             self._lengths["target"].update(targets.tolist())
             self._learned += int(targets.sum())
+            self._tokens += int(targets.sum())
         running, starts = None, ids.offsets[:-1][stays]
         if labels and not has_target:
             running = np.concatenate(([0], np.cumsum(labels.values != NO_LOSS, dtype=np.int32)))
@@ -41,17 +47,31 @@ class LengthTally:
                 kept = running[starts[cut] + limit]
                 cuts[2:] += (running[starts[cut] + lengths[cut]] - kept).sum(), (kept == running[starts[cut] + 1]).sum()
 
+    def _add_preferences(self, prompts: np.ndarray, *answers: np.ndarray) -> None:
+        """A trainer puts the prompt before each answer, so a pair is as long as its prompt and its longer answer."""
+        lengths = prompts + np.maximum(*answers)
+        self._lengths["input_ids"].update(lengths.tolist())
+        self._lengths["target"].update(np.concatenate(answers).tolist())
+        self._learned += int(np.sum(answers))
+        for cuts, limit in zip(self._cuts, LIMITS, strict=True):
+            learned_cut = np.clip(prompts + answers - limit, 0, answers).sum()
+            cuts += (
+                (lengths > limit).sum(),
+                learned_cut + np.maximum(prompts - limit, 0).sum(),
+                learned_cut,
+                (prompts >= limit).sum(),
+            )
+
     def facts(self) -> dict[str, Any]:
         counts = {name: sorted(counter.items()) for name, counter in self._lengths.items()}
-        return counts | {"cuts": self._cuts.tolist(), "learned": self._learned}
+        return counts | {"cuts": self._cuts.tolist(), "learned": self._learned, "tokens": self._tokens}
 
 
 def summary_of(tallies: Iterable[Mapping[str, Any]], has_loss: bool) -> dict[str, Any]:
     """For report.json, from the facts of the shards' tallies."""
     tallies = list(tallies)
     lengths, targets = (_merged(tally[name] for tally in tallies) for name in ("input_ids", "target"))
-    tokens = sum(length * count for counter in (lengths, targets) for length, count in counter.items())
-    learned = sum(tally["learned"] for tally in tallies)
+    tokens, learned = (sum(tally[name] for tally in tallies) for name in ("tokens", "learned"))
     cuts = np.sum([tally["cuts"] for tally in tallies], axis=0).tolist()
     rows = [
         {"max_length": limit, **dict(zip(_CUTS, row, strict=True))} for limit, row in zip(LIMITS, cuts, strict=True)

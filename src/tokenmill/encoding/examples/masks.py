@@ -64,10 +64,8 @@ class TokenMasks:
                 if (taken := text[starts[token] : ends[token]]).strip():
                     starts[token] += len(taken) - len(taken.lstrip())
                     ends[token] -= len(taken) - len(taken.rstrip())
-            mask = np.zeros(len(starts), np.bool_)
-            for start, end in own_spans:
-                mask |= (starts < end) & (np.maximum(ends, starts + 1) > start) & (start < end)
-            masks.append(mask)
+            edges = np.array([*(span for span in own_spans if span[0] < span[1]), (len(text) + 2,) * 2])
+            masks.append(edges[edges[:, 1].searchsorted(starts, "right"), 0] < np.maximum(ends, starts + 1))
         return masks
 
     @cached_property

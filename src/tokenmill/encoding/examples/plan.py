@@ -1,21 +1,22 @@
 """All that the ids of examples depend on, settled before the first shard."""
 
 import re
-from contextlib import suppress
+from collections import Counter
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
+from tokenmill.dataset.layout import RowKind
 from tokenmill.encoding.examples.labels import Labels
-from tokenmill.encoding.examples.settings import Kind
 from tokenmill.encoding.markers import Layout, ids_by_token
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
 from tokenmill.splitting.reference import build
 from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.chat.template import ChatTemplate, TemplateSource, template_source
+from tokenmill.tokenizer.chat.template import TRIAL_CHAT, ChatTemplate, TemplateSource, template_source
+from tokenmill.tokenizer.chat.values import BadExample, Chat
 from tokenmill.workspace.keys import make_key
 
-EXAMPLES_VERSION = 1  # raise it when anything in this package, or in tokenizer/chat, changes a result
+EXAMPLES_VERSION = 2  # raise it when anything in this package, or in tokenizer/chat, changes a result
 FIRST_TEXT, SECOND_TEXT = 2**32 - 1, 2**32 - 2  # they stand for the texts, in a trial of the post-processor
 
 _LANGUAGE_TOKEN = re.compile(r"[a-z]{2,3}_[A-Z][A-Za-z]+|__[a-z]{2,3}__")
@@ -30,27 +31,34 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class ExamplePlan:
-    kind: Kind
+    kind: RowKind
     layout: Layout
     places: tuple[Place, ...]
     has_token_types: bool
-    eos: int | None  # if each example is to end with it
     loss: str
-    template: TemplateSource | None
-    template_key: str
-    always_chats: bool  # a prompt and a completion go through the template even if they are plain texts
+    always_chats: bool  # prompts and answers go through the template even if they are plain texts
+    eos: int | None
+    ends_texts: bool  # whether a text that the model writes gets that EOS
+    ends_inputs: bool  # and a text that the model only reads
+    why_no_texts: str = ""  # if plain completions cannot be used
+    template: TemplateSource | None = None
+    template_key: str = ""
+    why_no_chats: str = ""  # if there is no template
+    ends_chats: bool = False  # whether EOS is learned after a chat's last turn
+    stop_token: str | None = None  # the token that ends a turn, if it is to take the place of EOS
     labels: Labels | None = None
 
     @property
     def key(self) -> str:
         labels = self.labels and astuple(self.labels)
-        settings = (self.kind, self.places, self.has_token_types, self.eos, self.loss, self.always_chats)
-        return make_key(EXAMPLES_VERSION, astuple(self.layout), settings, self.template_key, labels)
+        settings = (self.kind, self.places, self.has_token_types, self.loss, self.always_chats)
+        endings = (self.eos, self.ends_texts, self.ends_inputs, self.ends_chats, bool(self.why_no_texts))
+        return make_key(EXAMPLES_VERSION, astuple(self.layout), settings, endings, self.template_key, labels)
 
     @property
     def has_loss(self) -> bool:
-        """Whether the dataset gets the column `labels`."""
-        return self.kind in ("chat", "completion", "target")
+        """Whether only some of an example's tokens are learned."""
+        return self.kind in ("chat", "completion", "preference", "target")
 
     @property
     def outer_markers(self) -> tuple[list[int], list[int]]:
@@ -58,7 +66,10 @@ class ExamplePlan:
         ids = [place.id for place in self.places]
         texts = [at for at, number in enumerate(ids) if number in (FIRST_TEXT, SECOND_TEXT)]
         suffix = ids[texts[-1] + 1 :]
-        return ids[: texts[0]], suffix if self.eos is None or suffix[-1:] == [self.eos] else [*suffix, self.eos]
+        adds_eos = self.ends_texts if self.kind == "completion" else self.ends_inputs
+        return ids[: texts[0]], [*suffix, self.eos] if adds_eos and self.eos is not None and suffix[-1:] != [
+            self.eos
+        ] else suffix
 
     @property
     def bare_layout(self) -> Layout:
@@ -66,27 +77,66 @@ class ExamplePlan:
         return replace(self.layout, add_special_tokens=False, prefix=(), suffix=(), repeats_text=False, added_eos=None)
 
 
-def plan_examples(kind: Kind, base: Base, layout: Layout, job: Job, eos_id: int | None) -> ExamplePlan:
-    template, template_key = None, ""
-    if kind == "chat" or job.chat_template:
-        template, template_key = _tried_template(base, job)
-    elif kind == "completion":  # it is needed only if the prompts turn out to be messages
-        with suppress(TokenmillError):
-            template, template_key = _tried_template(base, job)
+def plan_examples(kind: RowKind, base: Base, layout: Layout, job: Job, eos_id: int | None) -> ExamplePlan:
     places = _places(base, job.add_special_tokens, kind == "pair")
     if kind == "target":
         _check_target_markers(base, places)
     # As the tokenizer's own call does. GPT-2 would add token types to its embeddings, and DistilBERT refuses them.
     has_token_types = kind == "pair" and "token_type_ids" in base.config.get("model_input_names", ())
-    eos = eos_id if job.add_eos else None
-    return ExamplePlan(
-        kind, layout, places, has_token_types, eos, job.loss, template, template_key, bool(job.chat_template)
+    # What a model writes needs an end. A tokenizer that has no EOS may put a marker there, like BERT's [SEP].
+    is_marked = places[-1].id != FIRST_TEXT
+    writes = kind in ("chat", "completion", "preference") or (kind == "target" and not is_marked)
+    ends_texts = eos_id is not None and (writes if job.add_eos is None else job.add_eos)
+    plan = ExamplePlan(
+        kind, layout, places, has_token_types, job.loss, bool(job.chat_template), eos_id, ends_texts, bool(job.add_eos)
     )
+    if writes and job.add_eos is None and eos_id is None and not is_marked:
+        if kind == "target":
+            raise TokenmillError(_no_eos(base))
+        plan = replace(plan, why_no_texts=_no_eos(base))
+    if kind not in ("chat", "completion", "preference"):
+        return plan
+    try:
+        return _with_template(plan, base, job)
+    except TokenmillError as error:
+        if kind == "chat" or job.chat_template or job.chat_template_kwargs:
+            raise
+        return replace(plan, why_no_chats=str(error))  # it is needed only if the prompts turn out to be messages
 
 
-def _tried_template(base: Base, job: Job) -> tuple[TemplateSource, str]:
-    source = template_source(base, job.chat_template)
-    return source, make_key(dict(source.sources), ChatTemplate(source, job.loss).trial_text)
+def as_trained(base: Base, plan: ExamplePlan) -> Base:
+    """The tokenizer to save beside chats: it writes them as they were learned, and stops where the model does."""
+    assert plan.template
+    sources = dict(plan.template.sources)
+    template = {"chat_template": sources if len(sources) > 1 else sources["default"]} if plan.always_chats else {}
+    return replace(base, config=base.config | template | ({"eos_token": plan.stop_token} if plan.stop_token else {}))
+
+
+def _with_template(plan: ExamplePlan, base: Base, job: Job) -> ExamplePlan:
+    source = template_source(base, job.chat_template, job.chat_template_kwargs)
+    template = ChatTemplate(source, "all" if plan.kind == "preference" else job.loss)
+    try:
+        text, spans = template(Chat(TRIAL_CHAT), Counter())
+    except BadExample as error:
+        raise TokenmillError(f"{source.name} fails on a trial chat: {error}.") from None
+    # The text has the date, if the template writes that.
+    plan = replace(plan, template=source, template_key=make_key(dict(source.sources), dict(source.variables), text))
+    ending = (text[slice(*spans[-1])] if spans else "").rpartition(TRIAL_CHAT[-1]["content"])[2]
+    if job.add_eos or (plan.eos is not None and base.config["eos_token"] in ending):
+        return replace(plan, ends_chats=bool(job.add_eos))
+    closings = [token for token in base.added_tokens if token.strip() and ending.rstrip().endswith(token)]
+    if closings and "eos_token" not in template.reads:  # or the saved tokenizer would write other text
+        return replace(plan, stop_token=max(closings, key=len))
+    if job.add_eos is None and plan.eos is None:
+        raise TokenmillError(_no_eos(base))
+    return replace(plan, ends_chats=job.add_eos is None)
+
+
+def _no_eos(base: Base) -> str:
+    return (
+        f"{base.name} has no EOS token, so a model would not learn to stop. "
+        "Set the tokenizer's eos_token, or pass --no-add-eos if the texts end in a way of their own."
+    )
 
 
 def _places(base: Base, add_special_tokens: bool, is_pair: bool) -> tuple[Place, ...]:

@@ -27,6 +27,12 @@ class Ragged(NamedTuple):
         lasts[self.lengths > 0] = self.values[self.offsets[1:][self.lengths > 0] - 1]
         return lasts
 
+    def cut(self, starts: np.ndarray | int, ends: np.ndarray) -> "Ragged":
+        """Each row from its start to its end."""
+        lengths = ends - starts
+        shifts = self.offsets[:-1] + starts - offsets_of_lengths(lengths)[:-1]
+        return Ragged(self.values[np.repeat(shifts, lengths) + np.arange(lengths.sum())], lengths)
+
     def to_arrow(self, list_type: pa.DataType) -> pa.Array:
         values = self.values.astype(str(list_type.value_type), copy=False)
         return pa.LargeListArray.from_arrays(arrow_numbers(self.offsets), arrow_numbers(values)).cast(list_type)
@@ -35,6 +41,15 @@ class Ragged(NamedTuple):
 def constant(values: Sequence[int], present: np.ndarray, dtype: np.dtype) -> Ragged:
     """`values` in each row that is `present`, and nothing in the others."""
     return Ragged(np.tile(np.array(values, dtype), int(present.sum())), present * len(values))
+
+
+def shared_lengths(first: Ragged, second: Ragged) -> np.ndarray:
+    """For each row, how many values both begin with."""
+    lengths = np.minimum(first.lengths, second.lengths)
+    ours, theirs = first.cut(0, lengths), second.cut(0, lengths)
+    differences = np.append(np.flatnonzero(ours.values != theirs.values), len(ours.values))
+    starts = ours.offsets[:-1]
+    return np.minimum(differences[differences.searchsorted(starts)] - starts, lengths)
 
 
 def side_by_side(parts: Sequence[Ragged]) -> Ragged:

@@ -1,93 +1,134 @@
-"""From a row's JSON to the texts that are encoded. This is the part that runs in Python, once for each row."""
+"""From an example's JSON to the texts that are encoded. This is the part that runs in Python, once for each row."""
 
-import json
 import re
 from collections import Counter
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json
-
 from tokenmill.encoding.examples.masks import Spans
 from tokenmill.encoding.examples.plan import ExamplePlan
 from tokenmill.errors import TokenmillError
+from tokenmill.selection.examples import ANSWERS, Example, shared_start
 from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.chat.messages import BadExample, read_chat, shown
-from tokenmill.tokenizer.chat.template import ChatTemplate, template_source
+from tokenmill.tokenizer.chat.messages import read_messages
+from tokenmill.tokenizer.chat.template import ChatTemplate, learned_turns
+from tokenmill.tokenizer.chat.values import BadExample, Chat, Message, shown, strings_in
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
-
-class Example(NamedTuple):
-    text: bytes
-    second: bytes = b""  # of a pair, or the target
+class Rendered(NamedTuple):
+    texts: tuple[bytes, ...]  # one; or a text and its pair or target; or a prompt, alone and with each of two answers
     spans: Spans = ()
     is_chat: bool = False  # then the template has written its markers
-    ends_with_eos: bool = False  # apart from white space
-
-
-class LeftOut(Exception):
-    """The row lacks a part. The message is the reason under which it is counted."""
+    adds_eos: bool = False  # unless its last token is that already
+    learns_eos: bool = True
 
 
 class RowReader:
     def __init__(self, base: Base, plan: ExamplePlan) -> None:
         self._base, self._plan = base, plan
-        self._eos_token = base.config.get("eos_token") if plan.eos is not None else None
+        self._eos_token = base.config.get("eos_token") or ""
+        self._control_token = _control_tokens(base, plan) if base.config.get("sanitize_control_tokens") else None
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        try:
-            return ChatTemplate(self._plan.template or template_source(self._base, None), self._plan.loss)
-        except TokenmillError as error:
-            raise TokenmillError(f"The prompts are lists of messages. {error}") from None
+        if self._plan.template is None:
+            raise TokenmillError(f"The prompts are lists of messages. {self._plan.why_no_chats}")
+        return ChatTemplate(self._plan.template, "all" if self._plan.kind == "preference" else self._plan.loss)
 
-    def __call__(self, row: dict[str, Any], prefix: str, notices: Counter[str]) -> Example:
+    def __call__(self, example: Example, prefix: str, notices: Counter[str]) -> Rendered:
         """Raises BadExample or LeftOut."""
-        if "chat" in row:
-            return self._chat(row, notices)
-        if "prompt" in row:
-            return self._completion(row, notices)
-        text, second = _text(row, "text"), _text(row, kind) if (kind := self._plan.kind) != "labelled" else ""
-        if not text or (kind == "target" and not second):
-            raise LeftOut("empty")
-        return Example(_encoded(prefix + text, notices), _encoded(second, notices))
+        if "text" in example:
+            seconds = [example[role].encode() for role in ("pair", "target") if role in example]
+            return Rendered(((prefix + example["text"]).encode(), *seconds))
+        if "chat" not in example and not self._is_chat(example):
+            return self._preference(example) if "chosen" in example else self._completion(example)
+        if self._control_token:
+            self._refuse_control_tokens(example, self._control_token)
+        if "chosen" not in example:
+            return self._chat(_chat_of(example), notices)
+        prompt, *answers = _as_messages(example, ANSWERS)
+        texts = self._template.preference(_chat(prompt, example), answers, notices)
+        return Rendered(tuple(text.encode() for text in texts), is_chat=True)
 
-    def _chat(self, row: dict[str, Any], notices: Counter[str]) -> Example:
-        text, spans = self._template(read_chat(row), notices)
-        ends_with_eos = self._eos_token is not None and text.rstrip().endswith(self._eos_token)
-        return Example(_encoded(text, notices), b"", spans, True, ends_with_eos)
+    def check_without_template(self, example: Example) -> None:
+        """Raises as a call would if the example has no turn to learn."""
+        if "chat" in example:
+            learned_turns(_chat_of(example), self._plan.loss)
 
-    def _completion(self, row: dict[str, Any], notices: Counter[str]) -> Example:
-        if "completion" not in row:
-            raise LeftOut("null")
-        if self._plan.always_chats or isinstance(row["prompt"], list) or isinstance(row["completion"], list):
-            return self._chat(row, notices)
-        prompt, completion = _text(row, "prompt"), _text(row, "completion")
-        if not completion:
-            raise LeftOut("nothing_to_learn")
-        spans = [(0 if self._plan.loss == "all" else len(prompt), len(prompt) + len(completion))]
-        return Example(_encoded(prompt + completion, notices), b"", spans)
+    def _is_chat(self, example: Example) -> bool:
+        if self._plan.always_chats or isinstance(example.get("chosen"), list):
+            return True
+        if role := next((role for role in ("system", "tools", "chat_template_kwargs") if role in example), None):
+            raise BadExample(
+                f'it has a column "{role}", for which plain texts have no place. To make it a chat, pass '
+                "--chat-template with the model's tokenizer_config.json or chat_template.jinja. "
+                "Or leave the column out with --query"
+            )
+        if self._plan.why_no_texts:
+            raise TokenmillError(self._plan.why_no_texts)
+        return False
+
+    def _chat(self, chat: Chat, notices: Counter[str]) -> Rendered:
+        text, spans = self._template(chat, notices)
+        if not self._plan.ends_chats or not spans:
+            return Rendered((text.encode(),), spans, True)
+        # After a user's turn, or one that opted out, the model is not to learn to stop.
+        start, end = spans[-1]
+        if learns_eos := text[end:].strip() in ("", self._eos_token):
+            spans[-1] = (start, len(text))
+        return Rendered((text.encode(),), spans, True, not text.rstrip().endswith(self._eos_token), learns_eos)
+
+    def _completion(self, example: Example) -> Rendered:
+        text = example["prompt"] + example["completion"]
+        start = 0 if self._plan.loss == "all" else len(example["prompt"])
+        return Rendered((text.encode(),), [(start, len(text))], adds_eos=self._plan.ends_texts)
+
+    def _preference(self, example: Example) -> Rendered:
+        """As in TRL, EOS is added as text, so that it comes before a marker that the tokenizer puts last."""
+        prompt, *answers = _with_prompt(example)
+        eos = self._eos_token if self._plan.ends_texts else ""
+        wholes = [prompt + answer + ("" if answer.endswith(eos) else eos) for answer in answers]
+        return Rendered(tuple(text.encode() for text in (prompt, *wholes)))
+
+    def _refuse_control_tokens(self, example: Example, control_token: re.Pattern[str]) -> None:
+        if found := next(filter(None, map(control_token.search, strings_in(example))), None):
+            raise BadExample(
+                f"it spells out the token {shown(found[0])}. {self._base.name} asks for that to stay text "
+                "(sanitize_control_tokens), but here it would become the token"
+            )
 
 
-def parse_row(text: bytes) -> dict[str, Any]:
-    try:
-        return from_json(text, cache_strings="keys")  # three times as fast as `json`
-    except ValueError as error:  # selection wrote it, so only its depth or a huge number can be at fault
-        raise BadExample(f"it cannot be parsed ({error})") from None
+def _control_tokens(base: Base, plan: ExamplePlan) -> re.Pattern[str]:
+    special = [token["content"] for token in base.spec["added_tokens"] if token["special"]]
+    others = base.config.get("chat_control_tokens") or (plan.template.added_tokens if plan.template else ())
+    return re.compile("|".join(re.escape(token) for token in (*special, *others) if token.strip()) or "(?!)")
 
 
-def _text(row: dict[str, Any], role: str) -> str:
-    if (value := row.get(role)) is None:
-        raise LeftOut("null")
-    if isinstance(value, list | dict):
-        raise BadExample(f"its {role} is {shown(value)}, not a text")
-    return value if isinstance(value, str) else json.dumps(value)
+def _with_prompt(example: Example) -> list[Any]:
+    """A preference pair's prompt and its two answers."""
+    answers = [example[role] for role in ANSWERS]
+    if "prompt" in example:
+        return [example["prompt"], *answers]
+    length = shared_start(*answers)
+    return [answers[0][:length], *(answer[length:] for answer in answers)]
 
 
-def _encoded(text: str, notices: Counter[str]) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError:
-        notices["surrogates"] += 1
-        return _SURROGATE.sub("\ufffd", text).encode()
+def _as_messages(example: Example, roles: tuple[str, ...]) -> list[list[Message]]:
+    """The prompt, and the answers in these roles."""
+    if isinstance(example.get("prompt"), list):
+        return [example[role] for role in ("prompt", *roles)]
+    if "prompt" not in example:
+        raise BadExample("its answers are plain texts, and a chat needs their prompt apart. Name it with --prompt")
+    prompt = example.get("system", []) + read_messages(example["prompt"], "user")
+    return [prompt, *(read_messages(example[role], "assistant") for role in roles)]
+
+
+def _chat_of(example: Example) -> Chat:
+    if "chat" in example:
+        return _chat(example["chat"], example)
+    prompt, completion = _as_messages(example, ("completion",))
+    return _chat(prompt + completion, example)
+
+
+def _chat(messages: list[Message], example: Example) -> Chat:
+    return Chat(messages, example.get("tools"), example.get("first_learned", 0), example.get("chat_template_kwargs"))

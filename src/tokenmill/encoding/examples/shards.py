@@ -14,24 +14,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.dataset.class_labels import with_classes
-from tokenmill.dataset.layout import ids_type
+from tokenmill.dataset.layout import PREFERENCE_COLUMNS, ids_type
 from tokenmill.encoding.examples.encoder import Columns, ExampleEncoder
 from tokenmill.encoding.examples.lengths import LengthTally
 from tokenmill.encoding.examples.masks import TokenMasks
 from tokenmill.encoding.examples.plan import ExamplePlan
-from tokenmill.encoding.examples.rows import Example, LeftOut, RowReader, parse_row
+from tokenmill.encoding.examples.rows import Rendered, RowReader
 from tokenmill.encoding.shards import TOKENS_NAME, ShardEncoder
 from tokenmill.errors import TokenmillError
 from tokenmill.kernels.strings import arrow_numbers
+from tokenmill.selection.examples import parse_example
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.shards import Shard
 from tokenmill.splitting.documents import too_long
 from tokenmill.splitting.reference import TooLong
 from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.chat.messages import BadExample
+from tokenmill.tokenizer.chat.values import BadExample, LeftOut
 from tokenmill.units import MB
 from tokenmill.wording import printable
-from tokenmill.workspace.steps import StepContext
+from tokenmill.workspace.steps import StepContext, check_stop
 
 _BATCH_BYTES = 2 * MB  # of text as rendered, which may be far longer than the rows are
 _BATCH_ROWS = 1024
@@ -106,8 +107,7 @@ class _ShardWork:
         try:
             columns = encoder(examples, self._memory)
         except TooLong as error:
-            longest = max(range(len(examples)), key=lambda at: len(examples[at].text) + len(examples[at].second))
-            size = len(examples[longest].text) + len(examples[longest].second)
+            size, longest = max((sum(map(len, example.texts)), at) for at, example in enumerate(examples))
             raise too_long(self._reader.place(first + positions[longest]), size, error) from None
         arrays = [rows.to_arrow(self._schema.field(name).type) for name, rows in columns.lists.items()]
         if planned := self._tools.plan.labels:
@@ -115,21 +115,21 @@ class _ShardWork:
         chosen = np.array(positions)
         taken = batch.slice(0, count) if len(chosen) == count else batch.take(arrow_numbers(chosen))
         written = pa.record_batch([*arrays, *taken.columns[1:]], schema=self._schema)
-        stays = columns.lists["input_ids"].lengths > 0 if columns.learned is None else columns.learned > 0
-        if not stays.all():
-            lost, reason = chosen[~stays].tolist(), "empty" if columns.learned is None else "nothing_to_learn"
-            self._reader.drop([first + at for at in lost], reason, [texts[at].decode() for at in lost])
+        if not (stays := ~columns.useless).all():
+            lost = chosen[~stays].tolist()
+            self._reader.drop([first + at for at in lost], columns.reason, [texts[at].decode() for at in lost])
             written, taken = (rows.take(arrow_numbers(np.flatnonzero(stays))) for rows in (written, taken))
         self._count(columns, stays, taken.column(0), sum(example.is_chat for example in examples))
         return count, written
 
-    def _read(self, texts: list[bytes], first: int) -> tuple[list[Example], list[int], list[float], int]:
+    def _read(self, texts: list[bytes], first: int) -> tuple[list[Rendered], list[int], list[float], int]:
         """The examples, their positions and their labels, and how many rows were read for them."""
         read, planned, prefix, notices = self._tools.read, self._tools.plan.labels, self._rules.prefix, self._notices
         examples, positions, labels, size = [], [], [], 0
         for position, text in enumerate(texts):
+            check_stop()
             try:
-                row = parse_row(text)
+                row = parse_example(text)
                 example = read(row, prefix, notices)
                 if planned:
                     if (label := planned.number_of(row)) is None and self._rules.needs_label:
@@ -142,7 +142,7 @@ class _ShardWork:
             else:
                 examples.append(example)
                 positions.append(position)
-                size += len(example.text) + len(example.second)
+                size += sum(map(len, example.texts))
                 if size > _BATCH_BYTES:
                     break
         return examples, positions, labels, position + 1
@@ -154,16 +154,15 @@ class _ShardWork:
 
     def _count(self, columns: Columns, stays: np.ndarray, texts: pa.Array, chats: int) -> None:
         self._lengths.add(columns, stays, has_target=self._tools.plan.kind == "target")
-        self._totals.update(
-            documents=len(texts), tokens=int(columns.lists["input_ids"].lengths[stays].sum()), chats=chats
-        )
+        self._totals.update(documents=len(texts), tokens=int(columns.lengths[stays].sum()), chats=chats)
         if pattern := self._tools.special_pattern:
             self._totals["special_tokens_in_text"] += pc.sum(pc.count_substring_regex(texts, pattern)).as_py() or 0
 
 
 def _schema(plan: ExamplePlan, kept: pa.Schema) -> pa.Schema:
-    fields = [pa.field("input_ids", ids_type(plan.layout.dtype))]
-    if plan.has_loss:
+    names = PREFERENCE_COLUMNS if plan.kind == "preference" else ["input_ids"]
+    fields = [pa.field(name, ids_type(plan.layout.dtype)) for name in names]
+    if plan.has_loss and plan.kind != "preference":
         fields.append(pa.field("labels", pa.list_(pa.int64() if plan.layout.dtype == "int64" else pa.int32())))
     if plan.has_token_types:
         fields.append(pa.field("token_type_ids", pa.list_(pa.int8())))

@@ -8,7 +8,14 @@ from tokenmill.wording import counted, format_share, printable, shorten
 if TYPE_CHECKING:
     from tokenmill.report.summary import Report
 
-_NOUNS = {"chat": "chat", "completion": "prompt", "pair": "pair", "target": "example", "labelled": "labelled text"}
+_NOUNS = {
+    "chat": "chat",
+    "completion": "prompt",
+    "preference": "preference pair",
+    "pair": "pair",
+    "target": "example",
+    "labelled": "labelled text",
+}
 _MOST_NAMED_CLASSES = 8
 
 
@@ -25,7 +32,7 @@ def notes(report: "Report") -> Iterator[tuple[str, str]]:
     yield "Examples", sentence
     yield "Lengths", _spread(examples["lengths"])
     if examples["target_lengths"]:
-        yield "Targets", _spread(examples["target_lengths"])
+        yield "Answers" if examples["kind"] == "preference" else "Targets", _spread(examples["target_lengths"])
     if cuts := [row for row in examples["max_lengths"] if row["examples_cut"]][-3:]:
         shares = [
             f"{row['max_length']:,} cuts {format_share(row['examples_cut'] / examples['count'], 1)}" for row in cuts

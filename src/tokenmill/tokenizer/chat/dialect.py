@@ -2,14 +2,29 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from itertools import takewhile
+from typing import Any, Literal
 
-from tokenmill.tokenizer.chat.messages import BadExample, Message, Tools
+from tokenmill.tokenizer.chat.messages import is_learned
 from tokenmill.tokenizer.chat.sandbox import Renderer
+from tokenmill.tokenizer.chat.values import (
+    REASONING_KEYS,
+    BadExample,
+    Message,
+    Tools,
+    as_text,
+    has_parts,
+    is_bookkeeping,
+    is_text_part,
+    json_text,
+    parsed,
+    text_parts,
+)
 
-_QUESTION, _ANSWER = "Trial question", "Trial answer"
+_QUESTION, _ANSWER, _THOUGHT = "Trial question", "Trial answer", "Trial thought"
 _ARGUMENTS = {"trial_key": "trial value"}
-TRIAL_TOOL = {
+_ALWAYS_GIVEN = ("role", "content", "tool_calls", "tool_call_id", "name")
+TRIAL_TOOL: dict[str, Any] = {
     "type": "function",
     "function": {
         "name": "trial_tool",
@@ -25,48 +40,80 @@ TRIAL_TOOL = {
 
 @dataclass(frozen=True)
 class Dialect:
+    source: str  # the template's. It cannot read a role or a key that it does not name.
     takes_text: bool  # as content
     takes_parts: bool  # as content: [{"type": "text", "text": ...}]
     takes_argument_text: bool  # a tool call's arguments as JSON text, as OpenAI gives them
     takes_argument_object: bool
     needs_content: bool  # even beside a tool call
-    shows_tools: bool
-    shows_reasoning: bool
-    shows_think_tags: bool  # what the last answer has between <think> and </think>. DeepSeek R1 drops it.
+    reasoning_as: Literal["field", "part", "tags"] | None
 
     @property
-    def shows_tool_calls(self) -> bool:
-        return self.takes_argument_text or self.takes_argument_object
+    def knows_reasoning(self) -> bool:
+        """If so, it leaves out that of earlier turns by design."""
+        return bool(self.reasoning_as) or "</think>" in self.source
 
     def translate(self, message: Message) -> Message:
         """The same message in a form that the template reads. One that it reads already is left as it is."""
-        content = message.get("content")
+        if len(message) == 2 and type(message.get("content")) is str and message["role"] != "developer":
+            return message if self.takes_text else message | {"content": text_parts(message["content"])}
+        message = {key: value for key, value in message.items() if self._is_given(key)}
+        if message["role"] == "developer" and "developer" not in self.source:
+            message["role"] = "system"
         if "tool_calls" in message:
-            message = message | {"tool_calls": [self._call(call) for call in message["tool_calls"]]}
-        if content is None and (self.needs_content or "tool_calls" not in message):
-            message = message | {"content": (content := "")}
-        if isinstance(content, list) and not self.takes_parts and all(_is_part(part) for part in content):
-            texts = [part.get("text") for part in content]
-            if all(isinstance(text, str) for text in texts):
-                message = message | {"content": (content := "".join(texts))}
-            elif self.takes_text:
+            message["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+        if "content" not in message and (self.needs_content or "tool_calls" not in message):
+            message["content"] = ""
+        if has_parts(message.get("content")) and not self.takes_parts:
+            message = _as_one_text(message)
+            if self.takes_text and isinstance(message["content"], list):
                 raise BadExample("a message has a part that is not text, and the chat template takes only text")
-        if isinstance(content, str) and not self.takes_text:
-            return message | {"content": _parts(content)}
+        if "reasoning_content" in message:
+            message = self._with_reasoning(message)
+        if isinstance(message.get("content"), str) and not self.takes_text:
+            message["content"] = text_parts(message["content"])
         return message
 
+    def _is_given(self, key: str) -> bool:
+        """Ids and times that the template does not read would make each chat's shape a new one."""
+        return key in _ALWAYS_GIVEN or not is_bookkeeping(key) or (key != "weight" and key in self.source)
+
+    def _with_reasoning(self, message: Message) -> Message:
+        if self.reasoning_as in ("field", None) or not message["reasoning_content"]:
+            return message | dict.fromkeys(REASONING_KEYS, message["reasoning_content"])
+        thought, content = message.pop("reasoning_content"), message.get("content", "")
+        parts = content if isinstance(content, list) else text_parts(content)
+        if self.reasoning_as == "part":
+            return message | {"content": [{"type": "thinking", "thinking": thought}, *parts]}
+        return _as_one_text(message | {"content": text_parts(f"<think>\n{thought}\n</think>\n\n") + parts})
+
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
-        arguments = call["function"].get("arguments")
-        if arguments is None:
-            arguments = {}
+        arguments = call["function"]["arguments"]
         if isinstance(arguments, str) and self.takes_argument_object and not self.takes_argument_text:
-            try:
-                arguments = json.loads(arguments or "{}")
-            except (ValueError, RecursionError):
-                raise BadExample(f"the arguments of its call of {call['function']['name']} are not JSON") from None
+            arguments = parsed(arguments, f"the argument of its call of {call['function']['name']}")
         elif not isinstance(arguments, str) and self.takes_argument_text and not self.takes_argument_object:
-            arguments = json.dumps(arguments, ensure_ascii=False)
+            arguments = json_text(arguments)
         return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def plainer(messages: list[Message]) -> list[Message]:
+    """For a template that loses something of a chat: one text in each message, and one system message at the start."""
+    if any(has_parts(each.get("content")) and not all(map(is_learned, each["content"])) for each in messages):
+        return messages  # a part that opts out must stay a part
+    messages = [_as_one_text(message) for message in messages]
+    leading = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    if not leading or not all(len(message) == 2 and isinstance(message["content"], str) for message in leading):
+        return messages
+    merged = {"role": "system", "content": "\n\n".join(message["content"] for message in leading)}
+    return [merged, *messages[len(leading) :]]
+
+
+def _as_one_text(message: Message) -> Message:
+    content = message.get("content", "")
+    if isinstance(content, list) and content and all(map(is_text_part, content)):
+        return message | {"content": "".join(part["text"] for part in content)}
+    is_data = not isinstance(content, str) and not (content and has_parts(content))
+    return message | {"content": as_text(content)} if is_data else message
 
 
 def find_dialect(render: Renderer) -> Dialect:
@@ -76,43 +123,43 @@ def find_dialect(render: Renderer) -> Dialect:
         except BadExample:
             return ""
 
-    def shows_both(text: str) -> bool:
-        return _QUESTION in text and _ANSWER in text and "'type'" not in text and '"type"' not in text
+    def shows(text: str, *expected: str) -> bool:
+        return all(each in text for each in expected) and "'type'" not in text and '"type"' not in text
 
-    takes_parts = shows_both(tried(_parts("First", _QUESTION), {"content": _parts("First", _ANSWER)}))
-    as_text = tried(_QUESTION, {"content": _ANSWER})
-    takes_one_part = shows_both(tried(_parts(_QUESTION), {"content": _parts(_ANSWER)}))
-    takes_text = not takes_one_part or (_QUESTION in as_text and _ANSWER in as_text)
-    question, answer, nothing = (text if takes_text else _parts(text) for text in (_QUESTION, _ANSWER, ""))
+    in_parts = tried(text_parts("First", _QUESTION), {"content": text_parts("First", _ANSWER)})
+    in_text = tried(_QUESTION, {"content": _ANSWER})
+    takes_one_part = shows(tried(text_parts(_QUESTION), {"content": text_parts(_ANSWER)}), _QUESTION, _ANSWER)
+    takes_text = not takes_one_part or (_QUESTION in in_text and _ANSWER in in_text)
 
-    def called(arguments: Any, **content: Any) -> str:
+    def content(text: str) -> Any:
+        return text if takes_text else text_parts(text)
+
+    def called(arguments: Any, **more: Any) -> str:
         call = {"id": "trial0001", "type": "function", "function": {"name": "trial_tool", "arguments": arguments}}
-        return tried(question, {"tool_calls": [call], **content})
+        return tried(content(_QUESTION), {"tool_calls": [call], **more})
 
-    def shows(arguments: Any) -> bool:
-        return any(expected in called(arguments, **content) for content in ({}, {"content": nothing}))
-
-    expected = argument_text = json.dumps(_ARGUMENTS)
-    takes_argument_text = shows(argument_text)
-    expected = _ARGUMENTS["trial_key"]
-    takes_argument_object = shows(_ARGUMENTS)
-    reasoning = dict.fromkeys(("reasoning_content", "thinking"), "Trial thought")
-    thinking = f"<think>Trial thought</think>{_ANSWER}"
+    argument_text, value = json.dumps(_ARGUMENTS), _ARGUMENTS["trial_key"]
+    from_text, from_object = (called(each) + called(each, content=content("")) for each in (argument_text, _ARGUMENTS))
+    takes_argument_text = argument_text in from_text
+    # A template that prints the arguments wants JSON text, and would write an object as Python does.
+    takes_argument_object = value in from_object and not (takes_argument_text and repr(_ARGUMENTS) in from_object)
+    arguments = _ARGUMENTS if takes_argument_object else argument_text
+    fields = dict.fromkeys(REASONING_KEYS, _THOUGHT)
+    part = [{"type": "thinking", "thinking": _THOUGHT}, *text_parts(_ANSWER)]
+    tags = content(f"<think>{_THOUGHT}</think>{_ANSWER}")
+    reasoning_as: Literal["field", "part", "tags"] | None = None
+    if _THOUGHT in tried(content(_QUESTION), {"content": content(_ANSWER), **fields}) + called(arguments, **fields):
+        reasoning_as = "field"
+    elif shows(tried(content(_QUESTION), {"content": part}), _THOUGHT, _ANSWER):
+        reasoning_as = "part"
+    elif "think>" in render.source and _THOUGHT in tried(content(_QUESTION), {"content": tags}):
+        reasoning_as = "tags"
     return Dialect(
+        render.source,
         takes_text,
-        takes_parts,
+        shows(in_parts, "First", _QUESTION, _ANSWER),
         takes_argument_text,
         takes_argument_object,
-        needs_content=expected not in called(_ARGUMENTS if takes_argument_object else argument_text),
-        shows_tools="trial_tool" in tried(question, {"content": answer}, [TRIAL_TOOL]),
-        shows_reasoning="Trial thought" in tried(question, {"content": answer, **reasoning}),
-        shows_think_tags="Trial thought" in tried(question, {"content": thinking if takes_text else _parts(thinking)}),
+        needs_content=value not in called(arguments) or "None" in called(arguments),
+        reasoning_as=reasoning_as,
     )
-
-
-def _parts(*texts: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text} for text in texts]
-
-
-def _is_part(value: Any) -> bool:
-    return isinstance(value, dict) and "type" in value

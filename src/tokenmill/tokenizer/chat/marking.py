@@ -6,9 +6,11 @@ taken out, it is the real rendering: then the template has treated both alike, a
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from tokenmill.tokenizer.chat.messages import REASONING_KEYS, BadExample, Message
+from tokenmill.tokenizer.chat.values import REASONING_KEYS, BadExample, Message
 
 _PRIVATE_CHARACTERS = [chr(code) for code in range(0xF8F0, 0xE000, -1)]
 
@@ -19,9 +21,18 @@ class Mark(NamedTuple):
     at: int  # in the text without marks
 
 
-class Marked(NamedTuple):
+@dataclass(frozen=True)
+class Marked:
     text: str  # without the marks
     marks: list[Mark]  # in the order of the text
+
+    @cached_property
+    def places(self) -> dict[tuple[int, str], list[int]]:
+        """Of each field of each message."""
+        places: dict[tuple[int, str], list[int]] = {}
+        for message, field, at in self.marks:
+            places.setdefault((message, field), []).append(at)
+        return places
 
 
 class Marker:
@@ -49,6 +60,9 @@ class Marker:
                 for n, call in enumerate(calls)
             ]
         return marked
+
+    def after(self, text: str, number: int) -> str:
+        return self._inside(text, self._mark(number, "c"), "end", False)
 
     def read(self, rendered: str) -> Marked:
         pieces = self._pattern.split(rendered)

@@ -1,173 +1,220 @@
-"""From a row, in OpenAI's, ShareGPT's or Alpaca's form, to the messages that a chat template takes."""
+"""Messages, from any common form to the one that chat templates read.
 
-import json
-from typing import Any, NamedTuple
+That form is OpenAI's. The roles are system, developer, user, assistant and tool. A content is a text or a list of
+parts, or any JSON for a tool's result. Reasoning is under `reasoning_content`, and calls are under `tool_calls`. A
+message or a part that is not to be learned has `"weight": 0`. Other keys stay as they are, for the template.
+"""
 
-from tokenmill.wording import shorten
+import re
+from typing import Any
 
-Message = dict[str, Any]
-Tools = list[dict[str, Any]] | None
+from tokenmill.tokenizer.chat.tools import read_calls
+from tokenmill.tokenizer.chat.values import (
+    REASONING_KEYS,
+    BadExample,
+    Message,
+    is_bookkeeping,
+    is_medium,
+    shown,
+    strings_in,
+    take,
+    text_parts,
+    unwrapped,
+    without_nulls,
+)
 
-_ROLES = frozenset({"system", "developer", "user", "assistant", "tool", "ipython"})
-_OTHER_ROLE_NAMES = {
+_CALLS = ("function_call", "tool_call", "tool_use", "functionCall", "toolUse")  # as a role, or as a part's type
+_RESULTS = ("tool_result", "function_call_output", "function_response", "functionResponse", "toolResult")
+_TEXTS = ("text", "input_text", "output_text", "refusal")
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "model": "assistant",
-    "bot": "assistant",
-    "function_call": "assistant",
-    "tool_call": "assistant",
-    "observation": "tool",
-    "function": "tool",
-    "function_response": "tool",
-    "tool_response": "tool",
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", *_CALLS), "assistant"),
+    **dict.fromkeys(("ipython", "observation", "function", "tool_response", *_RESULTS), "tool"),
 }
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_LEARN_KEYS = ("weight", "train", "training", "loss")  # 0 or false under any of these opts a message out
+_LEARNS = re.compile(
+    r"(is|do|use|has|should|compute|calculate|step)?(weight|train(ing|able|on)?|learn(able)?|loss(weight|mask|scale)?)"
+)
+_DOES_NOT_LEARN = re.compile(r"(is)?masked|(no|skip|ignore|mask)(loss|train(ing)?)")
+_SPEAKS_OF_LOSS = re.compile(r"loss|weight|(?<!cons)train|mask|learn|supervis|ignore|^labels?$")
+_SWITCHES = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 
 
-class BadExample(Exception):
-    """One row cannot be used. The message goes on from the row's name: "chats.jsonl, row 7: it has no ..."."""
-
-
-class Chat(NamedTuple):
-    messages: list[Message]
-    tools: Tools = None
-    first_learned: int = 0  # the messages before this one are a prompt
-
-
-def read_chat(row: dict[str, Any]) -> Chat:
-    """`row` holds `chat`, or `prompt` and `completion` as lists of messages, and whatever goes with them."""
-    tools = _tools(row["tools"]) if "tools" in row else None
-    if "chat" not in row:
-        prompt = _messages(row["prompt"], "user")
-        return Chat(prompt + _messages(row.get("completion", []), "assistant"), tools, len(prompt))
-    chat = row["chat"]
-    if isinstance(chat, str) and ("output" in row or "response" in row):
-        chat = _alpaca_messages(row)
-    elif isinstance(chat, str) and not chat.lstrip().startswith("["):
-        raise BadExample(
-            f'its chat is the text {shown(chat)}: not a list of messages, nor an instruction with an "output"'
-        )
-    elif isinstance(chat, str):
-        chat = _parsed(chat, "its chat")
-    messages = _messages(chat)
-    if (system := row.get("system")) and isinstance(system, str) and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    return Chat(messages, tools)
-
-
-def is_learned(message: Message) -> bool:
-    return not (message.get("masked") is True or any(message.get(key) == 0 for key in _LEARN_KEYS))
-
-
-def _messages(value: Any, role_of_text: str | None = None) -> list[Message]:
+def read_messages(value: Any, role_of_text: str | None = None) -> list[Message]:
+    """`value` is a list of messages, or one. A bare text is a message too, if it has a role to take."""
     if isinstance(value, str) and role_of_text:
         return [{"role": role_of_text, "content": value}]
+    if isinstance(value, dict):
+        value = [value]
     if not isinstance(value, list):
         raise BadExample(f"its chat is {shown(value)}, not a list of messages")
-    return [
-        message
-        if type(message) is dict
-        and len(message) == 2
-        and type(message.get("content")) is str
-        and message.get("role") in ("user", "assistant", "system")
-        else _message(message, number)
-        for number, message in enumerate(value, 1)
-    ]
+    messages: list[Message] = []
+    for number, given in enumerate(value, 1):
+        if (
+            type(given) is dict
+            and len(given) == 2
+            and type(given.get("content")) is str
+            and given.get("role") in ("user", "assistant", "system")
+        ):
+            messages.append(given)
+            continue
+        for message in _messages(given, f"message {number}"):
+            if messages and _goes_on(messages[-1], message):
+                message = _one_turn(messages.pop(), message, f"message {number}")
+            messages.append(message)
+    return messages
 
 
-def _message(given: Any, number: int) -> Message:
-    if isinstance(given, str) and given.startswith("{"):
-        given = _parsed(given, f"message {number}")
-    if not isinstance(given, dict):
-        raise BadExample(f"message {number} is {shown(given)}, not an object with a role and a content")
-    message = {key: value for key, value in given.items() if value is not None}
-    name = message.pop("role") if "role" in message else message.pop("from", None)
+def read_system(value: Any) -> list[Message]:
+    """From a column beside the chat: a text, a list of blocks, or a message."""
+    items = value if isinstance(value, list) else [value]
+    if value is None or not any(text.strip() for text in strings_in(value)):
+        return []
+    if all(isinstance(item, dict) and ("role" in item or "parts" in item) for item in items):
+        return read_messages([item | {"role": "system"} for item in items])
+    return _messages({"role": "system", "content": value}, "its system message")
+
+
+def is_learned(fields: dict[str, Any]) -> bool:
+    """Of a message, or a part."""
+    return fields.get("weight") != 0
+
+
+def _messages(given: Any, what: str) -> list[Message]:
+    """Usually one. Anthropic's form has the tools' results inside a user's message."""
+    if not isinstance(given := unwrapped(given), dict):
+        raise BadExample(f"{what} is {shown(given)}, not an object with a role and a content")
+    fields = without_nulls(given)
+    name = take(fields, "role", "from")
+    if name is None and fields.get("type") in (*_CALLS, *_RESULTS):  # an item of OpenAI's Responses
+        fields, name = {"content": [fields]}, "assistant" if fields["type"] in _CALLS else "tool"
     if not isinstance(name, str):
-        raise BadExample(f'message {number} has no role. It needs "role" and "content", or "from" and "value"')
-    name = name.lower()
-    if (role := name if name in _ROLES else _OTHER_ROLE_NAMES.get(name)) is None:
-        raise BadExample(f"message {number} has the unknown role {shown(name)}. Roles: system, user, assistant, tool")
-    message = {"role": role, **message}
-    if "content" not in message and "value" in message:
-        message["content"] = message.pop("value")
-    if len(message) > 2 or type(message.get("content")) is not str or name in ("function_call", "tool_call"):
-        _settle_fields(message, name, number)
-    return message
+        raise BadExample(f'{what} has no role. It needs "role" and "content", or "from" and "value"')
+    if (role := _ROLES.get(name := name.lower())) is None:
+        raise BadExample(f"{what} has the unknown role {shown(name)}. Roles: system, user, assistant, tool")
+    weight = _take_weight(fields, what)
+    content = take(fields, "content", "value", "parts", "text", "refusal")
+    calls = read_calls(take(fields, "tool_calls", "function_call"), what)
+    thoughts = list(dict.fromkeys(_thought(fields.pop(key), what) for key in REASONING_KEYS if key in fields))
+    results: list[Message] = []
+    if name in _CALLS and not _holds_parts(content):
+        calls, content = calls + read_calls(content, what), None
+    elif _holds_parts(content) or (role != "tool" and isinstance(content, list | dict)):
+        content = _read_parts(content if isinstance(content, list) else [content], what, calls, thoughts, results)
+    elif not isinstance(content, str | None) and role != "tool":
+        raise BadExample(f"the content of {what} is {shown(content)}, not a text or a list of parts")
+    if (calls or any(thoughts)) and role != "assistant":
+        raise BadExample(f"{what} has a tool call or reasoning, but its role is {role}, not assistant")
+    if results and not (content or calls or thoughts):
+        return [fields | result | weight for result in results]
+    if content is None and not calls and not thoughts and "function_calls" not in fields:
+        raise BadExample(f"{what} has no content")
+    message = {"role": role} | ({} if content is None else {"content": content}) | fields | weight
+    message |= {"reasoning_content": "\n\n".join(filter(None, thoughts))} if thoughts else {}
+    message |= {"tool_calls": calls} if calls else {}
+    if results and role == "assistant":
+        raise BadExample(f"{what} has a tool's result inside the assistant's turn. Make it a message of its own")
+    return [*(result | weight for result in results), message]
 
 
-def _settle_fields(message: Message, name: str, number: int) -> None:
-    if name in ("function_call", "tool_call"):
-        message["tool_calls"] = message.pop("content", None)
-    elif "function_call" in message and "tool_calls" not in message:
-        message["tool_calls"] = message.pop("function_call")
-    if calls := _listed(message.pop("tool_calls", None), f"the tool call of message {number}"):
-        message["tool_calls"] = [_tool_call(call, number) for call in calls]
-    # Templates look for the reasoning under different names, so transformers gives it under two.
-    if (reasoning := next((message[key] for key in REASONING_KEYS if key in message), None)) is not None:
-        message.setdefault("thinking", reasoning)
-        message["reasoning_content"] = reasoning
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        message["content"] = [{key: value for key, value in part.items() if value is not None} for part in content]
-    elif content is None and not calls and reasoning is None:
-        raise BadExample(f"message {number} has no content")
-    elif not isinstance(content, str | None) and message["role"] not in ("tool", "ipython"):
-        raise BadExample(f"the content of message {number} is {shown(content)}, not a text or a list of parts")
-    if any(
-        not isinstance(message.get(key, 1), int | float) or message.get(key, 1) not in (0, 1) for key in _LEARN_KEYS
-    ):
-        raise BadExample(f"message {number} has a weight other than 0 or 1. A message is either learned or not")
+def _read_parts(
+    given: list[Any], what: str, calls: list[dict[str, Any]], thoughts: list[str], results: list[Message]
+) -> list[dict[str, Any]] | str | None:
+    """The content. Parts that are no content go to the three lists."""
+    parts = []
+    for item in given or text_parts(""):
+        part = text_parts(item)[0] if isinstance(item, str) else without_nulls(item) if isinstance(item, dict) else {}
+        weight = _take_weight(part, f"a part of {what}")
+        kind = _kind(part)
+        if kind in _TEXTS and isinstance(text := take(part, "text", "value", "content", "refusal"), str):
+            if part.pop("thought", False) is not True:  # as Gemini marks reasoning
+                if key := next((key for key in part if not is_bookkeeping(key) and any(strings_in(part[key]))), None):
+                    raise BadExample(f"a text part of {what} has more text under the unknown key {shown(key)}")
+                parts.append(text_parts(text)[0] | weight)
+                continue
+            kind, part = "thinking", {"thinking": text}
+        if weight:
+            raise BadExample(f"a part of {what} opts out of the loss, which only a text or a whole message can do")
+        if kind in REASONING_KEYS:
+            thoughts.append(_thought(take(part, "thinking", "reasoning", "text", "value", "content"), what))
+        elif kind in _CALLS:
+            calls += read_calls(part if "name" in part or "function" in part else take(part, kind, "value"), what)
+        elif kind in _RESULTS:
+            results.append(_result(part[kind] if isinstance(part.get(kind), dict) else part, what))
+        elif is_medium(part):
+            parts.append(part)
+        else:
+            raise BadExample(f"{what} has the part {shown(item)}, which is no text, reasoning, tool call or result")
+    return parts or None
 
 
-def _tool_call(call: Any, number: int) -> dict[str, Any]:
-    function = call.get("function") or call if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadExample(f"a tool call of message {number} has no name")
-    call = {key: value for key, value in call.items() if value is not None}
-    return call if "function" in call else {"type": "function", "function": call}
+def _result(fields: dict[str, Any], what: str) -> Message:
+    fields = {key: value for key, value in fields.items() if key != "type"}
+    call_id = take(fields, "tool_use_id", "tool_call_id", "call_id", "toolUseId", "id")
+    content = take(fields, "content", "output", "response", "value")
+    given = fields | {"role": "tool", "content": "" if content is None else content, "tool_call_id": call_id}
+    return _messages(given, what)[0]
 
 
-def _tools(value: Any) -> Tools:
-    tools = [
-        _parsed(tool, "one of its tools") if isinstance(tool, str) else tool for tool in _listed(value, "its tools")
-    ]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise BadExample(f"its tools are {shown(value)}, not a list of JSON schemas")
-    return tools or None  # some templates announce tools even for an empty list
+def _kind(part: dict[str, Any]) -> Any:
+    """Gemini and Bedrock give a part no type. Its key says what it is."""
+    return part.get("type") or next((key for key in ("text", *_CALLS, *_RESULTS) if key in part), None)
 
 
-def _alpaca_messages(row: dict[str, Any]) -> list[Message]:
-    history = _listed(row.get("history"), "its history")
-    if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
-        raise BadExample("its history is not a list of [question, answer] pairs")
-    parts = (row["chat"], row.get("input", row.get("context")))
-    question = "\n\n".join(_text(part) for part in parts if part not in (None, ""))
-    turns = [*history, (question, _text(row.get("output", row.get("response"))))]
-    return [
-        {"role": role, "content": text}
-        for turn in turns
-        for role, text in zip(("user", "assistant"), turn, strict=True)
-    ]
+def _holds_parts(content: Any) -> bool:
+    """As opposed to a list of a tool's own, like search results that have a "text" among their fields."""
+    return (
+        isinstance(content, list)
+        and bool(content)
+        and all(isinstance(part, dict) and _is_part(without_nulls(part)) for part in content)
+    )
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _is_part(part: dict[str, Any]) -> bool:
+    if "type" not in part:
+        return len(part) == 1 and _kind(part) is not None
+    is_text = part["type"] in _TEXTS and any(isinstance(part.get(key), str) for key in ("text", "value", "content"))
+    is_text &= all(key in ("text", "value", "content") or is_bookkeeping(key) for key in part)
+    return is_text or part["type"] in (*_CALLS, *_RESULTS) or is_medium(part)
 
 
-def _listed(value: Any, what: str) -> list[Any]:
-    if isinstance(value, str):
-        value = _parsed(value, what) if value.strip() else None
-    return [] if value is None else value if isinstance(value, list) else [value]
+def _thought(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise BadExample(f"the reasoning of {what} is {shown(value)}, not a text")
+    return value
 
 
-def _parsed(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise BadExample(f"{what} is the text {shown(text)}, which is not JSON") from None
+def _take_weight(fields: dict[str, Any], what: str) -> dict[str, int]:
+    """Remove the keys about the loss. Gives what stands for them: nothing, or a weight of 0."""
+    learns = True
+    for key in [key for key in fields if _SPEAKS_OF_LOSS.search(key.lower())]:
+        value, word = fields.pop(key), re.sub("[_ -]", "", key.lower())
+        if not (_LEARNS.fullmatch(word) or _DOES_NOT_LEARN.fullmatch(word)):
+            raise BadExample(
+                f"{what} has the key {shown(key)}, which seems to be about the loss, and is not understood. "
+                'To leave a message out of the loss, give it "weight": 0'
+            )
+        if (switch := _SWITCHES.get(str(value).lower())) is None:
+            raise BadExample(f"{what} has a {key} other than 0 or 1. A message is either learned or not")
+        learns &= switch == bool(_LEARNS.fullmatch(word))
+    return {} if learns else {"weight": 0}
 
 
-def shown(value: Any) -> str:
-    return shorten(json.dumps(value, ensure_ascii=False), 60)
+def _goes_on(turn: Message, message: Message) -> bool:
+    """Whether the two are one turn: calls after a text or after other calls, or anything after bare reasoning."""
+    if not turn["role"] == message["role"] == "assistant":
+        return False
+    if "reasoning_content" in turn and not turn.get("content") and "tool_calls" not in turn:
+        return True
+    return "tool_calls" in message and not message.get("content")
+
+
+def _one_turn(first: Message, second: Message, what: str) -> Message:
+    if is_learned(first) != is_learned(second):
+        raise BadExample(f"{what} is one turn with the message before it, and only one of the two opts out of the loss")
+    turn = first | {key: value for key, value in second.items() if value or key not in first}
+    if calls := first.get("tool_calls", []) + second.get("tool_calls", []):
+        turn["tool_calls"] = calls
+    if first.get("reasoning_content") and second.get("reasoning_content"):
+        turn["reasoning_content"] = f"{first['reasoning_content']}\n\n{second['reasoning_content']}"
+    return turn

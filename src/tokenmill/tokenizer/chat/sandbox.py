@@ -3,41 +3,54 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from copy import copy
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
-from tokenmill.tokenizer.chat.messages import BadExample, Message, Tools
+from tokenmill.errors import TokenmillError
+from tokenmill.tokenizer.chat import limits
+from tokenmill.tokenizer.chat.limits import METER
+from tokenmill.tokenizer.chat.values import BadExample, Message, Tools
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_PLAIN_LOOP_FIELDS = frozenset({"first", "last", "index", "index0", "length", "revindex", "revindex0"})
-_PLAIN_TEXT_METHODS = frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "replace", "lower"})
 _EDGE = "generation edge"  # with a space, so that no template has a variable of this name
-_BUILT_IN_METHOD = type("".strip)
 
 
 class Renderer:
     """One compiled template. `names` are the tokenizer's special tokens, like `eos_token`."""
 
-    def __init__(self, source: str, names: Mapping[str, Any], now: datetime) -> None:
+    def __init__(self, title: str, source: str, names: Mapping[str, Any], now: datetime) -> None:
+        self.title, self.source = title, source
         self.has_generation_tags = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-        sandbox.filters["tojson"] = _to_json
+        sandbox = _Sandbox()
+        sandbox.filters |= {"tojson": _to_json, **limits.FILTERS}
+        del sandbox.globals["lipsum"]  # random words, of any amount
         sandbox.globals |= {
             "raise_exception": _raise_exception,
             "strftime_now": lambda format: now.strftime(format),
             "dict": _DictMaker(),
             "namespace": _PublicNamespace,
         }
+        tree = limits.Metering().visit(sandbox.parse(source))
+        tree.set_environment(sandbox)
         self.stand_in_tools: Tools = None  # for trials of a template that is only ever given chats with tools
-        self._template = sandbox.from_string(source)
-        self._names = {**sandbox.globals, **names, "documents": None}
+        self.variables: Mapping[str, Any] = {}
+        self._template = sandbox.from_string(tree)  # type: ignore[arg-type]
+        self.reads = meta.find_undeclared_variables(tree)  # type: ignore[arg-type]
+        names = {**sandbox.globals, **names, "documents": None}
+        self._names = {name: value for name, value in names.items() if name in self.reads or name in sandbox.globals}
+
+    def given(self, variables: Mapping[str, Any]) -> Self:
+        """The same template with other `chat_template_kwargs`."""
+        other = copy(self)
+        other.variables, other._names = variables, {**self._names, **variables}
+        return other
 
     def __call__(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """With `prompt`, the text ends as it does when the model is asked for the next turn."""
@@ -47,42 +60,63 @@ class Renderer:
         """The text, as the template writes it out. `edge` goes on both sides of each `{% generation %}` block."""
         template, tools = self._template, tools or self.stand_in_tools
         names = {**self._names, "messages": messages, "tools": tools, "add_generation_prompt": prompt, _EDGE: edge}
+        METER.start((messages, tools, self.variables))
         try:
             # `Template.render` copies the globals twice more, which takes as long as a short chat does.
-            return list(template.root_render_func(Context(template.environment, names, None, template.blocks)))
+            pieces = list(template.root_render_func(template.new_context(names, shared=True)))
+            METER.charge(sum(map(len, pieces)))
+        except limits.Runaway as error:
+            raise TokenmillError(f"{self.title} {error}. Mend it, or pass another as --chat-template FILE.") from None
         except Exception as error:  # a template is a program, and may raise anything
             raise BadExample(f"the chat template rejects it ({str(error).strip().rstrip('.')})") from None
+        return pieces
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Answers at once for what the sandbox always allows. Its general checks are most of the time of rendering."""
+    """Meters what a template does, and remembers the sandbox's answers, which are most of the time of rendering.
+
+    It has no list of its own of what is safe. Jinja is asked about each attribute of each type, once.
+    """
+
+    intercepted_binops = frozenset({"*", "**", "%"})
+    concat = staticmethod(limits.joined)  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+        self._handed_out: dict[type, set[str]] = {kind: set() for kind in (str, dict, LoopContext, _PublicNamespace)}
+        self._fields: set[str] = set()  # names for which the sandbox gave a dict's item
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
-        if kind is dict:
-            if attribute not in _DICT_ATTRIBUTES:
-                return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-            if attribute == "get":
-                return obj.get
-        elif (kind is LoopContext and attribute in _PLAIN_LOOP_FIELDS) or (
-            kind is str and attribute in _PLAIN_TEXT_METHODS
-        ):
-            return getattr(obj, attribute)
-        elif kind is _PublicNamespace:
-            # A namespace holds only what the template put there, which has been through these checks already.
-            values = object.__getattribute__(obj, "_Namespace__attrs")
-            if attribute in values:
-                return values[attribute]
-        return super().getattr(obj, attribute)
+        if type(obj) is dict and attribute in self._fields:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        handed_out = self._handed_out.get(type(obj))
+        if handed_out and attribute in handed_out and (value := getattr(obj, attribute, self)) is not self:
+            return value
+        value = super().getattr(obj, attribute)
+        if handed_out is None:
+            return value
+        if (plain := getattr(obj, attribute, self)) is self:
+            if type(obj) is dict and obj.get(attribute, self) is value:
+                self._fields.add(attribute)
+        elif type(plain) is type(value) and plain == value:  # it was neither refused nor wrapped
+            handed_out.add(attribute)
+        return value
 
-    def call(__self, __context: Context, __obj: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(__obj) is _BUILT_IN_METHOD:
-            owner, name = type(__obj.__self__), __obj.__name__  # type: ignore[attr-defined]
-            if (owner is str and name in _PLAIN_TEXT_METHODS) or (owner is dict and name == "get"):
-                kwargs.pop("_loop_vars", None)
-                kwargs.pop("_block_vars", None)
-                return __obj(*args, **kwargs)
-        return super().call(__context, __obj, *args, **kwargs)
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (name := getattr(function, "__name__", None)) in limits.GROWING:
+            subject = getattr(getattr(function, "__wrapped__", function), "__self__", "")
+            if name == "join" and args:
+                args = (list(args[0]),)
+                limits.foresee(name, args[0], [subject])
+            else:
+                limits.foresee(name, subject, [*args, *(kwargs[key] for key in kwargs if not key.startswith("_"))])
+        result = super().call(context, function, *args, **kwargs)
+        METER.charge(len(result) if type(result) in (str, bytes, list) else 0, 1)
+        return result
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        limits.foresee_operator(operator, left, right)
+        return super().call_binop(context, operator, left, right)
 
 
 class _GenerationTag(Extension):
@@ -103,22 +137,28 @@ class _DictMaker:
     """`dict` without the class's own methods, through which a template could change what it is given."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[Any, Any]:
-        return dict(*args, **kwargs)
+        return limits.made(None, dict(*args, **kwargs))
 
     def fromkeys(self, *args: Any) -> dict[Any, Any]:
-        return dict.fromkeys(*args)
+        return limits.made(None, dict.fromkeys(*args))
 
 
 class _PublicNamespace(Namespace):
+    """Its values are plain attributes, which are quick to read. It has no private ones, and writes out none."""
+
+    __getattribute__ = object.__getattribute__
+
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        Namespace.__init__(self)
         for name, value in dict(*args, **kwargs).items():
             self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
             raise SecurityError(f"a namespace cannot hold the private name {name!r}")
-        object.__getattribute__(self, "_Namespace__attrs")[name] = value
+        vars(self)[name] = value
+
+    def __repr__(self) -> str:
+        return "<Namespace>"
 
 
 def _to_json(

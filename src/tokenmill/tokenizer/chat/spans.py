@@ -12,7 +12,7 @@ message quotes another one.
 """
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise, takewhile
@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 from tokenmill.tokenizer.chat.dialect import Dialect
 from tokenmill.tokenizer.chat.marking import Mark, Marked, Marker, markers_for
-from tokenmill.tokenizer.chat.messages import BadExample, Message, Tools
 from tokenmill.tokenizer.chat.sandbox import Renderer
+from tokenmill.tokenizer.chat.values import BadExample, Message, Tools
 
 _TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]"
 _LONGEST_TAG = 100
@@ -97,11 +97,12 @@ class SpanFinder:
         since some take in the header, and never cut its end, since some forget the closing token.
         """
         edges = list(accumulate(map(len, "".join(self.render.pieces(messages, tools, edge=edge)).split(edge))))
-        blocks = list(zip(edges[::2], edges[1::2], strict=False))
+        blocks = [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=False) if end > start]
         narrowed = []
         for span in spans:
-            starts = [start for start, end in blocks if start < span.end and end > span.start and end > start]
-            narrowed += [span._replace(start=max(span.start, starts[0]))] if starts else []
+            first = bisect_right(blocks, span.start, key=lambda block: block[1])
+            if first < len(blocks) and blocks[first][0] < span.end:
+                narrowed.append(span._replace(start=max(span.start, blocks[first][0])))
         return narrowed
 
     def shared_length(self, first: str, second: str) -> int:
@@ -123,6 +124,9 @@ class _Search:
     ) -> None:
         self._finder, self._marker, self._messages, self._tools, self._whole = finder, marker, messages, tools, whole
         self._turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        # A shorter chat may go on at the first of the assistant's messages in a row, or in the middle of many.
+        turns = set(self._turns)
+        self._cuts = [turn for turn in self._turns if turn - 1 not in turns or turn - 2 in turns]
         self._marks: dict[int, list[Mark]] = {}
         for mark in whole.marks:
             self._marks.setdefault(mark.message, []).append(mark)
@@ -147,7 +151,8 @@ class _Search:
         """Gemma 4 writes a message's tool calls, then the tools' results, and only then the message's text."""
         message = self._messages[turn]
         calls = {key: value for key, value in message.items() if key != "content"}
-        results = list(takewhile(lambda other: other["role"] == "tool", self._messages[turn + 1 :]))
+        later = (self._messages[number] for number in range(turn + 1, len(self._messages)))
+        results = list(takewhile(lambda other: other["role"] == "tool", later))
         if own[-1].field != "c" or not results:
             raise Unproved(f"the template puts other messages inside message {turn + 1}")
         is_last = turn + len(results) == len(self._messages) - 1
@@ -162,12 +167,10 @@ class _Search:
 
     def _context(self, turn: int) -> list[Message]:
         """The messages before the turn, less the middle of a long chat, or the work would grow with its square."""
-        earlier = [
-            number for number in self._turns if number < turn and self._messages[number - 1]["role"] != "assistant"
-        ]
-        if len(earlier) < 2 or turn - 1 not in self._marks:
+        earlier = bisect_left(self._cuts, turn)
+        if earlier < 2 or not (turn - 1 in self._marks or self._cuts[earlier - 1] in self._marks):
             return self._messages[:turn]
-        return self._messages[: earlier[0]] + self._messages[earlier[-1] : turn]
+        return self._messages[: self._cuts[0]] + self._messages[self._cuts[earlier - 1] : turn]
 
     def _start(self, before: list[Message]) -> tuple[Mark, int]:
         """The last mark before the turn, and where the turn starts."""
@@ -289,8 +292,8 @@ def _same_place(mark: Mark, source: Marked, target: Marked) -> int:
     """Where a mark of `source` is in `target`. A tool's name may be written twice: in the call, and with the result."""
     if mark.message == _BEGINNING.message:
         return 0
-    repeat = sum(other[:2] == mark[:2] and other.at < mark.at for other in source.marks)
-    places = [other.at for other in target.marks if other[:2] == mark[:2]]
+    repeat = bisect_left(source.places.get(mark[:2], []), mark.at)
+    places = target.places.get(mark[:2], [])
     if repeat >= len(places):
         raise Unproved(f"the template shows message {mark.message + 1} only in some chats")
     return places[repeat]
