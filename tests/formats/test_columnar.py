@@ -79,11 +79,11 @@ def test_batches_stay_small_when_the_footer_understates_the_text(tmp_path):
 @pytest.mark.parametrize("damaged", [[b"bad\xff", b"x"], [b"half \xc3", b"\xa9 half"]], ids=["byte", "character"])
 def test_invalid_utf8_is_named_by_row(tmp_path, damaged, settings):
     path = parquet(tmp_path / "a.parquet", {"text": invalid_texts(b"a", b"b", *damaged, b"c")}, row_group_size=2)
-    with pytest.raises(TokenmillError, match="a.parquet, row 3: it is not valid UTF-8"):
+    with pytest.raises(TokenmillError, match=r"a.parquet, row 2 \(counted from 0\): it is not valid UTF-8"):
         texts(path, **settings)
     selected = select(path, on_error="skip", **settings)
     assert selected.texts()[:2] == ["a", "b"] and selected.texts()[-1] == "c"
-    assert selected.skipped[0]["row"] == 3
+    assert selected.skipped[0]["row"] == 2
 
 
 @pytest.mark.parametrize(("name", "save"), [("a.parquet", parquet), ("a.arrow", arrow)])

@@ -169,3 +169,16 @@ def test_a_very_wide_header(tmp_path, monkeypatch, name):
     monkeypatch.setattr("tokenmill.formats.csv_dialect._MAX_HEADER_BYTES", 130_000)
     with pytest.raises(TokenmillError, match="header of .*a.csv is over .* the limit"):
         select(path, column=name)
+
+
+@pytest.mark.parametrize("shard_size", ["128MB", 8])
+def test_a_file_without_a_header_is_read_under_given_names(tmp_path, shard_size):
+    path = write(tmp_path / "a.csv", '1;"one\nline"\n2;two, three\n3;text\n')
+    rows = select(path, column_names="label,text", keep="label", shard_size=shard_size).table().to_pydict()
+    assert rows == {"text": ["one\nline", "two, three", "text"], "label": [1, 2, 3]}
+    with pytest.raises(TokenmillError, match="has a header"):
+        select(write(path, "label,text\n1,one\n"), column_names="label,text")
+
+
+def test_the_delimiter_can_be_named(tmp_path):
+    assert texts(write(tmp_path / "a.csv", "id~text\n1~a,b\n"), delimiter="~") == ["a,b"]

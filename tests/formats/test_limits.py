@@ -17,6 +17,10 @@ SPELLINGS = {
 }
 
 
+def settings_for(name):
+    return {"document": "paragraph"} if name == "a.txt" else {}
+
+
 def save(path, rows):
     if path.suffix == ".parquet":
         return parquet(path, {"text": rows}, write_statistics=False, use_dictionary=False)
@@ -29,7 +33,7 @@ def save(path, rows):
 def test_a_huge_document_is_read_whole(tmp_path, name, megabytes):
     rows = ["first", LINE * (megabytes * 10**6 // len(LINE)) + "end", "last"]
     path = save(tmp_path / name, rows)
-    found = select(path, document="paragraph").table()["text"]
+    found = select(path, **settings_for(name)).table()["text"]
     assert pc.binary_length(found).to_pylist() == list(map(len, rows))
     assert found[1].as_py() == rows[1]
     path.unlink()
@@ -39,8 +43,8 @@ def test_a_huge_document_is_read_whole(tmp_path, name, megabytes):
 def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, name):
     for module in (documents, reading, lines):
         monkeypatch.setattr(module, "MAX_DOCUMENT_BYTES", 1_000_000)
-    with pytest.raises(TokenmillError, match=f"{name}, (line|row) [123] is over .* the limit for one document"):
-        texts(save(tmp_path / name, ["first", "word " * 1_500_000, "last"]), document="paragraph")
+    with pytest.raises(TokenmillError, match=f"{name}, (line|row) [123].* is over .* the limit for one document"):
+        texts(save(tmp_path / name, ["first", "word " * 1_500_000, "last"]), **settings_for(name))
 
 
 def nested(depth):

@@ -73,11 +73,11 @@ def test_a_damaged_shard_is_rebuilt(paths, damage):
 
 
 def test_a_cached_run_repeats_its_warnings_under_the_present_name(tmp_path):
-    path = write(tmp_path / "a.csv", "text,id\ncafé,1\nbroken\n".encode("cp1252"))
+    path = write(tmp_path / "a.csv", "Title\n\ntext,id\ncafé,1\nbroken\n")
     select(path, on_error="skip")
     again = select(copy := shutil.copy(path, tmp_path / "b.csv"), on_error="skip")
     assert again.redone == ["skipped rows"]
-    assert "b.csv is not UTF-8" in again.warnings and again.skipped[0]["file"] == str(copy)
+    assert "b.csv has a title" in again.warnings and again.skipped[0]["file"] == str(copy)
 
 
 @pytest.mark.parametrize("count", [1, 40])

@@ -20,6 +20,7 @@ import tokenmill
 from tests.formats.test_archives import tarred, zipped
 from tests.selection.selecting import jsonl, parquet, select, texts, write
 from tokenmill import TokenmillError
+from tokenmill.formats.column_names import URL
 from tokenmill.selection import scanning
 
 ROW = st.fixed_dictionaries(
@@ -98,7 +99,7 @@ def test_the_guess_is_made_once_and_said(tmp_path):
     selected = select(*paths)
     assert selected.texts() == ["one"] and selected.facts["rows"]["dropped"] == {"null": 1}
     assert '"body" was taken as the text' in selected.warnings
-    assert 'b.csv has nothing in the column "body"' in selected.warnings
+    assert 'b.csv has nothing in "body"' in selected.warnings
     with pytest.raises(TokenmillError, match="several columns that could hold the text: body, review"):
         select(*paths, write(tmp_path / "c.csv", "review\ngood\n"))
 
@@ -253,3 +254,112 @@ def test_a_kept_field_needs_records_around_it(tmp_path):
         select(path, keep="meta.n")
     with pytest.raises(TokenmillError, match='"meta" holds no records'):
         select(path, parquet(tmp_path / "b.parquet", {"text": ["c"], "meta": ["none"]}), keep="meta.n")
+
+
+PROSE = "The mill road closes in May, and opens again when the bridge is mended."
+OTHER_NAMES = {
+    "b.jsonl": lambda: jsonl([{"content": PROSE}] * 300),
+    "b.json": lambda: json.dumps({"id": 1, "source": PROSE}),
+    "b.csv": lambda: as_csv([{"id": 1, "content": PROSE}]),
+    "b.parquet": lambda: as_arrow([{"content": PROSE}], pq.write_table),
+    "nulls.jsonl": lambda: jsonl([{"text": None, "content": PROSE}] * 2),
+    "late.zip": lambda: zipped({f"{n}.json": '{"text": "a"}' for n in range(250)} | {"b.csv": "content\nb\n"}),
+}
+
+
+@pytest.mark.parametrize("shard_size", ["128MB", "4kB"])
+@pytest.mark.parametrize("name", OTHER_NAMES)
+def test_a_file_whose_text_has_another_name_is_refused(tmp_path, name, shard_size):
+    paths = write(tmp_path / "a.jsonl", jsonl([{"text": "one"}])), write(tmp_path / name, OTHER_NAMES[name]())
+    with pytest.raises(TokenmillError, match=f'{name}.* has no values in a column "text"'):
+        select(*paths, shard_size=shard_size, on_error="skip")
+
+
+def test_a_parquet_file_with_only_nulls_under_the_texts_name_is_refused(tmp_path):
+    first = parquet(tmp_path / "a.parquet", {"text": ["one"], "content": pa.nulls(1, pa.string())})
+    second = parquet(tmp_path / "b.parquet", {"text": pa.nulls(1, pa.string()), "content": ["two"]})
+    with pytest.raises(TokenmillError, match="b.parquet .* --column text --column content"):
+        select(first, second)
+    assert texts(first, second, column=["text", "content"]) == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("column", "options"),
+    [
+        ("text", {"query": "select upper(text) as text from source"}),
+        ("text", {"query": "select * from source"}),
+        ("messages", {"chat": "messages"}),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 300])
+def test_queries_and_chats_lose_no_file_either(tmp_path, column, options, rows):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    value = chat if "chat" in options else "one"
+    paths = (
+        write(tmp_path / "a.jsonl", jsonl([{column: value}])),
+        write(tmp_path / "b.jsonl", jsonl([{"other": value}] * rows)),
+    )
+    with pytest.raises(TokenmillError, match=f'b.jsonl has no values in a column "{column}"'):
+        select(*paths, **options)
+
+
+@pytest.mark.parametrize("shard_size", ["128MB", "1kB"])
+def test_a_file_whose_text_starts_late_is_read(tmp_path, shard_size):
+    path = write(tmp_path / "b.jsonl", jsonl([{"title": "heading"}] * 300 + [{"text": "two"}]))
+    assert texts(write(tmp_path / "a.jsonl", '{"text": "one"}'), path, shard_size=shard_size) == ["one", "two"]
+
+
+@pytest.mark.parametrize("spelling", ["lines.jsonl", "commas.csv", "table.parquet", "members.zip"])
+def test_a_guess_is_refused_if_another_column_has_as_much_text(tmp_path, spelling):
+    def save(rows):
+        return write(tmp_path / spelling, SPELLINGS[spelling](rows))
+
+    for source in (PROSE, "磨坊路五月封闭，桥修好以后再开放。"):
+        with pytest.raises(TokenmillError, match="could hold the text: source, repo.* like --column source"):
+            select(save([{"repo": f"toolbox-{n}", "source": f"{n} {source}"} for n in range(2)]))
+    side = {
+        "url": "https://a.example/" + "long/" * 50,
+        "source": "The Mill Road Gazette",
+        "meta": json.dumps({"a": PROSE}),
+    }
+    assert len(texts(save([{"body": f"note {n} is short"} | side for n in range(5)]))) == 5
+
+
+@pytest.mark.parametrize(
+    ("options", "used"),
+    [({"encoding": "cp1252"}, "b.csv"), ({"document": "file"}, "b.txt"), ({"delimiter": ";"}, "b.csv")],
+)
+def test_a_setting_that_is_for_no_file_is_refused(tmp_path, options, used):
+    table = parquet(tmp_path / "a.parquet", {"text": ["one"]})
+    with pytest.raises(TokenmillError, match=f"--{[*options][0]} has no effect.* parquet files"):
+        select(table, **options)
+    sources = [table, write(tmp_path / used, "text\ntwo")]
+    assert tokenmill.select(sources, tmp_path / "out", **options).documents == 2
+
+
+def kept_files(source, out, **options):
+    return pq.read_table(tokenmill.select(source, out, **options).files)["file"].to_pylist()
+
+
+def test_file_is_the_path_within_the_source(tmp_path):
+    folder, out = tmp_path / "data", tmp_path / "out"
+    write(folder / "a/1.txt", "one")
+    write(folder / "b.zip", zipped({"in/2.jsonl": '{"text": "two"}'}))
+    parquet(folder / "c.parquet", {"text": ["three"]})
+    assert kept_files(folder, out, keep="file") == ["a/1.txt", "b.zip/in/2.jsonl", "c.parquet"]
+    assert kept_files(folder / "a/1.txt", out, keep="file") == ["1.txt"]
+    assert kept_files(folder / "b.zip", out, keep="file") == ["in/2.jsonl"]
+    assert kept_files(folder, out, query="select text, file from source where file like 'a/%'") == ["a/1.txt"]
+    (folder / "a/1.txt").rename(folder / "a/4.txt")
+    assert kept_files(folder, out, keep="file", where="file like '%.txt'") == ["a/4.txt"]
+
+
+def test_a_column_named_file_is_the_sources_own(tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl([{"text": "a"}] * 300 + [{"text": "b", "file": "own"}]))
+    assert select(path, keep="file").table()["file"].to_pylist() == [None] * 300 + ["own"]
+
+
+@pytest.mark.parametrize("address", [{"URL": "u"}, {"metadata": {"url": "u", "n": 1}}])
+def test_the_address_is_found_under_its_usual_names(tmp_path, address):
+    path = write(tmp_path / "a.jsonl", jsonl([{"text": "a"} | address] * 300))
+    assert select(path, keep=[URL]).table()[URL].to_pylist() == ["u"] * 300

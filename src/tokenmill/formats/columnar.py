@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -15,6 +16,7 @@ from tokenmill.formats.inputs import Chunk, Input, Malformed, Parsed, explain_da
 from tokenmill.formats.layout import FileColumns, Layout, Survey
 from tokenmill.formats.schemas import FieldPath, holds_json, is_text, leaves_of, plain
 from tokenmill.formats.strings import BATCH_BYTES, invalid_rows
+from tokenmill.formats.text_column import with_words
 
 _SAMPLE_ROWS = 200
 
@@ -27,13 +29,24 @@ def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None
             return None
         in_json = [field.name for field in schema if holds_json(field.type)]
         leaves = dict.fromkeys(leaf for leaf in leaves_of(schema) if leaf[0][0] not in in_json)
+        nulls = parquet.null_texts(file) if input.kind == "parquet" else ()
+        leaves = {(path, pa.null() if path in nulls else kind): None for path, kind in leaves}
         names = [name for name in in_json if survey is None or survey.all_columns or survey.needs_type(name)]
         batches = _batches(file, input, [(name,) for name in names]) if names else iter(())
         for batch in batches if survey else (batch[:_SAMPLE_ROWS] for batch in islice(batches, 1)):
             input.observer.advanced(batch.nbytes)
             for name in names:
                 json_types.add_leaves(python_values(batch[name]), (name,), leaves)
-    return FileColumns(leaves, schema, complete=not in_json)
+        columns = FileColumns(leaves, schema, complete=not in_json)
+        return columns if survey else with_words(columns, input.settings, partial(_first_texts, file, input, columns))
+
+
+def _first_texts(file: Any, input: Input, columns: FileColumns) -> list[dict[str, Any]]:
+    paths = [path for path, kind in columns.leaves if kind == pa.string()]
+    for batch in islice(_batches(file, input, paths), 1) if paths else ():
+        if not invalid_rows(batch := batch[:_SAMPLE_ROWS]):  # or else reading reports them
+            return [{name: value} for name in batch.schema.names for value in python_values(batch[name])]
+    return []
 
 
 def own_paths(schema: pa.Schema, paths: Sequence[FieldPath], name: str) -> list[FieldPath]:

@@ -47,7 +47,9 @@ def needed_columns(schema: pa.Schema, settings: SelectSettings, name: str) -> li
         return [column for column in schema.names if fold(column) in named or column in texts] or in_json
     choice = choose(leaves_of(schema), settings, name, [*partitions_of(name), *[FILE] * names_file(settings)])
     check_declared_text(schema, choice, name)
-    return [column for column in choice.columns if column in schema.names]
+    is_guessed = choice.guessed and not match_name(schema.names, "text")  # then the other texts must confirm it
+    rivals = [str(path[0]) for path, kind in leaves_of(schema) if kind == pa.string()] if is_guessed else []
+    return [column for column in dict.fromkeys(choice.columns + rivals) if column in schema.names]
 
 
 def named_specs(settings: SelectSettings) -> list[str]:
@@ -149,7 +151,7 @@ def _text_path(leaves: Sequence[Leaf], spec: str, name: str) -> FieldPath:
     if len(values) == len(found):
         return values[0][0]
     inner = dict.fromkeys(spell(path) for path, _ in found if names_in(path) != names)
-    advice = f"Its fields: {_listing(inner)}. Name one with --column." if inner else _advice(leaves)
+    advice = f"Its fields: {listing(inner)}. Name one with --column." if inner else _advice(leaves)
     raise TokenmillError(f'Column "{spec}" of {name} holds records, not text. {advice}{_example_advice(found)}')
 
 
@@ -182,18 +184,24 @@ def _example_paths(
     paths = {
         role: _kept_path(with_folders if role == "label" else leaves, spec, name, role) for role, spec in specs.items()
     }
+    taken = set(paths.values())
+    paths |= {
+        role: (own,) for role, own in side_columns(settings, names).items() if role not in paths and (own,) not in taken
+    }
+    return tuple(paths.items())
+
+
+def side_columns(settings: SelectSettings, names: Sequence[str]) -> dict[str, str]:
+    """The columns that belong to an example without being named, by role. Any row of JSON may be the first with one."""
     if has_text_column(settings):
-        return tuple(paths.items())
-    beside = (*_SIDE_ROLES, *(_ALPACA if fold(specs.get("chat", "")) == "instruction" else ()))
-    # These are read even if no row has shown them yet, since any row of a JSON file may be the first to.
-    columns = {role: match_name(names, role) or (None if settings.query else role) for role in beside}
+        return {}
+    roles = (*_SIDE_ROLES, *(_ALPACA if fold(settings.chat or "") in ("instruction", "alpaca") else ()))
+    columns = {role: match_name(names, role) or (None if settings.query else role) for role in roles}
     if not match_name(names, "tools"):
         columns["tools"] = match_name(names, "functions") or columns["tools"]
     if settings.chosen:
         columns["prompt"] = match_name(names, "prompt")
-    taken = set(paths.values())
-    paths |= {role: (own,) for role, own in columns.items() if own and role not in paths and (own,) not in taken}
-    return tuple(paths.items())
+    return {role: column for role, column in columns.items() if column}
 
 
 def _find_text(leaves: Sequence[Leaf], taken: Collection[FieldPath], name: str) -> FieldPath:
@@ -211,17 +219,20 @@ def _find_text(leaves: Sequence[Leaf], taken: Collection[FieldPath], name: str) 
         return found[0]
     if len(found) > 1:
         likely = min(reversed(found), key=lambda path: None in path)
-        raise TokenmillError(
-            f"{name} has several columns that could hold the text: {_listing(map(spell, found))}. "
-            f"Choose with --column, like --column {typed(spell(likely))}; repeat it to join several."
-            f"{_example_advice(leaves)}"
-        )
+        raise several_texts(map(spell, found), spell(likely), name, _example_advice(leaves))
     if found:
         raise TokenmillError(
             f"{name} has text only inside lists. To join each row's list into one document, "
             f"pass --column {typed(spell(found[0]))}.{_example_advice(leaves)}"
         )
     raise _no_column(leaves, "text", name, "", " Name the text with --column.")
+
+
+def several_texts(fields: Iterable[str], likely: str, name: str, advice: str = "") -> TokenmillError:
+    return TokenmillError(
+        f"{name} has several columns that could hold the text: {listing(fields)}. "
+        f"Choose with --column, like --column {typed(likely)}; repeat it to join several.{advice}"
+    )
 
 
 def _example_advice(leaves: Sequence[Leaf]) -> str:
@@ -248,10 +259,10 @@ def _advice(leaves: Sequence[Leaf], spec: str = "") -> str:
 
 def _no_column(leaves: Sequence[Leaf], spec: str, name: str, purpose: str, advice: str) -> TokenmillError:
     names = dict.fromkeys(spell(path) if path[0] == top_name(spec) else str(path[0]) for path, _ in leaves)
-    return TokenmillError(f'{name} has no column "{spec}"{purpose}. Its columns: {_listing(names) or "none"}.{advice}')
+    return TokenmillError(f'{name} has no column "{spec}"{purpose}. Its columns: {listing(names) or "none"}.{advice}')
 
 
-def _listing(names: Iterable[str]) -> str:
+def listing(names: Iterable[str]) -> str:
     shown = [name if name and name.isprintable() and len(name) <= 60 else typed(name) for name in names]
     more = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
     return ", ".join(shown[:_MOST_LISTED]) + more

@@ -21,6 +21,7 @@ from tokenmill.formats.layout import WORDLESS, FileColumns, Layout, Survey
 from tokenmill.formats.lines import blocks, count_lines, last_line_end, line_ends, next_line, whole
 from tokenmill.formats.schemas import Leaf
 from tokenmill.formats.strings import cut_at, invalid_rows, is_utf8
+from tokenmill.formats.text_column import with_words
 
 _WINDOW_BYTES = 1 << 18
 _WHOLE_NUMBER = r"-?(0|[1-9][0-9]{0,17})"
@@ -48,7 +49,8 @@ def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None
         leaves = {
             ((name,), pa.string() if words else pa.null()): None for name, words in zip(names, worded, strict=True)
         }
-        return FileColumns(leaves, complete=False, header_line=dialect.header_line)
+        columns = FileColumns(leaves, complete=False, header_line=dialect.header_line)
+        return with_words(columns, input.settings, lambda: [dict(zip(names, row, strict=False)) for row in sample])
     unseen = [name for column, name in enumerate(names) if survey.all_columns and sample and _is_empty(sample, column)]
     wanted = [name for name in names if survey.needs_type(name)] + unseen
     wanted = list(dict.fromkeys(wanted))
@@ -139,12 +141,19 @@ class _Rows:
         self.sound &= end > 0
         return end
 
+    def shortened(self, data: bytes) -> bytes:
+        """The last quotes stay, since more may follow, and so does what may make them open a field."""
+        before = data.rstrip(b'"')
+        run = len(data) - len(before)
+        start = b'"' if Quotes(before, self._syntax).left_open else b""
+        return start + before[-2:].replace(b'"', b"x") + b'"' * (run % 2 or min(run, 2))
+
 
 def _tables(input: Input, dialect: Dialect, columns: list[str]) -> Iterator[tuple[pa.Table, list[Malformed]]]:
     """For each block, the sound rows with all cells as text, and the malformed rows."""
     rows = _Rows(dialect.syntax)
     header_left = 0 if input.start else dialect.data_start
-    for block in blocks(input, rows.boundary, _ADVICE):
+    for block in blocks(input, rows.boundary, _ADVICE, shorten=rows.shortened):
         is_sound, rows.sound = rows.sound, False  # the file's last block may never have passed `boundary`
         header, block = block[:header_left], block[header_left:]
         header_left -= len(header)

@@ -23,6 +23,7 @@ from tokenmill.formats.layout import FileColumns, Layout, Survey
 from tokenmill.formats.lines import next_line, whole
 from tokenmill.formats.schemas import Leaf, type_of
 from tokenmill.formats.strings import BATCH_BYTES, slices, text_bytes
+from tokenmill.formats.text_column import with_words
 
 _SAMPLE_BYTES = 1 << 18
 _SAMPLE_ROWS = 200
@@ -52,18 +53,22 @@ def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None
         return None
     if content.single is not None and not content.table:
         keys = tuple(storable(key) for key, value in content.single.items() if type(value) in (list, dict))
-        return FileColumns(_leaves([content.single]), keys=keys if has_own_text(content.single, input.settings) else ())
+        columns = FileColumns(
+            _leaves([content.single]), keys=keys if has_own_text(content.single, input.settings) else ()
+        )
+        return with_words(columns, input.settings, lambda: [content.single])
     blocks = list(islice(content.blocks, 2))
     sample = _objects(blocks[0].texts[:_SAMPLE_ROWS]) if blocks else []
     if blocks and not sample:
         raise _not_objects(input, blocks[0])
     complete = len(blocks) < 2 and all(len(block.texts) <= _SAMPLE_ROWS for block in blocks)
-    if not content.table:
-        return FileColumns(_leaves(sample), complete=complete)
-    as_row = _leaves([_start_of(content.single)])
-    return FileColumns(
-        _leaves(sample), complete=complete, keys=tuple(map(storable, content.table.keys)), leaves_as_row=as_row
-    )
+    columns = FileColumns(_leaves(sample), complete=complete)
+    if content.table:
+        columns.keys, columns.leaves_as_row = (
+            tuple(map(storable, content.table.keys)),
+            _leaves([_start_of(content.single)]),
+        )
+    return with_words(columns, input.settings, lambda: sample)
 
 
 def dialect_of(input: Input) -> Dialect | None:

@@ -17,6 +17,7 @@ from tokenmill.formats.strings import BATCH_BYTES, cut_at, spans
 
 LINES, ARRAY, SEQUENCE = "lines", "array", "sequence"
 _HEAD_BYTES = 1 << 16
+_DEEPEST = 1 << 20  # far more than a row can have
 _SPACE = " \t\r\n"
 _STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+(?:"|$)')
 _QUOTE, _BACKSLASH, _COMMA = b'"\\,'
@@ -76,14 +77,11 @@ class _Scanner:
     def __init__(self, is_array: bool) -> None:
         self.is_array = is_array
         self.depth = 0  # at the start of the next block
+        self.end_depth = 0  # at the last of `ends`
         self.ends = np.zeros(0, np.int64)  # of the last block's rows; in an array, the "[" ends a first, blank one
 
     def boundary(self, data: bytes) -> int:
-        codes = np.frombuffer(data, np.uint8)
-        brackets = codes | 0x20  # folds [ and ] onto { and }
-        marks = np.flatnonzero((brackets == ord("{")) | (brackets == ord("}")) | (codes == _COMMA))
-        marks = marks[np.searchsorted(_quotes(codes), marks) % 2 == 0]
-        steps = _DEPTH_STEPS[codes[marks]]
+        marks, steps, _ = _marks(data)
         depths = self.depth + np.cumsum(steps, dtype=np.int64)
         is_end = (depths == 0) & (steps < 0)
         if self.is_array:
@@ -91,16 +89,30 @@ class _Scanner:
         self.ends = marks[is_end] + 1
         if not len(self.ends):
             return 0
-        self.depth = int(depths[is_end][-1])
+        self.end_depth = int(depths[is_end][-1])
         return int(self.ends[-1])
+
+
+def _marks(data: bytes) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The brackets and commas outside of strings, how each changes the depth, and whether a string is left open."""
+    codes = np.frombuffer(data, np.uint8)
+    brackets, quotes = codes | 0x20, _quotes(codes)  # folds [ and ] onto { and }
+    marks = np.flatnonzero((brackets == ord("{")) | (brackets == ord("}")) | (codes == _COMMA))
+    marks = marks[np.searchsorted(quotes, marks) % 2 == 0]
+    return marks, _DEPTH_STEPS[codes[marks]], len(quotes) % 2 == 1
+
+
+def _shortened(data: bytes) -> bytes:
+    """The brackets, the string and the escape that are left open."""
+    _, steps, in_string = _marks(data)
+    depth = min(max(int(steps.sum(dtype=np.int64)), -_DEEPEST), _DEEPEST)
+    slashes = len(data) - len(data.rstrip(b"\\"))
+    return b"{" * depth + b"}" * -depth + b'"' * in_string + b"\\" * (slashes % 2)
 
 
 def without_deep_values(content: bytes, most_depth: int, stand_in: bytes) -> bytes:
     """An object, with `stand_in` for each of its values that is nested more deeply."""
-    codes = np.frombuffer(content, np.uint8)
-    marks = np.flatnonzero(_DEPTH_STEPS[codes])
-    marks = marks[np.searchsorted(_quotes(codes), marks) % 2 == 0]
-    steps = _DEPTH_STEPS[codes[marks]]
+    marks, steps, _ = _marks(content)
     depths = np.cumsum(steps, dtype=np.int64)
     opening, closing = np.flatnonzero((depths == 2) & (steps > 0)), np.flatnonzero((depths == 1) & (steps < 0))
     parts, position = [], 0
@@ -122,8 +134,8 @@ def _quotes(codes: np.ndarray) -> np.ndarray:
 
 
 def _scanned(input: Input, scanner: _Scanner, size: int) -> Iterator[Values]:
-    for block in blocks(input, scanner.boundary, "Check it for a missing quote or bracket.", size):
-        ends, scanner.ends = scanner.ends, scanner.ends[:0]
+    for block in blocks(input, scanner.boundary, "Check it for a missing quote or bracket.", size, _shortened):
+        ends, scanner.ends, scanner.depth = scanner.ends, scanner.ends[:0], scanner.end_depth
         starts = np.concatenate(([0], ends[:-1]))
         if not len(ends):  # what follows the last row
             if scanner.depth:

@@ -20,6 +20,8 @@ class FileColumns:
     complete: bool = True  # False if more rows could show more columns or wider types
     bare: bool = False  # the file has texts and no columns: it is plain text, or JSON strings
     header_line: int = 0  # of CSV
+    kind: str = ""  # of the file; empty for the members of an archive that were not seen
+    words: dict[str, int] = field(default_factory=dict)  # in the first rows, by field, if the text may be guessed
     # A JSON file that is a single object may be one row or a whole table. If it seems to be a table, `leaves` are the
     # table's, `leaves_as_row` the object's, and `keys` hold the table. If it is clearly one row, `keys` are its keys
     # with lists or objects, which show that the same keys hold no table in the source's other files either.
@@ -81,6 +83,7 @@ class Layout:
     schema: pa.Schema = pa.schema([])  # of the columns in `choice.typed_paths`
     spellings: tuple[tuple[str, tuple[str, ...]], ...] = ()  # JSON keys that mean a column, as "Text" for "text"
     row_keys: frozenset[str] = frozenset()  # a JSON object with one of these keys is a row, never a table
+    extractor: str = ""  # the version of the library that finds the text of pages, if there are any
 
 
 def top_names(leaves: Iterable[Leaf]) -> list[str]:

@@ -15,12 +15,18 @@ _WINDOW_BYTES = 1 << 16
 
 # The end of the last whole row in some bytes that start with a row; 0 if there is none.
 Boundary = Callable[[bytes], int]
+# For the start of a row: fewer bytes, after which the row would end at the same place.
+Shorten = Callable[[bytes], bytes]
 
 
 def last_line_end(data: bytes) -> int:
     """A CR at the very end may be half of a CRLF."""
     after_feed = data.rfind(b"\n") + 1
     return max(after_feed, data.rfind(b"\r", after_feed, len(data) - 1) + 1)
+
+
+def last_byte(data: bytes) -> bytes:
+    return data[-1:]
 
 
 def line_ends(data: bytes) -> np.ndarray:
@@ -48,29 +54,45 @@ def _ends_line(data: bytes) -> np.ndarray:
 
 
 def blocks(
-    input: Input, boundary: Boundary = last_line_end, advice: str = "Split it.", size: int = BATCH_BYTES
+    input: Input,
+    boundary: Boundary = last_line_end,
+    advice: str = "Split it.",
+    size: int = BATCH_BYTES,
+    shorten: Shorten = last_byte,
 ) -> Iterator[bytes]:
-    """The input's range. While a block is out, `input.lines` is the number of lines before it."""
+    """The input's range. While a block is out, `input.lines` is the number of lines before it.
+
+    A long row is held in pieces, each searched once, so that refusing it takes no more memory than the limit.
+    """
     with explain_damage(input.name), input.open() as file:
         if input.start:
             file.seek(input.start)
         left = np.inf if input.end is None else input.end - input.start
         mark = codecs.BOM_UTF8 if input.start == 0 else b""
-        pending = b""
-        while more := file.read(int(min(left, max(size, len(pending) // 2)))):
+        pieces: list[bytes] = []
+        held, searched = 0, b""  # the size of the pieces, and what stands for them
+        while more := file.read(int(min(left, size, max(1, MAX_DOCUMENT_BYTES + 1 - held)))):
             left -= len(more)
             input.observer.advanced(len(more))
-            pending += more.removeprefix(mark)
-            mark = more = b""
-            if end := boundary(pending):
-                block, pending = pending[:end], pending[end:]
+            pieces.append(more.removeprefix(mark))
+            mark, held, searched = b"", held + len(pieces[-1]), searched + pieces[-1]
+            if end := boundary(searched):
+                if len(searched) < held:
+                    searched, pieces = b"".join(pieces), []
+                    end = boundary(searched)
+                block, searched = searched[:end], searched[end:]
+                pieces, held = [searched], len(searched)
                 yield block
                 input.lines += count_lines(block)
-            elif len(pending) > MAX_DOCUMENT_BYTES:
+            elif held > MAX_DOCUMENT_BYTES:
+                pieces.clear()
                 raise too_large(f"{input.name}, line {lines_before(input) + input.lines + 1}", advice)
-        if pending:
-            yield pending
-            input.lines += count_lines(pending)
+            elif len(searched) > size:
+                searched = min(searched, shorten(searched), key=len)
+        if held:
+            block, pieces = b"".join(pieces), []
+            yield block
+            input.lines += count_lines(block)
 
 
 def whole(input: Input) -> Input:

@@ -51,6 +51,17 @@ def _on_one_branch(first: FieldPath, second: FieldPath) -> bool:
     return all(one == other for one, other in zip(names_in(first), names_in(second), strict=False))
 
 
+def null_texts(file: pq.ParquetFile) -> set[FieldPath]:
+    """The top-level columns of text in which the footer counts nothing but nulls."""
+    found: set[FieldPath] = set()
+    for position, path in enumerate(file.reader.column_paths):
+        if len(path) == 1 and file.schema.column(position).physical_type == "BYTE_ARRAY":
+            chunks = (file.metadata.row_group(index).column(position) for index in range(file.num_row_groups))
+            if all(chunk.is_stats_set and chunk.statistics.null_count == chunk.num_values for chunk in chunks):
+                found.add(tuple(path))
+    return found
+
+
 def group_sizes(file: pq.ParquetFile, columns: Sequence[int]) -> list[int]:
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     return [sum(group.column(column).total_uncompressed_size for column in columns) for group in groups]

@@ -1,6 +1,7 @@
 """Plain text: a document per line, paragraph or file."""
 
 import codecs
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from tokenmill.formats.arrays import parse_bare
 from tokenmill.formats.decoding import NOT_UTF8
 from tokenmill.formats.inputs import Chunk, Input, Malformed, Parsed
 from tokenmill.formats.layout import FileColumns, Layout, Survey
-from tokenmill.formats.lines import blocks, last_line_end, line_ends, next_line, whole
+from tokenmill.formats.lines import blocks, last_byte, last_line_end, line_ends, next_line, whole
 from tokenmill.formats.strings import cut_at, invalid_rows, is_utf8, spans
 
 _TAIL_BYTES = 1 << 16
@@ -38,8 +39,9 @@ def chunks(input: Input, layout: Layout) -> Iterator[Chunk]:
         return
     document = input.document
     boundary = {"line": last_line_end, "paragraph": _last_paragraph_end, "file": lambda data: 0}[document]
+    shorten = _shortened_paragraph if document == "paragraph" else last_byte
     is_empty = True
-    for block in blocks(input, boundary, "Split it, or choose another --document."):
+    for block in blocks(input, boundary, "Split it, or choose another --document.", shorten=shorten):
         is_empty = False
         yield chunk_of(input, block) if is_utf8(block) else _valid_part(input, block)
     if is_empty and document == "file":
@@ -68,6 +70,13 @@ def _last_paragraph_end(data: bytes) -> int:
         if len(ends := _blank_line_ends(data[start:end])):
             return start + int(ends[-1])
     return 0
+
+
+def _shortened_paragraph(data: bytes) -> bytes:
+    """Whether the last line is blank so far decides where a paragraph ends."""
+    filled = data.rstrip(b" \t\r\n")
+    spaces = data[len(filled) :]
+    return filled[-1:] + re.sub(rb"[ \t]+", b" ", spaces)
 
 
 def _blank_line_ends(data: bytes) -> np.ndarray:

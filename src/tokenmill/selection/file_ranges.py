@@ -10,10 +10,10 @@ from typing import Any
 
 import xxhash
 
-from tokenmill.formats import columnar, csv_files, json_files, parquet, text
+from tokenmill.formats import columnar, csv_files, json_files, pages, parquet, text
 from tokenmill.formats.archives import zip_members
 from tokenmill.formats.decoding import as_utf8
-from tokenmill.formats.file_types import COLUMNAR, TEXTUAL, format_of, is_plain_text
+from tokenmill.formats.file_types import COLUMNAR, PAGES, TEXTUAL, format_of, is_plain_text
 from tokenmill.formats.inputs import Input, Observer, explain_damage, identify
 from tokenmill.formats.schemas import FieldPath
 from tokenmill.formats.small_files import SMALL_FILE_BYTES, read_small
@@ -31,6 +31,8 @@ READERS: dict[str, Any] = {  # each is a `formats.inputs.Reader`
     "tsv": csv_files,
     "text": text,
     "binary": text,
+    "warc": pages,
+    "html": pages,
 }
 LEAST_SHARD_BYTES = 8 * MB
 SHARDS_PER_FILE = 8
@@ -103,7 +105,7 @@ class FileGroup:
     @cached_property
     def _ranges(self) -> list[tuple[FileRange, int]]:
         file, input = self.files[0], self._first
-        if not input.path or input.kind in (*COLUMNAR, "tar", "binary"):
+        if not input.path or input.kind in (*COLUMNAR, *PAGES, "tar", "binary"):
             return []
         if input.kind == "zip":
             return self._runs([member.file_size + _FILE_COST_BYTES for member in zip_members(input)], continuing=False)

@@ -30,6 +30,7 @@ from tokenmill.workspace.keys import make_key
 
 SELECT_VERSION = 1  # of the shards' keys. Raising it makes every later stage start again.
 READ_VERSION = 4  # of the steps that read files and write shards
+_BYTES_PER_TEXT = 10  # about, in web pages
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class ShardPlan:
     transform: UserFunction | None = None
     unsplittable: bool = False
     memory: int = 0  # of one worker; it decides no result, so it is in no key
+    workers: int = 1  # of the run, likewise. So many processes extract pages.
 
     @property
     def layout(self) -> Layout:
@@ -109,7 +111,8 @@ def _choice_key(choice: ColumnChoice) -> list[object]:
 
 
 def _layout_key(layout: Layout) -> list[object]:
-    return [_choice_key(layout.choice), schemas.to_json(layout.schema), layout.spellings, sorted(layout.row_keys)]
+    reading = [layout.spellings, sorted(layout.row_keys), layout.extractor]
+    return [_choice_key(layout.choice), schemas.to_json(layout.schema), *reading]
 
 
 def _is_lopsided(shards: Sequence[Shard]) -> bool:
@@ -121,9 +124,11 @@ def _is_lopsided(shards: Sequence[Shard]) -> bool:
 def _cut_plans(plan: ShardPlan, ranges: list[tuple[FileRange, int]]) -> list[ShardPlan]:
     size = sum(size for _, size in ranges) or plan.size
     # For what cannot be cut before it is read. A shard ends before the batch that would overfill it.
-    shard_size = min(plan.shard_size, max(LEAST_SHARD_BYTES, size // SHARDS_PER_FILE) + BATCH_BYTES // 2)
+    text_size = size // _BYTES_PER_TEXT if plan.layout.extractor else size
+    shard_size = min(plan.shard_size, max(LEAST_SHARD_BYTES, text_size // SHARDS_PER_FILE) + BATCH_BYTES // 2)
     if len(ranges) < 2:
-        return [replace(plan, key=make_key(plan.key, shard_size), size=size, shard_size=shard_size, unsplittable=True)]
+        whole = replace(plan, key=make_key(plan.key, shard_size), size=size, shard_size=shard_size)
+        return [replace(whole, unsplittable=not plan.layout.extractor)]
     return [
         replace(
             plan,

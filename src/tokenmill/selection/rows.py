@@ -1,27 +1,35 @@
 """Reading a plan's files as batches of rows in the source's schema, each row with its file and its number there."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.formats import text
+from tokenmill.buffers import offsets_of
+from tokenmill.formats import pages, text
 from tokenmill.formats.archives import data_files
-from tokenmill.formats.arrays import finish, from_cells
+from tokenmill.formats.arrays import finish, from_cells, whole_array
 from tokenmill.formats.column_names import FILE, partitions_of
-from tokenmill.formats.inputs import Chunk, Input, Observer
-from tokenmill.formats.layout import ColumnChoice
+from tokenmill.formats.file_types import ARCHIVES
+from tokenmill.formats.inputs import Chunk, Input, Observer, Parsed
+from tokenmill.formats.layout import Survey
+from tokenmill.formats.lines import whole
 from tokenmill.formats.schemas import spell
 from tokenmill.formats.small_files import read_ahead
 from tokenmill.formats.strings import BATCH_BYTES
+from tokenmill.formats.text_column import without_nulls
 from tokenmill.selection.file_ranges import READERS, decoded, open_range, path_in_source, plain_text
 from tokenmill.selection.planning import ShardPlan
+from tokenmill.selection.reading import as_flags
 from tokenmill.settings import SelectSettings
 
-_MOST_TRACKED = 100
+_LEAST_SHARED_BYTES = 1 << 20  # fewer are extracted in the time that a process takes to start
 
 
 @dataclass(frozen=True)
@@ -46,18 +54,21 @@ class Rows:
 
 def read_rows(plan: ShardPlan, settings: SelectSettings, observer: Observer, scratch: Path) -> Iterator[Rows]:
     opened: list[Input] = []  # the latest input
-    without_text: dict[int, Input] = {}  # the files in which every row so far lacks the text, by identity
-    for chunks in _batches(_chunks(plan, settings, observer, scratch, opened)):
+    without_text: dict[int, Counter[str]] = {}  # by range and member, the rows of those in which none has text so far
+    batches = _batches(_chunks(plan, settings, observer, scratch, opened))
+    is_worth_processes = plan.workers > 1 and plan.size > _LEAST_SHARED_BYTES
+    for chunks in pages.extracted(batches, plan.workers) if is_worth_processes else batches:
         parsed = chunks[0].parse(chunks, plan.layout)
-        _track_missing_text(chunks, parsed.texts, without_text)
+        _track_missing_text(chunks, _has_text(parsed, plan), without_text)
         numbers = _number(chunks, observer)
         if len(numbers):
             inputs, counts = [chunk.input for chunk in chunks], np.array([chunk.rows for chunk in chunks], np.int64)
             parsed = parsed._replace(table=_with_partitions(parsed.table, plan, inputs, counts))
             texts, kept, examples = finish(parsed, plan.layout.choice)
             yield Rows(texts, kept, parsed.table, examples, inputs, counts, numbers)
-    for input in without_text.values():
-        input.note(_lacks_text(plan.layout.choice, input))
+    for index, members in without_text.items():
+        if members and not plan.ranges[index].continues:
+            _check_files(plan, settings, observer, scratch, index, members)
     observer.finished(*((opened[0].rows, opened[0].lines) if opened else (0, 0)))
 
 
@@ -127,22 +138,44 @@ def _with_partitions(table: pa.Table, plan: ShardPlan, inputs: Sequence[Input], 
     return table
 
 
-def _track_missing_text(chunks: Sequence[Chunk], texts: pa.Array | None, without_text: dict[int, Input]) -> None:
-    if texts is None or not (texts.null_count or without_text):
+def _has_text(parsed: Parsed, plan: ShardPlan) -> np.ndarray:
+    """For each row, whether it has a value in one of the required fields."""
+    if parsed.texts is not None:
+        return np.diff(offsets_of(parsed.texts)) > 0
+    required = plan.schema.required
+    if parsed.examples:
+        columns = [parsed.examples[role] for role, path in plan.layout.choice.examples if path in required]
+    else:
+        columns = [whole_array(parsed.table[path[0]]) for path in required]
+    return reduce(np.logical_or, (as_flags(column.is_valid()) for column in columns), np.array(not columns))
+
+
+def _track_missing_text(chunks: Sequence[Chunk], has_text: np.ndarray, without_text: dict[int, Counter[str]]) -> None:
+    if not has_text.ndim or (has_text.all() and not without_text):
         return
-    valid_before = np.concatenate(([0], np.cumsum(texts.is_valid().to_numpy(zero_copy_only=False))))
-    valid = np.diff(valid_before[np.cumsum([0, *(chunk.rows for chunk in chunks)])])
-    has_text = {id(chunk.input) for chunk, count in zip(chunks, valid.tolist(), strict=True) if count}
+    before = np.concatenate(([0], np.cumsum(has_text)))
+    counts = np.diff(before[np.cumsum([0, *(chunk.rows for chunk in chunks)])]).tolist()
     for chunk in chunks:
-        if id(chunk.input) in has_text:
-            without_text.pop(id(chunk.input), None)
-        elif chunk.rows and not chunk.input.rows and len(without_text) < _MOST_TRACKED:
-            without_text[id(chunk.input)] = chunk.input
+        input = chunk.input
+        if chunk.rows and (not input.rows or input.member in without_text.get(input.range_index, ())):
+            without_text.setdefault(input.range_index, Counter())[input.member] += chunk.rows
+    for chunk in compress(chunks, counts):
+        del without_text.get(chunk.input.range_index, Counter())[chunk.input.member]
 
 
-def _lacks_text(choice: ColumnChoice, input: Input) -> str:
-    part = "has" if input.end is None or input.member else "has a part with"
-    return (
-        f'{part} nothing in the column "{spell(choice.texts[0])}", so its rows were dropped as null. '
-        "If its text has another name, pass --column once for each name."
-    )
+def _check_files(
+    plan: ShardPlan, settings: SelectSettings, observer: Observer, scratch: Path, index: int, members: Counter[str]
+) -> None:
+    """Look again at what gave no text. Of a range, that is the whole file, so that no shard size changes the answer."""
+    part = plan.ranges[index]
+    opened = open_range(part, settings, Observer(), index)
+    is_part = part.end is not None and opened.kind not in ARCHIVES
+    for input in map(decoded, data_files(whole(opened) if is_part else opened, scratch)):
+        observer.advanced(0)
+        survey = Survey(all_columns=True, row_keys=plan.layout.row_keys) if input.kind == "json" else None
+        if input.member in members and (columns := READERS[input.kind].columns_of(input, survey)):
+            # One document may well lack its text.
+            is_table = input.kind == "json" and (is_part or members[input.member] > 1)
+            plan.schema.check_file(without_nulls(columns) if is_table else columns, input.name)
+            if not (columns.bare or is_part):
+                observer.noted(input, f'has nothing in "{spell(plan.schema.required[0])}", so it gave no document.')

@@ -3,6 +3,7 @@
 A look reads the first rows of each file. A survey reads all rows, and is made only where the answer depends on them.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -92,7 +93,7 @@ class Scan:
 def look_at(workspace: Workspace, group: FileGroup) -> Scan:
     """A look is too quick to be shown as a step. A Parquet file's footer is read again each time."""
     if group.is_text:
-        return Scan([FileColumns(bare=True)], [(0, "")])
+        return Scan([FileColumns(bare=True, kind="text")], [(0, "")])
     ranges = tuple(map(FileRange, group.files))
     if group.is_parquet:
         return _scan(ranges, group.settings, None, Observer(), workspace.root)
@@ -149,17 +150,19 @@ def _scan(
         declared = columns.declared and columns.declared.serialize().to_pybytes()
         kind = (
             declared,
+            columns.kind,
             columns.bare,
             columns.header_line,
             columns.keys,
             columns.leaves_as_row is None,
-            *columns.names,
+            *(columns.leaves if declared else columns.names),
         )
         if (entry := alike.setdefault(kind, columns)) is columns:
             scan.entries.append(columns)
             scan.places.append((index, member))
         else:
             entry.leaves |= columns.leaves
+            entry.words = dict(Counter(entry.words) + Counter(columns.words)) if columns.words else entry.words
     scan.partitions = {key: sorted(values) for key, values in partitions.items()}
     return scan
 
@@ -169,12 +172,17 @@ def _columns(
 ) -> Iterator[tuple[int, str, FileColumns]]:
     for index, (part, ahead) in enumerate(zip(ranges, read_ahead([part.file for part in ranges]), strict=True)):
         opened = open_range(part, settings, observer, index, ahead)
+        seen, input = 0, opened
         with closing(data_files(opened, scratch, first_rows=survey is None)) as inputs:
             for input in islice(inputs, _FIRST_MEMBERS if survey is None else None):
+                seen += 1
                 if columns := READERS[input.kind].columns_of(decoded(input), survey):
+                    columns.kind = input.kind
                     yield index, input.member, columns
         if opened.kind in ARCHIVES and survey is None:
-            yield index, "", FileColumns(complete=False)  # it stands for the members that were not seen
+            # It stands for the members that were not seen. A look at a tar also ends at a large one.
+            has_more = seen == _FIRST_MEMBERS or (opened.kind == "tar" and input.content is None)
+            yield index, "", FileColumns(complete=False, kind="" if has_more else opened.kind)
 
 
 def _plain_leaves(declared: pa.Schema | None) -> list[Leaf]:

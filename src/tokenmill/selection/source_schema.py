@@ -1,6 +1,7 @@
 """One schema for each source: which columns it has, which of them are read, and in what types."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,19 +10,29 @@ from functools import reduce
 import pyarrow as pa
 
 from tokenmill.errors import TokenmillError
-from tokenmill.formats import queries, schemas
+from tokenmill.formats import pages, queries, schemas
 from tokenmill.formats.column_names import FILE, URL, fold, folded_tops, has_text_column, match_name, partitions_of
 from tokenmill.formats.columns import ALL_TEXT, candidates, check_declared_text, choose, names_file, typed_specs
 from tokenmill.formats.csv_files import narrowest_type
+from tokenmill.formats.file_types import PAGES, TEXTUAL
 from tokenmill.formats.json_types import MAX_FIELDS, MAX_NESTING, TOO_DEEP
 from tokenmill.formats.layout import ColumnChoice, FileColumns, Layout, Survey, top_names
-from tokenmill.formats.schemas import Leaf, names_in, spell, widen
+from tokenmill.formats.schemas import FieldPath, Leaf, names_in, spell, widen
+from tokenmill.formats.text_column import check_file, check_guess, has_any, without_nulls
 from tokenmill.selection.file_ranges import FileGroup
 from tokenmill.selection.scanning import Scan
+from tokenmill.settings import SelectSettings
 from tokenmill.units import MB
 
 _SEARCHED_BYTES = 64 * MB  # files are searched to their ends for a missing column until this much has been read
 _BARE_TEXT: Leaf = (("text",), pa.string())
+_CSV = ("CSV", ("csv", "tsv"))
+_READING_SETTINGS = {  # each with the files that it is for
+    "encoding": ("text, CSV, JSON and HTML", (*TEXTUAL, "html")),
+    "document": ("text", ("text", "binary")),
+    "delimiter": _CSV,
+    "column_names": _CSV,
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,15 @@ class SourceSchema:
     choice: ColumnChoice  # of the query's result if there is a query, or else the layout's
     label_names: tuple[str, ...] = ()  # of a label that is a ClassLabel
     class_names: tuple[tuple[str, tuple[str, ...]], ...] = ()  # of the kept columns that are
+    kinds: frozenset[str] = frozenset()  # of its files
+    required: tuple[FieldPath, ...] = ()  # a file that has none of these fields gives nothing
+    known: frozenset[str] = frozenset()  # the folded columns of the files that have one
+
+    def check_file(self, columns: FileColumns, name: str) -> None:
+        """Plain text has only its text, whatever `column` says."""
+        is_own_text = columns.bare and (self.layout.choice.texts or ("text",) in self.required)
+        if self.required and not is_own_text:
+            check_file(columns, self.required, self.known, name, not self.layout.choice.texts)
 
 
 class SourceColumns:
@@ -49,6 +69,9 @@ class SourceColumns:
         self._has_file_column: bool | None = None  # remembered, since it is asked for each group
         self._spellings = _spellings([entry.names for look in self._looks for entry in look.entries])
         self._folders = [_folder_values(group) for group in groups]
+        self._kinds = frozenset(entry.kind for look in looks for entry in look.entries)
+        if not self._kinds.isdisjoint(PAGES):
+            pages.check_extra(name)
 
     def surveys_needed(self) -> dict[int, Survey]:
         """The groups whose later rows could change the schema, and what to find out from them.
@@ -65,7 +88,7 @@ class SourceColumns:
             searched, failed = 0 if self._surveys else _SEARCHED_BYTES, True
         else:
             if settings.query:
-                if "" in queries.query_columns(settings.query, [*choice.tested, "?", ""]):  # as with `select *`
+                if self._takes_all(choice):
                     typed, searched = frozenset([ALL_TEXT]), float("inf")
             elif ALL_TEXT in settings.column or (
                 choice.guessed and fold(str(choice.plain_text)) not in ("text", "txt")
@@ -84,6 +107,41 @@ class SourceColumns:
         self._surveys[index], self._has_file_column = scans, None
 
     def settle(self) -> SourceSchema:
+        schema = self._schema()
+        required = self._required(schema)
+        having = (entry for _, _, entry in self._entries() if has_any(entry, required))
+        known = frozenset(fold(name) for entry in having for name in entry.names)
+        schema = replace(schema, kinds=self._kinds, required=required, known=known)
+        words: Counter[str] = Counter()
+        for look, group in zip(self._looks, self.groups, strict=True):
+            for entry, (position, member) in zip(look.entries, look.places, strict=True):
+                words.update(entry.words)
+                # Reading finds the other files that lack the text, but only after the work on some.
+                if (entry.leaves or entry.bare) and (entry.complete or entry.header_line):
+                    schema.check_file(
+                        without_nulls(entry) if entry.declared else entry, group.files[position].name + member
+                    )
+        if schema.choice.guessed and fold(spell(schema.choice.texts[0])) not in ("text", "txt"):
+            check_guess(words, schema.choice, self.name)
+        return schema
+
+    def _required(self, schema: SourceSchema) -> tuple[FieldPath, ...]:
+        examples = dict(schema.choice.examples)
+        main = schema.choice.texts or (
+            next(examples[role] for role in ("chat", "chosen", "prompt") if role in examples),
+        )
+        if not self.settings.query:
+            return main
+        read = {(name,) for name in schema.layout.choice.tested}
+        if self._takes_all(schema.layout.choice):
+            return tuple(path for path in main if path[:1] in read)
+        return tuple(dict.fromkeys(path[:1] for path in (*candidates(self._leaves()), ("text",)) if path[:1] in read))
+
+    def _takes_all(self, choice: ColumnChoice) -> bool:
+        """As with `select *`."""
+        return "" in queries.query_columns(str(self.settings.query), [*choice.tested, "?", ""])
+
+    def _schema(self) -> SourceSchema:
         self._spellings = _spellings([entry.names for _, _, entry in self._entries()])
         if not any(entry.leaves or entry.bare for _, _, entry in self._entries()):
             if self.settings.query:
@@ -127,7 +185,8 @@ class SourceColumns:
         partitions = tuple(
             name for name in layout.schema.names if self._is_path(name) or self._partition_values(index, name)
         )
-        return replace(layout, spellings=spellings, row_keys=self._row_keys[index]), partitions
+        extractor = pages.extractor_version() if any(entry.kind in PAGES for entry in entries) else ""
+        return replace(layout, spellings=spellings, row_keys=self._row_keys[index], extractor=extractor), partitions
 
     def notices(self, schema: SourceSchema) -> Iterator[str]:
         choice = schema.choice
@@ -254,6 +313,19 @@ class SourceColumns:
                         "with --column-names, or pass --format text --document line. If that line is the header, pass "
                         f"--column {name[:60]!r}."
                     )
+
+
+def check_reading_settings(settings: Sequence[SelectSettings], settled: dict[int, SourceSchema]) -> None:
+    """Refuse a setting that is for no file. Sources with the same value, perhaps the job's, count as one."""
+    for name, (files, affected) in _READING_SETTINGS.items():
+        values = {source: getattr(settings[source], name) for source in settled}
+        for value in filter(None, values.values()):
+            kinds = {kind for source in settled if values[source] == value for kind in settled[source].kinds}
+            if kinds and kinds.isdisjoint((*affected, "")):
+                raise TokenmillError(
+                    f"--{name.replace('_', '-')} has no effect: it is for {files} files, and these are "
+                    f"{' and '.join(sorted(kinds))} files. Leave it out, or say what they are with --format."
+                )
 
 
 def with_common_kept_types(settled: dict[int, SourceSchema]) -> dict[int, SourceSchema]:

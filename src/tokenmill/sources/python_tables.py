@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from tokenmill.errors import TokenmillError
-from tokenmill.formats.columns import needed_columns
+from tokenmill.formats.columns import needed_columns, side_columns
 from tokenmill.job import Source
 
 _NOT_ARROW = (pa.ArrowException, TypeError, ValueError, OverflowError)
@@ -32,15 +32,17 @@ def needed_tables(source: Source, batches: Iterable[Any], name: str) -> Iterator
     for batch in batches:
         given, metadata = _columns_of(batch)
         rows = max((len(values) for _, values in given), default=0)
+        sides = [*side_columns(source, [column for column, _ in given]).values()]
+        in_json = (*sides, source.chat, source.tools, source.prompt, source.completion, source.chosen, source.rejected)
         columns = [
-            (column, _array(_as_json(values) if column in (source.chat, source.tools) else values))
+            (column, _array(_as_json(values) if column in in_json else values))
             for column, values in given
             if column in needed or not needed
         ]
         if not needed:
             # A column of mixed types may be the text, so that no other is taken for it in silence.
             types = [(column, pa.string() if isinstance(array, Exception) else array.type) for column, array in columns]
-            needed = needed_columns(pa.schema(types, metadata), source, name)
+            needed = list(dict.fromkeys(needed_columns(pa.schema(types, metadata), source, name) + sides))
         arrays = {column: dict(columns).get(column, pa.nulls(rows)) for column in needed}
         for column, array in arrays.items():
             if isinstance(array, Exception) or len(array) != rows:
@@ -82,6 +84,8 @@ def _as_json(values: Any) -> Any:
         return [
             value
             if value is None or isinstance(value, str)
+            else None
+            if isinstance(value, float) and value != value  # how pandas writes a missing one
             else json.dumps(value, default=lambda array: array.tolist())
             for value in values
         ]
