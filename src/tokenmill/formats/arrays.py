@@ -146,9 +146,9 @@ def conform(values: pa.Array, kind: pa.DataType) -> pa.Array:
         return conform(values.dictionary, kind).take(values.indices)
     if pa.types.is_run_end_encoded(own):
         return conform(pc.run_end_decode(values), kind)
-    if isinstance(own, pa.JsonType):
-        readable = json_types.json_type(kind)
-        return conform(pa.array(map(json_types.converter(readable), python_values(values)), readable), kind)
+    if isinstance(own, pa.JsonType) or (pa.types.is_nested(own) and kind in (json_types.MARKED, pa.json_())):
+        converted = map(json_types.converter(kind), python_values(values))
+        return conform(pa.array(converted, json_types.json_type(kind)), kind)
     if pa.types.is_struct(own) and pa.types.is_struct(kind):
         fields = dict(zip(own.names, values.flatten(), strict=True))
         columns = [conform(fields.get(field.name, pa.nulls(len(values))), field.type) for field in kind]
@@ -174,7 +174,7 @@ def from_cells(cells: pa.Array, kind: pa.DataType) -> pa.Array:
 def python_values(values: pa.Array | pa.ChunkedArray) -> list[Any]:
     """The values as `json.loads` would give them, without the null fields that Arrow adds to make records alike."""
     kind = plain(values.type)
-    if kind == pa.string() or pa.types.is_integer(kind):
+    if pa.types.is_integer(kind):
         return list(values.to_pylist())
     return [_as_parsed(value, kind) for value in values.to_pylist()]
 
@@ -182,6 +182,8 @@ def python_values(values: pa.Array | pa.ChunkedArray) -> list[Any]:
 def _as_parsed(value: Any, kind: pa.DataType) -> Any:
     if value is None or value != value:
         return None
+    if isinstance(value, str) and not isinstance(kind, pa.JsonType):
+        return json_types.unmarked(value)
     if isinstance(kind, pa.JsonType):
         try:
             return json_types.DECODER.decode(value)

@@ -18,7 +18,7 @@ from tokenmill.formats.inputs import Chunk, Malformed, Parsed, join_parsed
 from tokenmill.formats.json_types import DECODER, WrongShape
 from tokenmill.formats.json_values import without_deep_values
 from tokenmill.formats.layout import ColumnChoice, Layout
-from tokenmill.formats.schemas import is_list, leaves, names_in, spell, type_of
+from tokenmill.formats.schemas import holds_json, is_list, leaves, names_in, spell, type_of
 from tokenmill.formats.strings import all_utf8
 
 # Escapes are matched from the left, so that an escaped backslash or a whole pair is passed over.
@@ -120,7 +120,7 @@ def _values(text: str) -> list[Any]:
 def _expected(layout: Layout) -> pa.Schema | None:
     """The schema for Arrow, with the keys as the files spell them. None if Python must read the rows."""
     spellings = dict(layout.spellings)
-    if any(len(keys) > 1 for keys in spellings.values()):
+    if any(len(keys) > 1 for keys in spellings.values()) or any(map(holds_json, layout.schema.types)):
         return None
     found = [leaf for field in layout.schema for leaf in leaves(json_types.json_type(field.type), (field.name,))]
     found += [(path, pa.string()) for path in layout.choice.texts]
@@ -182,7 +182,7 @@ class _RowBuilder:
         self._layout = layout
         self._examples = [(role, path) for role, path in layout.choice.examples if role != "label"]
         self._texts = [(path, names_in(path)) for path in layout.choice.texts]
-        self._typed = [(field.name, json_types.converter(json_types.json_type(field.type))) for field in layout.schema]
+        self._typed = [(field.name, json_types.converter(field.type)) for field in layout.schema]
         self._rows: list[list[Any]] = []
 
     def add(self, content: bytes) -> tuple[list[str | None], int]:

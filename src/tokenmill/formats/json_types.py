@@ -5,6 +5,7 @@ This is the slow and obvious way to read a row. Arrow reads the rows that have e
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Self
 
@@ -15,6 +16,9 @@ from tokenmill.formats.schemas import FieldPath, Leaf, is_list
 MAX_NESTING = 50
 MAX_FIELDS = 10_000
 TOO_DEEP = pa.binary(0)  # stands for what lies below MAX_NESTING
+# In a field of this type a text is itself, and any other value is JSON after spaces that tell it from a text.
+MARKED = pa.string_view()
+_MARK = "\t \r\t \r"
 _INT64 = range(-(2**63), 2**63)
 
 
@@ -128,18 +132,30 @@ def json_type(kind: pa.DataType) -> pa.DataType:
 
 @lru_cache(maxsize=256)
 def converter(kind: pa.DataType) -> Callable[[Any], Any]:
-    """A function that makes a value fit for `pa.array(..., kind)`, where `kind` is from `json_type`."""
-    if kind == pa.string():
-        return _as_text
+    """A function that makes a value fit for `pa.array(..., json_type(kind))`."""
+    if isinstance(kind, pa.JsonType):
+        return to_json
+    if kind == MARKED:
+        return lambda value: value if value is None or type(value) is str else f"{_MARK}{to_json(value)}"
     if pa.types.is_struct(kind):
         fields = [(field.name, converter(field.type)) for field in kind]
         return _checked((dict,), lambda value: {name: convert(value.get(name)) for name, convert in fields})
     if is_list(kind):
         convert_item = converter(kind.value_type)
         return _checked((list,), lambda value: [convert_item(item) for item in value])
+    kind = json_type(kind)
+    if kind == pa.string():
+        return _as_text
     if kind == pa.float64():
         return _checked((int, float, Number), float)
     return _checked({pa.int64(): (int,), pa.bool_(): (bool,)}.get(kind, ()), lambda value: value)
+
+
+def unmarked(text: str | None) -> Any:
+    if text and text.startswith(_MARK):
+        with suppress(ValueError):
+            return DECODER.decode(text.strip())
+    return text
 
 
 def _checked(kinds: tuple[type, ...], convert: Callable[[Any], Any]) -> Callable[[Any], Any]:

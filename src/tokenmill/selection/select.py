@@ -1,7 +1,8 @@
 """From source files to shards of documents."""
 
+import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +17,8 @@ from tokenmill.dataset.class_labels import with_classes
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import schemas
 from tokenmill.formats.decoding import check_encoding
+from tokenmill.formats.file_types import PAGES, format_of
+from tokenmill.formats.pages import check_extra
 from tokenmill.formats.strings import text_bytes
 from tokenmill.job import Source
 from tokenmill.selection.documents import check_documents
@@ -27,10 +30,17 @@ from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.scanning import Scan, look_at, survey_steps
 from tokenmill.selection.shard_building import build_shards, logged_rows
 from tokenmill.selection.shards import Corpus, RowGroups, Shard, drops_of
-from tokenmill.selection.source_schema import SourceColumns, SourceSchema, common_classes, with_common_kept_types
+from tokenmill.selection.source_schema import (
+    SourceColumns,
+    SourceSchema,
+    check_reading_settings,
+    common_classes,
+    with_common_kept_types,
+)
 from tokenmill.selection.writing import ShardWriter
 from tokenmill.settings import SelectSettings
 from tokenmill.sources.fingerprints import Hasher
+from tokenmill.sources.secrets import without_secrets
 from tokenmill.units import TB
 from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.keys import make_key
@@ -39,6 +49,7 @@ from tokenmill.workspace.publish import Outputs
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.steps import Step, StepContext
+from tokenmill.workspace.threads import DaemonPool
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,7 @@ class SelectedShards:
 def select_documents(run: Run, sources: Sequence[Source], files: Sequence[SourceFile]) -> SelectedShards:
     settings = [source.selection for source in sources]
     planned, settled = plan_selection(run, settings, files)
+    check_reading_settings(settings, settled)
     plans = [item for item in planned if isinstance(item, ShardPlan)]
     steps = [_build_step(plan, settings) for plan in plans]
     for plan, step in zip(plans, steps, strict=True):
@@ -93,8 +105,11 @@ def shard_outputs(run: Run, corpus: Corpus) -> tuple[Outputs, list[Drops]]:
     }, drops_of(unwritten, records)
 
 
-def check_selection(job: SelectSettings) -> None:
+def check_selection(job: Source) -> None:
     """Refuse settings that cannot work, before any file is read."""
+    name = without_secrets(job.path) if isinstance(job.path, str) and not os.path.isdir(job.path) else ""
+    if format_of(name, job.format).kind in PAGES:
+        check_extra(name or str(job.name))
     if job.encoding:
         check_encoding(job.encoding)
     check_documents(job)
@@ -108,8 +123,8 @@ def plan_selection(
     run: Run, settings: list[SelectSettings], files: Sequence[SourceFile]
 ) -> tuple[list[Shard | ShardPlan], dict[int, SourceSchema]]:
     """Settle each source's schema, and then divide the work."""
-    planners = ThreadPoolExecutor(run.budget.workers, thread_name_prefix="planner")
-    hashers = ThreadPoolExecutor(run.budget.workers, thread_name_prefix="hasher")
+    planners = DaemonPool(run.budget.workers, "planner")
+    hashers = DaemonPool(run.budget.workers, "hasher")
     try:
         hasher = Hasher(run.workspace, hashers)
         groups = [
@@ -129,11 +144,13 @@ def plan_selection(
                 schema = replace(settled[source], layout=layout)
                 tasks[group] = planners.submit(plan_group, group, schema, partitions, transform, len(files) == 1)
         planned = [item for group in groups for item in tasks[group].result()]
-        memory = run.budget.per_worker
-        return [replace(item, memory=memory) if isinstance(item, ShardPlan) else item for item in planned], settled
+        memory, workers = run.budget.per_worker, run.budget.workers
+        return [
+            replace(item, memory=memory, workers=workers) if isinstance(item, ShardPlan) else item for item in planned
+        ], settled
     finally:
-        hashers.shutdown(cancel_futures=True)
-        planners.shutdown(cancel_futures=True)
+        hashers.shutdown(wait=False, cancel_futures=True)
+        planners.shutdown(wait=False, cancel_futures=True)
 
 
 def _scan_columns(run: Run, planners: Executor, groups: Sequence[FileGroup]) -> dict[int, SourceColumns]:

@@ -14,8 +14,9 @@ from tokenmill.formats import pages, queries, schemas
 from tokenmill.formats.column_names import FILE, URL, fold, folded_tops, has_text_column, match_name, partitions_of
 from tokenmill.formats.columns import ALL_TEXT, candidates, check_declared_text, choose, names_file, typed_specs
 from tokenmill.formats.csv_files import narrowest_type
+from tokenmill.formats.example_types import exact_type
 from tokenmill.formats.file_types import PAGES, TEXTUAL
-from tokenmill.formats.json_types import MAX_FIELDS, MAX_NESTING, TOO_DEEP
+from tokenmill.formats.json_types import MARKED, MAX_FIELDS, MAX_NESTING, TOO_DEEP
 from tokenmill.formats.layout import ColumnChoice, FileColumns, Layout, Survey, top_names
 from tokenmill.formats.schemas import FieldPath, Leaf, names_in, spell, widen
 from tokenmill.formats.text_column import check_file, check_guess, has_any, without_nulls
@@ -273,6 +274,10 @@ class SourceColumns:
         is_only_kept = name not in choice.tested and not any(chosen)
         if is_only_kept and not kinds and len(set(in_json)) == 1 and in_json[0]:
             return in_json[0]  # it stays JSON text, as `datasets` wrote it
+        if not (has_text_column(self.settings) or kinds) and (self.settings.query or name in dict(choice.kept)):
+            return exact_type(
+                leaves, "tools" if name == self.settings.tools else name, MARKED if self.settings.query else pa.json_()
+            )
         return _storable(reduce(widen, kinds, schemas.type_of(leaves)))
 
     def _partition_values(self, index: int, name: str) -> list[str]:
