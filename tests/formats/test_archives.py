@@ -84,9 +84,9 @@ def test_a_zip_is_shared_out_by_members(tmp_path):
 @pytest.mark.parametrize("suffix", ["zip", "tar"])
 def test_members_that_are_not_data_are_left_out(tmp_path, suffix):
     members = {"README.txt": b"about", "__MACOSX/._a.txt": b"\0", ".hidden.txt": b"x", "a.txt": b"one", "b.png": b"x"}
+    members |= {"license.csv": b"text\ntwo", "notice.jsonl": b'{"text": "three"}', "z.md": b"four"}
     selected = select(write(tmp_path / f"a.{suffix}", PACKERS[suffix](members)))
-    assert selected.texts() == ["one"]
-    assert "no known format" in selected.warnings
+    assert selected.texts() == ["one", "two", "three", "four"]
 
 
 @pytest.mark.parametrize("suffix", ["zip", "tgz"])

@@ -1,9 +1,12 @@
 # ruff: noqa: F811
 import hashlib
+import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import datasets
 import fsspec
+import pyarrow as pa
 import pytest
 from huggingface_hub import DatasetCard
 
@@ -11,6 +14,7 @@ import tokenmill
 from tests.publishing.outputs import flat, is_never_a_mix, output
 from tests.sources.mock_hub import hub  # noqa: F401
 from tests.sources.mock_s3 import s3, server  # noqa: F401
+from tests.sources.places import create, parquet_bytes
 from tests.sources.web import local_only, web  # noqa: F401
 from tokenmill.errors import TokenmillError
 from tokenmill.publishing.bucket_store import BucketStore
@@ -94,11 +98,14 @@ def test_a_job_on_s3_is_retried_and_its_rerun_sends_only_the_report(s3, server, 
     assert len(again) == 2 and again.items() <= stored("s3://corpus/selected").items()
 
 
-def test_a_file_that_someone_has_replaced_is_sent_again(s3):
+def test_a_file_that_someone_has_replaced_is_sent_again_only_once_it_is_gone(s3):
     publish("s3://corpus/edited", output(1))
     s3.put("edited/part-00000.parquet", b"TEXTS")
     with pytest.raises(TokenmillError, match="not those that its manifest lists"):
         local_copy("s3://corpus/edited")
+    with pytest.raises(TokenmillError, match="has been changed since"):
+        publish("s3://corpus/edited", output(1))
+    s3.delete_object(Bucket="corpus", Key="edited/part-00000.parquet")
     publish("s3://corpus/edited", output(1))
     assert stored("s3://corpus/edited") == flat(output(1))
 
@@ -185,13 +192,49 @@ def test_an_output_too_large_for_one_commit_is_blocked_until_it_is_whole(hub, mo
 def test_the_users_card_is_kept_and_their_data_is_not_hidden(hub):
     theirs = {"config_name": "default", "data_files": "data/*"}
     hub.push("lab/tokens", {"README.md": f"---\nlicense: mit\nconfigs: [{theirs}]\n---\nMy words.\n".encode()})
-    with pytest.raises(TokenmillError, match="describes data that tokenmill did not write"):
+    with pytest.raises(TokenmillError, match="holds a data set that tokenmill did not write"):
         check_out("hf://datasets/lab/tokens")
     publish("hf://datasets/lab/tokens/v1", output(1))
     card = DatasetCard(hub.latest("lab/tokens")["README.md"].decode())
     assert (card.data.license, card.text.strip(), card.data["configs"][0]) == ("mit", "My words.", theirs)
     assert [config["config_name"] for config in card.data["configs"]] == ["default", "v1", "v1-documents"]
     assert on_disk(local_copy("hf://datasets/lab/tokens/v1/tokenizer"))["tokenizer.json"] == b"1"
+
+
+@pytest.mark.parametrize(
+    ("configs", "atomic_changes"),
+    [(None, 90), (None, 2), ([{"config_name": "en"}], 90), ([{"config_name": "en", "data_files": "**/*.parquet"}], 90)],
+    ids=["no configs", "in turns", "a config by names", "a wide glob"],
+)
+def test_writing_to_a_folder_leaves_the_data_set_as_it_was(hub, monkeypatch, configs, atomic_changes):
+    def loaded(commit, *config):
+        splits = datasets.load_dataset(create(commit, hub.commits["lab/ferns", commit]), *config)
+        return {split: list(rows["text"]) for split, rows in splits.items()}
+
+    names = ["data/train-0.parquet", "data/train-1.parquet", "data/test [old].parquet"]
+    files = {name: parquet_bytes(pa.table({"text": [name]})) for name in names}
+    before = loaded(
+        hub.push("lab/ferns", files | {"README.md": f"---\n{json.dumps({'configs': configs})}\n---\n".encode()})
+    )
+    monkeypatch.setattr(HubStore, "atomic_changes", atomic_changes)
+    publish("hf://datasets/lab/ferns/tokens", {"dataset": output(1)["dataset"]})
+    publish(
+        "hf://datasets/lab/ferns/clean", {"shards": {"part-00000.parquet": parquet_bytes(pa.table({"text": ["new"]}))}}
+    )
+    commits = [commit for _, commit in hub.commits]
+    assert loaded(commits[min(4, len(commits) - 2)]) == loaded(commits[-1]) == before
+    assert loaded(commits[-1], "clean") == {"train": ["new"]}
+    with pytest.raises(TokenmillError, match="holds a data set that tokenmill did not write"):
+        publish("hf://datasets/lab/ferns", output(1))
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(409, 2), (403, 1)])
+def test_a_busy_hub_is_asked_again_and_a_refusing_one_is_not(hub, status, attempts):
+    check_out("hf://datasets/lab/tokens")
+    hub.faults[route := "/api/datasets/lab/tokens/commit/main"] = [(status, {})]
+    with pytest.raises(TokenmillError, match="403") if status == 403 else nullcontext():
+        publish("hf://datasets/lab/tokens", output(1))
+    assert sum(request.path == route for request in hub.requests) == attempts
 
 
 @pytest.mark.parametrize("exists", [True, False])

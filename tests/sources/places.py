@@ -3,6 +3,7 @@
 import io
 import logging
 import random
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -42,3 +43,10 @@ def everything_said(run, caplog, files=()):
     stored = [f"{path} {path.read_text()}" for path in run.workspace.root.rglob("record.json")]
     logged = [logging.Formatter().format(record) for record in caplog.records]
     return "\n".join([repr(run.log), repr(files), *stored, *logged])
+
+
+def create(folder, files):
+    for name, content in files.items():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_bytes(content)
+    return folder

@@ -21,7 +21,7 @@ def test_objects_prefixes_and_globs(run, s3):
     files = fetch(run, "s3://corpus/news")
     assert contents(files) == [b"news/a[1].txt", b"news/b.txt", b"news/old/c.txt"]
     assert files[2].name == "s3://corpus/news/old/c.txt"
-    assert "s3://corpus/news/logo.png" in run.log.warnings[0]
+    assert "s3://corpus/news: logo.png" in run.log.warnings[0]
     assert [file.name for file in fetch(run, "s3://corpus/news/*/c.tx?")] == ["s3://corpus/news/old/c.txt"]
     assert contents(fetch(run, "s3://corpus/news/a[1].txt")) == [b"news/a[1].txt"]
 
@@ -109,3 +109,22 @@ def test_the_columns_to_fetch_are_chosen_for_the_whole_source(run, s3):
     s3.put("uneven/lang=pa/b.parquet", parquet_bytes(table.rename_columns({"text": "Text"})))
     files = fetch(run, "s3://corpus/uneven", column="text", keep="id", where="lang = 'en'")
     assert [pq.read_schema(file.path).names for file in files] == [["text"], ["id", "Text"]]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        OSError("Forbidden: a.jsonl\nThe caller lacks storage.objects.get."),  # as gcsfs raises it
+        type("HttpResponseError", (Exception,), {"status_code": 403})("The caller lacks a role."),  # and Azure's client
+    ],
+)
+def test_a_refusal_is_not_retried(run, monkeypatch, error):
+    def refuse(filesystem, path, **options):
+        asked.append(path)
+        raise error
+
+    asked = []
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.info", refuse)
+    with pytest.raises(TokenmillError, match="The caller lacks .* Check the store's credentials"):
+        fetch(run, "memory://corpus/a.jsonl")
+    assert len(asked) == 1

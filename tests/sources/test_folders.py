@@ -33,15 +33,21 @@ def splits(run, source, **settings):
 def test_a_folder_is_sorted_and_says_what_it_passed_over(run, create):
     create("c/b.txt", "c/a/z.CSV", "c/a.jsonl.gz", "c/.hidden.txt", "c/.git/x.txt", "c/logo.png", "c/README.md")
     assert names(run, "c") == ["c/a/z.CSV", "c/a.jsonl.gz", "c/b.txt"]
-    assert run.log.warnings == ["Passed over 2 files that are not data of a known format in c: c/README.md, c/logo.png"]
+    assert run.log.warnings == ["Left out 1 file with no text in c: logo.png"]
+    assert run.log.stages["download"].facts["left_out"] == {"git": 1, "hidden": 1, "paperwork": 1, "binary": 1}
     assert names(run, "c/**") == names(run, "c/*") == names(run, "c")
     assert names(run, ["c/b.txt", "c/.hidden.txt", "c/**/*.CSV"]) == ["c/b.txt", "c/.hidden.txt", "c/a/z.CSV"]
 
 
-def test_a_suffix_in_a_glob_or_a_format_admits_other_files(run, create):
-    create("c/a.md", "c/b.txt", "c/part-0")
-    assert names(run, "c/*.md") == ["c/a.md"]
-    assert names(run, "c", format="text") == ["c/a.md", "c/b.txt", "c/part-0"]
+def test_every_file_that_may_hold_data_is_read(run, create):
+    files = ["c/a.md", "c/b.txt", "c/notice.jsonl", "c/part-0", "c/posts.jsonl.1", "c/sheet.xlsx"]
+    create(*files, "c/README.md")
+    assert names(run, "c") == files
+    assert names(run, "c/*.md") == ["c/README.md", "c/a.md"]
+    assert names(run, "c/{a,part}*") == ["c/a.md", "c/part-0"]
+    create("c/b.txt.bak")
+    with pytest.raises(TokenmillError, match="c/b.txt.bak is named like a backup"):
+        fetch(run, "c")
 
 
 def test_what_exists_is_literal(run, create, tmp_path):
@@ -68,7 +74,7 @@ def test_outputs_and_workspaces_inside_a_source_are_not_read(run, create, tmp_pa
     Workspace.open(tmp_path / "c/older")
     dataset = ["dataset_dict.json", "train/state.json", "train/dataset_info.json", "train/0.arrow"]
     parts = {"dataset": {f"dataset/{name}": b"{}" for name in dataset}, "report": {"report.json": b"{}"}}
-    publish(tmp_path / out, parts | {"shards": {"0.parquet": b"", "validation/0.parquet": b""}})
+    publish(tmp_path / out, parts | ({"shards": {"0.parquet": b"", "validation/0.parquet": b""}} if out != "c" else {}))
     run = Run(Workspace.open(tmp_path / "c/cache"), run.budget)
     assert names(run, source, out=out) == ["c/a.txt", "c/out/mine.txt"]
     assert not run.log.warnings
@@ -103,7 +109,7 @@ def test_a_saved_data_set_gives_the_files_that_it_lists_with_their_splits(run, c
         ("c/corpsu.txt", "There is no file or folder c/corpsu.txt. Did you mean c/corpus.txt?"),
         ("nowhere/corpus.jsonl", "There is no file or folder nowhere/corpus.jsonl"),
         ("c/*.csv", "No file matches c/"),
-        ("pictures", "pictures has no file whose name says a known format, only pictures/a.png"),
+        ("pictures", "pictures has no file that holds data, only such as pictures/a.png"),
         ("empty", "empty has no files"),
         ("pipe", "pipe or a device"),
         ("", "empty string"),

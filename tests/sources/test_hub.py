@@ -223,10 +223,10 @@ def test_a_cards_options_give_the_rows_that_load_dataset_gives(hub, tmp_path, na
     assert pq.read_table(sorted(tmp_path.glob("out/*.parquet")))["text"].to_pylist() == list(expected)
 
 
-def test_an_option_that_cannot_be_applied_is_named(run, hub):
+def test_an_option_that_cannot_be_applied_is_refused(run, hub):
     hub.push("lab/card", {"README.md": carded("skiprows: 1"), "train.csv": b"note\ntext\none\n"})
-    fetch(run, "lab/card")
-    assert run.log.warnings == ["The card of lab/card sets skiprows=1, which is not applied. Check the documents."]
+    with pytest.raises(TokenmillError, match="The card of lab/card sets skiprows=1"):
+        fetch(run, "lab/card")
 
 
 @pytest.mark.parametrize("path", ["en/train-0.jsonl", "wide.parquet"])

@@ -7,6 +7,7 @@ import os
 from types import SimpleNamespace
 
 import datasets
+import deltalake
 import pyarrow as pa
 import pytest
 
@@ -88,6 +89,36 @@ def test_a_delta_table_gives_its_latest_version(folder):
     assert list(folder(files, "*.parquet")) == ["c.parquet"]
 
 
+@PLACES
+def test_a_partition_of_a_delta_table_gives_the_files_that_deltalake_reads(folder, tmp_path):
+    def write(*texts, **options):
+        rows = pa.table({"text": texts, "lang": ["en", "pa"] * (len(texts) // 2), "year": [2020] * len(texts)})
+        deltalake.write_deltalake(path, rows, partition_by=["lang", "year"], **options)
+        return deltalake.DeltaTable(path)
+
+    path = tmp_path / "written"
+    write("stays", "stays too", "withdrawn", "also withdrawn").delete("text = 'withdrawn'")
+    write("later", "and later", mode="append").create_checkpoint()
+    (table := deltalake.DeltaTable(path)).delete("text in ('later', 'also withdrawn')")
+    (path / f"_delta_log/{0:020}.json").unlink()  # as cleaning the log does
+    files = {file.relative_to(path).as_posix(): file.read_bytes() for file in path.rglob("*") if file.is_file()}
+    live = sorted(uri.partition("/written/")[2] for uri in table.file_uris())
+    english = [name for name in live if name.startswith("lang=en/")]
+    assert list(folder(files)) == live and len(english) == 1 < sum("lang=en/" in name for name in files)
+    for part in ("lang=en", "lang=en/year=2020/", "lang=en/*/*.parquet", "lang=e*/**/*.parquet"):
+        assert list(folder(files, part)) == english
+
+
+@pytest.mark.parametrize("part", ["", "/lang=en"])
+def test_a_delta_table_with_column_mapping_is_refused(run, tmp_path, part):
+    rows, mapped = pa.table({"text": ["a"], "lang": ["en"]}), {"delta.columnMapping.mode": "name"}
+    deltalake.write_deltalake(tmp_path / "t", rows, partition_by=["lang"], configuration=mapped)
+    (tmp_path / "t/lang=en").mkdir(exist_ok=True)
+    (tmp_path / "t/lang=en/a.parquet").write_bytes(ROWS)
+    with pytest.raises(TokenmillError, match="Delta table with column mapping"):
+        fetch(run, f"{tmp_path}/t{part}")
+
+
 def test_a_delta_table_starts_from_its_checkpoint(folder):
     actions = {"add": [{"path": "a.parquet"}, {"path": "b.parquet"}, None], "remove": [None, None, {"path": "z"}]}
     checkpoint = {f"_delta_log/{9:020}.checkpoint.parquet": parquet_bytes(pa.table(actions))}
@@ -120,33 +151,7 @@ def test_a_table_that_cannot_be_read_right_is_refused_by_name(folder, files, mes
 def test_what_spark_has_not_finished_is_passed_over(folder, run):
     files = rows("part-0.parquet", "_temporary/0/part-1.parquet", "_posts/a.parquet")
     assert list(folder(files)) == list(folder(files, "**/*.parquet")) == ["_posts/a.parquet", "part-0.parquet"]
-    assert all("_temporary/" in warning for warning in run.log.warnings) and run.log.warnings
-
-
-@pytest.mark.parametrize(
-    ("train", "test", "advice"),
-    [
-        (["train.csv"], ["test.csv"], "/test.csv, split: test}"),
-        (["Train/a.txt", "Train/b.txt"], ["test/a.txt"], "/Train/*, split: train}"),
-        (["en.train.0.jsonl", "en.train.1.jsonl"], ["en.test.jsonl"], "/en.train.*, split: train}"),
-    ],
-)
-def test_files_that_look_like_splits_are_never_merged_in_silence(folder, run, train, test, advice):
-    files = rows(*train, *test)
-    assert folder(files, hub_split="test") == dict.fromkeys(test, "train")
-    assert not run.log.warnings
-    assert folder(files) == dict.fromkeys(files, "train")
-    assert advice in run.log.warnings[0]
-    with pytest.raises(TokenmillError, match='no files of a split "dev". Its splits: train, test'):
-        folder(files, hub_split="dev")
-
-
-def test_names_that_only_hold_such_a_word_are_no_splits(folder, run):
-    files = rows("test_a.txt", "train_wreck.txt", "latest.txt", *(f"{number}.txt" for number in range(30)))
-    assert folder(files).keys() == folder(files, hub_split="train").keys() == files.keys()
-    assert not run.log.warnings
-    assert folder(files, hub_split="test").keys() == files.keys()
-    assert "tell no splits" in run.log.warnings[0]
+    assert all("has not finished" in warning for warning in run.log.warnings) and run.log.warnings
 
 
 def test_the_card_of_a_downloaded_data_set_says_what_a_config_and_a_split_are(folder):
@@ -161,7 +166,7 @@ def test_the_card_of_a_downloaded_data_set_says_what_a_config_and_a_split_are(fo
     assert list(folder(files, hub_config="pa", hub_split="test")) == ["pa/test.txt"]
 
 
-def test_windows_paths_get_the_slash_that_the_rest_expects(run, tmp_path, monkeypatch):
+def test_windows_paths_get_the_slash_that_the_rest_expects(tmp_path, monkeypatch):
     """The system's calls are those of this machine, behind Windows' way of spelling paths."""
 
     def spelled(function):
@@ -174,4 +179,5 @@ def test_windows_paths_get_the_slash_that_the_rest_expects(run, tmp_path, monkey
     windows = vars(os) | {"sep": "\\", "path": SimpleNamespace(join=ntpath.join, **checks)}
     monkeypatch.setattr(folders, "os", SimpleNamespace(**windows))
     monkeypatch.chdir(tmp_path)
-    assert [file.path for file in folders.local_files(run, Source("c"), ".\\c")] == ["./c/a.txt"]
+    assert (listing := folders.local_listing(".\\c")).root == "./c/"
+    assert listing.paths == ["_temporary/b.txt", "a.txt", "readme.txt"]

@@ -170,7 +170,8 @@ def test_the_splits_of_a_dictionary_reach_the_output(tmp_path):
 def test_a_source_of_one_split_takes_the_split_of_that_name(run):
     splits = datasets.DatasetDict(train=dataset(), dev=dataset().select([3]))
     assert spooled(run, tokenmill.Source(splits, split="validation")) == {"text": [TEXTS[3]]}
-    assert '"dev" is read as "validation"' in run.log.warnings[0]
+    with pytest.raises(TokenmillError, match='has no split "test". Its splits: train, dev'):
+        spooled(run, tokenmill.Source(splits, split="test"))
 
 
 @pytest.mark.parametrize("make", [dict, pd.DataFrame, lambda columns: pd.DataFrame(columns).to_dict("records")])

@@ -1,12 +1,11 @@
 """The data files inside zip and tar archives."""
 
 import io
-import re
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -15,16 +14,14 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import webdataset
-from tokenmill.formats.file_types import ARCHIVES, COLUMNAR, format_of, known_format
-from tokenmill.formats.inputs import Input, explain_damage, identify
+from tokenmill.formats.file_roles import Role, hidden_part, is_archive, role_of
+from tokenmill.formats.file_types import ARCHIVES, COLUMNAR, format_of
+from tokenmill.formats.inputs import Input, Opener, explain_damage, identify
+from tokenmill.settings import SelectSettings
 from tokenmill.units import MB
 
 MAX_ARCHIVE_DEPTH = 3
 _IN_MEMORY_BYTES = 16 * MB
-_HIDDEN = re.compile(r"(^|/)(\.[^./]|__MACOSX/)")
-_PAPERWORK = re.compile(
-    r"(^|/)((readme|licen[cs]e|copying|notice)(\.\w+)?|dataset_infos?\.json|dataset_dict\.json|state\.json)$", re.I
-)
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -45,11 +42,8 @@ def data_files(input: Input, scratch: Path, first_rows: bool = False, depth: int
 
     With `first_rows`, the caller reads only the start of each, so a large member of a tar is not unpacked.
     """
-    if input.kind in (*COLUMNAR, "zip") and input.path is None:  # these need to seek
-        with input.open() as file, _copied(input, file, scratch) as copy:
-            yield from [copy] if input.kind in COLUMNAR else _members(copy, scratch, first_rows, depth)
-    else:
-        yield from _members(input, scratch, first_rows, depth) if input.kind in ARCHIVES else [input]
+    with _seekable(input, scratch) as file:
+        yield from _members(file, scratch, first_rows, depth) if input.kind in ARCHIVES else [file]
 
 
 def zip_members(input: Input) -> list[zipfile.ZipInfo]:
@@ -57,14 +51,65 @@ def zip_members(input: Input) -> list[zipfile.ZipInfo]:
         return _in_order(archive)
 
 
+def member_names(
+    input: Input, scratch: Path, is_wanted: Callable[[str], bool], depth: int = 0
+) -> Iterator[tuple[str, int, bytes | None]]:
+    """The path and size of each file in an archive and in the archives in it, with its content if that is wanted.
+
+    A WebDataset tar is one table, and has none.
+    """
+    _check_depth(input, depth)
+    if _is_webdataset(input):
+        return
+    with _seekable(input, scratch) as archive:
+        for name, size, opener in _zip_files(archive) if input.kind == "zip" else _tar_streams(archive):
+            content, inner = None, []
+            if is_archive(name) and not hidden_part(name):
+                # One that is damaged stays a file, and is refused only if it is to be read.
+                with (
+                    suppress(TokenmillError),
+                    opener() as stream,
+                    _copied(_member(input, name, None), stream, scratch) as copy,
+                ):
+                    inner = list(member_names(identify(copy, format_of(name)), scratch, is_wanted, depth + 1))
+            elif is_wanted(name) and size < _IN_MEMORY_BYTES:
+                with explain_damage(input.name), opener() as stream:
+                    content = stream.read()
+            yield from [(f"{name}/{file[0]}", file[1], file[2]) for file in inner] or [(name, size, content)]
+            input.observer.advanced(0)
+
+
+def holds_data(name: str, settings: SelectSettings) -> bool:
+    """Which members are read if the source's listing has not said so."""
+    is_whole_file = settings.format == "text" and settings.document == "file"
+    return not hidden_part(name) and (is_whole_file or role_of(name) not in (Role.PAPERWORK, Role.MEDIA))
+
+
 def _in_order(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
     return sorted((info for info in archive.infolist() if not info.is_dir()), key=lambda info: info.filename)
 
 
-def _members(input: Input, scratch: Path, first_rows: bool, depth: int) -> Iterator[Input]:
+def _check_depth(input: Input, depth: int) -> None:
     if depth == MAX_ARCHIVE_DEPTH:
         raise TokenmillError(f"{input.name} lies inside {depth} archives, the limit. Unpack the outer one.")
-    if input.kind == "tar" and input.settings.format == "auto" and webdataset.has_samples(_tar_files(input)):
+
+
+def _is_webdataset(input: Input) -> bool:
+    return input.kind == "tar" and input.settings.format == "auto" and webdataset.has_samples(_tar_files(input))
+
+
+@contextmanager
+def _seekable(input: Input, scratch: Path) -> Iterator[Input]:
+    if input.kind in (*COLUMNAR, "zip") and input.path is None:
+        with input.open() as file, _copied(input, file, scratch) as copy:
+            yield copy
+    else:
+        yield input
+
+
+def _members(input: Input, scratch: Path, first_rows: bool, depth: int) -> Iterator[Input]:
+    _check_depth(input, depth)
+    if _is_webdataset(input):
         rows = partial(webdataset.open_rows, input.name, partial(_tar_files, input))
         yield replace(input, open=rows, kind="json", head=b"", content=None, path=None, dialect=webdataset.DIALECT)
         return
@@ -73,30 +118,39 @@ def _members(input: Input, scratch: Path, first_rows: bool, depth: int) -> Itera
 
 
 def _is_data(input: Input, name: str) -> bool:
-    if _HIDDEN.search(name) or _PAPERWORK.search(name):
-        return False
-    if known_format(name) or input.settings.format != "auto":
-        return True
-    input.note("holds files whose names show no known format; they were left out. To read them, pass --format text.")
-    return False
+    if input.members is None:
+        return holds_data(name, input.settings)
+    return f"{input.member}/{name}"[1:] in input.members
 
 
 def _member(input: Input, name: str, opener: Any) -> Input:
     place: dict[str, Any] = {"range_index": input.range_index, "member": f"{input.member}/{name}"}
-    return Input(f"{input.name}/{name}", opener, input.settings, input.observer, **place)
+    return Input(f"{input.name}/{name}", opener, input.settings, input.observer, members=input.members, **place)
 
 
 def _zip_entries(input: Input) -> Iterator[tuple[str, Input]]:
+    for name, _, opener in _zip_files(input):
+        if _is_data(input, name):
+            yield name, _member(input, name, opener)
+
+
+def _zip_files(input: Input) -> Iterator[tuple[str, int, Opener]]:
+    def opened(info: zipfile.ZipInfo) -> Any:
+        try:
+            return archive.open(info)
+        except (RuntimeError, NotImplementedError):
+            raise TokenmillError(
+                f"{input.name}/{info.filename} is encrypted, or packed by an unusual method. Unpack it first."
+            ) from None
+
     with explain_damage(input.name), input.open() as file, zipfile.ZipFile(file) as archive:
         for info in _in_order(archive)[input.start : input.end]:
-            if _is_data(input, info.filename):
-                try:
-                    archive.open(info).close()
-                except (RuntimeError, NotImplementedError):
-                    raise TokenmillError(
-                        f"{input.name}/{info.filename} is encrypted, or packed by an unusual method. Unpack it first."
-                    ) from None
-                yield info.filename, _member(input, info.filename, partial(archive.open, info))
+            yield info.filename, info.file_size, partial(opened, info)
+
+
+def _tar_streams(input: Input) -> Iterator[tuple[str, int, Opener]]:
+    for name, size, stream in _tar_files(input, hidden=True):
+        yield name, size, partial(nullcontext, stream)
 
 
 def _tar_entries(input: Input, scratch: Path, first_rows: bool) -> Iterator[tuple[str, Input]]:
@@ -116,8 +170,8 @@ def _reopened(input: Input, position: int) -> Iterator[Any]:
         yield next(islice(files, position, None))[2]
 
 
-def _tar_files(input: Input) -> Generator[tuple[str, int, Any], None, None]:
-    """The name, size and stream of each file that is not hidden."""
+def _tar_files(input: Input, hidden: bool = False) -> Generator[tuple[str, int, Any], None, None]:
+    """The name, size and stream of each file, but of hidden ones only if asked."""
     with input.open() as file:
         with explain_damage(input.name):
             archive: Any = tarfile.open(fileobj=file, mode="r|", tarinfo=_StrictHeader)  # noqa: SIM115
@@ -129,7 +183,7 @@ def _tar_files(input: Input) -> Generator[tuple[str, int, Any], None, None]:
                     return
             archive.members.clear()
             name = info.name.removeprefix("./")
-            if info.isfile() and not _HIDDEN.search(name):
+            if info.isfile() and (hidden or not hidden_part(name)):
                 yield name, info.size, archive.extractfile(info)
 
 

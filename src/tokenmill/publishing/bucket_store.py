@@ -12,8 +12,8 @@ from typing import Any, ClassVar, Self, TypeVar
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.buckets import explained, open_bucket, remote_file
 from tokenmill.sources.remote import LOOKUP_ATTEMPTS, TRANSFER_ATTEMPTS, RemoteFile, retried
-from tokenmill.workspace.publish import OWN_FOLDER, Outputs
-from tokenmill.workspace.replacement import GLOBBED
+from tokenmill.workspace.manifests import OWN_FOLDER
+from tokenmill.workspace.replacement import GLOBBED, Outputs
 
 T = TypeVar("T")
 
@@ -71,6 +71,11 @@ class BucketStore:
     def write(self, contents: Outputs, removed: Sequence[str] = ()) -> None:
         self._do_all([partial(self._remove, name) for name in removed])
         self._do_all([partial(self._put, name, content) for name, content in contents.items()])
+
+    def prepare(self, contents: Outputs) -> None: ...
+
+    def protections(self) -> Outputs:
+        return {}
 
     def descriptions(self, names: Iterable[str]) -> Outputs:
         return {}

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from tokenmill.errors import TokenmillError
+from tokenmill.publishing.tokenizer_folders import keeping_dataset_whole, refuse_foreign_files
 from tokenmill.sources.secrets import expand_references, guard_client_logs, is_url, path_of, unhide, without_secrets
 from tokenmill.workspace import publish as folders
 from tokenmill.workspace.files import explain_os_errors
+from tokenmill.workspace.inputs import SourceFile
 from tokenmill.workspace.leases import lease
-from tokenmill.workspace.publish import OWN_FOLDER, Outputs
+from tokenmill.workspace.manifests import MANIFEST, OWN_FOLDER, Claim, source_mark
+from tokenmill.workspace.replacement import Outputs, Update
 from tokenmill.workspace.store import Workspace
 
 if TYPE_CHECKING:
@@ -26,6 +29,7 @@ Place = str | os.PathLike[str]
 
 _CHAINED = re.compile(r"(\w+::)+\w+://")  # fsspec's simplecache::s3://bucket
 _ONE_SLASH = re.compile(r"([a-z][a-z0-9+]+):[/\\](?![/\\])", re.I)  # a drive has one letter
+_MOST_MARKS = 10_000
 
 
 def is_address(place: Place) -> bool:
@@ -45,39 +49,102 @@ def located(out: Place, name: str = "") -> Path | str:
     return f"{without_secrets(os.fspath(out)).rstrip('/')}/{name}".rstrip("/")
 
 
-def check_out(out: Place, names: Iterable[str] = (), *, hub_token: str | None = None) -> None:
-    """Refuse, before any work, a place that cannot be written or in which one of `names` is someone else's."""
-    if not is_address(out):
-        return folders.check_out(_folder(out), names)
-    from tokenmill.publishing.uploads import check_store
+def check_out(out: Place, names: Collection[str] = (), *, hub_token: str | None = None) -> None:
+    """Refuse, before any work, a place that cannot be written, or in which writing `names` would lose something."""
+    output = _Output(out, hub_token)
+    if output.store:
+        from tokenmill.publishing.uploads import check_store
 
-    check_store(_store(out, hub_token), list(names))
+        check_store(output.store, names)
+    else:
+        folders.check_out(_folder(out), names)
+    refuse_foreign_files(output.name, names, output.claims(), output.files_in)
+
+
+def check_inputs(
+    out: Place, parts: Collection[str], inputs: Sequence[SourceFile], *, hub_token: str | None = None
+) -> None:
+    """Refuse to replace parts of the output from which the run itself reads."""
+    if is_address(out):
+        inside = {file.name: file.name for file in inputs if file.name.startswith(f"{located(out)}/")}
+    else:
+        # Links are followed only for the files that can be one of ours.
+        ours = [_folder(out) / name for name in published(out)]
+        inodes = {path.stat().st_ino for path in ours if path.exists()}
+        inside = {
+            os.path.realpath(file.path): file.name for file in inputs if file.stamp and file.stamp.inode in inodes
+        }
+    for name, part in published(out, hub_token=hub_token).items() if inside else ():
+        place = located(out, name)
+        if part in parts and (read := inside.get(place if isinstance(place, str) else os.path.realpath(place))):
+            raise TokenmillError(
+                f"This run reads {read}, and would replace it in {located(out)}. Choose another --out."
+            )
 
 
 def published(out: Place, *, hub_token: str | None = None) -> dict[str, str]:
     """The files that tokenmill wrote there, each with its part."""
-    if not is_address(out):
-        return folders.published(_folder(out))
-    from tokenmill.publishing.uploads import read_claims
-
-    return {name: claim.part for name, claim in read_claims(_store(out, hub_token), folders.MANIFEST).items()}
+    return {name: claim.part for name, claim in _Output(out, hub_token).claims().items()}
 
 
 def read_output(out: Place, name: str, *, hub_token: str | None = None) -> bytes | None:
     """A small file of the output, or None if it is not there."""
-    if is_address(out):
-        return _store(out, hub_token).read(name)
-    path = _folder(out) / name
-    return path.read_bytes() if path.is_file() else None
+    return _Output(out, hub_token).read(name)
 
 
-def publish(out: Place, parts: Mapping[str, Outputs], *, hub_token: str | None = None) -> None:
-    """Replace each named part of the output."""
-    if not is_address(out):
-        return folders.publish(_folder(out), parts)
-    from tokenmill.publishing.uploads import upload
+def publish(
+    out: Place,
+    parts: Mapping[str, Outputs],
+    *,
+    report: Callable[[], Outputs] | None = None,
+    sources: Sequence[SourceFile] = (),
+    warn: Callable[[str], None] = lambda message: None,
+    hub_token: str | None = None,
+) -> None:
+    """Replace each named part of the output.
 
-    upload(_store(out, hub_token), parts)
+    `report` makes the part of that name once the others have been sent. `sources` are the files behind the shards.
+    """
+    output = _Output(out, hub_token)
+    marks = sorted({source_mark(file.name, file.size) for file in sources[:_MOST_MARKS]})
+    update, ours = Update(parts, report, marks), output.claims()
+    update = keeping_dataset_whole(output.name, update, ours, output.read)
+    refuse_foreign_files(output.name, update.files, ours, output.files_in)
+    for notice in update.notices:
+        warn(notice)
+    if output.store:
+        from tokenmill.publishing.uploads import upload
+
+        upload(output.store, update)
+    else:
+        folders.publish(_folder(out), update)
+
+
+class _Output:
+    """What is there already, in a folder or at an address."""
+
+    def __init__(self, out: Place, hub_token: str | None) -> None:
+        self.name = str(located(out))
+        self.store = _store(out, hub_token) if is_address(out) else None
+
+    def claims(self) -> dict[str, Claim]:
+        if not self.store:
+            folders.finish_publishing(Path(self.name))
+            return dict(folders.manifest_of(Path(self.name)).claims)
+        from tokenmill.publishing.uploads import JOURNAL, read_claims
+
+        return read_claims(self.store, MANIFEST) | read_claims(self.store, JOURNAL)
+
+    def read(self, name: str) -> bytes | None:
+        if self.store:
+            return self.store.read(name)
+        path = Path(self.name, name)
+        return path.read_bytes() if path.is_file() else None
+
+    def files_in(self, folder: str) -> list[str]:
+        if self.store:
+            return list(self.store.files(folder))
+        return [f"{folder}/{path.name}" for path in Path(self.name, folder).glob("*")]
 
 
 @contextmanager

@@ -2,19 +2,22 @@
 
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, RepoFile, errors
 
 from tokenmill.errors import TokenmillError
-from tokenmill.publishing.cards import CARD, updated_card
+from tokenmill.publishing.cards import Card
+from tokenmill.publishing.uploads import JOURNAL, read_claims
+from tokenmill.sources.configs import CARD
+from tokenmill.sources.hub import loaded_config
 from tokenmill.sources.hub_client import HubSource, SilentBar, asked, commit_of, hub_file, hub_source
 from tokenmill.sources.remote import TRANSFER_ATTEMPTS, RemoteFile
-from tokenmill.workspace.publish import OWN_FOLDER, Outputs
-from tokenmill.workspace.replacement import GLOBBED
+from tokenmill.workspace.manifests import MANIFEST, OWN_FOLDER
+from tokenmill.workspace.replacement import GLOBBED, Outputs
 
 T = TypeVar("T")
 
@@ -26,8 +29,9 @@ class HubStore:
     name: str
     repository: HubSource  # its path is our folder
     commit: str | None = None  # that all reads are of, until the next write
+    _sent: dict[str, CommitOperationAdd] = field(default_factory=dict, repr=False)  # ahead of the next commit
     globbed: ClassVar[tuple[str, ...]] = (*GLOBBED, ".arrow")  # the card names the token shards by a glob
-    atomic_changes = _CHANGES_PER_COMMIT - 3  # the card, the manifest and the journal change too
+    atomic_changes = _CHANGES_PER_COMMIT - 5  # the report, the card, the manifest and the journal change too
 
     @classmethod
     def at(cls, url: str, token: str | None) -> Self:
@@ -82,9 +86,34 @@ class HubStore:
         for start in range(0, len(changes), _CHANGES_PER_COMMIT):
             self._commit(changes[start : start + _CHANGES_PER_COMMIT])
 
+    def prepare(self, contents: Outputs) -> None:
+        repository = self.repository
+        self._sent = {name: CommitOperationAdd(self._path(name), data) for name, data in contents.items()}
+        send = partial(repository.api().preupload_lfs_files, repo_type="dataset", revision=repository.revision)
+        self._write(partial(send, repository.id, list(self._sent.values())), attempts=TRANSFER_ATTEMPTS)
+
+    def protections(self) -> Outputs:
+        card = self._card()
+        return {f"/{CARD}": card.content()} if card.protect(()) else {}
+
     def descriptions(self, names: Iterable[str]) -> Outputs:
-        top = replace(self, repository=replace(self.repository, path=None), commit=self._pinned().revision)
-        return {f"/{CARD}": updated_card(top.read(CARD), self.repository.id, self._path(""), names)}
+        card, names = self._card(), list(names)
+        card.protect(names)
+        card.describe(names)
+        return {f"/{CARD}": card.content()}
+
+    def _card(self) -> Card:
+        pinned = replace(self._pinned(), path=None)
+        top = replace(self, repository=pinned, commit=pinned.revision)
+
+        @cache
+        def users_files() -> list[str]:
+            names = list(top.files("", recursive=True))
+            outputs = [name.removesuffix(MANIFEST) for name in names if name.endswith(f"/{MANIFEST}")]
+            ours = read_claims(top, MANIFEST) | read_claims(top, JOURNAL)
+            return [name for name in names if name not in ours and not name.startswith(tuple(outputs))]
+
+        return Card(top.read(CARD), pinned.id, self._path(""), users_files, partial(loaded_config, pinned))
 
     def parent(self) -> tuple[Self, str] | None:
         above, _, own_name = self._path("").rpartition("/")
@@ -105,7 +134,11 @@ class HubStore:
     def _commit(self, changes: Sequence[tuple[str, Path | bytes | None]]) -> None:
         """The library sends large files ahead of the commit, and skips those that the Hub has already."""
         repository = self.repository
-        additions = [CommitOperationAdd(self._path(name), data) for name, data in changes if data is not None]
+        additions = [
+            self._sent.pop(name) if name in self._sent else CommitOperationAdd(self._path(name), data)
+            for name, data in changes
+            if data is not None
+        ]
         removed = [name for name, data in changes if data is None]
         attempts = 0
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.publishing.uploads import JOURNAL, Claim, Store, read_claims
+from tokenmill.publishing.uploads import JOURNAL, Store, read_claims
 from tokenmill.sources.remote import RemoteFile
 from tokenmill.sources.transfer import fetch_files
 from tokenmill.workspace.budget import plan_budget
 from tokenmill.workspace.files import link_or_copy
 from tokenmill.workspace.keys import make_key
-from tokenmill.workspace.publish import MANIFEST, is_inside
+from tokenmill.workspace.manifests import MANIFEST, Claim, is_inside
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.steps import Step, StepContext
 from tokenmill.workspace.store import Workspace

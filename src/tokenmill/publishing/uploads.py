@@ -5,22 +5,29 @@ first, claims the files of an upload in progress. A claimed file that exists has
 because a file is removed before its claim changes. That is how the next run knows what it can skip.
 """
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Protocol, Self
 
 import xxhash
 
-from tokenmill.errors import TokenmillError
-from tokenmill.sources.remote import RemoteFile
-from tokenmill.workspace.keys import hash_file
-from tokenmill.workspace.publish import MANIFEST, MANIFEST_FORMAT, OWN_FOLDER, Outputs, manifest_files
-from tokenmill.workspace.replacement import BLOCKER, Replacement, plan_replacement
+from tokenmill.sources.remote import RemoteFile, read_range
+from tokenmill.units import MB
+from tokenmill.workspace.manifests import (
+    MANIFEST,
+    OWN_FOLDER,
+    Claim,
+    Manifest,
+    content_hash,
+    edited_file,
+    foreign_file,
+    read_manifest,
+)
+from tokenmill.workspace.replacement import BLOCKER, Outputs, Replacement, Update, plan_replacement
 
 JOURNAL = f"{OWN_FOLDER}/upload.json"
+_CHECKED_BYTES = 32 * MB  # a file whose version was not recorded is fetched for its hash, up to this size
 
 
 class Store(Protocol):
@@ -39,6 +46,12 @@ class Store(Protocol):
     def write(self, contents: Outputs, removed: Sequence[str] = ()) -> None:
         """Remove files, then write files, in no certain order."""
 
+    def prepare(self, contents: Outputs) -> None:
+        """Send ahead what an atomic `write` of these files will need."""
+
+    def protections(self) -> Outputs:
+        """Files to write first, so that readers of the user's own files never meet those of an unfinished upload."""
+
     def descriptions(self, names: Iterable[str]) -> Outputs:
         """Files that describe an output of these names, and that the store shares with the user."""
 
@@ -46,58 +59,55 @@ class Store(Protocol):
         """The folder above, and this one's name in it."""
 
 
-@dataclass(frozen=True)
-class Claim:
-    """One of our files in a store."""
-
-    part: str
-    hash: str | None = None  # None in a manifest that was written for a local folder, and then copied
-    version: str | None = None  # the store's own, which shows whether someone has replaced the file since
-
-
 def read_claims(store: Store, record: str) -> dict[str, Claim]:
-    content = store.read(record) or b""
-    files = manifest_files(content)
-    with suppress(ValueError, KeyError, TypeError, AttributeError):
-        details = json.loads(content)["uploads"]
-        return {name: Claim(part, *details.get(name, ())) for name, part in files.items()}
-    return {name: Claim(part) for name, part in files.items()}
+    return dict(read_manifest(store.read(record)).claims)
 
 
-def check_store(store: Store, names: Sequence[str]) -> None:
+def check_store(store: Store, names: Collection[str]) -> None:
     store.check_writable()
     ours = read_claims(store, MANIFEST) | read_claims(store, JOURNAL)
-    _refuse_foreign(store, [name for name in _present(store, names) if name not in ours])
+    parts = {ours[name].part for name in names if name in ours}
+    _present_and_ours(store, [*names, *(name for name, claim in ours.items() if claim.part in parts)], ours)
     store.descriptions(ours)
 
 
-def upload(store: Store, parts: Mapping[str, Outputs]) -> None:
-    """Replace each named part of the output in `store`."""
-    contents = {name: content for outputs in parts.values() for name, content in outputs.items()}
-    new = {name: Claim(part, _hash(contents[name])) for part, outputs in parts.items() for name in outputs}
-    finished, unfinished = read_claims(store, MANIFEST), read_claims(store, JOURNAL)
-    ours = finished | unfinished
-    present = _present(store, [*new, *(name for name, claim in ours.items() if claim.part in parts)])
-    _refuse_foreign(store, [name for name in present if name not in ours])
+def upload(store: Store, update: Update) -> None:
+    earlier, unfinished = read_manifest(store.read(MANIFEST)), read_claims(store, JOURNAL)
+    ours = {**earlier.claims, **unfinished}
+    make_report, update = update.report, replace(update, report=None)
+    if make_report:  # the earlier one must not lie beside the new results
+        update = replace(update, parts={**update.parts, "report": {}})
+    contents, new = update.contents, _claims(update)
+    present = _present_and_ours(store, [*new, *update.replaced(ours)], ours)
     old = {name: ours[name] for name in present}
     unchanged = {
         name for name in old.keys() & new.keys() if _holds(present[name], old[name], new[name], contents[name])
     }
-    plan = plan_replacement(_parts(old), _parts(new), unchanged, store.globbed, can_rename=False)
-
-    others = {name: claim for name, claim in finished.items() if claim.part not in parts}
-    pending = {name: claim for name, claim in unfinished.items() if claim.part not in parts}
-    last = dict(store.descriptions(others | new)) | ({JOURNAL: _record(pending)} if pending else {})
+    new |= {name: replace(new[name], version=present[name].version) for name in unchanged}
+    pending = {name: claim for name, claim in unfinished.items() if name not in update.replaced(unfinished)}
     changes = {name: contents[name] for name in new if name not in unchanged}
-    obsolete = [name for name in old if name not in new]
-    if len(changes) + len(obsolete) < store.atomic_changes:
-        obsolete += [JOURNAL] if unfinished and not pending else []
-        return store.write(changes | last | {MANIFEST: _record(others | new)}, obsolete)
-    _upload_in_turns(store, plan, contents, pending | new, old)
+
+    def records(new: Mapping[str, Claim]) -> dict[str, Path | bytes]:
+        manifest = update.manifest(earlier, new)
+        journal = {JOURNAL: Manifest(pending).stored()} if pending else {}
+        return {**store.descriptions(manifest.claims), **journal, MANIFEST: manifest.stored()}
+
+    if len(changes) + len(old.keys() - new.keys()) < store.atomic_changes:
+        if make_report:
+            store.prepare(changes)
+            report = Update({"report": make_report()})
+            _present_and_ours(store, report.files.keys() - ours.keys(), ours)
+            changes, new = changes | report.contents, new | _claims(report)
+        obsolete = [name for name in old if name not in new] + ([JOURNAL] if unfinished and not pending else [])
+        return store.write(changes | records(new), obsolete)
+    store.write(store.protections())
+    plan = plan_replacement(Manifest(old).files, update.files, unchanged, store.globbed, can_rename=False)
+    _upload_in_turns(store, plan, contents, pending | _claims(update), old)
     stored = _present(store, new)
-    new = {name: Claim(claim.part, claim.hash, stored[name].version) for name, claim in new.items() if name in stored}
-    store.write(last | {MANIFEST: _record(others | new)})
+    store.write(records({name: replace(new[name], version=file.version) for name, file in stored.items()}))
     store.write({}, [] if pending else [JOURNAL])
+    if make_report:
+        upload(store, Update({"report": make_report()}))
 
 
 def _upload_in_turns(
@@ -105,11 +115,11 @@ def _upload_in_turns(
 ) -> None:
     """The old output stays whole while the token shards go up, which is nearly all of the time."""
     blockers = {name: Claim(part) for name, part in plan.blockers.items()}
-    store.write({JOURNAL: _record(blockers | new | old)})
+    store.write({JOURNAL: Manifest(blockers | new | old).stored()})
     store.write({name: contents[name] for name in plan.early})
     store.write(dict.fromkeys(plan.blockers, BLOCKER), [name for name in plan.withdrawn if name in old])
     replaced = [name for name in (*plan.late, *plan.stale) if name in old and name not in plan.withdrawn]
-    store.write({JOURNAL: _record(blockers | new)}, replaced)
+    store.write({JOURNAL: Manifest(blockers | new).stored()}, replaced)
     store.write({name: contents[name] for name in plan.late if name not in plan.withdrawn})
     for name in plan.late:
         if name in plan.withdrawn:
@@ -126,27 +136,33 @@ def _present(store: Store, names: Iterable[str]) -> dict[str, RemoteFile]:
     return {name: found[name] for name in names if name in found}
 
 
-def _refuse_foreign(store: Store, names: list[str]) -> None:
-    if names:
-        raise TokenmillError(
-            f"{store.name}/{names[0]} exists, and tokenmill did not write it. Move it away, or choose another --out."
-        )
+def _present_and_ours(store: Store, names: Iterable[str], ours: Mapping[str, Claim]) -> dict[str, RemoteFile]:
+    """Those of the files that exist. One that is someone else's, or that someone has changed, is refused."""
+    present = _present(store, names)
+    for name, file in present.items():
+        if name not in ours:
+            raise foreign_file(f"{store.name}/{name}")
+        if _is_edited(file, ours[name]):
+            raise edited_file(f"{store.name}/{name}")
+    return present
+
+
+def _is_edited(file: RemoteFile, claim: Claim) -> bool:
+    """Another version alone proves nothing: the output may have been copied here."""
+    if claim.hash is None or (claim.version == file.version if claim.version else (file.size or 0) > _CHECKED_BYTES):
+        return False
+    digest = xxhash.xxh3_128()
+    for block in read_range(file, 0, file.size, lambda: None):
+        digest.update(block)
+    return digest.hexdigest() != claim.hash
 
 
 def _holds(file: RemoteFile, old: Claim, new: Claim, content: Path | bytes) -> bool:
-    size = len(content) if isinstance(content, bytes) else content.stat().st_size
-    return old.hash == new.hash and file.size == size and old.version in (None, file.version)
+    return old.hash == new.hash and file.size == (
+        len(content) if isinstance(content, bytes) else content.stat().st_size
+    )
 
 
-def _hash(content: Path | bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(content) if isinstance(content, bytes) else hash_file(content)
-
-
-def _parts(claims: Mapping[str, Claim]) -> dict[str, str]:
-    return {name: claim.part for name, claim in claims.items()}
-
-
-def _record(claims: Mapping[str, Claim]) -> bytes:
-    uploads = {name: [claim.hash, claim.version] for name, claim in claims.items()}
-    record = {"format_version": MANIFEST_FORMAT, "files": _parts(claims), "uploads": uploads}
-    return json.dumps(record, sort_keys=True).encode()
+def _claims(update: Update) -> dict[str, Claim]:
+    parts = update.files
+    return {name: Claim(parts[name], content_hash(content)) for name, content in update.contents.items()}

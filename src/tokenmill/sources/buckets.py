@@ -1,28 +1,34 @@
 """Files in S3, GCS, Azure and whatever else fsspec can open."""
 
 import logging
+import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
-from fsspec.utils import glob_translate
 
 from tokenmill.errors import TokenmillError
-from tokenmill.job import Source
-from tokenmill.sources.layouts import Listing, data_files, is_glob, is_hidden
+from tokenmill.sources.configs import CARD
+from tokenmill.sources.listings import Listing, is_glob, literal_folder, remote_listing
 from tokenmill.sources.remote import HUB_REQUESTS, PLAIN_REQUESTS, RemoteFile, Transient, changed, read_whole, retried
 from tokenmill.sources.secrets import scrub, without_secrets
 from tokenmill.units import MB
 from tokenmill.workspace.keys import make_key
-from tokenmill.workspace.run import Run
+
+T = TypeVar("T")
 
 _BLOCK_BYTES = 16 * MB
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _VERSION_FIELDS = ("ETag", "etag", "generation", "xet_hash", "LastModified", "last_modified", "mtime")
+_ABOUT_ACCESS = re.compile("Credential|Auth|Permission|Profile|Forbidden|Refresh")
+
+
+class Denied(TokenmillError):
+    """The store will not let us do this, however often we ask."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,25 +59,45 @@ class BucketReader:
             return self.filesystem.info(self.path)
 
 
-def bucket_files(run: Run, source: Source, url: str, name: str, hub_token: str | None) -> list[tuple[RemoteFile, str]]:
-    """An object, the objects under a prefix, or those that match a glob. Each comes with its split."""
+def bucket_listing(url: str, name: str, hub_token: str | None) -> Listing:
+    """An object, the objects under a prefix, or those that match a glob."""
     filesystem, path = open_bucket(url, name, hub_token, may_be_public=True)
     root, found = retried(name, partial(_look_up, filesystem, path, url, name))
-    if root is None:
-        return [(remote_file(filesystem, url, path, name, found[path]), source.split)]
-    is_pattern = root.rstrip("/") != path
-    shown_root = _literal_folder(name) if is_pattern else name.rstrip("/") + "/"
-    inside = {key.removeprefix(root): key for key in sorted(found, key=lambda key: key.split("/"))}
-    matches = re.compile(glob_translate(path.removeprefix(root) if is_pattern else "**")).match
-    paths = [rest for rest in inside if matches(rest) and not is_hidden(rest)]
-    if is_pattern and not paths:
-        raise _nothing_at(name)
+    is_file = path in found
+    pattern = None if root.rstrip("/") == path else path.removeprefix(root)
+    shown_root = name[: name.rfind("/") + 1] if is_file else literal_folder(name) if pattern else name.rstrip("/") + "/"
 
     def file(rest: str) -> RemoteFile:
-        return remote_file(filesystem, url, inside[rest], shown_root + rest, found[inside[rest]])
+        return remote_file(filesystem, url, root + rest, name if is_file else shown_root + rest, found[root + rest])
 
-    listing = Listing(name, shown_root, paths, inside, lambda rest: read_whole(file(rest)), is_pattern)
-    return [(file(rest), split) for rest, split in data_files(run, source, listing).items()]
+    def beside(request: Callable[[str], T], rest: str) -> T | None:
+        """Outside of what the user named there may be nothing, or no right to look."""
+
+        def attempt() -> T | None:
+            with suppress(Denied), explained(name, url), suppress(FileNotFoundError, NotADirectoryError):
+                return request(posixpath.normpath(root + rest))
+            return None
+
+        return retried(name, attempt)
+
+    def read(rest: str) -> bytes:
+        info = found.get(root + rest) or beside(filesystem.info, rest)
+        key = posixpath.normpath(root + rest)
+        return read_whole(remote_file(filesystem, url, key, shown_root + rest, info)) if info and info["size"] else b""
+
+    def names_in(folder: str) -> list[str]:
+        return [key.rpartition("/")[2] for key in beside(partial(filesystem.ls, detail=False), folder) or ()]
+
+    if is_file:
+        listing = Listing(name, shown_root, "file", [str(pattern)], file, [CARD])
+    else:
+        listing = remote_listing(name, shown_root, pattern, {key.removeprefix(root) for key in found}, file)
+    if pattern and not listing.paths:
+        raise _nothing_at(name)
+    above = tuple(
+        root.strip("/").split("/")[2 if _scheme(url) == "hf" else 0 :][1:]
+    )  # the bucket has no folder above it
+    return replace(listing, read=read, names_in=names_in, above=above)
 
 
 def open_bucket(url: str, name: str, hub_token: str | None, may_be_public: bool) -> tuple[Any, str]:
@@ -102,7 +128,7 @@ def remote_file(filesystem: Any, url: str, path: str, name: str, info: Mapping[s
 
 @contextmanager
 def explained(name: str, url: str = "", action: str = "read") -> Iterator[None]:
-    """Each store's client raises its own classes, so those about access are told by their names."""
+    """A failure that may pass becomes `Transient`, and any other a message."""
     try:
         yield
     except (TokenmillError, Transient):
@@ -114,13 +140,29 @@ def explained(name: str, url: str = "", action: str = "read") -> Iterator[None]:
             f"Cannot {action} {name}: there is no such bucket. Create it, or check its name."
         ) from None
     except Exception as error:
-        cause = scrub(str(error).partition("\n")[0] or type(error).__name__, url).rstrip(".")
-        about_access = any(word in type(error).__name__ for word in ("Credential", "Auth", "Permission", "Profile"))
-        if about_access or isinstance(error, ValueError | TypeError | NotImplementedError):
+        lines = str(error).splitlines() or [type(error).__name__]
+        cause = scrub(lines[0], url).rstrip(".")
+        if _is_denial(error):  # gcsfs gives the reason on a second line
+            reason = scrub(": ".join(lines[:2]), url).rstrip(".")
+            raise Denied(f"Cannot {action} {name}: {reason}. Check the store's credentials and settings.") from None
+        if isinstance(error, ValueError | TypeError | NotImplementedError):
             raise TokenmillError(
                 f"Cannot {action} {name}: {cause}. Check the store's credentials and settings."
             ) from None
         raise Transient(cause) from None
+
+
+def _is_denial(error: BaseException | None) -> bool:
+    """Each store's client raises its own classes, with the status under its own name. gcsfs raises a plain OSError."""
+    while error:
+        statuses = [getattr(error, name, None) for name in ("status", "status_code", "code")]
+        statuses.append(getattr(getattr(error, "response", None), "status_code", None))
+        if 401 in statuses or 403 in statuses or _ABOUT_ACCESS.search(type(error).__name__):
+            return True
+        if str(error).startswith("Forbidden"):
+            return True
+        error = error.__cause__
+    return False
 
 
 def _scheme(url: str) -> str:
@@ -152,25 +194,21 @@ def _lacks_credentials(filesystem: Any, path: str) -> bool:
     return False
 
 
-def _look_up(filesystem: Any, path: str, url: str, name: str) -> tuple[str | None, dict[str, Any]]:
-    """The folder that was listed, or None for a single object, and the objects that were found."""
+def _look_up(filesystem: Any, path: str, url: str, name: str) -> tuple[str, dict[str, Any]]:
+    """The folder that was listed, or that of a single object, and the objects that were found."""
     root, found = path + "/", {}
     with explained(name, url):
         with suppress(FileNotFoundError):
             if (info := filesystem.info(path))["type"] == "file":
-                return None, {path: info}
+                return path[: path.rfind("/") + 1], {path: info}
             found = filesystem.find(path, detail=True)
         if not found and is_glob(path):
-            root = _literal_folder(path)
+            root = literal_folder(path)
             depth = None if "**" in path else path.count("/") - root.count("/") + 2  # one more, for records
             found = filesystem.find(root, maxdepth=depth, detail=True)
     if not (files := {key: info for key, info in found.items() if info["type"] == "file" and not key.endswith("/")}):
         raise _nothing_at(name)
     return root, files
-
-
-def _literal_folder(pattern: str) -> str:
-    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0] + "/"
 
 
 def _validator(info: Mapping[str, Any]) -> str | None:

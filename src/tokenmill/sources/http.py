@@ -22,7 +22,7 @@ _PROBE_BYTES = 64
 _STEADINESS_PROBES = 5
 _CODINGS = {"gzip", "zstd", "deflate", "br", "compress"}
 _CODING_SUFFIXES = {"gzip": ".gz", "zstd": ".zst"}
-_TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524}
+_TRANSIENT_STATUSES = {408, 409, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524}
 _REMEDIES = {
     401: "Check the password or token.",
     403: "Check your access; a signed URL may have expired.",
@@ -110,8 +110,9 @@ def _probe(reader: HttpReader) -> RemoteFile:
     """Ask for the first bytes rather than for HEAD, which a signed URL does not allow."""
     with _get(reader, 0, _PROBE_BYTES) as response:
         if "html" in response.headers.get("content-type", "") and response.status_code != 416:
+            is_named_page = format_of(response.url.path).kind == "html" and not response.history
             opening = next(response.iter_raw(_PROBE_BYTES), b"").lstrip().lower()
-            if opening.startswith((b"<!doctype html", b"<html")):
+            if opening.startswith((b"<!doctype html", b"<html")) and not is_named_page:
                 raise TokenmillError(
                     f"{reader.name} is a web page, perhaps a login or a listing. Give the URL of the data file itself."
                 )

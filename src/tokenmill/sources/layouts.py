@@ -1,199 +1,297 @@
-"""What a folder's files mean, wherever it lies: which hold documents, and of which split.
+"""What a source's files mean, wherever they lie: which hold documents, and of which split.
 
-Some folders keep a record of their own: our outputs, `save_to_disk` folders and Delta tables. There the record decides.
+A folder's own record decides first, then a data set's card, and then the names of the files.
 """
 
-import json
+import os
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.formats.file_types import known_format
+from tokenmill.formats.file_roles import Role, role_of
+from tokenmill.formats.file_types import format_of
 from tokenmill.job import Source
-from tokenmill.sources.delta_tables import live_files
-from tokenmill.sources.splits import asked_split, chosen_splits, files_by_card, files_by_name
-from tokenmill.workspace.publish import MANIFEST, is_inside, manifest_files
-from tokenmill.workspace.run import Run
-
-Files = dict[str, str | None]  # paths, each with the split that its folder's record gives it
-
-# Where in a folder such records lie, as globs.
-RECORDS = (
-    MANIFEST,
-    "dataset_dict.json",
-    "dataset_info.json",
-    "state.json",
-    "_delta_log/*",
-    "metadata/*.metadata.json",
-    ".hoodie/hoodie.properties",
+from tokenmill.sources.configs import CARD, Config, no_config, read_configs, with_options
+from tokenmill.sources.folder_records import Files, by_records, manifests_of, records_of, selected_shards
+from tokenmill.sources.listings import Listing, alternatives, common_folder
+from tokenmill.sources.repositories import GIT, holds_repositories, is_fixture, names_columns, splits_of_repositories
+from tokenmill.sources.splits import (
+    ALL,
+    asked_split,
+    chosen_splits,
+    has_held_out,
+    is_only_split,
+    split_in,
+    splits_by_name,
+    usual,
 )
-_RECORD = re.compile(
-    rf"(?P<folder>.*/)?(?P<record>{'|'.join(re.escape(name).replace(re.escape('*'), '[^/]*') for name in RECORDS)})"
-)
-_RECORD_ENDINGS = tuple(name.rpartition("*")[2] for name in RECORDS if not name.endswith("*"))
-_NAMES_SHOWN = 3
-_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX(/|\Z))")
-# What lies beside the data in a folder from the Hub or from Spark. Spark and Hadoop write into _temporary first.
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt|\.rst)?|dataset_infos?\.json|_success", re.I)
-_UNFINISHED = "_temporary/"
-_SHARD = re.compile(r"(?:([^/]+)/)?[^/]*\.parquet")
+from tokenmill.workspace.manifests import Manifest, source_mark
+
+_UNFINISHED = "_temporary/"  # Spark and Hadoop write there first
+_SPELLS_SUFFIX = re.compile(r"[*?][^/]*\.\w+$")
+_CARD_LEVELS = 3  # above the root, as in set/data/en/train/
 
 
-@dataclass(frozen=True)
-class Listing:
-    """The files of a folder or glob. Paths are relative to `root`, with / between folders on every system."""
+@dataclass
+class Contents:
+    """A source as it describes itself, before a split is chosen."""
 
-    name: str  # of the source, for people
-    root: str  # for people too; empty, or ends with a slash
-    paths: list[str]  # what the source names, in order, without hidden files
-    everything: Collection[str]  # those, and at least the records in the folders that hold them
-    read: Callable[[str], bytes]
-    is_glob: bool = False
+    source: Source  # with the settings that its card or its kind asks for
+    listing: Listing
+    files: list[tuple[str, str | None]] = field(default_factory=list)  # in order, each with its split if it has one
+    left_out: dict[str, str] = field(default_factory=dict)  # paths, each with the reason
+    is_repositories: bool = False
+    has_configs: bool = False
+    insists: bool = False  # on its split even if it has only one
+    strays: list[str] = field(default_factory=list)  # files that name no split, beside some that name train and others
 
-
-def is_glob(source: str) -> bool:
-    return any(character in source for character in "*?[")
-
-
-def is_hidden(path: str) -> bool:
-    return _HIDDEN.search(path) is not None
+    @property
+    def splits(self) -> list[str]:
+        return list(dict.fromkeys(split for _, split in self.files if split))
 
 
-def data_files(run: Run, source: Source, listing: Listing) -> dict[str, str]:
+def contents_of(source: Source, listing: Listing, shards_out: str | None) -> Contents:
+    """`shards_out` is where this job writes shards, if it does."""
+    contents = Contents(source, listing)
+    contents.left_out = {path: "git" if path.rpartition("/")[2] == GIT else "hidden" for path in listing.hidden}
+    if listing.splits is not None:
+        _follow_hub(contents, listing.splits)
+        return contents
+    records = records_of(listing)
+    paths, shards, outputs = _without_outputs(listing, manifests_of(listing, records), shards_out)
+    roles = {path: role_of(path) for path in paths}
+    cards = dict(_cards_above(listing)) | _cards(listing, records, {"", common_folder(paths)})
+    if not cards and (listing.kind != "file" or listing.members) and holds_repositories(source, listing, roles):
+        _take_whole_files(contents, roles)
+        return contents
+    files = _readable(contents, by_records(listing, records, paths, outputs) | shards, roles)
+    _follow_cards(contents, files, cards or _cards(listing, records, set(records)))
+    if contents.has_configs or names_columns(source) or _names_train(contents, roles):
+        _leave_out_programs(contents, roles)
+    _follow_names(contents, roles)
+    return contents
+
+
+def chosen_files(contents: Contents) -> list[tuple[str, str]]:
     """The paths to read, in order, each with its split in the output."""
-    records = _records(listing)
-    outputs, shards = _own_outputs(listing, records)
-    paths = [path for path in listing.paths if path not in outputs or path in shards] if outputs else listing.paths
-    files = _by_records(listing, records, paths, outputs)
-    readable = _readable(run, source, listing, [path for path in files if not (outputs and path in outputs)], shards)
-    files = {path: shards.get(path, split) for path, split in files.items() if path in readable or path in shards}
-    if (source.hub_config or asked_split(source)) and "README.md" in listing.everything and not any(files.values()):
-        files = files_by_card(run, source, listing.name, listing.read("README.md"), list(files)) or files
-    given = list(dict.fromkeys(filter(None, files.values())))
-    if not given or (listing.is_glob and len(given) == 1):
-        return dict.fromkeys(files_by_name(run, source, listing.name, listing.root, list(files)), source.split)
-    chosen = {None: source.split} | chosen_splits(run, source, listing.name, given)
-    order = list(dict.fromkeys(chosen.values()))
-    kept = [(path, chosen[split]) for path, split in files.items() if split in chosen]
-    return dict(sorted(kept, key=lambda file: order.index(file[1])))
-
-
-def _records(listing: Listing) -> dict[str, set[str]]:
-    """The names of the records in each folder that has any."""
-    records: dict[str, set[str]] = {}
-    for path in listing.everything:
-        if (path.endswith(_RECORD_ENDINGS) or "_delta_log/" in path) and (found := _RECORD.fullmatch(path)):
-            records.setdefault(found["folder"] or "", set()).add(found["record"])
-    return records
-
-
-def _own_outputs(listing: Listing, records: dict[str, set[str]]) -> tuple[set[str], dict[str, str]]:
-    """Our outputs are no source, but for the shards that `select` wrote, if the user has named their very folder."""
-    manifests = {
-        folder: manifest_files(listing.read(folder + MANIFEST)) for folder in records if MANIFEST in records[folder]
-    }
-    outputs = {folder + name for folder, files in manifests.items() for name in files}
-    named = [_SHARD.fullmatch(name) for name, part in manifests.get("", {}).items() if part == "shards"]
-    beside = (path for path in listing.everything if "/" not in path and path not in outputs and not is_hidden(path))
-    if not named or any(known_format(path) and not _NOT_DATA.fullmatch(path) for path in beside):
-        return outputs, {}  # the shards may lie beside their own source, whose text would count twice
-    return outputs, {shard[0]: shard[1] or "train" for shard in named if shard}
-
-
-def _by_records(listing: Listing, records: dict[str, set[str]], paths: list[str], outputs: set[str]) -> Files:
-    """`paths`, in which the files of each folder with a record give way to those that it lists."""
-    if not records:
-        return dict.fromkeys(paths)
-
-    @cache
-    def recorded(folder: str) -> Files | None:
-        """What the outermost record says, of those in `folder` and above it."""
-        above = recorded(folder[: folder.rfind("/", 0, -1) + 1]) if folder else None
-        names = {name for name in records.get(folder, ()) if folder + name not in outputs}
-        return _listed_files(listing, folder, names) if above is None and names else above
-
-    files: Files = {}
-    named, done = set(paths), set()
-    for path in paths:
-        if (listed := recorded(path[: path.rfind("/") + 1])) is None:
-            files[path] = None
-        elif id(listed) not in done:
-            done.add(id(listed))
-            if not listing.is_glob and (missing := sorted(listed.keys() - named)):
-                raise TokenmillError(
-                    f"{listing.root}{missing[0]} is missing, though its folder's index lists it. Copy it too."
-                )
-            files |= {name: split for name, split in listed.items() if name in named}
-    return files
-
-
-def _listed_files(listing: Listing, folder: str, records: set[str]) -> Files | None:
-    name = (listing.root + folder).rstrip("/") or "."
-    if log := [record.removeprefix("_delta_log/") for record in records if record.startswith("_delta_log/")]:
-        live = live_files(name, log, lambda file: listing.read(f"{folder}_delta_log/{file}"))
-        return dict.fromkeys(folder + path for path in live)
-    for kind, sign in (
-        ("an Iceberg", r"metadata/(v\d+|\d+-[-0-9a-f]+)(\.gz)?\.metadata\.json"),
-        ("a Hudi", r"\.hoodie/.*"),
-    ):
-        if any(re.fullmatch(sign, record) for record in records):
-            raise TokenmillError(
-                f"{name} is {kind} table, which tokenmill cannot read: its files also hold deleted rows. Export it to "
-                "plain Parquet files, or read it in Python with its own library and pass the batches as the source."
-            )
-    if "dataset_dict.json" in records or {"state.json", "dataset_info.json"} <= records:
-        try:
-            return _saved_dataset(listing, folder, "dataset_dict.json" in records)
-        except (ValueError, KeyError, TypeError, FileNotFoundError):
-            raise TokenmillError(f"The index of the data set in {name} is damaged. Save it again.") from None
-    return None
-
-
-def _saved_dataset(listing: Listing, folder: str, has_splits: bool) -> Files:
-    """A `save_to_disk` folder. Only the files that it lists count: `map` leaves cache files beside them."""
-    files: Files = {}
-    for split in json.loads(listing.read(f"{folder}dataset_dict.json"))["splits"] if has_splits else [None]:
-        inside = f"{folder}{split}/" if has_splits else folder
-        if not is_inside(inside):
-            raise ValueError(inside)
-        state = json.loads(listing.read(f"{inside}state.json"))
-        files |= {inside + file["filename"]: split for file in state["_data_files"]}
-    return files
-
-
-def _readable(run: Run, source: Source, listing: Listing, paths: list[str], shards: dict[str, str]) -> set[str]:
-    """The paths that hold documents. The others are named in a warning."""
-    has_suffix = listing.is_glob and re.search(r"[*?][^/]*\.\w+$", listing.name)  # *.md says which files are meant
-    kept: set[str] = set()
-    others: list[str] = []
-    unfinished = 0
-    for path in paths:
-        if _UNFINISHED in path and f"/{_UNFINISHED}" in f"/{path}":
-            unfinished += 1
-        elif has_suffix or (
-            (source.format != "auto" or known_format(path)) and not _NOT_DATA.fullmatch(path.rpartition("/")[2])
-        ):
-            kept.add(path)
-        else:
-            others.append(listing.root + path)
-    shown = ", ".join(others[:_NAMES_SHOWN]) + (", ..." if len(others) > _NAMES_SHOWN else "")
-    if not kept and shards.keys().isdisjoint(listing.paths):
-        if others:
-            raise TokenmillError(
-                f"{listing.name} has no file whose name says a known format, only {shown}. "
-                "Say what they are with --format, or choose some with a glob like '**/*.md'."
-            )
+    source, listing, splits, wanted = contents.source, contents.listing, contents.splits, asked_split(contents.source)
+    if not contents.files:
+        raise _nothing_to_read(contents)
+    is_whole = not splits or (len(splits) == 1 and not contents.insists and wanted in (None, "train"))
+    if is_whole or (wanted == ALL and ALL not in splits):
+        return [(path, source.split) for path in dict(contents.files)]
+    if contents.strays and wanted is None and source.split == "train":
         raise TokenmillError(
-            f"{listing.name} has no files to read. Hidden files, {_UNFINISHED} and tokenmill's outputs do not count."
+            f"{listing.name} has the splits {', '.join(splits)}, but {listing.root}{contents.strays[0]} is named as "
+            "none of them. Put its split into its name, or leave it out with a glob like '{train,test}*'. "
+            f"To read all the files as one split, pass --hub-split {ALL}."
         )
-    if unfinished:
-        run.warn(
-            f"Passed over {_UNFINISHED} in {listing.name}, where Spark keeps files until they are whole. "
-            "Check that the job that wrote this folder has finished."
+    chosen = chosen_splits(source, listing.name, splits)
+    order = list(chosen)
+    kept = [(path, split) for path, split in contents.files if split in chosen]
+    return [(path, chosen[split]) for path, split in sorted(kept, key=lambda file: order.index(file[1]))]
+
+
+def _follow_hub(contents: Contents, splits: Mapping[str, list[str]]) -> None:
+    """`datasets` has chosen the files, but it does not look for splits inside an archive."""
+    listing = contents.listing
+    inside: dict[str, list[str]] = {}
+    roles = {path: role_of(path) if path in listing.members else Role.TABLE for path in listing.paths}
+    for path in _readable(contents, by_records(listing, records_of(listing), listing.paths, ()), roles):
+        inside.setdefault(listing.outer(path), []).append(path)
+    contents.files = [(path, split) for split in splits for outer in splits[split] for path in inside.get(outer, ())]
+    contents.has_configs = contents.insists = True
+    if listing.members and list(splits) == ["train"]:
+        contents.files = [(path, None) for path, _ in contents.files]
+        _follow_names(contents, roles)
+        contents.files = contents.files if contents.splits else [(path, "train") for path, _ in contents.files]
+
+
+def _without_outputs(
+    listing: Listing, manifests: Mapping[str, Manifest], shards_out: str | None
+) -> tuple[list[str], Files, set[str]]:
+    """The paths that may be read, the shards among them, and all of our outputs, which are no source but for those.
+
+    Shards never count together with the files that they were selected from.
+    """
+    outputs = {folder + name for folder, manifest in manifests.items() for name in manifest.files}
+    if not outputs:
+        return listing.paths, {}, outputs
+    named = set(listing.paths)
+    shards: Files = {}
+    others = [
+        path for path in listing.paths if path not in outputs and role_of(path) not in (Role.PAPERWORK, Role.MEDIA)
+    ]
+    for folder, manifest in manifests.items():
+        own = {path: split for path, split in selected_shards(folder, manifest).items() if path in named}
+        is_out = shards_out and os.path.realpath(listing.root + folder) == os.path.realpath(shards_out)
+        if not own or (is_out and others):
+            continue
+        marks = set(manifest.sources or ())
+        raw = {path for path in others if source_mark(path, listing.size(path)) in marks}
+        if folder and others and (raw or not manifest.sources):
+            continue
+        if not folder and (stray := next((path for path in others if path not in raw), None)):
+            raise TokenmillError(
+                f"{listing.name} holds the rows that select wrote, and also {listing.root}{stray}. "
+                f"Name the files that you mean, as in '{listing.root}**/part-*.parquet'."
+            )
+        shards |= own
+        outputs |= raw
+    return [path for path in listing.paths if path not in outputs or path in shards], shards, outputs
+
+
+def _take_whole_files(contents: Contents, roles: Mapping[str, Role]) -> None:
+    source = contents.source
+    contents.source = source.model_copy(update={"format": "text", "document": source.document or "file"})
+    contents.is_repositories = True
+    packed = [path for path, role in roles.items() if role is Role.TABLE and _is_packed(path)]
+    contents.left_out |= dict.fromkeys(packed, "binary")
+    paths = [path for path in roles if path not in contents.left_out]
+    top = common_folder(paths)
+    about_all = {path for path in paths if roles[path] is Role.PAPERWORK and "/" not in path[len(top) :]}
+    splits = splits_of_repositories([path for path in paths if path not in about_all])
+    contents.left_out |= dict.fromkeys(sorted(about_all), "paperwork") if splits else {}
+    contents.files = [(path, splits.get(path)) for path in paths if path not in contents.left_out]
+
+
+def _is_packed(path: str) -> bool:
+    format = format_of(path, "text")
+    return format.kind != "text" or format.compression is not None
+
+
+def _readable(contents: Contents, files: Files, roles: Mapping[str, Role]) -> Files:
+    """Without those that hold no data. A file that the user has named, or whose suffix, is always read."""
+    listing = contents.listing
+    is_spelled = listing.kind == "glob" and all(map(_SPELLS_SUFFIX.search, alternatives(listing.name)))
+    for path in files:
+        if _UNFINISHED in path and f"/{_UNFINISHED}" in f"/{path}":
+            contents.left_out[path] = "unfinished"
+        elif (is_spelled or listing.kind == "file") and path not in listing.members:
+            continue
+        elif (role := roles[path]) in (Role.PAPERWORK, Role.MEDIA):
+            contents.left_out[path] = "paperwork" if role is Role.PAPERWORK else "binary"
+        elif role is Role.LEFTOVER:
+            raise TokenmillError(
+                f"{listing.root}{path} is named like a backup or an unfinished file. Remove it or rename it, "
+                "or name the files that you mean with a glob like '**/*.jsonl'."
+            )
+    return {path: split for path, split in files.items() if path not in contents.left_out}
+
+
+def _cards(listing: Listing, records: Mapping[str, set[str]], folders: set[str]) -> dict[str, list[Config]]:
+    """The configs of those of the folders that have some."""
+    carded = [folder for folder in sorted(folders) if CARD in records.get(folder, ())]
+    cards = {folder: read_configs(listing.read(folder + CARD), listing.root + folder + CARD) for folder in carded}
+    return {folder: configs for folder, configs in cards.items() if configs}
+
+
+def _cards_above(listing: Listing) -> Iterator[tuple[str, list[Config]]]:
+    """The nearest card above the root that lists some of the files."""
+    for up, down in islice(listing.upward(), _CARD_LEVELS):
+        with suppress(OSError):
+            configs = read_configs(listing.read(up + CARD), listing.root + up + CARD)
+            tests = [matches for config in configs for matches in config.splits.values()]
+            if any(matches(down + listing.outer(path)) for matches in tests for path in listing.paths):
+                yield up, configs
+                return
+
+
+def _follow_cards(contents: Contents, files: Files, cards: Mapping[str, list[Config]]) -> None:
+    listing, rest = contents.listing, dict(files)
+    options: list[dict[str, Any]] = []
+    for folder in sorted(cards, reverse=True):  # the nearest card decides
+        down = dict(listing.upward()).get(folder)
+        start = "" if down else folder
+        # The card calls a file by its path from the card, and knows only the outside of an archive beside it.
+        inside = {path: path if listing.outer(path) in folder else listing.outer(path) for path in rest}
+        inside = {path: (down or "") + name[len(start) :] for path, name in inside.items() if path.startswith(start)}
+        is_part = bool(down) or (listing.kind != "folder" and not folder)  # then the user has chosen the files
+        for config, listed in _listed_by(contents, cards[folder], inside, listing.root + folder, is_part):
+            contents.files += [(path, split or rest[path]) for path, split in listed if path in rest]
+            options.append(config.options)
+            contents.has_configs = True
+            contents.insists |= not is_part and None not in config.splits
+            rest = {path: rest[path] for path in rest.keys() - dict(listed).keys()}
+        if not is_part or contents.source.hub_config:
+            tests = [matches for config in cards[folder] for matches in config.splits.values()]
+            for path in filter(rest.__contains__, inside):
+                is_listed = any(matches(inside[path]) for matches in tests)
+                contents.left_out[path] = "other_config" if is_listed else "not_in_card"
+                del rest[path]
+    contents.files += rest.items()
+    if options:
+        position = {path: number for number, path in enumerate(files)}
+        contents.files.sort(key=lambda file: position[file[0]])
+        if any(other != options[0] for other in options):
+            raise TokenmillError(
+                f"The files of {listing.name} are to be read in different ways. Make each config a source."
+            )
+        contents.source = with_options(contents.source, listing.name, options[0])
+
+
+def _listed_by(
+    contents: Contents, configs: list[Config], names: Mapping[str, str], folder: str, is_part: bool
+) -> Iterator[tuple[Config, list[tuple[str, str | None]]]]:
+    """The configs that are read, each with its files and their splits."""
+    wanted, name = contents.source.hub_config, contents.listing.name if is_part else folder.rstrip("/") or "."
+    chosen = [config for config in configs if (config.name == wanted if wanted else is_part or config.is_default)]
+    if not chosen:
+        raise no_config(name, wanted, [config.name for config in configs])
+    for config in chosen:
+        listed = [(path, split) for split, matches in config.splits.items() for path in names if matches(names[path])]
+        if listed:
+            yield config, listed
+        elif wanted or not is_part:
+            raise TokenmillError(f'{name} has none of the files that its card gives to "{config.name}". Download them.')
+
+
+def _names_train(contents: Contents, roles: Mapping[str, Role]) -> bool:
+    """Whether the files are a data set's, with a split for training."""
+    if Role.PROGRAM not in roles.values():
+        return False
+    named = splits_by_name([path for path, _ in contents.files if roles[path] is not Role.PROGRAM], None)
+    return "train" in (*contents.splits, *named.values())
+
+
+def _leave_out_programs(contents: Contents, roles: Mapping[str, Role]) -> None:
+    """They come with a data set, and are not of it."""
+    data = [(path, split) for path, split in contents.files if roles[path] is not Role.PROGRAM]
+    if data and any(roles[path] is not Role.TEXT or split_in(path.rpartition("/")[2]) for path, _ in data):
+        contents.left_out |= {path: "program" for path, _ in contents.files if roles[path] is Role.PROGRAM}
+        contents.files = data
+
+
+def _follow_names(contents: Contents, roles: Mapping[str, Role]) -> None:
+    """Give a split to each file that has none yet. Beside held-out files, those that name none are train."""
+    listing, recorded = contents.listing, contents.splits
+    paths = [path for path, split in contents.files if not split]
+    data = [path for path in paths if roles[path] is not Role.PROGRAM]
+    if 2 * len(data) <= len(paths):  # mostly programs, whose tests have files of their own
+        data = [path for path in data if roles[path] is Role.TABLE and not is_fixture(path)]
+    named = splits_by_name(data, asked_split(contents.source))
+    splits = set(named.values())
+    if recorded:
+        contents.insists |= listing.is_whole
+    elif len(splits) == 1 and listing.is_whole and split_in(listing.name.rstrip("/").rpartition("/")[2]) not in splits:
+        # A folder with nothing but test.csv is no training set. One with blood_test.csv may be.
+        contents.insists |= "train" in splits or all(any(map(is_only_split, path.split("/"))) for path in named)
+    if splits or recorded:
+        has_train = has_held_out(split_in(split) or usual(split) for split in splits)
+        contents.strays = [path for path in paths if path not in named] if has_train else []
+        default = None if has_train else "train"
+        contents.files = [(path, split or named.get(path, default)) for path, split in contents.files]
+
+
+def _nothing_to_read(contents: Contents) -> TokenmillError:
+    listing = contents.listing
+    if shown := [listing.root + path for path in contents.left_out if path not in listing.hidden][:3]:
+        return TokenmillError(
+            f"{listing.name} has no file that holds data, only such as {', '.join(shown)}. "
+            "To read one of them, name it, or spell its suffix in a glob like '**/*.md'."
         )
-    if others:
-        count = "1 file that is" if len(others) == 1 else f"{len(others):,} files that are"
-        run.warn(f"Passed over {count} not data of a known format in {listing.name}: {shown}")
-    return kept
+    return TokenmillError(f"{listing.name} has no files to read. Hidden files and tokenmill's outputs do not count.")

@@ -30,12 +30,16 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _END = object()
 
 
-def object_splits(run: Run, source: Source, name: str) -> list[tuple[object, str, str]]:
+def has_splits(value: object) -> bool:
+    return is_instance(value, "datasets", "DatasetDict", "IterableDatasetDict")
+
+
+def object_splits(source: Source, name: str) -> list[tuple[object, str, str]]:
     """The objects to read, each with its split and its name."""
-    if not is_instance(source.path, "datasets", "DatasetDict", "IterableDatasetDict"):
+    if not has_splits(source.path):
         return [(source.path, source.split, name)]
     splits = {str(split): rows for split, rows in source.path.items()}
-    chosen = chosen_splits(run, source, name, list(splits))
+    chosen = chosen_splits(source, name, list(splits))
     return [
         (splits[theirs], split, f"{name}[{theirs}]" if len(chosen) > 1 else name)
         for theirs, split in chosen.items()

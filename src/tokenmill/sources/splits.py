@@ -1,25 +1,27 @@
-"""Which of a source's own splits a job reads, and what each becomes in the output."""
+"""Which files are named as splits, which of a source's splits a job reads, and what each becomes in the output."""
 
 import re
-from collections.abc import Collection
-from typing import Any
-
-import yaml
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 
 from tokenmill.errors import TokenmillError
+from tokenmill.formats.file_roles import Role, role_of
 from tokenmill.job import Source
-from tokenmill.workspace.run import Run
+from tokenmill.sources.listings import common_folder
 
-# The words by which `datasets` tells the split of a file.
+ALL = "all"  # as `hub_split`, every file
+
+# The words by which `datasets` tells the split of a file or a folder.
 _WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-_WORD = re.compile(rf"(?<![^-._ 0-9/])({'|'.join(_WORDS)})(?=[-._ 0-9/])", re.I)
-_HUB_SHARD = re.compile(r"(?:^|/)data/(\w+)-\d{5}-of-\d{5}[^/]*$")  # how `push_to_hub` names its files
+_WORD = re.compile(rf"(?<![^-._ 0-9])({'|'.join(_WORDS)})(?![^-._ 0-9])", re.I)
+_ONLY_WORD = re.compile(rf"({'|'.join(_WORDS)})([-_ 0-9]|of)*(\..*)?", re.I)
+_NO_TOPIC = re.compile(r"(train|test|val|valid|validation)([-_ 0-9]|of)*(\.[^/]*)?(/|\Z)", re.I)
+_HUB_SHARD = re.compile(r"(?:^|/)data/(\w+)-\d{5}-of-\d{5}[^/]*\.[^/]*$")  # how `push_to_hub` names its files
 _FEW_FILES = 20
-_FILES_JUDGED = 2000
 
 
 def asked_split(source: Source) -> str | None:
@@ -27,108 +29,90 @@ def asked_split(source: Source) -> str | None:
     return source.hub_split if "hub_split" in source.model_fields_set else None
 
 
-def chosen_splits(run: Run, source: Source, name: str, available: Collection[str]) -> dict[str, str]:
+def chosen_splits(source: Source, name: str, available: Collection[str]) -> dict[str, str]:
     """Those of the `available` splits that are read, each with its name in the output."""
     wanted = asked_split(source)
+    if wanted == ALL and ALL not in available:
+        return dict.fromkeys(available, source.split)
     if wanted is None and source.split == "train":
         if odd := [split for split in available if not re.fullmatch(r"\w+(\.\w+)*", split)]:
             raise TokenmillError(
                 f'{name} has a split "{odd[0]}", but the name of a split takes only letters, digits and _. '
                 "Rename it, or choose one split with --hub-split."
             )
+        if "train" not in available:
+            raise no_split(name, "train", available)
         return {split: split for split in sorted(available, key=lambda split: split != "train")}
-    if wanted is None:
-        alike = (split for split in available if _usual(split) == _usual(source.split))
-        wanted = source.split if source.split in available else next(alike, "train")
-        if len(available) > 1 and wanted in available and wanted != source.split:
-            run.warn(f'Of the splits of {name} ({", ".join(available)}), "{wanted}" is read as "{source.split}".')
-    if wanted not in available:
+    wanted = wanted or source.split
+    alike = [wanted] if wanted in available else [split for split in available if usual(split) == usual(wanted)]
+    if not alike:
         raise no_split(name, wanted, available)
-    return {wanted: source.split}
+    return {alike[0]: source.split}
 
 
 def no_split(name: str, wanted: str, available: Collection[str]) -> TokenmillError:
     return TokenmillError(
-        f'{name} has no split "{wanted}". Its splits: {", ".join(available)}. Choose one with --hub-split.'
+        f'{name} has no split "{wanted}". Its splits: {", ".join(available)}. '
+        f"Choose one with --hub-split, or read them as one with --hub-split {ALL}."
     )
 
 
-def files_by_name(run: Run, source: Source, name: str, root: str, paths: list[str]) -> list[str]:
-    """In a plain folder, names such as test.csv count only if `hub_split` asks for them. Otherwise all is read."""
-    wanted = asked_split(source)
-    judged = {path: _split_in_name(path) for path in paths[:: len(paths) // _FILES_JUDGED + 1]}
-    examples = {split: path for path, split in reversed(judged.items()) if split}
-    is_most = 2 * sum(map(bool, judged.values())) >= len(judged)
-    if not (is_most or (len(examples) > 1 and len(paths) <= _FEW_FILES)):
-        if wanted not in (None, "train"):
-            run.warn(f'The names of the files in {name} tell no splits, so all are read, not only "{wanted}".')
-        return paths
-    splits = sorted(examples, key=lambda split: (split != "train", split))
-    if wanted is not None:
-        split = wanted if wanted in splits else _usual(wanted)
-        if kept := [path for path in paths if _split_in_name(path) == split]:
-            if unnamed := [path for path in paths if not _split_in_name(path)]:
-                run.warn(f'Files of {name} that name no split, such as {unnamed[0]}, are not read with "{wanted}".')
-            return kept
-        if wanted != "train" or len(splits) > 1:
-            raise TokenmillError(
-                f'{name} has no files of a split "{wanted}". Its splits: {", ".join(splits)}. '
-                "Choose one with --hub-split."
-            )
-    if len(splits) > 1:
-        apart = ", ".join(f"{{path: {root}{_like(examples[split], paths)}, split: {split}}}" for split in splits)
-        run.warn(
-            f'The files of {name} look like the splits {", ".join(splits)}, but all are read into "{source.split}". '
-            f"To read only one, pass --hub-split {splits[0]}. To keep them apart, write in a job file "
-            f'sources: [{apart}], or in Python tokenmill.Source(path, split="{splits[-1]}").'
-        )
-    return paths
-
-
-def files_by_card(run: Run, source: Source, name: str, card: bytes, paths: list[str]) -> dict[str, str | None] | None:
-    """The files of a downloaded data set that its card gives to the config, with their splits, if it says so."""
-    from fsspec.utils import glob_translate
-
-    try:
-        header = yaml.safe_load(card.decode("utf-8-sig").partition("---")[2].partition("\n---")[0])
-        configs = {str(config.get("config_name", "default")): config for config in header["configs"]}
-        default = next(
-            (key for key, config in configs.items() if config.get("default") or len(configs) == 1), "default"
-        )
-        if (chosen := source.hub_config or default) not in configs:
-            listed = ", ".join(configs)
-            run.warn(f'The card of {name} has no config "{chosen}", so all of them are read. Its configs: {listed}.')
-            return None
-        folder = configs[chosen].get("data_dir", "")
-        files: Any = configs[chosen].get("data_files") or "**"
-        by_split = isinstance(files, list) and isinstance(files[0], dict)
-        globs: dict[str | None, Any] = {entry["split"]: entry["path"] for entry in files} if by_split else {None: files}
-        found = {
-            path: split
-            for split, patterns in globs.items()
-            for pattern in ([patterns] if isinstance(patterns, str) else patterns)
-            for path in filter(re.compile(glob_translate(f"{folder}/{pattern}".lstrip("./"))).match, paths)
-        }
-    except (ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError):
-        return None  # an ordinary README
-    if not found:
-        raise TokenmillError(f'{name} has none of the files that its card gives to "{chosen}". Download them first.')
-    return found
-
-
-def _usual(split: str) -> str:
+def usual(split: str) -> str:
+    """The name that `datasets` gives to dev, eval and the like."""
     return _WORDS.get(split.lower(), split)
 
 
-def _split_in_name(path: str) -> str | None:
-    if shard := _HUB_SHARD.search(path):
-        return _usual(shard[1])
-    words = _WORD.findall(path)
-    return _usual(words[-1]) if words else None
+def split_in(name: str) -> str | None:
+    """The split that the name of a file or a folder says. train_test_split says none."""
+    splits = {usual(word) for word in _WORD.findall(name)}
+    return splits.pop() if len(splits) == 1 else None
 
 
-def _like(path: str, paths: list[str]) -> str:
-    """A glob for the files that share this one's name up to its split."""
-    word = _HUB_SHARD.search(path) or list(_WORD.finditer(path))[-1]
-    start = path[: word.end(1) + 1]
-    return f"{start}*" if sum(other.startswith(start) for other in paths) > 1 else path
+def is_only_split(name: str) -> bool:
+    """Whether a name says its split and nothing else, as test-001.csv does, and blood_test.csv does not."""
+    return _ONLY_WORD.fullmatch(name) is not None
+
+
+def has_held_out(splits: Iterable[str | None]) -> bool:
+    """Whether train is among them, and another."""
+    found = set(splits) - {None}
+    return "train" in found and len(found) > 1
+
+
+def splits_by_name(paths: Sequence[str], wanted: str | None) -> dict[str, str]:
+    """The split of each path that names one. The folders that all paths share count only if nothing else does."""
+    shards = {path: found[1] for path in paths if "-of-" in path and (found := _HUB_SHARD.search(path))}
+    if not any(split == wanted or split_in(split) for split in set(shards.values())):
+        shards = {}  # such as data/part-00000-of-00002.parquet
+    top = common_folder(paths)
+    named = _named([path[len(top) :] for path in paths])
+    if not (named or shards) and (shared := _folder_split(top)):
+        return dict.fromkeys(paths, shared)
+    if len(paths) > _FEW_FILES and 2 * len(named) < len(paths):  # among many texts, some are about trains or tests
+        named = {path: split for path, split in named.items() if role_of(path) is Role.TABLE or _NO_TOPIC.match(path)}
+    return {top + path: split for path, split in named.items()} | shards
+
+
+def _named(paths: list[str]) -> dict[str, str]:
+    """A folder's name goes before a file's, unless the files of that folder are splits of each other."""
+    by_file: dict[str, str] = {}
+    in_folder: dict[str, set[str]] = {}
+    by_folder = cache(_folder_split)
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        if _WORD.search(name) and (split := split_in(name)):
+            by_file[path] = split
+            if is_only_split(name) or role_of(name) is Role.TABLE:
+                in_folder.setdefault(folder, set()).add(split)
+    divided = {folder for folder, splits in in_folder.items() if has_held_out(splits)}
+    named = {}
+    for path in paths:
+        folder = path.rpartition("/")[0]
+        if split := (None if folder in divided else by_folder(folder)) or by_file.get(path):
+            named[path] = split
+    return named
+
+
+def _folder_split(folder: str) -> str | None:
+    names = [name for name in folder.split("/") if split_in(name)]
+    return split_in(([name for name in names if is_only_split(name)] or names)[0]) if names else None

@@ -1,48 +1,92 @@
-"""Putting results into the user's folder. A manifest lists the files that are ours; no other is touched."""
+"""Putting results into the user's folder. A manifest lists the files that are ours. No other is touched, and none
+of ours that the user has changed.
+"""
 
-import filecmp
 import json
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
 from tokenmill.errors import TokenmillError
+from tokenmill.units import MB
 from tokenmill.workspace.files import explain_os_errors, link_or_copy, write_atomically
-from tokenmill.workspace.replacement import BLOCKER, Replacement, plan_replacement
+from tokenmill.workspace.keys import hash_file
+from tokenmill.workspace.manifests import (
+    MANIFEST,
+    OWN_FOLDER,
+    Claim,
+    Manifest,
+    content_hash,
+    edited_file,
+    foreign_file,
+    is_inside,
+    read_manifest,
+)
+from tokenmill.workspace.replacement import BLOCKER, Replacement, Update, plan_replacement
+from tokenmill.workspace.replacement import Outputs as Outputs
 
-MANIFEST_FORMAT = 1
-OWN_FOLDER = ".tokenmill"
-MANIFEST = f"{OWN_FOLDER}/manifest.json"
 _JOURNAL = f"{OWN_FOLDER}/publishing.json"  # exists while staged files are moved in, and says how to finish that
 _STAGING = f"{OWN_FOLDER}/staging"
 _LOCK = f"{OWN_FOLDER}/lock"
+_SMALL_BYTES = 1 * MB  # such a file is always read, since it can be changed within one tick of the clock
+# Copying a folder gives its files new times, one soon after the other.
+_COPY_PAUSE_SECONDS = 0.25
+_COPY_BYTES_PER_SECOND = 10 * MB
 
-# Names inside the output folder, in the order in which they appear. A path is hard-linked where possible.
-Outputs = Mapping[str, Path | bytes]
 
-
-def check_out(out: Path, names: Iterable[str] = ()) -> None:
-    """Refuse, before any work, a folder that cannot be written or in which one of `names` is someone else's."""
+def check_out(out: Path, names: Collection[str] = ()) -> None:
+    """Refuse, before any work, a folder that cannot be written, or in which writing `names` would lose something."""
     finish_publishing(out)
-    _check(out, names)
-
-
-def _check(out: Path, names: Iterable[str]) -> None:
     with explain_os_errors(out, "--out"):
-        targets = {name: out / name for name in names}
-        for folder in sorted({out, out / OWN_FOLDER, *(path.parent for path in targets.values())}):
-            _check_writable(out, folder)
-        ours = published(out)
-        for name, path in targets.items():
-            if os.path.lexists(path) and (name not in ours or path.is_dir()):
-                raise TokenmillError(
-                    f"{out / name} exists, and tokenmill did not write it. Move it away, or choose another --out."
-                )
+        _check_names(out, names)
+        ours = manifest_of(out).claims
+        parts = {ours[name].part for name in names if name in ours}
+        _refuse_edited(out, {name: claim for name, claim in ours.items() if claim.part in parts})
+
+
+def _check_names(out: Path, names: Iterable[str]) -> None:
+    targets = {name: out / name for name in names}
+    for folder in sorted({out, out / OWN_FOLDER, *(path.parent for path in targets.values())}):
+        _check_writable(out, folder)
+    ours = manifest_of(out).claims
+    for name, path in targets.items():
+        if os.path.lexists(path) and (name not in ours or path.is_dir()):
+            raise foreign_file(path)
+
+
+def _refuse_edited(out: Path, claims: Mapping[str, Claim]) -> None:
+    later = _written_later(out) if any(claim.hash is None for claim in claims.values()) else ()
+    for name, claim in claims.items():
+        if (path := out / name).is_file():
+            if claim.hash is None:
+                is_edited = name in later
+            else:
+                is_trusted = path.stat().st_size > _SMALL_BYTES and _version(path) == claim.version
+                is_edited = not is_trusted and hash_file(path) != claim.hash
+            if is_edited:
+                raise edited_file(path)
+
+
+def _written_later(out: Path) -> list[str]:
+    """A manifest of format 1 has no hashes. Then a file counts as changed if it is newer, and no copy explains that."""
+    latest = (out / MANIFEST).stat().st_mtime
+    stats = {name: (out / name).stat() for name in manifest_of(out).claims if (out / name).is_file()}
+    later = sorted((name for name in stats if stats[name].st_mtime > latest), key=lambda name: stats[name].st_mtime)
+    for position, name in enumerate(later):
+        if stats[name].st_mtime - latest > _COPY_PAUSE_SECONDS + stats[name].st_size / _COPY_BYTES_PER_SECOND:
+            return later[position:]
+        latest = stats[name].st_mtime
+    return []
+
+
+def _version(path: Path) -> str:
+    stat = path.stat()
+    return f"{stat.st_size}-{stat.st_mtime_ns}"
 
 
 def _check_writable(out: Path, folder: Path) -> None:
@@ -53,44 +97,59 @@ def _check_writable(out: Path, folder: Path) -> None:
         raise TokenmillError(f"Cannot write to {out}: no permission for {nearest}. Choose another --out.")
 
 
-def published(out: Path) -> dict[str, str]:
-    """The files that tokenmill wrote in `out`, each with the part (tokenizer, dataset, ...) that it belongs to."""
+def manifest_of(out: Path) -> Manifest:
     try:
-        return manifest_files((out / MANIFEST).read_bytes())
+        return read_manifest((out / MANIFEST).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
-        return {}
+        return Manifest()
 
 
-def manifest_files(manifest: bytes) -> dict[str, str]:
-    """A damaged manifest claims no file, and none can claim one outside its folder."""
-    try:
-        return {name: part for name, part in json.loads(manifest)["files"].items() if is_inside(name)}
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return {}
+def published(out: Path) -> dict[str, str]:
+    """The files that tokenmill wrote in `out`, each with its part."""
+    return manifest_of(out).files
 
 
-def publish(out: Path, parts: Mapping[str, Outputs]) -> None:
-    """Replace each named part of `out`. All is staged first, so a full disk leaves the earlier output whole."""
-    contents = {name: content for outputs in parts.values() for name, content in outputs.items()}
-    new = {name: part for part, outputs in parts.items() for name in outputs}
+def publish(out: Path, parts: Mapping[str, Outputs] | Update) -> None:
+    """All is staged first, so a full disk leaves the earlier output whole."""
+    update = parts if isinstance(parts, Update) else Update(parts)
     with explain_os_errors(out, "--out"):
-        _check(out, ())
+        _check_names(out, ())
         (out / OWN_FOLDER).mkdir(parents=True, exist_ok=True)
         with FileLock(out / _LOCK):
             _follow_journal(out)
-            _check(out, new)
-            earlier = published(out)
-            old = {name: part for name, part in earlier.items() if part in parts}
-            plan = plan_replacement(old, new, {name for name in new if _holds(out / name, contents[name])})
-            files = {name: part for name, part in earlier.items() if name not in old} | new
-            journal = {"format_version": MANIFEST_FORMAT, "files": files, "plan": asdict(plan)}
+            earlier = manifest_of(out)
             try:
-                for name in (*plan.early, *plan.late):
-                    _stage(contents[name], out / _STAGING / name)
-                write_atomically(out / _JOURNAL, json.dumps(journal).encode())
+                new = _stage(out, update, earlier, {})
+                new = _stage(out, update := update.with_report(), earlier, new)
+                old = update.replaced(earlier.claims)
+                unchanged = {name for name in new if not (out / _STAGING / name).exists()}
+                plan = plan_replacement(Manifest(old).files, update.files, unchanged)
+                for name in unchanged.intersection(plan.late):  # an index is taken away while the others change
+                    link_or_copy(out / name, out / _STAGING / name)
+                write_atomically(out / _JOURNAL, update.manifest(earlier, new).stored(plan=asdict(plan)))
                 _follow_journal(out)
             finally:
                 _follow_journal(out)  # after Ctrl-C, this finishes the renames or clears what was staged
+
+
+def _stage(out: Path, update: Update, earlier: Manifest, done: dict[str, Claim]) -> dict[str, Claim]:
+    """Put the files that differ from those in `out` beside their place, and give the claims to all."""
+    contents = {name: content for name, content in update.contents.items() if name not in done}
+    hashes = {name: content_hash(content) for name, content in contents.items()}
+    _check_names(out, contents)
+    _refuse_edited(out, {name: old for name, old in update.replaced(earlier.claims).items() if name not in done})
+    claims, parts = dict(done), update.files
+    for name, content in contents.items():
+        path = out / name
+        if not (name in earlier.claims and earlier.claims[name].hash == hashes[name] and _may_stay(path, content)):
+            path = out / _STAGING / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, bytes):
+                path.write_bytes(content)
+            else:
+                link_or_copy(content, path)
+        claims[name] = Claim(parts[name], hashes[name], _version(path))
+    return claims
 
 
 def finish_publishing(out: Path) -> None:
@@ -100,26 +159,11 @@ def finish_publishing(out: Path) -> None:
             _follow_journal(out)
 
 
-def is_inside(name: str) -> bool:
-    return not PureWindowsPath(name).anchor and ".." not in PureWindowsPath(name).parts  # either slash separates
-
-
-def _holds(path: Path, content: Path | bytes) -> bool:
-    if not path.is_file():
-        return False
-    if isinstance(content, bytes):
-        return path.stat().st_size == len(content) and path.read_bytes() == content
-    # An equal file on the same disk is still replaced, by a link, so that it takes its space once.
-    is_copy = path.stat().st_dev != content.stat().st_dev
-    return filecmp.cmp(path, content, shallow=False) if is_copy else path.samefile(content)
-
-
-def _stage(content: Path | bytes, target: Path) -> None:
-    if isinstance(content, bytes):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(content)
-    else:
-        link_or_copy(content, target)
+def _may_stay(path: Path, content: Path | bytes) -> bool:
+    """An equal file on the same disk is still replaced, by a link, so that it takes its space once."""
+    if isinstance(content, bytes) or not path.is_file():
+        return path.is_file()
+    return path.stat().st_dev != content.stat().st_dev or path.samefile(content)
 
 
 def _follow_journal(out: Path) -> None:
@@ -128,7 +172,7 @@ def _follow_journal(out: Path) -> None:
         journal = (out / _JOURNAL).read_bytes()
         if plan := _read_plan(journal):
             _move_in(out, plan)
-            _write_manifest(out, manifest_files(journal))
+            write_atomically(out / MANIFEST, read_manifest(journal).stored())
         (out / _JOURNAL).unlink()
     shutil.rmtree(out / _STAGING, ignore_errors=True)
 
@@ -164,8 +208,3 @@ def _remove(out: Path, name: str) -> None:
     with suppress(OSError):  # a folder that still holds anything stays
         for folder in PurePosixPath(name).parents[:-1]:
             (out / folder).rmdir()
-
-
-def _write_manifest(out: Path, files: dict[str, str]) -> None:
-    manifest = {"format_version": MANIFEST_FORMAT, "files": files}
-    write_atomically(out / MANIFEST, json.dumps(manifest, indent=1, sort_keys=True).encode())

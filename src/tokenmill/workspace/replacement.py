@@ -6,14 +6,56 @@ a blocker lies among them, which matches the glob too and which no reader can op
 """
 
 import re
-from collections.abc import Collection, Container, Mapping
-from dataclasses import dataclass
-from pathlib import PurePosixPath
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+from tokenmill.workspace.manifests import Claim, Manifest
+
+# Names inside the output folder, in the order in which they appear. A path is hard-linked where possible.
+Outputs = Mapping[str, Path | bytes]
 
 BLOCKER = b"tokenmill was stopped while it replaced the files of this folder. Run the same job again.\n"
 GLOBBED = (".parquet", ".bin", ".ds")
 # In the order in which they come back: each one leads readers to those before it.
 _INDEXES = ("tokenizer.json", ".idx", ".ds.index", "state.json", "tokenmill.json", "dataset_dict.json")
+
+
+@dataclass(frozen=True)
+class Update:
+    """The parts of an output that are to be replaced."""
+
+    parts: Mapping[str, Outputs]
+    report: Callable[[], Outputs] | None = None  # makes the part "report" once the others are in place, to time them
+    sources: Sequence[str] = ()  # of the part "shards", as in the manifest
+    kept: Collection[str] = ()  # files of these parts that stay as they are
+    notices: Sequence[str] = ()
+
+    @property
+    def contents(self) -> dict[str, Path | bytes]:
+        return {name: content for outputs in self.parts.values() for name, content in outputs.items()}
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The part of each file."""
+        return {name: part for part, outputs in self.parts.items() for name in outputs}
+
+    def with_report(self) -> "Update":
+        return replace(self, parts={**self.parts, "report": self.report()}, report=None) if self.report else self
+
+    def replaced(self, claims: Mapping[str, Claim]) -> dict[str, Claim]:
+        """Those of our files that it overwrites or removes."""
+        files = self.files
+        return {
+            name: claim
+            for name, claim in claims.items()
+            if name in files or (claim.part in self.parts and name not in self.kept)
+        }
+
+    def manifest(self, earlier: Manifest, new: Mapping[str, Claim]) -> Manifest:
+        replaced = self.replaced(earlier.claims)
+        claims = {name: claim for name, claim in earlier.claims.items() if name not in replaced} | dict(new)
+        return Manifest(claims, self.sources if "shards" in self.parts else earlier.sources)
 
 
 @dataclass(frozen=True)
