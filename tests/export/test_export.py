@@ -80,7 +80,7 @@ def visible(out):
 def test_documents_read_back_in_the_formats_own_width(tmp_path, format, vocab_size, stored, written):
     train, validation = [*numbered(30), [], [vocab_size - 1]], numbered(3, seed=1)
     dataset = write_dataset(tmp_path, train, validation, dtype=stored, vocab_size=vocab_size)
-    files = tokenmill.export(dataset, tmp_path / "export", format=format)
+    files = tokenmill.export(dataset, tmp_path / "export", format=format, add_eos=format == "llm.c")
     assert set(files) == set(visible(tmp_path / "export"))
     for split, documents in [("train", train), ("validation", validation)]:
         assert READERS[format](tmp_path / "export", split) == (written[FORMATS.index(format)], documents)
@@ -91,7 +91,7 @@ def test_a_seed_shuffles_the_training_documents(tmp_path, format):
     documents, orders = numbered(30), []
     dataset = write_dataset(tmp_path, documents, documents)
     for seed in (1, 1, 2):
-        tokenmill.export(dataset, tmp_path / "export", format=format, shuffle=True, seed=seed)
+        tokenmill.export(dataset, tmp_path / "export", format=format, seed=seed, add_eos=format == "llm.c")
         orders.append(READERS[format](tmp_path / "export", "train")[1])
         assert sorted(orders[-1]) == READERS[format](tmp_path / "export", "validation")[1] == documents
     assert documents != orders[0] == orders[1] != orders[2]
@@ -99,9 +99,9 @@ def test_a_seed_shuffles_the_training_documents(tmp_path, format):
 
 @pytest.mark.parametrize("format", FORMATS[:2])
 @pytest.mark.parametrize("suffix", [[], [EOS]])
-def test_add_eos_leaves_exactly_one(tmp_path, format, suffix):
+def test_each_document_ends_with_exactly_one_eos(tmp_path, format, suffix):
     dataset = write_dataset(tmp_path, [[7, 8, *suffix], [9, *suffix]], suffix_ids=suffix)
-    tokenmill.export(dataset, tmp_path / "export", format=format, add_eos=True)
+    tokenmill.export(dataset, tmp_path / "export", format=format)
     assert READERS[format](tmp_path / "export", "train")[1] == [[7, 8, EOS], [9, EOS]]
 
 
@@ -160,7 +160,7 @@ def test_megatrons_own_reader_and_writer_agree(tmp_path, vocab_size):
 
     documents = [*numbered(30), [vocab_size - 1]]
     dataset = write_dataset(tmp_path, documents, dtype="int32", vocab_size=vocab_size)
-    files = tokenmill.export(dataset, tmp_path / "export", format="megatron")
+    files = tokenmill.export(dataset, tmp_path / "export", format="megatron", add_eos=False)
     reader = megatron.IndexedDataset(str(tmp_path / "export/train"))  # its arrays are valid only while it lives
     assert [reader[number].tolist() for number in range(len(reader))] == documents
     builder = megatron.IndexedDatasetBuilder(str(tmp_path / "own.bin"), megatron.DType.optimal_dtype(vocab_size))
@@ -176,7 +176,7 @@ def test_datatroves_own_reader_finds_the_tokens_and_the_documents(tmp_path, voca
 
     documents = [*numbered(30), [vocab_size - 1]]
     dataset = write_dataset(tmp_path, documents, dtype="int32", vocab_size=vocab_size)
-    tokenmill.export(dataset, tmp_path / "export", format="nanotron")
+    tokenmill.export(dataset, tmp_path / "export", format="nanotron", add_eos=False)
     tokens = [token for ids in documents for token in ids]
     samples = datatrove.DatatroveFolderDataset(
         str(tmp_path / "export/train"), len(tokens) - 1, token_size=token_size, return_positions=True
@@ -227,6 +227,10 @@ def test_a_full_disk_leaves_the_earlier_export_whole(tmp_path, monkeypatch):
         ({"format": "npy"}, 'no format "npy"'),
         ({"format": "llm.c"}, "no EOS"),
         ({"format": "megatron", "add_eos": True}, "no EOS"),
+        ({"format": "nanotron"}, "no end between the documents.*add_eos=False"),
+        ({"format": "llm.c", "add_eos": False}, "cannot be left out"),
+        ({"format": "megatron", "seed": 0, "shuffle": False}, "which is turned off"),
+        ({"format": "gguf", "seed": 0}, "seed applies to a dataset"),
         ({"format": "megatron", "file_tokens": 5}, "llm.c format only"),
         ({"format": "llm.c", "file_tokens": 2**31}, "at most 2,147,483,647"),
         ({"format": "llm.c", "file_tokens": 0}, "file_tokens cannot be 0"),
@@ -236,6 +240,18 @@ def test_a_mistake_is_named_and_writes_nothing(tmp_path, options, message):
     with pytest.raises(TokenmillError, match=message):
         tokenmill.export(write_dataset(tmp_path, numbered(5), eos_id=None), tmp_path / "export", **options)
     assert not (tmp_path / "export").exists()
+
+
+@pytest.mark.parametrize("kind", ["chat", "labelled", "target"])
+def test_an_export_that_would_lose_labels_is_refused(tmp_path, kind):
+    with pytest.raises(TokenmillError, match="no place for their labels"):
+        tokenmill.export(write_dataset(tmp_path, numbered(5), kind=kind), tmp_path / "export", format="megatron")
+
+
+def test_other_markers_do_where_a_tokenizer_has_no_eos(tmp_path):
+    dataset = write_dataset(tmp_path, [[BOS, 7, 2]], eos_id=None, prefix_ids=[BOS], suffix_ids=[2])
+    tokenmill.export(dataset, tmp_path / "export", format="megatron")
+    assert READERS["megatron"](tmp_path / "export", "train")[1] == [[BOS, 7, 2]]
 
 
 def test_the_command_lists_what_it_wrote(tmp_path, capsys):

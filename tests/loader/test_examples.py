@@ -210,7 +210,7 @@ def test_documents_packed_whole_are_split_only_where_longer_than_a_row(tmp_path)
     batches = list(data_loader(write_dataset(tmp_path, documents), batch_size=4, max_length=32, pack="whole"))
     ids, labels = (torch.cat([batch[name] for batch in batches]).ravel() for name in ("input_ids", "labels"))
     assert Counter(ids[ids != 0].tolist()) == Counter(chain(*documents))
-    assert (labels != NO).sum() == sum(map(len, documents)) - 52
+    assert (labels != NO).sum() == sum(map(len, documents)) + 51 - 52  # each has an EOS; no first token is learned
 
 
 @pytest.mark.kernel

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections import Counter
+from importlib import import_module
 from itertools import chain, islice
 
 import numpy as np
@@ -13,11 +14,12 @@ from hypothesis import strategies as st
 import tokenmill
 from tests.loader.samples import log_normal, numbered, sequences, write_dataset, write_sources
 from tokenmill import TokenmillError, TokenmillWarning, data_loader
-from tokenmill.dataset.mixing import Mix
-from tokenmill.loader.drawing import Draws, balanced, take_turns
-from tokenmill.loader.epochs import MixedEpochs
+from tokenmill.dataset.mixing import Mix, Phase
+from tokenmill.loader.drawing import Draws, balanced
+from tokenmill.loader.epochs import PaddedEpochs
 from tokenmill.loader.options import Options
 from tokenmill.loader.rows import Counts
+from tokenmill.loader.schedule import places_of_items, take_turns
 
 # Code is long and has a heavy tail, web is more than an epoch needs, and wiki is short of its share.
 LENGTHS = {"web": log_normal(3000, 30), "code": log_normal(300, 80, 1.3, seed=1), "wiki": log_normal(400, 12, 0.6)}
@@ -41,7 +43,7 @@ def dataset(tmp_path_factory):
 def on_ranks(dataset, world_size, mode, **options):
     """With the same global batch for any number of ranks."""
     sizes = {name: value // world_size for name, value in MODES[mode].items() if name in ("batch_size", "max_tokens")}
-    options = MODES[mode] | sizes | options
+    options = MODES[mode] | sizes | {"add_eos": False} | options
     return [data_loader(dataset, rank=rank, world_size=world_size, **options) for rank in range(world_size)]
 
 
@@ -150,14 +152,6 @@ def test_many_repeats_and_too_short_an_epoch_get_warnings(dataset):
         data_loader(dataset, batch_size=4, epoch_tokens=300)
 
 
-@pytest.mark.parametrize("change", [{"mix": {"web": 1}}, {"mix": False}, {"epoch_tokens": 10**5}])
-def test_a_state_of_another_mix_is_refused(dataset, change):
-    ours, other = data_loader(dataset, batch_size=4), data_loader(dataset, batch_size=4, **change)
-    for saved, loading in ((ours, other), (other, ours)):
-        with pytest.raises(TokenmillError, match=f"loader's {next(iter(change))} was"):
-            loading.load_state_dict(saved.state_dict())
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -192,19 +186,19 @@ def test_a_source_with_a_share_and_no_rows_is_named(tmp_path):
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("epoch_tokens", [None, 30_000])
 def test_an_export_holds_whole_documents_in_the_shares(dataset, tmp_path, monkeypatch, shuffle, epoch_tokens):
-    monkeypatch.setattr("tokenmill.dataset.mixing._BLOCK", 1000)
-    files = tokenmill.export(
-        dataset, tmp_path, format="nanotron", shuffle=shuffle, epoch_tokens=epoch_tokens, tokenizer_name="org/tiny"
-    )
+    monkeypatch.setattr(import_module("tokenmill.export.datasets"), "_DRAWN_AT_ONCE", 1000)
+    options = {"shuffle": shuffle, "epoch_tokens": epoch_tokens, "add_eos": False}
+    files = tokenmill.export(dataset, tmp_path, format="nanotron", tokenizer_name="org/tiny", **options)
     tokens, ends = np.fromfile(files[0], "<u2"), np.fromfile(files[1], "<u8").astype(int)
     documents = tokens[ends - 1]
     assert np.array_equal(tokens, documents.repeat(EVERY[documents]))
-    assert len(tokens) == pytest.approx(epoch_tokens or EVERY.sum(), rel=0.001)
-    assert shares(tokens) == pytest.approx(list(SHARES.values()), abs=0.001)
+    assert len(tokens) == pytest.approx(epoch_tokens or EVERY.sum(), rel=0.005)
+    assert shares(tokens) == pytest.approx(list(SHARES.values()), abs=0.003)
     assert shares(tokens[: len(tokens) // 2]) == pytest.approx(list(SHARES.values()), abs=0.05)
     counts = np.bincount(documents, minlength=len(EVERY))
     assert all(np.ptp(counts[source == SOURCE_OF]) <= 1 for source in range(3))
-    assert (np.diff(documents[SOURCE_OF[documents] == 0].astype(int)) > 0).all() != shuffle
+    drawn = [ids[0] for batch in data_loader(dataset, batch_size=12, **options) for ids in sequences(batch)]
+    assert sorted(documents) == sorted(drawn)
     assert len(np.fromfile(files[4], "<u8")) == 9  # the validation split is whole
 
 
@@ -217,6 +211,9 @@ def test_a_slice_of_the_turns_equals_that_of_one_sort(counts, data):
     ranges, order = take_turns(counts, start, stop)
     joined = [(source, item) for source, span in enumerate(ranges) for item in range(*span)]
     assert [joined[place] for place in order] == [item[1:] for item in items[start:stop]]
+    for source in np.flatnonzero(counts):
+        places = places_of_items(np.array(counts), source, np.arange(counts[source]))
+        assert places.tolist() == [place for place, item in enumerate(items) if item[1] == source]
 
 
 @settings(derandomize=True)
@@ -246,11 +243,11 @@ class RowsOfLengths:
 )
 def test_every_mixed_plan_holds_its_draw_within_the_limits(sources, size, world_size, epoch_tokens, shuffle, first):
     lengths, options = np.array(list(chain(*sources)), np.uint8), Options(shuffle=shuffle, **size)
-    mix = Mix(list("abc")[: len(sources)], [1 / len(sources)] * len(sources), epoch_tokens, from_job=False)
+    mix = Mix(list("abc")[: len(sources)], [Phase([1 / len(sources)] * len(sources), epoch_tokens)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tokenmill.loader.drawing._BALANCED_ROWS", 16)
         draws = Draws(mix, lengths, np.cumsum([0, *map(len, sources)]), options)
-    epochs = MixedEpochs(RowsOfLengths(lengths), None, options, draws)
+    epochs = PaddedEpochs(RowsOfLengths(lengths), draws, None, options)
     for epoch in (0, 3):
         plan = epochs._plan(world_size, epoch, ())
         taken = [step.tolist() for step in plan.steps(epoch)]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from tests.loader.samples import numbered, numbers, write_dataset
-from tokenmill import TokenmillError, TokenmillWarning, data_loader
+from tokenmill import TokenmillError, data_loader
+from tokenmill.loader.cutting import Plan
 from tokenmill.loader.options import Options
-from tokenmill.loader.plan import Plan
 from tokenmill.loader.steps import longest_first
 
 ROWS = 203
@@ -90,7 +90,7 @@ def test_sorting_by_blocks_equals_one_stable_sort(monkeypatch):
 
 
 def test_the_order_is_the_one_that_saved_states_refer_to():
-    """If this changes, raise STATE_FORMAT."""
+    """It must never change."""
     lengths = np.array([9, 3, 7, 2, 8, 4, 6, 5, 3], np.uint8)
     assert [step.tolist() for step in Plan(lengths, Options(batch_size=2), 1).steps(0)] == [
         [8, 5],
@@ -139,7 +139,7 @@ def test_with_one_row_a_rank_those_left_over_differ_by_epoch(dataset):
     assert len(missing[0]) == len(missing[1]) == ROWS % 4 and missing[0] != missing[1]
 
 
-@pytest.mark.parametrize("size", [*SIZES, {"batch_size": 1}, {"batch_size": 2}])
+@pytest.mark.parametrize("size", [*SIZES, {"batch_size": 2}])
 @pytest.mark.parametrize("world_size", [1, 3, 4])
 def test_validation_scores_each_row_once_in_order(dataset, size, world_size):
     loaders = on_ranks(dataset, world_size, split="validation", **size)
@@ -147,7 +147,13 @@ def test_validation_scores_each_row_once_in_order(dataset, size, world_size):
     assert [row for step in range(25) for batches in ranks for row in chain(*batches[step : step + 1])] == [*range(25)]
     assert ranks == [epoch(loader) for loader in loaders]
     assert list(map(len, ranks)) == list(map(len, loaders))
-    assert len(set(map(len, ranks))) == 1 or size == {"batch_size": 1}
+    assert len(set(map(len, ranks))) == 1
+
+
+def test_with_one_row_a_rank_validation_gives_the_first_ranks_a_step_more(dataset):
+    loaders = on_ranks(dataset, 4, split="validation", batch_size=1)
+    assert [epoch(loader) for loader in loaders] == [[[row] for row in range(rank, 25, 4)] for rank in range(4)]
+    assert list(map(len, loaders)) == [7, 6, 6, 6]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -181,7 +187,7 @@ def test_lightning_may_move_on_from_a_finished_epoch_without_a_pass(dataset):
 
 
 @pytest.mark.parametrize(("name", "total"), [("batch_size", 12), ("max_tokens", 720)])
-@pytest.mark.parametrize("world_sizes", [(2, 4, 1), (1, 3, 2), (6, 1, 4), (1, 1, 12)])
+@pytest.mark.parametrize("world_sizes", [(2, 4, 1), (1, 3, 2), (6, 1, 4), (1, 1, 6)])
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_another_number_of_ranks_loses_and_repeats_no_row(dataset, name, total, world_sizes, shuffle):
     seen, state = [], None
@@ -193,13 +199,21 @@ def test_another_number_of_ranks_loses_and_repeats_no_row(dataset, name, total, 
         assert all(batch["input_ids"].numel() <= 720 // world_size for batch in chain(*batches))
         seen += chain.from_iterable(map(numbers, chain(*batches)))
         state = json.loads(json.dumps(loaders[0].state_dict()))
-    assert len(set(seen)) == len(seen)
-    assert len(seen) == ROWS or (shuffle and world_size == 12 and ROWS - len(seen) < 12)  # one row a rank
+    assert sorted(seen) == list(range(ROWS))
     assert loaders[0].epoch == 1 and len(epoch(loaders[0])) == len(loaders[0])
 
 
-@pytest.mark.parametrize("taken", [3, 10])
-@pytest.mark.parametrize(("before", "after"), [(1, 5), (5, 2)])
+@pytest.mark.parametrize("taken", [3, 16])
+def test_only_rows_too_few_to_feed_every_rank_are_left_out(dataset, taken):
+    (earlier,), later = on_ranks(dataset, 1, batch_size=12), on_ranks(dataset, 12, batch_size=1)
+    seen = list(chain(*epoch(islice(earlier, taken))))
+    for loader in later:
+        loader.load_state_dict(earlier.state_dict())
+        seen += chain(*epoch(loader))
+    assert len(set(seen)) == len(seen) == ROWS - ROWS % 12
+
+
+@pytest.mark.parametrize(("before", "after", "taken"), [(1, 5, 3), (1, 5, 9), (5, 2, 3), (5, 2, 10)])
 def test_with_batch_size_another_number_of_ranks_takes_the_same_steps(dataset, before, after, taken):
     """Five ranks cannot share the last three rows, so their last two steps differ."""
     earlier, later = (on_ranks(dataset, size, batch_size=20 // size) for size in (before, after))
@@ -209,7 +223,7 @@ def test_with_batch_size_another_number_of_ranks_takes_the_same_steps(dataset, b
         loader.load_state_dict(earlier[0].state_dict())
     expected, got = ([set(chain(*step)) for step in zip(*map(epoch, r), strict=True)] for r in (passes, later))
     assert got[:-2] == expected[:-2]
-    assert set().union(*got) == set().union(*expected) or (taken == 10 and after == 5 and not got)
+    assert set().union(*got) == set().union(*expected)
 
 
 @pytest.mark.parametrize(
@@ -241,8 +255,9 @@ def test_the_rank_is_read_when_iterated(dataset, monkeypatch):
 def test_workers_give_each_batch_once_and_reshuffle(dataset, persistent):
     loader, reference = data_loader(dataset, batch_size=64), data_loader(dataset, batch_size=64)
     wrapped = DataLoader(loader, batch_size=None, num_workers=2, persistent_workers=persistent)
-    for number in range(2):
+    for number in (0, 1, 5):
         loader.set_epoch(number)
+        reference.set_epoch(number)
         assert epoch(wrapped) == epoch(reference)
 
 
@@ -261,17 +276,77 @@ def test_batches_that_workers_prefetched_are_not_skipped_on_resume(dataset, take
     assert before + epoch(resumed) == epoch(wrapped())
 
 
-@pytest.mark.filterwarnings("error::tokenmill.TokenmillWarning")
-def test_workers_warn_that_they_need_set_epoch(dataset):
-    with pytest.raises(TokenmillWarning, match="set_epoch"):
-        epoch(DataLoader(data_loader(dataset, batch_size=64), batch_size=None, num_workers=1))
+@pytest.mark.parametrize("first_epoch", [None, 3])
+def test_workers_refuse_to_give_an_epoch_again_unasked(dataset, first_epoch):
+    loader = data_loader(dataset, batch_size=64)
+    wrapped = DataLoader(loader, batch_size=None, num_workers=2)
+    if first_epoch:
+        loader.set_epoch(first_epoch)
+    first = epoch(wrapped)
+    with pytest.raises(TokenmillError, match="set_epoch"):
+        epoch(wrapped)
+    loader.set_epoch(first_epoch or 0)
+    assert epoch(wrapped) == first
+
+
+def test_persistent_workers_advance_and_validation_repeats(dataset):
+    loader, validation = (data_loader(dataset, split=split, batch_size=64) for split in ("train", "validation"))
+    wrapped = DataLoader(data_loader(dataset, batch_size=64), batch_size=None, num_workers=2, persistent_workers=True)
+    assert [epoch(wrapped), epoch(wrapped)] == [epoch(loader), epoch(loader)]
+    wrapped = DataLoader(validation, batch_size=None, num_workers=1)
+    assert epoch(wrapped) == epoch(wrapped) == [list(range(25))]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_prefetching_changes_neither_the_batches_nor_the_state(dataset, mode):
+    ahead, plain = data_loader(dataset, prefetch=3, **mode), data_loader(dataset, **mode)
+    for _ in range(2):
+        for ours, expected in zip(ahead, plain, strict=True):
+            assert contents([ours]) == contents([expected]) and ahead.state_dict() == plain.state_dict()
+            ahead.batch(0, epoch=7)
+
+
+def test_prefetched_tensors_are_pinned_where_there_is_a_gpu(dataset, monkeypatch):
+    pinned = []
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.current_device", lambda: -1)
+    monkeypatch.setattr("torch.Tensor.pin_memory", lambda tensor: pinned.append(tensor.clone()) or pinned[-1])
+    batch = list(data_loader(dataset, prefetch=2, **MODES[-1]))[0]
+    assert {name for name, value in batch.items() if not any(value is tensor for tensor in pinned)} == {
+        "max_length_q",
+        "max_length_k",
+        "use_cache",
+    }
+
+
+@pytest.mark.parametrize("mode", [*MODES, {"batch_size": 2, "max_length": 64, "pack": "whole"}])
+def test_any_batch_comes_by_its_step_and_the_position_stays(dataset, mode):
+    loader, reference = (data_loader(dataset, rank=1, world_size=2, **mode) for _ in range(2))
+    epochs = [contents(reference), contents(reference)]
+    for step, batch in enumerate(loader):
+        assert contents([batch, loader.batch(len(loader) - 1 - step, epoch=1)]) == [
+            epochs[0][step],
+            epochs[1][-1 - step],
+        ]
+    assert contents(map(loader.batch, range(len(loader)))) == epochs[0] and contents(loader) == epochs[1]
+    with pytest.raises(TokenmillError, match=f"no step {len(loader)}"):
+        loader.batch(len(loader))
+
+
+def test_after_a_change_of_ranks_steps_keep_their_numbers(dataset):
+    earlier, later = data_loader(dataset, max_tokens=480), data_loader(dataset, max_tokens=240, rank=0, world_size=2)
+    epoch(islice(earlier, 3))
+    later.load_state_dict(earlier.state_dict())
+    assert contents([later.batch(3), later.batch(4)]) == contents(islice(later, 2))
+    with pytest.raises(TokenmillError, match="world_size=1"):
+        later.batch(2)
 
 
 def test_a_pickled_loader_carries_its_position_and_no_tokens(tmp_path):
     loader = data_loader(write_dataset(tmp_path, numbered(ROWS)), batch_size=8)
     loader.set_epoch(4)
     pickled = pickle.dumps(loader)
-    assert len(pickled) < 2000 and epoch(pickle.loads(pickled)) == epoch(loader)
+    assert len(pickled) < 3000 and epoch(pickle.loads(pickled)) == epoch(loader)
     write_dataset(tmp_path, numbered(9))
     with pytest.raises(TokenmillError, match="has changed"):
         pickle.loads(pickled)

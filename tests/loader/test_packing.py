@@ -26,7 +26,7 @@ def on_ranks(dataset, world_size, **options):
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_only_the_last_partial_step_is_lost(tmp_path, world_size):
     documents = numbered(60, least=1)
-    loaders = on_ranks(write_dataset(tmp_path, documents), world_size, add_eos=True)
+    loaders = on_ranks(write_dataset(tmp_path, documents), world_size)
     total, streams = sum(len(ids) + 1 for ids in documents), [stream_of(loaders) for _ in range(2)]
     assert streams[0] != streams[1]
     for stream in streams:
@@ -40,11 +40,16 @@ def test_only_the_last_partial_step_is_lost(tmp_path, world_size):
 
 def test_validation_pads_its_last_row_and_loses_nothing(tmp_path):
     dataset = write_dataset(tmp_path, [[5, 6]], [[5, 6], [], [7, 8, 9, 10, 11], [12], [13, 14]])
-    first, last = data_loader(dataset, split="validation", pack=True, max_length=4, max_tokens=9)
-    assert {name: value if name == "use_cache" else value.tolist() for name, value in first.items()} == {
+    first, last = data_loader(dataset, split="validation", pack=True, max_length=4, max_tokens=9, add_eos=False)
+    assert {name: value.tolist() if torch.is_tensor(value) else value for name, value in first.items()} == {
         "input_ids": [[5, 6, 7, 8], [9, 10, 11, 12]],
         "position_ids": [[0, 1, 0, 1], [0, 1, 2, 0]],
         "labels": [[-100, 6, -100, 8], [-100, 10, 11, -100]],
+        "seq_idx": [[0, 0, 1, 1], [2, 2, 2, 3]],
+        "cu_seq_lens_q": [0, 2, 4, 7, *[8] * 12],
+        "cu_seq_lens_k": [0, 2, 4, 7, *[8] * 12],
+        "max_length_q": 3,
+        "max_length_k": 3,
         "use_cache": False,
     }
     assert (last["labels"].tolist(), last["position_ids"].tolist()) == ([[-100, 14, -100, -100]], [[0, 1, 0, 1]])
@@ -52,7 +57,7 @@ def test_validation_pads_its_last_row_and_loses_nothing(tmp_path):
 
 def test_a_last_row_with_nothing_to_predict_is_left_out(tmp_path):
     dataset = write_dataset(tmp_path, [[5, 6, 7, 8, 9], [10]])
-    loader = data_loader(dataset, pack=True, max_length=4, batch_size=1, shuffle=False)
+    loader = data_loader(dataset, pack=True, max_length=4, batch_size=1, shuffle=False, add_eos=False)
     assert stream_of([loader]) == [5, 6, 7, 8] and loader.counts.rows_left_out == 1
 
 
@@ -66,7 +71,7 @@ def test_truncate_cuts_documents_before_packing(tmp_path):
 @torch.no_grad()
 def test_logits_and_loss_equal_those_of_the_separate_documents(tmp_path, family):
     dataset, model = write_dataset(tmp_path, numbered(9, least=1)), tiny_model(family).eval()
-    for batch in data_loader(dataset, pack=True, max_length=32, batch_size=2, shuffle=False):
+    for batch in data_loader(dataset, pack=True, max_length=32, batch_size=2, shuffle=False, add_eos=False):
         packed, losses = model(**batch), []
         for place in pieces_of(batch):
             ids = batch["input_ids"][place]
@@ -79,7 +84,7 @@ def test_logits_and_loss_equal_those_of_the_separate_documents(tmp_path, family)
 
 @pytest.mark.parametrize(("shuffle", "taken"), [(True, 3), (False, 3), (False, 4)])
 def test_another_number_of_ranks_goes_on_with_the_same_tokens(tmp_path, shuffle, taken):
-    dataset = write_dataset(tmp_path, numbered(17, least=16, most=16))  # a last step of one row, for two ranks
+    dataset = write_dataset(tmp_path, numbered(17, least=15, most=15))  # a last step of one row, for two ranks
     earlier, later = on_ranks(dataset, 2, shuffle=shuffle), on_ranks(dataset, 1, shuffle=shuffle)
     before = stream_of([list(islice(loader, taken)) for loader in earlier])
     later[0].load_state_dict(earlier[0].state_dict())

@@ -21,11 +21,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("for a dataset").add_argument
     add("--mix", metavar="NAME=SHARE,...", help="each source's share of the train split's tokens (default: the job's)")
     add("--epoch-tokens", metavar="N", help="how many tokens to write, like 2B (default: as many as the train split)")
-    add("--shuffle", action="store_true", help="shuffle the documents of the train split")
+    add(
+        "--phase",
+        action="append",
+        dest="phases",
+        type=_phase,
+        metavar="N:NAME=SHARE,...",
+        help="the tokens and the mix of a phase, like 10B:web=0.3,code=0.7; give one for each phase",
+    )
+    either = argparse.BooleanOptionalAction
+    add("--shuffle", action=either, help="shuffle the documents of the train split (default: for a mix)")
     add("--seed", type=int, metavar="N", help="the seed of the shuffle, which it implies (default: 0)")
-    add("--add-eos", action="store_true", help="end each document with EOS, unless the dataset does already")
+    add("--add-eos", action=either, help="end each document with EOS, unless the dataset does already (default: yes)")
     add("--file-tokens", type=int, metavar="N", help="for llm.c: the most tokens in one file (default: 100 million)")
     add("--tokenizer-name", metavar="NAME", help="for nanotron: the Hub id or folder to load the tokenizer from")
+
+
+def _phase(text: str) -> dict[str, str | None]:
+    tokens, _, mix = text.partition(":")
+    return {"tokens": tokens, "mix": mix or None}
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -33,7 +47,7 @@ def main(arguments: argparse.Namespace) -> None:
     from tokenmill.units import format_bytes
     from tokenmill.wording import printable
 
-    given = vars(arguments) | {"shuffle": arguments.shuffle or arguments.seed is not None}
+    given = vars(arguments)
     options: dict[str, Any] = {name: given[name] for name in DatasetOptions.__annotations__ if given[name] is not None}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TokenmillWarning)

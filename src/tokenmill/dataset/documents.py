@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.dataset.layout import INFO_NAME, SourceInfo, TokenInfo, read_info, split_files
+from tokenmill.dataset.layout import INFO_NAME, PREFERENCE_COLUMNS, SourceInfo, TokenInfo, read_info, split_files
 from tokenmill.errors import TokenmillError
 from tokenmill.workspace.keys import make_key
 
 IGNORED = -100  # the label that PyTorch's cross-entropy skips
-PREFERENCE_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
 _REMEDY = "Run `tokenmill tokenize` again to rebuild the dataset."
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
@@ -37,6 +36,10 @@ def split_names(dataset_dir: Path) -> list[str]:
         return json.loads((dataset_dir / "dataset_dict.json").read_bytes())["splits"]
     except (OSError, ValueError, KeyError):
         raise TokenmillError(f"{dataset_dir / 'dataset_dict.json'} is missing or damaged. {_REMEDY}") from None
+
+
+def fingerprint(files: Sequence[Path]) -> str:
+    return make_key([file.name for file in files])[:16]  # the names are content hashes
 
 
 def eos_to_add(info: TokenInfo) -> list[int]:
@@ -91,7 +94,7 @@ class Documents:
             files = split_files(dataset_dir, split)
         except (OSError, ValueError, KeyError):
             raise TokenmillError(f"The list of files of {self.folder} is missing or damaged. {_REMEDY}") from None
-        self.fingerprint = make_key([file.name for file in files])[:16]  # the names are content hashes
+        self.fingerprint = fingerprint(files)
         self.sources: Sequence[SourceInfo] = self.info.sources.get(split, [])
         self._take_chunks([chunk for file in files for chunk in _mapped_chunks(file)])
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tokenmill.dataset.documents import IGNORED, Documents, first_true, is_list
+from tokenmill.dataset.documents import IGNORED, Documents, first_true, id_columns, is_list
 from tokenmill.dataset.layout import INFO_NAME, RowKind, TokenInfo, read_info
 from tokenmill.errors import TokenmillError
 
@@ -28,14 +28,20 @@ class ForeignDocuments(Documents):
     def __init__(self, dataset: Any, name: str, info: TokenInfo | None) -> None:
         self.name, self.sources = name, []
         table = dataset.data.table
-        _check_ids(table, name)
+        for column in id_columns(table.column_names):
+            _check_ids(table, column, name)
+        if dataset.format["type"] == "custom":
+            raise TokenmillError(
+                f"The loader reads the stored rows of {name}, so its transform would not be applied. "
+                "Apply it with `map`, or remove it with `with_format(None)`."
+            )
         self._shown = dataset.format["columns"]
         self._order = None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
         self._take_chunks(table.to_batches())
         self._margins: np.ndarray | None = None  # how many pad tokens each stored row starts with
         self._target_column: str | None = None
         stored_lengths = self.lengths
-        if self._chunks and "attention_mask" in table.column_names:
+        if self._chunks and {"input_ids", "attention_mask"} <= set(table.column_names):
             self._leave_out_padding()
         self.info = (info or _info_beside(dataset) or TokenInfo(tokenizer="", vocab_size=0)).model_copy()
         if self._chunks:
@@ -114,6 +120,8 @@ class ForeignDocuments(Documents):
 
     def _kind(self, padded: bool) -> RowKind:
         columns = self.kept_columns
+        if len(self.id_columns) > 1:
+            return "preference"
         if "labels" in columns and is_list(columns["labels"]) and pa.types.is_integer(columns["labels"].value_type):
             if not self.has_number_lists("labels"):
                 raise TokenmillError(f"In {self.name}, labels has nulls. Write {IGNORED} where there is no label.")
@@ -143,10 +151,10 @@ class ForeignDocuments(Documents):
     def _markers(self, at_end: bool) -> list[int]:
         """The special tokens that every row starts or ends with. Without a tokenizer, the one token that they share."""
         known = bool(self.info.tokenizer)
-        if not len(self) or not (known or len(self) >= _ROWS_TO_TELL_MARKERS):
+        if not len(self) or self.info.kind == "preference" or not (known or len(self) >= _ROWS_TO_TELL_MARKERS):
             return []
         markers: list[int] = []
-        for depth in range(min(2 if known else 1, int(self.lengths.min()) // 2)):
+        for depth in range(min(2 if known else 1, (int(self.lengths.min()) + (known and at_end)) // 2)):
             token = self._shared_token(self.lengths.astype(np.int64) - 1 - depth if at_end else depth)
             if token is None or (known and token not in self.info.special_ids):
                 break
@@ -173,7 +181,9 @@ class ForeignDocuments(Documents):
 
     def _sample(self) -> list[memoryview]:
         rows = np.arange(0, len(self), 1 + len(self) // _SAMPLED_ROWS)
-        return self.slices(rows, np.zeros_like(rows), self.lengths[rows])
+        column = self.id_columns[-1]
+        lengths = self.lengths if column == "input_ids" else self.list_lengths(column)
+        return self.slices(rows, np.zeros_like(rows), lengths[rows], column)
 
     def _content_hash(self) -> str:
         """A Dataset's own fingerprint is random after a `map` whose function cannot be hashed, so none could resume."""
@@ -183,22 +193,20 @@ class ForeignDocuments(Documents):
         return digest.hexdigest()
 
 
-def _check_ids(table: pa.Table, name: str) -> None:
-    if "input_ids" not in table.column_names:
+def _check_ids(table: pa.Table, column: str, name: str) -> None:
+    if column not in table.column_names:
         raise TokenmillError(
             f'{name} has no column "input_ids". Its columns: {", ".join(table.column_names) or "none"}. '
             "Tokenize it first, with `tokenmill.tokenize` or `Dataset.map`."
         )
-    ids = table["input_ids"]
+    ids = table[column]
     if not is_list(ids.type) or not pa.types.is_integer(ids.type.value_type):
         raise TokenmillError(
-            f"In {name}, input_ids has the type {ids.type}, and each row must be one flat list of integers. "
+            f"In {name}, {column} has the type {ids.type}, and each row must be one flat list of integers. "
             "If `map` called the tokenizer with return_tensors, leave that out."
         )
     if ids.null_count or any(chunk.values.null_count for chunk in ids.chunks):
-        raise TokenmillError(
-            f"In {name}, input_ids has nulls. Remove those rows with `filter`, then `flatten_indices`."
-        )
+        raise TokenmillError(f"In {name}, {column} has nulls. Remove those rows with `filter`, then `flatten_indices`.")
 
 
 def _info_beside(dataset: Any) -> TokenInfo | None:

@@ -12,7 +12,6 @@ import numpy as np
 
 from tokenmill.dataset.documents import Documents
 from tokenmill.dataset.layout import TokenInfo
-from tokenmill.dataset.shuffling import index_type, indices, permutation
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.wording import printable
 
@@ -21,9 +20,8 @@ MOST_ROWS = 2**31  # in one epoch
 SHARE_TOLERANCE = 0.005
 
 MixSetting = Mapping[str, float] | str | bool | None
+PhasesSetting = Sequence[Mapping[str, Any]] | None
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
-_CANDIDATES = 4096  # documents that an export tries for the last tokens of a source
-_BLOCK = 1 << 18
 
 
 class SourceShare(NamedTuple):
@@ -35,47 +33,77 @@ class SourceShare(NamedTuple):
     epochs: float  # how often the epoch goes through it
 
 
+class Phase(NamedTuple):
+    """A part of an epoch in which the shares stay the same."""
+
+    shares: list[float] | None = None  # they add up to 1. None: each source by its size
+    tokens: int | None = None  # None: as many as the split has
+
+
 @dataclass(frozen=True)
 class Mix:
     """A mix as the user asked for it."""
 
     names: list[str]
-    shares: list[float] | None  # they add up to 1. None: each source by its size
-    epoch_tokens: int | None
-    from_job: bool  # the job's report has warned about it already
+    phases: list[Phase]
+    # No step comes before one of an earlier phase, or of an earlier pass over a source. Without this, as stored states
+    # of plain mixes need it, rows that are near each other may change places.
+    strict: bool = False
+    from_job: bool = False  # the job's report has warned about it already
 
-    def parts(self, source_tokens: Sequence[int]) -> list[SourceShare]:
-        """`source_tokens` are the tokens that can be drawn, after any cutting."""
-        total = sum(source_tokens)
-        shares = self.shares or [tokens / max(total, 1) for tokens in source_tokens]
-        parts = []
-        for name, tokens, share in zip(self.names, source_tokens, shares, strict=True):
-            if share and not tokens:
-                raise TokenmillError(
-                    f'The source "{printable(name)}" has a share of {share:.1%}, but no row to draw. '
-                    "Give it the share 0 in mix, or check what max_length leaves of it."
-                )
-            parts.append(SourceShare(name, tokens, share, share * (self.epoch_tokens or total) / max(tokens, 1)))
+    def parts(self, source_tokens: Sequence[int]) -> list[list[SourceShare]]:
+        """For each phase. `source_tokens` are the tokens that can be drawn, after any cutting."""
+        total, parts = sum(source_tokens), []
+        for phase in self.phases:
+            shares = phase.shares or [tokens / max(total, 1) for tokens in source_tokens]
+            parts.append(
+                [
+                    SourceShare(name, tokens, share, share * (phase.tokens or total) / max(tokens, 1))
+                    for name, tokens, share in zip(self.names, source_tokens, shares, strict=True)
+                ]
+            )
+        for part in (part for phase_parts in parts for part in phase_parts if part.share and not part.tokens):
+            raise TokenmillError(
+                f'The source "{printable(part.name)}" has a share of {part.share:.1%}, but no row to draw. '
+                "Give it the share 0 in mix, or check what max_length leaves of it."
+            )
         return parts
 
-    def check(self, parts: Sequence[SourceShare], rows: Sequence[int], drawn_tokens: Sequence[float]) -> None:
-        """Refuse an epoch that is too long to plan. Warn of many repeats, and of one too short to hold the shares."""
-        check_rows(sum(rows))
-        for part, tokens in zip(parts, drawn_tokens, strict=True):
-            name, share = printable(part.name), tokens / max(sum(drawn_tokens), 1)
+    def check(self, parts: Sequence[Sequence[SourceShare]], rows: np.ndarray, row_tokens: np.ndarray | int) -> None:
+        """Warn of many repeats, and of a phase too short to hold the shares. `rows` is by phase and source."""
+        for part in over_all_phases(parts):
             if not self.from_job and (warning := repeats_warning(part.name, part.epochs)):
                 warnings.warn(warning, TokenmillWarning, stacklevel=6)
-            if abs(share - part.share) > SHARE_TOLERANCE:
-                message = (
-                    f'The source "{name}" gets {share:.1%} of the tokens instead of {part.share:.1%}, because an epoch '
-                    f"has only {sum(rows):,} rows. Raise epoch_tokens."
-                )
-                warnings.warn(message, TokenmillWarning, stacklevel=6)
+        for number, (phase_parts, counts) in enumerate(zip(parts, rows, strict=True), 1):
+            where, remedy = (f"phase {number}", "its tokens") if len(parts) > 1 else ("an epoch", "epoch_tokens")
+            for part, share in zip(phase_parts, counts * row_tokens / max((counts * row_tokens).sum(), 1), strict=True):
+                if abs(share - part.share) > SHARE_TOLERANCE:
+                    message = (
+                        f'The source "{printable(part.name)}" gets {share:.1%} of the tokens instead of '
+                        f"{part.share:.1%}, because {where} has only {counts.sum():,} rows. Raise {remedy}."
+                    )
+                    warnings.warn(message, TokenmillWarning, stacklevel=6)
+
+
+def drawn_tokens(parts: Sequence[SourceShare]) -> float:
+    return sum(part.epochs * part.tokens for part in parts)
+
+
+def over_all_phases(parts: Sequence[Sequence[SourceShare]]) -> list[SourceShare]:
+    if len(parts) == 1:
+        return list(parts[0])
+    total = sum(map(drawn_tokens, parts))
+    return [
+        own[0]._replace(share=drawn_tokens(own) / total, epochs=sum(part.epochs for part in own))
+        for own in zip(*parts, strict=True)
+    ]
 
 
 def check_rows(rows: float) -> None:
     if rows > MOST_ROWS:
-        raise TokenmillError(f"An epoch can have {MOST_ROWS:,} rows, and this one has more. Lower epoch_tokens.")
+        raise TokenmillError(
+            f"An epoch can have {MOST_ROWS:,} rows, and this one has more. Lower epoch_tokens, or the phases' tokens."
+        )
 
 
 def repeats_warning(name: str, epochs: float) -> str | None:
@@ -106,10 +134,44 @@ def repeats_warnings(info: TokenInfo) -> list[str]:
     return [warning for source in sources if (warning := repeats_warning(source["name"], source["epochs"]))]
 
 
-def choose_mix(documents: Documents, mix: MixSetting, epoch_tokens: int | str | None, by_default: bool) -> Mix | None:
+def choose_mix(
+    documents: Documents, mix: MixSetting, epoch_tokens: int | str | None, phases: PhasesSetting, by_default: bool
+) -> Mix | None:
     """None if each document is simply taken once. With `by_default`, the job's shares stand in for a missing `mix`."""
-    names = [source.name for source in documents.sources]
-    tokens = None if epoch_tokens is None else _token_count(epoch_tokens)
+    names = source_names(documents)
+    if phases is not None:
+        if mix is not None or epoch_tokens is not None:
+            raise TokenmillError("Each of the phases has its own mix and tokens. Leave out mix and epoch_tokens.")
+        return Mix(names, _given_phases(documents, phases, by_default), strict=True)
+    tokens = None if epoch_tokens is None else _token_count(epoch_tokens, "epoch_tokens")
+    shares = _shares(documents, mix, by_default)
+    if tokens is None and (shares is None or len(names) == 1):
+        return None
+    return Mix(names, [Phase(shares, tokens)], from_job=mix is None and tokens is None)
+
+
+def source_names(documents: Documents) -> list[str]:
+    """A dataset that records no sources counts as one."""
+    return [source.name for source in documents.sources] or [documents.name]
+
+
+def _given_phases(documents: Documents, phases: Any, by_default: bool) -> list[Phase]:
+    example = '{"tokens": "10B", "mix": {"web": 0.3, "code": 0.7}}'
+    if not isinstance(phases, list | tuple) or not phases:
+        raise TokenmillError(f"phases must be a list of one or more phases, each like {example}.")
+    checked = []
+    for number, phase in enumerate(phases, 1):
+        if not isinstance(phase, Mapping) or not {"tokens"} <= set(phase) <= {"tokens", "mix"}:
+            raise TokenmillError(f"Phase {number} cannot be {printable(repr(phase))}. Write it like {example}.")
+        try:
+            shares = _shares(documents, phase.get("mix"), by_default)
+            checked.append(Phase(shares, _token_count(phase["tokens"], "tokens")))
+        except TokenmillError as error:
+            raise TokenmillError(f"In phase {number}: {error}") from None
+    return checked
+
+
+def _shares(documents: Documents, mix: MixSetting, by_default: bool) -> list[float] | None:
     shares = None
     if mix is True or (mix is None and by_default):
         if any(source.share for source in documents.sources):
@@ -117,19 +179,17 @@ def choose_mix(documents: Documents, mix: MixSetting, epoch_tokens: int | str | 
         elif mix:
             raise TokenmillError(f'{documents.name} has no shares of its own. Give them like mix={{"web": 0.6, ...}}.')
     elif mix is not None and mix is not False:
+        names = [source.name for source in documents.sources]
         shares = _given_shares(_parsed(mix) if isinstance(mix, str) else mix, names, documents.name)
-    if tokens is None and (shares is None or len(names) == 1):
-        return None
-    shares = shares and [share / sum(shares) for share in shares]
-    return Mix(names or [documents.name], shares, tokens, from_job=mix is None and tokens is None)
+    return shares and [share / sum(shares) for share in shares]
 
 
-def _token_count(given: int | str) -> int:
+def _token_count(given: int | str, name: str) -> int:
     """2B and 2e9 are both two billion."""
     match = re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:e\+?\d{1,2})?) ?([kmbgt]?)", str(given).strip().lower())
     tokens = round(float(match[1].replace("_", "")) * _MULTIPLES[match[2]]) if match else 0
     if tokens < 1:
-        raise TokenmillError(f"epoch_tokens cannot be {given!r}. Give a number of tokens, like 500000 or 2B.")
+        raise TokenmillError(f"{name} cannot be {given!r}. Give a number of tokens, like 500000 or 2B.")
     return tokens
 
 
@@ -171,60 +231,3 @@ def _given_shares(mix: Mapping[str, float], names: list[str], dataset: str) -> l
 
 def source_tokens(lengths: np.ndarray, bounds: np.ndarray) -> list[int]:
     return [int(lengths[start:stop].sum(dtype=np.int64)) for start, stop in zip(bounds, bounds[1:], strict=False)]
-
-
-def mixed_documents(mix: Mix, lengths: np.ndarray, bounds: np.ndarray, seed: int | None) -> np.ndarray:
-    """The documents of one epoch, with the sources spread evenly over its tokens. Without `seed`, none is shuffled."""
-    parts = mix.parts(source_tokens(lengths, bounds))
-    check_rows(sum(part.epochs * rows for part, rows in zip(parts, np.diff(bounds), strict=True)))
-    drawn = []
-    for number, part in enumerate(parts):
-        own = lengths[bounds[number] : bounds[number + 1]]
-        key = None if seed is None else (seed, number)
-        drawn.append(_draw(own, round(part.epochs * part.tokens), key).astype(index_type(len(lengths))))
-        drawn[-1] += int(bounds[number])
-    ends = [np.cumsum(lengths[documents], dtype=np.int64) for documents in drawn]
-    mix.check(parts, list(map(len, drawn)), [int(end[-1]) if len(end) else 0 for end in ends])
-    return _interleaved([pair for pair in zip(drawn, ends, strict=True) if len(pair[0])], lengths)
-
-
-def _draw(lengths: np.ndarray, tokens: int, key: tuple[int, int] | None) -> np.ndarray:
-    """Whole passes over one source, then as many documents as fit the rest of `tokens`."""
-    if not tokens:
-        return indices(0)
-    passes, rest = divmod(tokens, int(lengths.sum(dtype=np.int64)))
-    orders = [
-        indices(len(lengths)) if key is None else permutation(len(lengths), *key, number, "export")
-        for number in range(passes + bool(rest))
-    ]
-    if rest:
-        last = orders.pop()
-        fitting = int(np.cumsum(lengths[last], dtype=np.int64).searchsorted(rest, "right"))
-        rest -= int(lengths[last[:fitting]].sum(dtype=np.int64))
-        candidates, chosen = last[fitting : fitting + _CANDIDATES], []
-        for place, length in enumerate(lengths[candidates].tolist()):
-            if length <= rest:
-                chosen.append(place)
-                rest -= length
-        others = np.setdiff1d(np.arange(len(candidates)), chosen)
-        if len(others) and lengths[candidates[others]].min() < 2 * rest:  # too much by less than is missing now
-            chosen.append(others[lengths[candidates[others]].argmin()])
-        orders += [last[:fitting], candidates[sorted(chosen)]]
-    return np.concatenate(orders)
-
-
-def _interleaved(sources: list[tuple[np.ndarray, np.ndarray]], lengths: np.ndarray) -> np.ndarray:
-    """A document whose middle is 30% of the way through its source's tokens comes 30% of the way through the epoch."""
-    if not sources:
-        raise TokenmillError("epoch_tokens is less than any document has. Raise it.")
-    blocks = 1 + sum(len(documents) for documents, _ in sources) // _BLOCK
-    cuts = [ends.searchsorted(np.linspace(0, ends[-1], blocks + 1)[1:], "right") for _, ends in sources]
-    order = []
-    for block in range(blocks):
-        spans = [slice(cut[block - 1] if block else 0, cut[block]) for cut in cuts]
-        taken = [
-            (documents[span], ends[span], ends[-1]) for (documents, ends), span in zip(sources, spans, strict=True)
-        ]
-        times = np.concatenate([(ends - lengths[documents] / 2) / total for documents, ends, total in taken])
-        order.append(np.concatenate([documents for documents, _, _ in taken])[times.argsort(kind="stable")])
-    return np.concatenate(order)

@@ -3,22 +3,26 @@
 import os
 import re
 import warnings
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from tokenmill.dataset.documents import Documents, find_dataset, split_names
-from tokenmill.dataset.layout import read_info
-from tokenmill.dataset.mixing import Mix, MixSetting, choose_mix, mixed_documents
-from tokenmill.dataset.shuffling import permutation
+from tokenmill.dataset.layout import TokenInfo, read_info
+from tokenmill.dataset.mixing import Mix, MixSetting, PhasesSetting, choose_mix
+from tokenmill.dataset.shuffling import index_type, permutation
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.export.token_files import LLMC_FILE_TOKENS, LlmC, Megatron, Nanotron, Writer
-from tokenmill.loader.options import whole_number
+from tokenmill.loader.drawing import Draws
+from tokenmill.loader.options import Options, whole_number
+from tokenmill.loader.rows import DocumentRows
 from tokenmill.publishing.destinations import check_out, drafts_folder, local_copy, located, publish
 
 _WRITERS: dict[str, type[Writer]] = {"megatron": Megatron, "nanotron": Nanotron, "llm.c": LlmC}
 _OTHER_NAMES = {"datatrove": "nanotron", "llmc": "llm.c"}
 DATASET_FORMATS = (*_WRITERS, *_OTHER_NAMES)
+_DRAWN_AT_ONCE = 1 << 18
 
 
 def export(
@@ -28,65 +32,86 @@ def export(
     format: str,
     mix: MixSetting = None,
     epoch_tokens: int | str | None = None,
-    shuffle: bool = False,
-    seed: int = 0,
-    add_eos: bool = False,
+    phases: PhasesSetting = None,
+    shuffle: bool | None = None,
+    seed: int | None = None,
+    add_eos: bool | None = None,
     file_tokens: int | None = None,
     tokenizer_name: str | None = None,
 ) -> list[Path | str]:
-    """Write each split of a dataset into `out`, and return the files. Both may be folders or addresses.
-
-        tokenmill.export("out/dataset", "out/megatron", format="megatron", shuffle=True, add_eos=True)
-
-    Args:
-        format: "megatron", "nanotron" (or "datatrove") or "llm.c".
-        mix: Each source's share of the train split's tokens. Default: the shares of the job. False writes each
-            document once.
-        epoch_tokens: How many tokens to write of the train split. Default: as many as it has.
-        shuffle: Shuffle the documents of the train split, by `seed`.
-        add_eos: End each document with EOS, unless the dataset does already. For llm.c, EOS always comes before it.
-        file_tokens: For llm.c, the most tokens in one file. Default: 100 million.
-        tokenizer_name: For nanotron, the Hub id or folder from which it is to load the tokenizer.
-    """
+    """Write each split of a dataset into `out`, and return the files. See `tokenmill.export`."""
     kind = _checked_format(format, file_tokens, tokenizer_name)
-    seed = whole_number("seed", seed)
+    if seed is not None and shuffle is False:
+        raise TokenmillError("seed is that of the shuffle, which is turned off. Leave one of them out.")
+    if add_eos is False and kind == "llm.c":
+        raise TokenmillError("llm.c finds the documents by the EOS before each, so that cannot be left out.")
+    seed = None if seed is None else whole_number("seed", seed)
     check_out(out)
     if isinstance(dataset_dir, str | os.PathLike):
         dataset_dir = local_copy(dataset_dir, parts=("dataset", "tokenizer"))
     dataset_dir = find_dataset(dataset_dir)
-    if read_info(dataset_dir).kind != "documents":
-        warnings.warn(
-            f"{dataset_dir} holds examples, and the {kind} format has a place for their input_ids only. "
-            "A model that trains on these files gets no labels or loss masks.",
-            TokenmillWarning,
-            stacklevel=3,
+    info, splits = read_info(dataset_dir), split_names(dataset_dir)
+    if info.kind != "documents":
+        raise TokenmillError(
+            f"{dataset_dir} holds examples, and the {kind} format has no place for their labels, so a model would "
+            "learn something else. Train on it with tokenmill.data_loader, or open it with datasets.load_from_disk."
         )
+    if "train" not in splits and (shuffle or any(value is not None for value in (mix, epoch_tokens, phases, seed))):
+        raise TokenmillError(f"A mix or a shuffle applies to the train split, and {dataset_dir} has none.")
+    if add_eos is None:
+        add_eos = _needs_eos(info, kind)
     if kind == "nanotron" and not tokenizer_name:
         tokenizer_name = _loadable_tokenizer(dataset_dir)
-    writers = []
-    for split in split_names(dataset_dir):
+    writers, phase_writers = [], []
+    for split in splits:
         documents = Documents(dataset_dir, split)
-        drawn = choose_mix(documents, mix, epoch_tokens, by_default=True) if split == "train" else None
+        drawn = choose_mix(documents, mix, epoch_tokens, phases, by_default=True) if split == "train" else None
         if len(documents):  # the readers cannot map an empty file
             writer = _WRITERS[kind](documents, add_eos, file_tokens or LLMC_FILE_TOKENS, tokenizer_name or "")
-            writer.order = _order(writer, drawn, seed if shuffle and split == "train" else None)
+            if drawn:
+                phase_writers = _draw(writer, drawn, shuffle is not False, seed or 0)
+            elif split == "train" and (shuffle or seed is not None):
+                writer.order = permutation(len(documents), seed or 0, "export")
             writers.append(writer)
     if not writers:
         raise TokenmillError(f"{dataset_dir} has no documents to export. Tokenize some text first.")
+    writers += phase_writers
     names = [name for writer in writers for name in writer.names()]
     check_out(out, names)
     with drafts_folder(out) as drafts:
         for writer in writers:
             writer.write(drafts)
         publish(out, {f"export {kind}": {name: drafts / name for name in names}})
+    if phase_writers:
+        message = (
+            f"The train files hold the phases in order. Since {kind} shuffles what it reads, each phase has files of "
+            f"its own too: train on {', then '.join(writer.split for writer in phase_writers)}."
+        )
+        warnings.warn(message, TokenmillWarning, stacklevel=3)
     return [located(out, name) for name in names]
 
 
-def _order(writer: Writer, mix: Mix | None, seed: int | None) -> np.ndarray:
-    documents = writer.documents
-    if mix:
-        return mixed_documents(mix, writer.lengths, documents.source_bounds, seed)
-    return writer.order if seed is None else permutation(len(documents), seed, "export")
+def _needs_eos(info: TokenInfo, kind: str) -> bool:
+    """A tokenizer without EOS, such as BERT's, may mark its documents in another way."""
+    if info.eos_id is None and kind != "llm.c" and not info.prefix_ids + info.suffix_ids:
+        raise TokenmillError(
+            f"The tokenizer {info.tokenizer} has no EOS token, so {kind} would see no end between the documents. "
+            "Tokenize with one that has, or export them end to end with add_eos=False (--no-add-eos)."
+        )
+    return info.eos_id is not None
+
+
+def _draw(writer: Writer, mix: Mix, shuffle: bool, seed: int) -> list[Writer]:
+    """Give `writer` the documents of a loader's first epoch. Returns a writer for each phase, if there are several."""
+    options = Options(batch_size=1, add_eos=writer.added > 0, shuffle=shuffle, seed=seed)
+    rows = DocumentRows(writer.documents, options)
+    drawn = Draws(mix, rows.tokens, rows.source_bounds, options).epoch(0)
+    writer.order = np.empty(len(drawn), index_type(len(writer.documents)))
+    for start in range(0, len(drawn), _DRAWN_AT_ONCE):
+        block = slice(start, min(start + _DRAWN_AT_ONCE, len(drawn)))
+        writer.order[block] = rows.documents(drawn[block])
+    phases = list(pairwise(drawn.phase_bounds)) if len(mix.phases) > 1 else []
+    return [writer.part(f"phase{number}", slice(*span)) for number, span in enumerate(phases, 1)]
 
 
 def _checked_format(format: str, file_tokens: int | None, tokenizer_name: str | None) -> str:

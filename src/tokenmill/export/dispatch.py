@@ -10,11 +10,12 @@ _TOKENIZER_FORMATS = {"tiktoken": "tiktoken", "sentencepiece": "sentencepiece", 
 
 
 class DatasetOptions(TypedDict, total=False):
-    mix: dict[str, float] | str | None
+    mix: dict[str, float] | str | bool | None
     epoch_tokens: int | str | None
-    shuffle: bool
-    seed: int
-    add_eos: bool
+    phases: list[dict[str, Any]] | None
+    shuffle: bool | None
+    seed: int | None
+    add_eos: bool | None
     file_tokens: int | None
     tokenizer_name: str | None
 
@@ -30,7 +31,7 @@ def export(
 ) -> list[Path | str]:
     """Write a dataset or a tokenizer into the folder `out`, in the format of another program. Returns the files.
 
-        tokenmill.export("out/dataset", "megatron/", format="megatron", shuffle=True, add_eos=True)
+        tokenmill.export("out/dataset", "megatron/", format="megatron", shuffle=True)
         tokenmill.export("out/tokenizer", "deploy/", format="gguf")
 
     Args:
@@ -38,10 +39,13 @@ def export(
             tokenizer.json, a Hub model id or an object.
         format: For a dataset, "megatron", "nanotron" (or "datatrove") or "llm.c". For a tokenizer, "tiktoken",
             "sentencepiece" or "gguf". A tokenizer that the format cannot hold is refused.
-        mix: Each source's share of the train split's tokens. Default: the shares of the job.
+        mix: Each source's share of the train split's tokens. Default: the shares of the job. False writes each
+            document once.
         epoch_tokens: How many tokens to write. Default: as many as the train split has.
-        shuffle: Shuffle the documents of the train split, by `seed`.
-        add_eos: End each document with EOS, unless the dataset does already. For llm.c, EOS always comes before it.
+        phases: Mixes that follow each other, as for `data_loader`. Each phase also gets files of its own.
+        shuffle: Shuffle the documents of the train split. Default: if there is a mix or a `seed`.
+        seed: The seed of the shuffle.
+        add_eos: False leaves out the EOS that ends each document. For llm.c, EOS always comes before it.
         file_tokens: For llm.c, the most tokens in one file. Default: 100 million.
         tokenizer_name: For nanotron, the Hub id or folder from which it is to load the tokenizer.
     """
@@ -55,7 +59,7 @@ def export(
     if kind := _TOKENIZER_FORMATS.get(str(format).lower()):
         from tokenmill.export.tokenizers.writing import export_tokenizer
 
-        if name := next((name for name, value in options.items() if value), None):
+        if name := next((name for name, value in options.items() if value is not None), None):
             raise TokenmillError(f"{name} applies to a dataset, and {format} is a format for tokenizers. Leave it out.")
         return export_tokenizer(given[0], out, kind)
 

@@ -1,5 +1,6 @@
 """The layouts of Megatron's, nanotron's and llm.c's token files. All numbers are little-endian."""
 
+import copy
 import re
 import struct
 from abc import ABC, abstractmethod
@@ -25,13 +26,14 @@ class Writer(ABC):
         self.documents, self.info, self.split = documents, documents.info, documents.folder.name
         self.file_tokens, self.tokenizer_name = file_tokens, tokenizer_name
         self.before, self.trimmed, self.after = self.markers(add_eos)
-        self._added = len(self.before) - self.trimmed + len(self.after)
+        self.added = len(self.before) - self.trimmed + len(self.after)
         self.order = indices(len(documents))  # the documents to write
 
-    @property
-    def lengths(self) -> np.ndarray:
-        """Of all documents, as they are written."""
-        return (self.documents.lengths.astype(np.int32) + self._added).view(np.uint32)
+    def part(self, name: str, documents: slice) -> "Writer":
+        """A writer of some of these documents, as a split of their own."""
+        other = copy.copy(self)
+        other.split, other.order = name, self.order[documents]
+        return other
 
     @property
     def tokens(self) -> int:
@@ -53,7 +55,7 @@ class Writer(ABC):
 
     def length_blocks(self) -> Iterator[np.ndarray]:
         for start in range(0, len(self.order), _BLOCK_DOCUMENTS):
-            yield self.documents.lengths[self.order[start : start + _BLOCK_DOCUMENTS]].astype(np.int64) + self._added
+            yield self.documents.lengths[self.order[start : start + _BLOCK_DOCUMENTS]].astype(np.int64) + self.added
 
     def end_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The documents' lengths, and where they end among all tokens."""

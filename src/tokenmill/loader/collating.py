@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.dataset.documents import IGNORED, Documents, is_list
+from tokenmill.dataset.layout import PREFERENCE_COLUMNS
 from tokenmill.dataset.shuffling import random_stream
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.loader.examples import LABELS_PER_TOKEN, ExampleRows, Rows
@@ -17,6 +18,7 @@ from tokenmill.loader.rows import Spans
 Batch = dict[str, Any]
 
 _COLUMN_PADDING = {"labels": IGNORED, "special_tokens_mask": 1}
+_BOUNDARIES_MULTIPLE = 16  # empty sequences fill the list up, so that a compiled model sees few shapes
 
 
 class PackedRows(NamedTuple):
@@ -37,9 +39,13 @@ class Collator:
         self._has_labels = self._info.kind in LABELS_PER_TOKEN
         self._masker = Masker(documents, options) if options.objective == "masked" else None
         columns = [] if options.pack or not len(documents) else _chosen_columns(documents, options)
-        self._per_token = {name: documents.has_number_lists(name) for name in columns if documents.is_per_token(name)}
+        self._per_token = {
+            name: documents.has_number_lists(name)
+            for name in columns
+            if documents.is_per_token(name) and self._info.kind != "preference"
+        }
         self._per_row = {name: _tensor_type(documents, name) for name in columns if name not in self._per_token}
-        if options.objective == "none" and self._per_row.get("label", True) is None:
+        if options.objective == "none" and self._per_row.get("label", True) is None and self._info.kind != "preference":
             message = (
                 f'The column "label" of {documents.name} is not a number in every row, so the batches have no labels. '
                 "Tokenize with --label label, or call the Dataset's class_encode_column."
@@ -48,6 +54,8 @@ class Collator:
 
     def padded(self, rows: Rows, numbers: np.ndarray, key: tuple[int, ...]) -> Batch:
         """The rows with these numbers. `key` seeds the masked objective."""
+        if isinstance(rows, ExampleRows) and self._info.kind == "preference":
+            return self._preferences(*rows.preference_spans(numbers))
         spans = rows.spans(numbers)
         lengths = spans.sizes if len(spans.sizes) == len(numbers) else rows.lengths[numbers].astype(np.int64)
         shape = count, width = len(lengths), self._width(lengths)
@@ -81,25 +89,47 @@ class Collator:
         return batch
 
     def packed(self, packed: PackedRows, width: int) -> Batch:
-        """transformers keeps the sequences apart only with no attention mask and no cache."""
         size, stops = packed.rows * width, packed.starts + packed.lengths
         places = _places(packed.spans, packed.starts)
         ids = self._ids(packed.spans, places, size)
         # The padding after a sequence, if there is any, counts as one more sequence.
-        edges = np.append(np.column_stack([packed.starts, stops]), size)
-        sizes = np.diff(edges)
-        positions = np.arange(size)
-        positions -= np.repeat(edges[:-1], sizes)
-        arrays = {"input_ids": ids, "position_ids": positions}
+        ends = np.append(packed.starts[1:], size)
+        gaps = np.flatnonzero(stops < ends)
+        batch = {
+            "input_ids": ids.reshape(-1, width),
+            **boundaries(np.insert(ends, gaps, stops[gaps]) if len(gaps) else ends, width),
+        }
         if self._has_labels:
-            arrays["labels"] = self._stored_labels(packed.spans, places, ids)
+            labels = self._stored_labels(packed.spans, places, ids)
         elif self._options.objective == "causal":
-            arrays["labels"] = labels = ids.copy()
-            for gap in np.flatnonzero(sizes[1::2]) * 2 + 1:
-                labels[edges[gap] : edges[gap + 1]] = IGNORED
+            labels = ids.copy()
+            for gap in gaps:
+                labels[stops[gap] : ends[gap]] = IGNORED
+        else:
+            return batch
         if self._options.objective == "causal":
-            arrays["labels"][packed.starts] = IGNORED  # or it would be predicted from the sequence before
-        return {**{name: array.reshape(-1, width) for name, array in arrays.items()}, "use_cache": False}
+            labels[packed.starts] = IGNORED  # or it would be predicted from the sequence before
+        return batch | {"labels": labels.reshape(-1, width)}
+
+    def _preferences(self, prompts: Spans, *answers: Spans) -> Batch:
+        """As TRL's DPOTrainer takes them: each prompt with its chosen answer, and then each with its rejected one."""
+        count, lengths = len(prompts.sizes), np.concatenate([prompts.sizes + answer.sizes for answer in answers])
+        width = self._width(lengths)
+        size, starts = count * width, np.arange(0, count * width, width)
+        in_prompt = np.arange(width) < np.tile(prompts.sizes, 2)[:, None]
+        ids = self._gathered(PREFERENCE_COLUMNS[0], prompts, starts, size, self._pad_id)
+        rests = [
+            self._gathered(column, answer, starts + prompts.sizes, size, self._pad_id)
+            for column, answer in zip(PREFERENCE_COLUMNS[1:], answers, strict=True)
+        ]
+        attended = np.arange(width) < lengths[:, None]
+        batch: Batch = {
+            "input_ids": np.where(in_prompt, np.tile(ids, 2).reshape(-1, width), np.reshape(rests, (-1, width))),
+            "attention_mask": attended.astype(np.int64),
+            "completion_mask": (attended & ~in_prompt).astype(np.int64),
+        }
+        self._add_row_columns(batch, prompts.documents)
+        return batch
 
     def _width(self, lengths: np.ndarray) -> int:
         multiple = self._options.pad_to_multiple_of
@@ -156,6 +186,27 @@ class Collator:
             batch["labels"] = batch["label"].copy()  # the name under which a model takes it
             if self._info.label_names:
                 batch["labels"][batch["labels"] < 0] = IGNORED  # a ClassLabel is -1 where the class is unknown
+
+
+def boundaries(ends: np.ndarray, width: int) -> Batch:
+    """What tells a model where the sequences of packed rows end. `ends` are counted through all the rows.
+
+    Under sdpa, eager and flex attention, transformers reads `position_ids`, but only with no attention mask and no
+    cache. FlashAttention needs `cu_seq_lens` if there is more than one row. Recurrent layers read `seq_idx`.
+    """
+    count, size = len(ends), int(ends[-1])
+    edges = np.full(count + 1 + -(count + 1) % _BOUNDARIES_MULTIPLE, size, np.int32)
+    edges[0], edges[1 : count + 1] = 0, ends
+    sizes = ends - edges[:count]
+    positions, longest = np.arange(size), int(sizes.max())
+    positions -= (ends - sizes).repeat(sizes)
+    return {
+        "position_ids": positions.reshape(-1, width),
+        "seq_idx": np.arange(count, dtype=np.int32).repeat(sizes).reshape(-1, width),
+        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), edges),
+        **dict.fromkeys(("max_length_q", "max_length_k"), longest),
+        "use_cache": False,
+    }
 
 
 class Masker:

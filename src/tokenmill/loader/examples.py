@@ -1,15 +1,18 @@
 """How examples become rows. An example is never split: one that is too long is cut or left out."""
 
 import warnings
+from itertools import pairwise
 
 import numpy as np
 
-from tokenmill.dataset.documents import Documents, eos_to_add
+from tokenmill.dataset.documents import Documents
+from tokenmill.dataset.layout import PREFERENCE_COLUMNS
+from tokenmill.dataset.mixing import Mix
 from tokenmill.dataset.shuffling import index_type
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.loader.options import Options
 from tokenmill.loader.rows import Counts, DocumentRows, Spans, check_room, spans_of
-from tokenmill.wording import counted
+from tokenmill.wording import counted, printable
 
 LABELS_PER_TOKEN = ("chat", "completion")
 
@@ -17,11 +20,6 @@ LABELS_PER_TOKEN = ("chat", "completion")
 class ExampleRows:
     def __init__(self, documents: Documents, options: Options) -> None:
         info, limit = documents.info, options.longest_row
-        if options.add_eos and eos_to_add(info):
-            raise TokenmillError(
-                f"{documents.name} holds examples, and the loader cannot tell whether an added EOS is to be learned. "
-                "Leave add_eos out, and add the token when you tokenize."
-            )
         self._documents, self._limit = documents, limit
         # A causal model must not learn to stop where an example was cut, so only other models keep the suffix.
         causal = options.objective == "causal"
@@ -29,14 +27,25 @@ class ExampleRows:
         check_room(limit, self.prefix + self.suffix)
         self._target_lengths = documents.list_lengths("labels") if info.kind == "target" else None
         sides = [documents.lengths] if self._target_lengths is None else [documents.lengths, self._target_lengths]
+        widths = documents.lengths
+        if info.kind == "preference":
+            self._parts = prompt, *answers = [documents.list_lengths(column) for column in PREFERENCE_COLUMNS]
+            sides = [prompt + answer for answer in answers]
+            widths = np.maximum(*sides)
         excess = sum(np.maximum(side.astype(np.int64) - limit, 0) for side in sides) if limit else 0
         is_long = np.broadcast_to(np.greater(excess, 0), len(documents))
-        lengths = np.minimum(documents.lengths, min(limit or 2**31, 2**31))
+        most = min(limit or 2**31, 2**31)
+        lengths = np.minimum(widths, most)
         fits = np.ones(len(documents), bool) if options.truncate else ~is_long
         kept = fits & self._has_something_to_learn(lengths, causal)
         self._examples = np.flatnonzero(kept).astype(index_type(len(documents)))
         self.longest = int(lengths[kept].max(initial=0))
         self.lengths = lengths[kept].astype(np.min_scalar_type(self.longest))
+        self.tokens = self.lengths  # of each row, as a mix counts them
+        if info.kind == "preference":
+            self.tokens = np.add(*(np.minimum(side[kept], most) for side in sides))
+        self.source_bounds = self._examples.searchsorted(documents.source_bounds)
+        self._too_long = [int(np.count_nonzero((is_long & ~kept)[a:b])) for a, b in pairwise(documents.source_bounds)]
         rows, cut = len(self.lengths), int(np.sum(excess, where=kept)) if limit else 0
         self.counts = Counts(len(documents), rows, len(documents) - rows, int(is_long.sum()), cut)
         self._report_left_out(too_long=int(np.count_nonzero(~fits)))
@@ -57,12 +66,28 @@ class ExampleRows:
                 raise TokenmillError(f"{message} No row is left.")
             warnings.warn(message, TokenmillWarning, stacklevel=7)
 
-    def first_rows(self, documents: np.ndarray) -> np.ndarray:
-        """For each example, how many rows come before its own."""
-        return self._examples.searchsorted(documents)
+    def check_mix(self, mix: Mix) -> None:
+        """The few examples that are left of a source would be repeated until they fill its share."""
+        for number, (source, too_long) in enumerate(zip(self._documents.sources, self._too_long, strict=False)):
+            if 2 * too_long > source.rows and any(phase.shares and phase.shares[number] for phase in mix.phases):
+                raise TokenmillError(
+                    f"A row has at most {self._limit:,} tokens, which leaves out {too_long:,} of the "
+                    f'{source.rows:,} examples of "{printable(source.name)}". The rest would be repeated to fill its '
+                    "share. Raise max_length, give it the share 0 in mix, or take each example once with mix=False."
+                )
+
+    def documents(self, rows: np.ndarray) -> np.ndarray:
+        return self._examples[rows].astype(np.int64)
+
+    def preference_spans(self, rows: np.ndarray) -> list[Spans]:
+        """Of the prompts, the chosen answers and the rejected ones."""
+        examples = self.documents(rows)
+        prompt, *answers = (lengths[examples].astype(np.int64) for lengths in self._parts)
+        sizes = [prompt, *(np.minimum(answer, self.lengths[rows] - prompt) for answer in answers)]
+        return [Spans(examples, np.zeros_like(own), own) for own in sizes]
 
     def spans(self, rows: np.ndarray) -> Spans:
-        examples, lengths = self._examples[rows].astype(np.int64), self.lengths[rows].astype(np.int64)
+        examples, lengths = self.documents(rows), self.lengths[rows].astype(np.int64)
         whole = self._documents.lengths[examples].astype(np.int64)
         if self._documents.info.kind != "pair" or (lengths == whole).all():
             return self._without_ends(examples, whole, lengths)
@@ -74,7 +99,7 @@ class ExampleRows:
     def target_spans(self, rows: np.ndarray) -> Spans | None:
         if self._target_lengths is None:
             return None
-        examples = self._examples[rows].astype(np.int64)
+        examples = self.documents(rows)
         whole = self._target_lengths[examples].astype(np.int64)
         return self._without_ends(examples, whole, np.minimum(whole, self._limit or whole))
 
@@ -82,6 +107,8 @@ class ExampleRows:
         """A causal model predicts no row's first token."""
         if self._target_lengths is not None:
             return (self._target_lengths > 0) & (lengths > 0)
+        if self._documents.info.kind == "preference":
+            return self._parts[0] < lengths
         if self._documents.info.kind in LABELS_PER_TOKEN:
             was_cut = lengths < self._documents.lengths
             return self._documents.first_learned(skip=int(causal)) < lengths - was_cut * self.suffix

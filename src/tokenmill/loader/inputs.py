@@ -2,14 +2,19 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.dataset.documents import Documents, find_dataset, split_names
+import numpy as np
+
+from tokenmill.dataset.documents import Documents, find_dataset, fingerprint, split_names
 from tokenmill.dataset.foreign import ForeignDocuments
-from tokenmill.dataset.layout import INFO_NAME, TokenInfo
+from tokenmill.dataset.layout import INFO_NAME, TokenInfo, split_files
 from tokenmill.errors import TokenmillError
 from tokenmill.loader.options import Options
 from tokenmill.publishing.destinations import local_copy
+
+if TYPE_CHECKING:
+    from tokenmill.provenance.lookup import SplitOrigins
 
 
 def resolve_dataset(dataset: Any) -> Any:
@@ -40,24 +45,48 @@ def splits_of(dataset: Any) -> list[str]:
     )
 
 
-def open_split(dataset: Any, split: str, tokenizer: TokenInfo | None, options: Options) -> Documents:
-    """Of a resolved dataset."""
-    if isinstance(dataset, Path):
-        documents = Documents(dataset, split)
-        if tokenizer:
-            padding = {"pad_id": tokenizer.pad_id, "padding_side": tokenizer.padding_side}
-            documents.info = documents.info.model_copy(update=padding)
+class Split:
+    """One split of what the user passed, which any process can open."""
+
+    def __init__(self, dataset: Any, name: str, tokenizer: TokenInfo | None) -> None:
+        self._dataset, self._name, self._tokenizer = resolve_dataset(dataset), name, tokenizer
+        self._origins: SplitOrigins | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_origins": None}
+
+    def open(self, options: Options) -> Documents:
+        dataset, split, tokenizer = self._dataset, self._name, self._tokenizer
+        if isinstance(dataset, Path):
+            documents = Documents(dataset, split)
+            if tokenizer:
+                padding = {"pad_id": tokenizer.pad_id, "padding_side": tokenizer.padding_side}
+                documents.info = documents.info.model_copy(update=padding)
+            return documents
+        if isinstance(dataset, dict) and split not in dataset:
+            raise TokenmillError(f'The DatasetDict has no split "{split}". Its splits: {", ".join(map(str, dataset))}.')
+        rows, name = (dataset[split], f'the split "{split}"') if isinstance(dataset, dict) else (dataset, "the Dataset")
+        documents = ForeignDocuments(rows, name, tokenizer)
+        if not documents.info.tokenizer and (options.add_eos or options.objective == "masked"):
+            needed = "add_eos" if options.add_eos else "The masked objective"
+            raise TokenmillError(
+                f"{needed} needs the tokenizer's special tokens, and {name} has none. Pass tokenizer=."
+            )
+        if documents.info.kind == "labelled" and options.objective in ("causal", "masked"):
+            documents.info.kind = "documents"  # the label is a leftover of a data set that serves as plain text here
         return documents
-    if isinstance(dataset, dict) and split not in dataset:
-        raise TokenmillError(f'The DatasetDict has no split "{split}". Its splits: {", ".join(map(str, dataset))}.')
-    rows, name = (dataset[split], f'the split "{split}"') if isinstance(dataset, dict) else (dataset, "the Dataset")
-    documents = ForeignDocuments(rows, name, tokenizer)
-    if not documents.info.tokenizer and (options.add_eos or options.objective == "masked"):
-        needed = "add_eos" if options.add_eos else "The masked objective"
-        raise TokenmillError(f"{needed} needs the tokenizer's special tokens, and {name} has none. Pass tokenizer=.")
-    if documents.info.kind == "labelled" and options.objective in ("causal", "masked"):
-        documents.info.kind = "documents"  # the label is a leftover of a data set that serves as plain text here
-    return documents
+
+    def origins(self, documents: Documents, rows: np.ndarray) -> list[dict[str, Any]]:
+        """A Dataset records no sources or files, so its own rows stand in."""
+        if not isinstance(self._dataset, Path):
+            return [{"source": None, "file": None, "row": row} for row in rows.tolist()]
+        if self._origins is None:
+            from tokenmill.provenance.lookup import SplitOrigins
+
+            if fingerprint(split_files(self._dataset, self._name)) != documents.fingerprint:
+                raise TokenmillError(f"{documents.name} was replaced, and with it the record of its rows' origins.")
+            self._origins = SplitOrigins(self._dataset, self._name, len(documents))
+        return [origin._asdict() for origin in self._origins.of(rows)]
 
 
 def _load_saved(path: Path) -> Any:

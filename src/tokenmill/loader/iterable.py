@@ -5,27 +5,35 @@ It is no `DataLoader`: the frameworks rebuild those, and share their rows among 
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tokenmill.dataset.documents import Documents
-from tokenmill.dataset.layout import TokenInfo
-from tokenmill.dataset.mixing import MixSetting, SourceShare, choose_mix
+from tokenmill.dataset.documents import Documents, eos_to_add
+from tokenmill.dataset.mixing import Mix, SourceShare, over_all_phases, source_names
 from tokenmill.errors import TokenmillError, TokenmillWarning
-from tokenmill.loader.accelerate_hooks import StepBatches, StepSampler, announced_pass
 from tokenmill.loader.collating import Batch
-from tokenmill.loader.epochs import EpochSegment, RankOfWorld, make_epochs
-from tokenmill.loader.inputs import open_split
+from tokenmill.loader.epochs import RankOfWorld, Share
+from tokenmill.loader.hooks import (
+    StepBatches,
+    StepSampler,
+    announced_pass,
+    check_schedules,
+    checkpointed_state,
+    lightning_trainer,
+)
+from tokenmill.loader.inputs import Split
+from tokenmill.loader.leaks import check_model
 from tokenmill.loader.options import Options, whole_number
-from tokenmill.loader.ranks import launched_place
+from tokenmill.loader.ranks import Sharing, data_parallel_place
 from tokenmill.loader.rows import Counts
-from tokenmill.loader.state import Position, restored_position, stored_state
+from tokenmill.loader.state import Position, State, check_settings, restored_state, same_mix, stored_state
+from tokenmill.loader.timeline import Timeline
+from tokenmill.loader.workers import WorkerLink, as_tensors, prefetched
 
 
 class Loader(IterableDataset):
@@ -35,39 +43,30 @@ class Loader(IterableDataset):
     dataset, collate_fn, prefetch_factor = StepBatches(), itemgetter(0), None  # for accelerate: see StepSampler
 
     def __init__(
-        self,
-        dataset: Any,
-        split: str,
-        options: Options,
-        *,
-        place: RankOfWorld | None,
-        tokenizer: TokenInfo | None,
-        mix: MixSetting,
-        epoch_tokens: int | str | None,
+        self, split: Split, documents: Documents, options: Options, mix: Mix | None, place: RankOfWorld | None
     ) -> None:
-        self._dataset, self._split, self._tokenizer, self._given_place = dataset, split, tokenizer, place
-        self._inherited_place: RankOfWorld | None = None
+        self._split, self._documents, self._mix, self._given_place = split, documents, mix, place
+        self._eos_was_given, self.options = options.add_eos is not None, options.for_rows(documents)
+        self.sharing = Sharing()
+        self._found_place: RankOfWorld | None = None  # by Lightning, or by the process that this copy came from
         self._position = Position()
         self._resuming = False  # the next pass starts at the position, not at the start of its epoch
-        self._epoch_was_set = False
+        self._workers = WorkerLink()
         self._lightning_lead = 0  # how far its epoch numbers are ahead of ours
+        self._met_lightning = self._was_loaded = False
         self._loaded_end: int | None = None  # the epoch at whose end the loaded state was saved
-        documents = open_split(dataset, split, tokenizer, options)
-        self._name, self._fingerprint = documents.name, documents.fingerprint
-        self._options = options.for_rows(documents.info.kind)
-        self._mix = choose_mix(documents, mix, epoch_tokens, by_default=not options.held_out)
-        self._epochs = make_epochs(documents, self._options, self._mix)
+        self._timeline = Timeline(documents, self.options, mix)
         self.label_names = documents.info.label_names
         self._check_rows(documents)
 
     @property
     def counts(self) -> Counts:
-        return self._epochs.counts
+        return self._timeline.regular.counts
 
     @property
     def mix(self) -> list[SourceShare]:
         """Each source's tokens, its share of an epoch, and how often an epoch goes through it. Empty without a mix."""
-        return list(self._epochs.parts)
+        return over_all_phases(self._timeline.regular.parts) if self._mix else []
 
     @property
     def epoch(self) -> int:
@@ -81,78 +80,151 @@ class Loader(IterableDataset):
     @property
     def place(self) -> RankOfWorld:
         """Looked up on each use: a loader is often made before the processes are."""
-        return self._given_place or launched_place() or self._inherited_place or RankOfWorld(0, 1)
+        return self._given_place or self._found_place or data_parallel_place(self.sharing) or RankOfWorld(0, 1)
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
-        rank, world_size = self.place
-        bounds = self._epochs.bounds(world_size)
-        self._check_steps(bounds)
-        return len(bounds) - 1 - int(bounds[-1] - bounds[-2] <= rank)
+        self._meet_lightning()
+        return self._timeline.length(self.place)
 
     def __iter__(self) -> Iterator[Batch]:
         return self._pass()
 
+    def batch(self, step: int, epoch: int = 0) -> Batch:
+        """That step's batch on this rank, without making those before it. Steps count from 0. The position stays."""
+        return as_tensors(self._share_at(step, epoch).batch())
+
+    def origins(self, step: int, epoch: int = 0) -> list[dict[str, Any]]:
+        """The `source`, `file` and `row` of each document in that step's batch on this rank, in its order."""
+        return self._split.origins(self._documents, self._share_at(step, epoch).documents())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. If a state from this epoch was just loaded, it is the rest of it."""
+        epoch, world_size = whole_number("epoch", epoch, least=0), self.place.world_size
+        if not self._resuming or epoch != self._position.epoch:
+            if epoch < (first := self._timeline.start[0]):
+                raise TokenmillError(
+                    f"The run took up this mix in epoch {first}, so epoch {epoch} would repeat rows. "
+                    "Count the epochs on from loader.epoch."
+                )
+            self._position, self._resuming = Position(epoch, world_size=world_size), False
+        elif self._position.finished:  # nothing is left of it
+            self._position = Position(epoch, self._timeline.steps(world_size, epoch), world_size=world_size)
+        self._workers.moved(None if self._resuming else epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out. It is the same on all ranks."""
+        timeline = self._timeline
+        state = State(self._position, timeline.mix, timeline.changes, self._settings(self.options))
+        return stored_state(state) | {"lightning_lead": self._lightning_lead}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`. The number of ranks may differ, if the global batch does not.
+
+        The mix or the phases may differ too. Each source then goes on with the rows that it has not given.
+        """
+        self.resume(state)
+
+    def resume(self, state: Mapping[str, Any], start: Callable[[int], Position] | None = None) -> None:
+        """`start` tells where a trainer will go on, given the steps in an epoch of a new mix."""
+        documents, options, world_size = self._documents, self.options, self.place.world_size
+        position, mix, changes, settings = restored_state(state, source_names(documents))
+        # Format 1 stored the option, also where the dataset had its EOS already.
+        add_eos = bool(settings.get("add_eos") and documents.info.eos_id is not None and eos_to_add(documents.info))
+        if options.add_eos and not self._eos_was_given:  # a run that began without goes on without
+            options = replace(options, add_eos=add_eos)
+        check_settings({**settings, "add_eos": add_eos}, self._settings(options))
+        timeline = self._timeline
+        if options != self.options:
+            timeline = Timeline.replayed(documents, options, self._mix, (), world_size)
+        if same_mix(mix, timeline.mix):
+            if changes != timeline.changes:
+                timeline = Timeline.replayed(documents, options, self._mix, changes, world_size)
+            position = timeline.on_ranks(position, world_size)
+        elif options.same_epochs:
+            raise TokenmillError("Cannot resume: the mix has changed, and this split has the same rows in each epoch.")
+        else:
+            same_step = Position(position.epoch, position.steps_in_all, position.finished)
+            earlier = Timeline.replayed(documents, options, mix, changes, world_size)
+            timeline, position = earlier.changed_to(self._mix, position, world_size, start or (lambda _: same_step))
+        self.options, self._timeline, self._position = options, timeline, position
+        self._resuming = self._was_loaded = True
+        self._lightning_lead = state.get("lightning_lead", 0)
+        self._loaded_end = position.epoch if position.finished else None
+        self._workers.moved(None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy for another process maps the files again."""
+        state = {name: value for name, value in vars(self).items() if name not in ("_timeline", "_documents")}
+        return state | {"_copied": (self._documents.fingerprint, self._timeline.changes, self.place)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fingerprint, changes, place = state.pop("_copied")
+        self.__dict__.update(state)
+        self._documents = self._split.open(self.options)
+        if self._documents.fingerprint != fingerprint:
+            raise TokenmillError(f"{self._documents.name} has changed since this loader was made. Make a new one.")
+        self._found_place = place if place.world_size > 1 else self._found_place
+        self._timeline = Timeline.replayed(self._documents, self.options, self._mix, changes, place.world_size)
+
     def _pass(self, first_step: int | None = None) -> Iterator[Batch]:
         """A generator, since Lightning calls iter() before it sets the epoch."""
-        place, worker = self.place, get_worker_info()
-        self._check_steps(self._epochs.bounds(place.world_size))
-        if self._position.finished or not self._resuming:
-            self._position = Position(self.epoch, world_size=place.world_size)
-        if first_step is not None and not self._position.segments:
-            self._position = replace(self._position, step=first_step)
-        start, self._resuming = self._position, False
+        place, worker, options, timeline = self.place, get_worker_info(), self.options, self._timeline
+        start, length = self._begin_pass(first_step), timeline.length(place)
+        if options.shuffle and not worker:
+            check_schedules(length, start.epoch)
         offset, stride = (worker.id, worker.num_workers) if worker else (0, 1)
-        if worker and not offset and self._options.shuffle and not self._epoch_was_set:
-            _warn("Inside a DataLoader's workers, every epoch has the same order unless you call loader.set_epoch.")
-        steps = len(self._epochs.bounds(place.world_size, start.epoch, start.segments)) - 1
-        batches = self._epochs.batches(place, start.epoch, start.step + offset, stride, start.segments)
+        steps = timeline.steps(place.world_size, start.epoch, start.segments)
+        shares = timeline.deal(place, start.epoch, start.step + offset, stride, start.segments)
+        batches: Iterator[Batch] = (as_tensors(share.batch()) for share in shares)
         with announced_pass() as announced:
-            for taken, batch in enumerate(batches, 1):
+            for taken, batch in enumerate(prefetched(batches, options.prefetch) if options.prefetch else batches, 1):
                 # A worker counts whole rounds of all workers. It must not start the next epoch while others have more.
                 step = start.step + taken * stride
                 announced.end_of_dataloader = finished = step == steps and stride == 1
                 self._position = Position(start.epoch, step, finished, place.world_size, start.segments)
-                yield {name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in batch.items()}
+                yield batch
         if self._position.epoch == start.epoch:
             self._position = replace(self._position, finished=True)
+        if worker:
+            self._workers.end_pass()
 
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. If a state from this epoch was just loaded, it is the rest of it."""
-        epoch = whole_number("epoch", epoch, least=0)
-        self._epoch_was_set = True
-        if not self._resuming or epoch != self._position.epoch:
-            self._position, self._resuming = Position(epoch, world_size=self.place.world_size), False
-        elif self._position.finished:  # nothing is left of it
-            self._position = Position(epoch, len(self), world_size=self.place.world_size)
+    def _begin_pass(self, first_step: int | None) -> Position:
+        options, position = self.options, self._position
+        if position.finished or not self._resuming:
+            position = Position(self.epoch, world_size=self.place.world_size)
+        if not get_worker_info():
+            self._workers.moved(position.epoch)
+        elif (
+            epoch := self._workers.begin_pass(options.shuffle or bool(self._mix and not options.held_out))
+        ) is not None:
+            position = Position(epoch, world_size=self.place.world_size)
+        if not position.segments:
+            step = position.step if first_step is None else first_step
+            position = replace(position, step=max(step, self._timeline.first_step(position.epoch)))
+        self._position, self._resuming = position, False
+        return position
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out. It is the same on all ranks."""
-        return stored_state(self._position, self._settings()) | {"lightning_lead": self._lightning_lead}
+    def _share_at(self, step: int, epoch: int) -> Share:
+        step, epoch = whole_number("step", step, least=0), whole_number("epoch", epoch, least=0)
+        return self._timeline.share_at(self.place, epoch, step, self._position)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`. The number of ranks may differ, if the global batch does not."""
-        position, world_size = restored_position(state, self._settings()), self.place.world_size
-        segment = EpochSegment(position.world_size, position.step)
-        changed = position.world_size != world_size and position.step and not position.finished
-        if changed and (position.segments or not self._epochs.same_steps(segment, world_size, position.epoch)):
-            position = replace(position, step=0, segments=(*position.segments, segment))
-        self._position, self._resuming = replace(position, world_size=world_size), True
-        self._lightning_lead = state.get("lightning_lead", 0)
-        self._loaded_end = position.epoch if position.finished else None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy for another process maps the files again."""
-        state = {name: value for name, value in vars(self).items() if name != "_epochs"}
-        return state | {"_inherited_place": launched_place()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        documents = open_split(self._dataset, self._split, self._tokenizer, self._options)
-        if documents.fingerprint != self._fingerprint:
-            raise TokenmillError(f"{self._name} has changed since this loader was made. Make a new one.")
-        with warnings.catch_warnings(action="ignore", category=TokenmillWarning):  # the original gave them
-            self._epochs = make_epochs(documents, self._options, self._mix)
+    def _meet_lightning(self) -> Any:
+        """Its Trainer, if that is the caller. It knows the data-parallel rank, the model, and a state to resume."""
+        if (trainer := lightning_trainer()) is None:
+            return None
+        if not self._met_lightning:
+            self._met_lightning = True
+            if sharing := trainer.distributed_sampler_kwargs:
+                self._found_place = RankOfWorld(sharing["rank"], sharing["num_replicas"])
+            if self.options.pack:
+                check_model(trainer.lightning_module, run_it=False)
+        if not self._was_loaded and (state := checkpointed_state(trainer, self)):
+            self._was_loaded = True
+            # Between two epochs, a run may turn to other data.
+            with suppress(*(() if trainer.fit_loop.restarting else (TokenmillError,))):
+                self.load_state_dict(state)
+        return trainer
 
     def _follow_lightning(self, epoch: int) -> None:
         """A run under max_steps that resumes from a checkpoint of an epoch's end takes its next epoch number early.
@@ -160,6 +232,10 @@ class Loader(IterableDataset):
         If max_steps had cut that epoch short, Lightning finishes it under the next number. If not, it spends the next
         number on one batch or none. Either way the loader goes on where it is, and stays one number behind.
         """
+        trainer = self._meet_lightning()
+        if trainer and trainer.training and self._position.steps_in_all >= trainer.num_training_batches:
+            self._position = replace(self._position, finished=True)  # limit_train_batches has ended the epoch
+            self._loaded_end = self._position.epoch if self._resuming else self._loaded_end
         position = self._position
         cut_short = self._resuming and (position.segments or 0 < position.step < len(self))
         false_start = self._loaded_end == position.epoch - 1 and position.step <= 1
@@ -168,43 +244,32 @@ class Loader(IterableDataset):
             self._resuming, self._loaded_end = True, None
         self.set_epoch(max(epoch - self._lightning_lead, 0))
 
-    def _settings(self) -> dict[str, Any]:
-        """All that gives a position its meaning."""
-        options, parts = self._options, self._epochs.parts
-        mix = {
-            "mix": {part.name: round(part.share, 12) for part in parts if part.share},
-            "epoch_tokens": round(sum(part.epochs * part.tokens for part in parts)),
-        }
+    def _settings(self, options: Options) -> dict[str, Any]:
+        """All but the mix that gives a position its meaning."""
+        epochs = self._timeline.regular
         return {
-            **(mix if parts else {}),
-            "dataset": self._fingerprint,
+            "dataset": self._documents.fingerprint,
             **{name: getattr(options, name) for name in ("seed", "shuffle", "pack", "objective", "add_eos")},
             "truncate": options.truncate,
-            "max_length": self._epochs.longest,
+            "max_length": epochs.longest,
             "pad_to_multiple_of": options.pad_to_multiple_of if options.max_tokens else 1,
-            "global batch": self._epochs.step_size(self.place.world_size),
+            "global batch": epochs.step_size(self.place.world_size),
         }
 
     def _check_rows(self, documents: Documents) -> None:
         if not self.counts.rows:
-            remedy = "Raise epoch_tokens" if self._mix and self._mix.epoch_tokens else "Tokenize more text"
+            remedy = "Draw more tokens" if self._mix and self._mix.phases[0].tokens else "Tokenize more text"
             raise TokenmillError(
                 f"{documents.name} gives no row: its {len(documents):,} documents are too few or too short. "
-                + (f"{remedy}, or lower max_length." if self._options.pack else f"{remedy}.")
+                + (f"{remedy}, or lower max_length." if self.options.pack else f"{remedy}.")
             )
-        limit = documents.info.model_max_length
-        if limit and not self._options.max_length and self._epochs.longest > limit:
-            _warn(
-                f"{documents.name} has rows of up to {self._epochs.longest:,} tokens, and its tokenizer is for "
+        limit, longest = documents.info.model_max_length, self._timeline.regular.longest
+        if limit and not self.options.max_length and longest > limit:
+            message = (
+                f"{documents.name} has rows of up to {longest:,} tokens, and its tokenizer is for "
                 f"models that take {limit:,}. Pass max_length={limit}."
             )
-
-    def _check_steps(self, bounds: np.ndarray) -> None:
-        if len(bounds) < 2:
-            raise TokenmillError(
-                f"{self._name} gives {self.counts.rows:,} rows, too few for one step of "
-                f"{self._epochs.step_size(self.place.world_size)}. Use smaller batches or fewer ranks."
-            )
+            warnings.warn(message, TokenmillWarning, stacklevel=4)
 
 
 def unshared(loader: Loader) -> Loader:
@@ -212,7 +277,3 @@ def unshared(loader: Loader) -> Loader:
     alone = copy.copy(loader)
     alone._given_place, alone._position, alone._resuming = RankOfWorld(0, 1), Position(), False
     return alone
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TokenmillWarning, stacklevel=5)

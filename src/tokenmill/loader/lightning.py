@@ -58,7 +58,7 @@ class DataModule(*_BASES):  # type: ignore[misc]
         """Each row once, in order, whatever the training mix is."""
         if split not in splits_of(resolve_dataset(self._dataset)):
             return []
-        return self._loader(split=split, shuffle=False, mix=None, epoch_tokens=None)
+        return self._loader(split=split, shuffle=None, mix=None, epoch_tokens=None, phases=None)
 
     def _loader(self, **fixed: Any) -> "Loader":
         # Under tensor parallelism, fewer ranks share the data than there are processes.

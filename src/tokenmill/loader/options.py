@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 
+from tokenmill.dataset.documents import Documents, eos_to_add
 from tokenmill.errors import TokenmillError
 
 OBJECTIVES = ("auto", "causal", "masked", "none")
@@ -30,17 +31,18 @@ class Options:
     pack: bool | str = False
     objective: str = "causal"
     mask_probability: float = 0.15
-    add_eos: bool = False
+    add_eos: bool | None = None  # None: if documents are packed. After `for_rows`: whether one is added
     columns: Sequence[str] | None = None
     shuffle: bool = True
     seed: int = 0
+    prefetch: int = 0
     held_out: bool = False  # the split is not the one to train on
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "max_tokens", "max_length", "pad_to_multiple_of"):
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), least=1))
-        self.seed = whole_number("seed", self.seed)
+        self.seed, self.prefetch = whole_number("seed", self.seed), whole_number("prefetch", self.prefetch, least=0)
         self._check_objective()
         self._check_sizes()
 
@@ -55,16 +57,32 @@ class Options:
         """Whether a mix draws the same rows in every epoch, so that scores can be compared."""
         return self.held_out and not self.shuffle
 
-    def for_rows(self, kind: str) -> "Options":
+    def for_rows(self, documents: Documents) -> "Options":
         """With the objective that suits this kind of rows. Examples are never split, so they are packed whole."""
-        objective = self.objective
+        kind, objective = documents.info.kind, self.objective
         if objective == "auto":
             objective = "causal" if kind in ("documents", "chat", "completion") else "none"
         elif kind == "target" and objective == "causal":
             objective = "none"
         if objective == "masked" and kind in ("chat", "completion", "target"):
             raise TokenmillError("These examples have labels, which the masked objective would replace. Leave it out.")
-        return replace(self, objective=objective, pack="whole" if self.pack and kind != "documents" else self.pack)
+        if kind == "preference" and (self.pack or objective != "none"):
+            raise TokenmillError(
+                f"{documents.name} holds preference pairs. Each answer needs a row of its own, and the trainer makes "
+                "the loss. Leave out pack and objective."
+            )
+        if self.pack and kind not in ("documents", "chat", "completion") and objective != "causal":
+            raise TokenmillError(
+                f"{documents.name} cannot be packed: each of its examples has a pair, a target or a label, and needs a "
+                "row of its own. Leave pack out; batches grouped by length have little padding."
+            )
+        max_tokens = self.max_tokens
+        if kind == "preference" and max_tokens:
+            max_tokens //= 2  # a pair is planned as one row, and fills two
+            if max_tokens < (self.max_length or 1):
+                raise TokenmillError(f"A pair fills two rows, which do not fit max_tokens={self.max_tokens}. Raise it.")
+        pack = "whole" if self.pack and kind != "documents" else self.pack
+        return replace(self, objective=objective, pack=pack, max_tokens=max_tokens, add_eos=self._adds_eos(documents))
 
     def shared_by(self, world_size: int, world_size_now: int) -> "Options":
         """The options with which `world_size` ranks have the global batch that these give `world_size_now`."""
@@ -72,6 +90,17 @@ class Options:
         other.batch_size = self.batch_size and self.batch_size * world_size_now // world_size
         other.max_tokens = self.max_tokens and self.max_tokens * world_size_now // world_size
         return other
+
+    def _adds_eos(self, documents: Documents) -> bool:
+        info = documents.info
+        by_default = self.pack and info.kind == "documents" and info.eos_id is not None
+        adds = bool((by_default if self.add_eos is None else self.add_eos) and eos_to_add(info))
+        if adds and info.kind != "documents":
+            raise TokenmillError(
+                f"{documents.name} holds examples, and the loader cannot tell whether an added EOS is to be learned. "
+                "Leave add_eos out, and add the token when you tokenize."
+            )
+        return adds
 
     def _check_objective(self) -> None:
         if self.objective not in OBJECTIVES:

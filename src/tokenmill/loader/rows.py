@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.dataset.documents import Documents, eos_to_add
+from tokenmill.dataset.documents import Documents
 from tokenmill.dataset.shuffling import index_type
 from tokenmill.errors import TokenmillError
 from tokenmill.loader.options import Options
@@ -55,7 +55,7 @@ class DocumentRows:
 
     def __init__(self, documents: Documents, options: Options) -> None:
         info = documents.info
-        eos = len(eos_to_add(info)) if options.add_eos else 0
+        eos = int(bool(options.add_eos))
         causal = options.objective == "causal"
         self.prefix, self.suffix = (0, 0) if causal else (len(info.prefix_ids), len(info.suffix_ids) + eos)
         self._markers, self._added = self.prefix + self.suffix, eos
@@ -68,15 +68,16 @@ class DocumentRows:
         self._room = max(1, longest_body if limit is None else min(longest_body, limit - self._markers))
         self.longest = self._room + self._markers
         self.lengths, self._firsts, self.counts = self._lay_out()
+        self.tokens = self.lengths  # of each row, as a mix counts them
+        firsts = [self._firsts[n] if n < len(self._firsts) else len(self.lengths) for n in documents.source_bounds]
+        self.source_bounds = np.array(firsts, np.int64)  # the first row of each source, and the end of the last
 
-    def first_rows(self, documents: np.ndarray) -> np.ndarray:
-        """For each document, how many rows come before its own."""
-        return np.array([self._firsts[n] if n < len(self._firsts) else len(self.lengths) for n in documents], np.int64)
+    def documents(self, rows: np.ndarray) -> np.ndarray:
+        # A needle of another type would make NumPy convert the whole haystack.
+        return self._firsts.searchsorted(rows.astype(self._firsts.dtype), "right") - 1
 
     def spans(self, rows: np.ndarray) -> Spans:
-        lengths = self.lengths[rows].astype(np.int64)
-        # A needle of another type would make NumPy convert the whole haystack.
-        documents = self._firsts.searchsorted(rows.astype(self._firsts.dtype), "right") - 1
+        lengths, documents = self.lengths[rows].astype(np.int64), self.documents(rows)
         starts = (rows.astype(np.int64) - self._firsts[documents]) * self._room
         if self._markers:
             whole = self._stored_lengths[documents].astype(np.int64) + self._added

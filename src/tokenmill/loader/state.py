@@ -1,13 +1,14 @@
-"""A loader's position, and its stored form."""
+"""A loader's position, and its stored form: plain values only, for JSON and `torch.load(weights_only=True)`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from tokenmill.dataset.mixing import Mix, Phase, SourceShare, drawn_tokens
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.epochs import EpochSegment
+from tokenmill.loader.epochs import EpochSegment, Segments
 
-STATE_FORMAT = 1  # raise it when the same settings give another order
+STATE_FORMAT = 2  # 2 added phases and changes of the mix. The order that some settings give never changes
 
 
 @dataclass(frozen=True)
@@ -16,36 +17,108 @@ class Position:
     step: int = 0  # batches handed out, in this epoch or since the last of `segments`
     finished: bool = False
     world_size: int = 1
-    segments: tuple[EpochSegment, ...] = ()
+    segments: Segments = ()
+
+    @property
+    def steps_in_all(self) -> int:
+        return self.step + sum(segment.steps for segment in self.segments)
 
 
-def stored_state(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain values only, for JSON and `torch.load(weights_only=True)`."""
-    values = {name: value for name, value in vars(position).items() if name != "segments"}
-    segments = [list(segment) for segment in position.segments]
-    return {"format_version": STATE_FORMAT, **values, "legs": segments, "settings": dict(settings)}
+class MixChange(NamedTuple):
+    """Where a run left one mix, and where it took up the next."""
+
+    mix: Mix | None  # the one that it left
+    left_at: Position
+    epoch: int
+    step: int
+    done: float  # the share of the new mix's epoch that counts as over
 
 
-def restored_position(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Position:
-    """The position in `state`, if it means the same rows to a loader with `settings`."""
+class State(NamedTuple):
+    position: Position
+    mix: Mix | None
+    changes: tuple[MixChange, ...]
+    settings: Mapping[str, Any]  # all else that gives the position its meaning
+
+
+def stored_state(state: State) -> dict[str, Any]:
+    changes = [
+        change._asdict() | {"mix": _stored_mix(change.mix), "left_at": _stored_position(change.left_at)}
+        for change in state.changes
+    ]
+    settings = {**_stored_mix(state.mix), **state.settings}
+    return {
+        "format_version": STATE_FORMAT,
+        **_stored_position(state.position),
+        "settings": settings,
+        "changes": changes,
+    }
+
+
+def restored_state(stored: Mapping[str, Any], names: list[str]) -> State:
+    """`names` are those of the dataset's sources."""
     try:
-        if state["format_version"] != STATE_FORMAT:
-            raise TokenmillError("Cannot resume: another version of tokenmill saved this loader state. Use that one.")
-        segments = tuple(EpochSegment(*segment) for segment in state["legs"])
-        position = Position(state["epoch"], state["step"], state["finished"], state["world_size"], segments)
-        check_settings(state["settings"], settings)
+        if stored["format_version"] > STATE_FORMAT:
+            raise TokenmillError("Cannot resume: a later tokenmill saved this loader state. Upgrade to load it.")
+        changes = tuple(
+            MixChange(**change | {"mix": _restored_mix(change["mix"], names), "left_at": _position(change["left_at"])})
+            for change in stored.get("changes", ())
+        )
+        return State(_position(stored), _restored_mix(stored["settings"], names), changes, stored["settings"])
     except (KeyError, TypeError, IndexError):
         raise TokenmillError("Cannot resume: this is not what a tokenmill loader's state_dict() returns.") from None
-    return position
 
 
 def check_settings(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    """Only a loader that draws by a mix has the settings `mix` and `epoch_tokens`."""
-    unmixed = {"mix": None, "epoch_tokens": None}
-    saved = {**unmixed, **saved}
-    for name, value in {**unmixed, **settings}.items():
-        if saved[name] != value:
+    for name, value in settings.items():
+        if saved.get(name) != value:
             raise TokenmillError(
-                f"Cannot resume: the loader's {name} was {saved[name]} when its state was saved, and is {value} now, "
-                f"so rows would be skipped or repeated. Use the same {name}, or load the model's weights alone."
+                f"Cannot resume: the loader's {name} was {saved.get(name)} when its state was saved, and is {value} "
+                f"now, so rows would be skipped or repeated. Use the same {name}, or load the model's weights alone."
             )
+
+
+def settled(mix: Mix, parts: Sequence[Sequence[SourceShare]]) -> Mix:
+    """With the shares and the tokens that its defaults stand for."""
+    return Mix(mix.names, [Phase([part.share for part in own], round(drawn_tokens(own))) for own in parts], mix.strict)
+
+
+def same_mix(one: Mix | None, other: Mix | None) -> bool:
+    """Of two that are `settled`. Format 1 stored the shares rounded."""
+
+    def facts(mix: Mix) -> object:
+        return mix.strict, [([round(share, 12) for share in shares or ()], tokens) for shares, tokens in mix.phases]
+
+    return (one and facts(one)) == (other and facts(other))
+
+
+def _stored_position(position: Position) -> dict[str, Any]:
+    values = {name: value for name, value in vars(position).items() if name != "segments"}
+    return values | {"legs": [list(segment) for segment in position.segments]}
+
+
+def _position(stored: Mapping[str, Any]) -> Position:
+    segments = tuple(EpochSegment(*segment) for segment in stored["legs"])
+    return Position(stored["epoch"], stored["step"], stored["finished"], stored["world_size"], segments)
+
+
+def _stored_mix(mix: Mix | None) -> dict[str, Any]:
+    if mix is None:
+        return {}
+    phases = [
+        {
+            "mix": {name: share for name, share in zip(mix.names, shares or (), strict=True) if share},
+            "epoch_tokens": tokens,
+        }
+        for shares, tokens in mix.phases
+    ]
+    return {"phases": phases} if mix.strict else phases[0]
+
+
+def _restored_mix(stored: Mapping[str, Any], names: list[str]) -> Mix | None:
+    """A dataset without sources is named by its path, which may have changed."""
+    phases = [
+        Phase([phase["mix"].get(name, 0.0) for name in names] if len(names) > 1 else [1.0], phase["epoch_tokens"])
+        for phase in stored.get("phases", [stored] if "mix" in stored else [])
+    ]
+    return Mix(names, phases, strict="phases" in stored) if phases else None

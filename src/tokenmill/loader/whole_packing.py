@@ -1,6 +1,8 @@
 """The plan of `pack="whole"`: each row holds several examples, and no example goes on in another row."""
 
+import copy
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +11,11 @@ from tokenmill.dataset.mixing import SourceShare
 from tokenmill.dataset.shuffling import indices, permutation, random_stream
 from tokenmill.loader.best_fit import assign_rows
 from tokenmill.loader.collating import PackedRows
-from tokenmill.loader.drawing import Draws, spread
+from tokenmill.loader.drawing import Draws, owed_rows, spread
 from tokenmill.loader.examples import Rows
 from tokenmill.loader.options import Options
 from tokenmill.loader.packing import RowReader
+from tokenmill.loader.schedule import Owed, Sequel
 
 _ATTEMPTS = 4
 _SAMPLED_SEQUENCES = 100_000
@@ -22,6 +25,7 @@ class Layout(NamedTuple):
     sequences: np.ndarray
     rows: np.ndarray  # of each sequence
     row_count: int
+    sections: np.ndarray  # the first row of each run of rows that was packed on its own
 
 
 class WholePacking:
@@ -36,7 +40,7 @@ class WholePacking:
     def __init__(self, sequences: Rows, draws: Draws | None, options: Options) -> None:
         assert options.max_length
         self._sequences, self._draws, self._options, self._width = sequences, draws, options, options.max_length
-        self.parts: list[SourceShare] = draws.parts if draws else []
+        self.parts: list[list[SourceShare]] = draws.parts if draws else []
         total = draws.rows if draws else len(sequences.lengths)
         self._latest: tuple[int, Layout] | None = None
         self._trials = 1 if options.same_epochs else int(np.clip(_SAMPLED_SEQUENCES // max(total, 1), 1, 8))
@@ -46,25 +50,45 @@ class WholePacking:
         spare = 0 if options.same_epochs else max(needed) // 1000
         if draws and not options.same_epochs:  # other epochs draw other examples
             spare = 2 * spare + max(needed) - min(needed)
+            if draws.mix.strict:  # and are cut into other sections, each with a loose last row
+                spare += len(draws.bounds) * len(draws.parts) + int(2 * len(self._latest[1].sections) ** 0.5)
         self.counts = sequences.counts._replace(rows=min(max(needed) + spare, total))
 
     def rows(self, epoch: int, step_rows: int) -> int:
         """Only a mix can need more than `counts.rows`, and rarely does. It gets them, so that nothing is lost."""
         if not self._draws or epoch < self._trials:
             return self.counts.rows
-        return max(self.counts.rows, self._layout(epoch).row_count)
+        sequel, layout = self._draws.sequel, self._layout(epoch)
+        taken = sequel.step * step_rows if sequel and epoch == sequel.epoch else 0
+        return max(min(self.counts.rows - taken, len(layout.sequences)), layout.row_count)
 
     def reader(self, epoch: int, step_rows: int) -> RowReader:
+        return partial(self._read, *self._in_order(epoch, step_rows))
+
+    def owed(self, epoch: int, step_rows: int, rows_given: int) -> list[Owed]:
+        in_order, firsts = self._in_order(epoch, step_rows)
+        return owed_rows(in_order[firsts[rows_given] :], self._sequences.source_bounds, self._draws, epoch)
+
+    def continued(self, sequel: Sequel) -> "WholePacking":
+        assert self._draws
+        other = copy.copy(self)
+        other._draws, other._trials, other._latest = self._draws.continued(sequel), 0, None
+        return other
+
+    def _in_order(self, epoch: int, step_rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """The epoch's sequences, row after row, and the first of each row."""
         epoch = 0 if self._options.same_epochs else epoch
         layout, count = self._layout(epoch), self.rows(epoch, step_rows)
-        rows = layout.rows.copy()
-        if layout.row_count < count:
+        rows, sections = layout.rows.copy(), layout.sections.searchsorted(np.arange(count), "right")
+        if extra := count - layout.row_count:
             movable = np.ones(len(rows), bool)
             movable[np.unique(rows, return_index=True)[1]] = False
-            rows[np.flatnonzero(movable)[: count - layout.row_count]] = np.arange(layout.row_count, count)
-        rows = self._places(layout.sequences, rows, count, epoch)[rows]
-        firsts = np.append(0, np.cumsum(np.bincount(rows, minlength=count)))
-        return partial(self._read, layout.sequences[rows.argsort(kind="stable")], firsts)
+            moved = np.flatnonzero(movable)
+            moved = moved[:: len(moved) // extra if len(layout.sections) > 1 else 1][:extra]
+            sections[layout.row_count :] = sections[rows[moved]]
+            rows[moved] = np.arange(layout.row_count, count)
+        rows = self._places(layout.sequences, rows, sections, epoch)[rows]
+        return layout.sequences[rows.argsort(kind="stable")], np.append(0, np.bincount(rows, minlength=count).cumsum())
 
     def _read(self, in_order: np.ndarray, firsts: np.ndarray, first_row: int, stop_row: int) -> PackedRows:
         firsts = firsts[first_row : stop_row + 1]
@@ -75,14 +99,16 @@ class WholePacking:
         starts += np.repeat(gaps, np.diff(firsts))
         return PackedRows(self._sequences.spans(sequences), starts, lengths, stop_row - first_row)
 
-    def _places(self, sequences: np.ndarray, rows: np.ndarray, count: int, epoch: int) -> np.ndarray:
+    def _places(self, sequences: np.ndarray, rows: np.ndarray, sections: np.ndarray, epoch: int) -> np.ndarray:
         """Each row's place in the epoch. In a mix, rows that have much of one source are spread evenly."""
-        key = (self._options.seed, epoch, "whole rows")
+        key, count = (self._options.seed, epoch, "whole rows"), len(sections)
         order = permutation(count, *key)
-        if self._draws:
+        if self._draws and count:
             lengths, sources = self._sequences.lengths[sequences], self._draws.bounds.searchsorted(sequences, "right")
             by_source = np.bincount(rows, lengths * sources) / np.bincount(rows, lengths)
-            order = order[by_source[order].argsort(kind="stable")][spread(count, random_stream(*key))]
+            order, random = order[np.lexsort((by_source[order], sections[order]))], random_stream(*key)
+            for own in np.split(order, np.bincount(sections).cumsum()):
+                own[:] = own[spread(len(own), random)] if len(own) else own
         places = np.empty(count, np.uint32)
         places[order] = indices(count)
         return places
@@ -100,9 +126,14 @@ class WholePacking:
         return self._latest[1]
 
     def _packed(self, epoch: int, attempt: int) -> Layout:
-        sequences = (
-            self._draws.epoch(epoch)[0 : self._draws.rows] if self._draws else indices(len(self._sequences.lengths))
-        )
-        random_stream(self._options.seed, epoch, attempt, "whole").shuffle(sequences)
-        rows = assign_rows(self._sequences.lengths[sequences].astype(np.int32), self._width)
-        return Layout(sequences, rows, int(rows.max(initial=-1)) + 1)
+        drawn = self._draws.epoch(epoch) if self._draws else None
+        sequences = indices(len(self._sequences.lengths)) if drawn is None else drawn[0 : len(drawn)]
+        breaks = [0, len(sequences)] if drawn is None or drawn.breaks is None else drawn.breaks
+        random = random_stream(self._options.seed, epoch, attempt, "whole")
+        rows, sections = np.empty(len(sequences), np.int32), [0]
+        for start, stop in pairwise(breaks):
+            random.shuffle(sequences[start:stop])
+            own = assign_rows(self._sequences.lengths[sequences[start:stop]].astype(np.int32), self._width)
+            rows[start:stop] = own + sections[-1]
+            sections.append(sections[-1] + int(own.max(initial=-1)) + 1)
+        return Layout(sequences, rows, sections[-1], np.array(sections[:-1]))
