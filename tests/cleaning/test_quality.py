@@ -168,8 +168,8 @@ def test_thresholds_and_stop_words_can_be_set():
 
 def test_a_document_that_has_no_text_left_is_dropped():
     assert verdicts([" "], "gopher") == [("gopher_short_doc", None)]
-    assert verdicts([" "], "fineweb_quality") == [("empty", None)]
-    assert verdicts(["[1] [2] [3]\n" * 5], "c4", filter_no_terminal_punct=None) == [("empty", None)]
+    assert verdicts([" "], "fineweb_quality") == [("too_few_lines", None)]
+    assert verdicts(["[1] [2] [3]\n" * 5], "c4", filter_no_terminal_punct=None) == [("too_few_lines", None)]
 
 
 def test_lines_are_removed_from_a_slice_of_a_batch():

@@ -164,9 +164,11 @@ _C4 = (
     Rule("too_few_sentences", "min_num_sentences", 5, "sentences", _count(Signal.LEFT_SENTENCES), is_minimum=True,
          most=math.inf),
 )
-_EMPTY = Rule("empty", "min_lines", 1, "lines", _after_c4(_count(Signal.FILLED_LINES)), is_minimum=True, most=math.inf)
+# datatrove calls it `empty`, which here is the reason of a row that never had text.
+_ANY_LINE = Rule("too_few_lines", "min_lines", 1, "lines", _after_c4(_count(Signal.FILLED_LINES)), is_minimum=True,
+                 most=math.inf)
 _FINEWEB_QUALITY = (
-    _EMPTY,
+    _ANY_LINE,
     Rule("line_punct_ratio", "line_punct_thr", 0.12, "share of lines that end a sentence",
          _after_c4(_ratio(Signal.PUNCTUATED_LINES, Signal.FILLED_LINES)), is_minimum=True),
     Rule("short_line_ratio", "short_line_thr", 0.67, "share of short lines", _after_c4(_short_lines),
@@ -181,7 +183,7 @@ _FINEWEB_QUALITY = (
 RULES = (*_GOPHER_REPETITION, *_GOPHER_QUALITY, *_C4, *_FINEWEB_QUALITY)  # in the order in which they apply
 RULE_SETS = {
     "gopher": (*_GOPHER_REPETITION, *_GOPHER_QUALITY),
-    "c4": (*_C4, _EMPTY),
+    "c4": (*_C4, _ANY_LINE),
     "fineweb": RULES,
     "gopher_repetition": _GOPHER_REPETITION,
     "gopher_quality": _GOPHER_QUALITY,
@@ -223,7 +225,7 @@ def _check_language(source: Source, thresholds: Thresholds) -> None:
     if least and others and not given:
         raise TokenmillError(
             f"The {source.quality} rules look for English stop words, so they would drop the text in "
-            f"{', '.join(others)}. Give common words of each language that you keep, like --stop-words der,die,und, "
+            f"{', '.join(others)}. Give common words of that text, like --stop-words der,die,und, "
             "or set --quality-thresholds min_stop_words=off."
         )
     beyond = [language for language in others if language in _BEYOND_C4]
@@ -237,6 +239,13 @@ def _check_language(source: Source, thresholds: Thresholds) -> None:
 
 def thresholds_for(source: Source) -> Thresholds:
     return thresholds_of(source.quality, source.quality_thresholds) if source.quality else {}
+
+
+def stop_words_for(source: Source) -> list[str]:
+    """English keeps its own beside other languages, unless the given ones include some."""
+    given, languages = source.stop_words, {language.lower() for language in source.language}
+    lacks_english = "en" in languages and len(languages) > 1 and not set(given) & set(ENGLISH_STOP_WORDS)
+    return sorted({*given, *(ENGLISH_STOP_WORDS if lacks_english or not given else ())})
 
 
 def thresholds_of(quality: str, given: Thresholds) -> dict[str, float | None]:
