@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tokenmill.selection.shards import Corpus
     from tokenmill.tokenizer.base import Base
     from tokenmill.workspace.budget import Budget
-    from tokenmill.workspace.publish import Outputs
+    from tokenmill.workspace.replacement import Outputs
     from tokenmill.workspace.store import Workspace
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from tokenmill.provenance.local import save_local_trace, save_report
+from tokenmill.provenance.local import report_key, save_local_trace, save_report
 from tokenmill.provenance.recording import Recorder
 from tokenmill.provenance.trace import TOKENIZER_FILE, trace_files
 from tokenmill.publishing.destinations import publish
@@ -18,7 +18,7 @@ from tokenmill.selection.select import shard_outputs
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.download import DownloadResult
 from tokenmill.tasks.select import SelectResult, check_rows, described_files
-from tokenmill.workspace.publish import Outputs
+from tokenmill.workspace.replacement import Outputs
 from tokenmill.workspace.run import Run
 
 
@@ -38,16 +38,20 @@ def perform(run: Run, plan: Plan, earlier: Results) -> PublishResult:
     traced = next(part for part in ("dataset", "shards", "tokenizer") if part in parts)
     fetched, selected = results.of(DownloadResult).fetched, results.of(SelectResult).selected
     recorder = Recorder(fetched.sources, fetched.files, selected, results.corpus, results.drops)
-    key = save_local_trace(run.workspace, recorder.local, plan.job.out)
+    key = save_local_trace(run.workspace, recorder.local)
     trace = replace(recorder.trace, tokenizer_hash=_tokenizer_hash(plan, results, parts), local_key=key)
     parts[traced] = {**trace_files(trace, traced), **parts[traced]}
-    provenance = recorder.facts(_clusters(plan, results)) | {"local_key": key}
-    # The report tells how long this took, so it follows. The earlier one must not lie beside the new results.
-    publish(plan.job.out, parts | {"report": {}}, hub_token=plan.hub_token)
-    run.log.stages["publish"].lap()
-    report = build_report(run.log, plan.job, _totals(plan, results)) | {"provenance": provenance}
-    publish(plan.job.out, {"report": report_outputs(report, has_rows=traced != "tokenizer")}, hub_token=plan.hub_token)
-    save_report(run.workspace, key, report)
+    provenance = recorder.facts(_clusters(plan, results)) | {"local_key": report_key(plan.job.out)}
+    report: Report = {}
+
+    def report_files() -> Outputs:
+        """Called when all else is in place, so the report has the time that this took."""
+        run.log.stages["publish"].lap()
+        report.update(build_report(run.log, plan.job, _totals(plan, results)), provenance=provenance)
+        save_report(run.workspace, provenance["local_key"], report)
+        return report_outputs(report, has_rows=traced != "tokenizer")
+
+    publish(plan.job.out, parts, report=report_files, sources=fetched.files, warn=run.warn, hub_token=plan.hub_token)
     return PublishResult(report, drops=own.drops, outputs=own.outputs)
 
 

@@ -1,10 +1,16 @@
 """Turn the rows of the sources into shards of documents."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
+
+import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.selection.accounting import RowTotals, totals_by_source
+from tokenmill.selection.drops import DropLog, Drops, RowLog
+from tokenmill.selection.origins import RunWriter
 from tokenmill.selection.select import SelectedShards, select_documents
 from tokenmill.selection.shards import Corpus
 from tokenmill.tasks import CorpusResult, Plan, Results
@@ -24,7 +30,18 @@ class SelectResult(CorpusResult):
 def perform(run: Run, plan: Plan, earlier: Results) -> SelectResult:
     fetched = earlier.of(DownloadResult).fetched
     selected = select_documents(run, fetched.sources, fetched.files)
-    return SelectResult(selected, corpus=Corpus.of(selected.shards), drops=selected.drops)
+    drops = sorted([*_unlisted(fetched.left_out), *selected.drops], key=lambda own: own.source)
+    return SelectResult(selected, corpus=Corpus.of(selected.shards), drops=drops)
+
+
+def _unlisted(left_out: Sequence[tuple[int, str, str]]) -> Iterator[Drops]:
+    """Each file that was left out of a source, given with its name and its reason, is one dropped row."""
+    for source, files in groupby(sorted(left_out), lambda file: file[0]):
+        _, names, reasons = zip(*files, strict=True)
+        log, runs = DropLog(), RunWriter()
+        log.add(len(names), {reason: np.array(reasons) == reason for reason in dict.fromkeys(reasons)})
+        runs.add_rows(np.arange(len(names)), np.zeros(len(names), np.int64))
+        yield replace(log.finish(), source=source, log=RowLog(names, runs.finish() or ()))
 
 
 def check_rows(plan: Plan, results: Results) -> None:

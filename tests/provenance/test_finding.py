@@ -70,3 +70,16 @@ def test_shards_sources_and_dropped_rows_are_searched(tmp_path, capsys, monkeypa
     monkeypatch.setenv("TOKENMILL_WORKSPACE", str(tmp_path / "another machine"))
     with pytest.raises(TokenmillError, match="Cannot search the dropped rows"):
         found(out, "ox", "--dropped")
+
+
+def test_a_preference_pair_is_shown_and_both_its_answers_are_searched(tmp_path):
+    tokenizer = tokenmill.train(iter(["the kettle is on"]), vocab_size=270, progress=False)
+    pairs = [{"q": "Tea?", "good": " Yes, please.", "bad": bad} for bad in (" Yes, please.", " Go away.", " No.")]
+    path, out = write(tmp_path / "a.jsonl", jsonl(pairs)), tmp_path / "out"
+    tokenmill.tokenize(path, tokenizer, out, prompt="q", chosen="good", rejected="bad", progress=False)
+    row = shown(out)[0]
+    assert (row["row"], row["text"]) == (1, "Tea?")
+    assert (row["chosen"], row["rejected"]) == (" Yes, please.<|endoftext|>", " Go away.<|endoftext|>")
+    assert "chosen:\n Yes, please." in printed(out) and "rejected:\n Go away." in printed(out)
+    assert (found(out, "Tea"), found(out, "please"), found(out, "o aw")) == ([1, 2], [1, 2], [1])
+    assert [(row["row"], row["reason"]) for row in shown(out, "--dropped")] == [(0, "same_answers")]

@@ -6,17 +6,25 @@ import io
 import json
 import random
 import shutil
+import time
 import zipfile
 from collections import Counter
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tokenmill
 from tests.provenance.showing import places, printed, run, select, shown
 from tests.selection.selecting import jsonl, parquet, write
 from tokenmill import Source, TokenmillError
+from tokenmill.provenance.lookup import SplitOrigins
 from tokenmill.selection import shard_building
+from tokenmill.selection.drops import DropLog
+from tokenmill.selection.origins import Subset
 
 
 def as_csv(texts):
@@ -220,3 +228,73 @@ def test_training_alone_traces_what_it_dropped(tmp_path):
     assert places(shown(tmp_path / "out", "--dropped")) == [("a.txt", 1, "x")]
     with pytest.raises(TokenmillError, match="holds a tokenizer, and no rows"):
         shown(tmp_path / "out")
+
+
+def test_dropped_rows_come_in_the_order_of_their_files_whatever_the_shards(tmp_path):
+    kinds = ['{"text": "no"}', '{"text": "the same long line"}', "broken", '{"text": "line %d"}']
+    for name in "ab":
+        write(tmp_path / f"corpus/{name}.jsonl", "\n".join(kinds[n % 4].replace("%d", f"{name}{n}") for n in range(80)))
+    expected = [(f"{name}.jsonl", n) for name in "ab" for n in range(80) if n % 4 != 3 and (name, n) != ("a", 1)]
+    for size in ("128MB", 400):
+        with pytest.warns(tokenmill.TokenmillWarning):
+            settings = {"min_characters": 3, "deduplicate": True, "on_error": "skip", "shard_size": size}
+            select(tmp_path / "corpus", tmp_path / "out", **settings)
+        assert [place[:2] for place in places(shown(tmp_path / "out", "--dropped"))] == expected
+        assert places(shown(tmp_path / "out", "--dropped", "--row", 70))[0][:2] == expected[70]
+
+
+def test_the_origins_of_rows_in_any_order_are_those_that_show_gives(tmp_path):
+    deal(tmp_path / "corpus", 3, 6, 600)
+    run(tmp_path / "corpus", tmp_path / "out", deduplicate=True, validation=0.1, min_characters=2, shard_size=4000)
+    rows = [(row["source"], row["file"], row["row"]) for row in shown(tmp_path / "out")]
+    numbers = np.random.default_rng(0).integers(len(rows), size=500)
+    assert SplitOrigins(tmp_path / "out/dataset", "train", len(rows)).of(numbers) == [rows[at] for at in numbers]
+    with pytest.raises(TokenmillError, match="their origins are unknown"):
+        SplitOrigins(tmp_path / "out/dataset", "train", len(rows) + 1)
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 600)), max_size=6))
+def test_a_subset_finds_its_members_as_numpy_does(stretches):
+    flags = np.array([flag for flag, length in stretches for _ in range(length)], bool)
+    subset, members = Subset(flags), np.flatnonzero(flags)
+    numbers = np.arange(len(members))[::-3]
+    assert len(subset) == len(members) and subset[numbers].tolist() == members[numbers].tolist()
+    assert [subset.number_of(row) for row in members[numbers]] == numbers.tolist()
+    assert all(subset.number_of(row) is None for row in np.flatnonzero(~flags)[::50])
+
+
+def test_a_row_counts_once_for_the_first_reason_and_has_that_reasons_value():
+    log = DropLog()
+    log.add(2, {"empty": np.array([1])})
+    log.add(3, {"score": np.array([True, False, False]), "language": np.array([0, 2, 2])}, {"score": np.ones(3) / 4})
+    log.add(1)
+    drops = log.finish()
+    assert (drops.counts, drops.kept) == ({"empty": 1, "score": 1, "language": 1}, 3)
+    assert drops.read_verdicts().tolist() == [0, 1, 2, 0, 3, 0]
+    assert np.array_equal(drops.read_values(), [np.nan, 0.25, np.nan], equal_nan=True)
+
+
+def test_the_time_of_writing_the_output_is_in_the_report(tmp_path, monkeypatch):
+    pipe_file = MemoryFileSystem.pipe_file
+
+    def slowly(store, path, *arguments, **options):
+        time.sleep(0.3 * path.endswith("trace.json"))
+        return pipe_file(store, path, *arguments, **options)
+
+    monkeypatch.setattr(MemoryFileSystem, "pipe_file", slowly)
+    select(write(tmp_path / "a.txt", "one\n"), "memory://timed/out")
+    report = json.loads(MemoryFileSystem().cat_file("/timed/out/report.json"))
+    assert [stage["name"] for stage in report["stages"]] == ["download", "select", "publish"]
+    assert report["wall_seconds"] >= report["stages"][-1]["wall_seconds"] >= 0.3
+
+
+def test_what_is_left_out_of_a_repository_counts_as_dropped_rows(tmp_path):
+    for name, content in {"a.py": "print(1)\n", "b.py": "\n" * 9, "logo.png": b"\x89PNG\0", ".git/HEAD": "x"}.items():
+        write(tmp_path / "repo" / name, content)
+    result = select(tmp_path / "repo", tmp_path / "out", query="select text from source where file != 'b.py'")
+    assert (result.rows, result.dropped) == (4, {"git": 1, "binary": 1, "query": 1})
+    assert places(shown(tmp_path / "out", "--dropped")) == [
+        (".git", 0, None),
+        ("b.py", 0, "\n" * 9),
+        ("logo.png", 0, None),
+    ]

@@ -19,7 +19,7 @@ from tokenmill.kernels.intrinsics import load_eight, store_eight
 from tokenmill.kernels.jit import borrowing
 from tokenmill.kernels.strings import unsigned
 from tokenmill.tokenizer.backend import parse_backend
-from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, unspell_bytes
+from tokenmill.tokenizer.byte_level import unspell_bytes
 
 _SLACK = 16  # tokens are copied in pieces of this size
 _SPACE = "▁"  # as SentencePiece writes it
@@ -35,7 +35,7 @@ class Finder:
         self._backend = backend = parse_backend(tokenizer_json)
         spec = json.loads(tokenizer_json)
         self._is_byte_level = '"ByteLevel"' in json.dumps([spec["pre_tokenizer"], spec["decoder"]])
-        spellings = _spellings(spec, backend.get_vocab(with_added_tokens=False), self._is_byte_level)
+        spellings = _spellings(spec, self._is_byte_level)
         probed = b"".join(spellings[id] for id in backend.encode(_PROBE, add_special_tokens=False).ids)
         self._text = self._normalized(text.encode(errors="replace").decode())
         # Some tokenizers forget the spaces between words. Then only the decoded row can tell where those were.
@@ -87,21 +87,25 @@ class Finder:
         return text if self._is_byte_level else text.replace(_SPACE, " ")
 
 
-def _spellings(spec: dict[str, Any], vocab: dict[str, int], is_byte_level: bool) -> list[bytes]:
+def _spellings(spec: dict[str, Any], is_byte_level: bool) -> list[bytes]:
     """The bytes that each id stands for."""
     model, added = spec["model"], {token["id"]: token["content"] for token in spec["added_tokens"]}
-    byte_characters = set(BYTE_CHARACTERS)
     prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
 
     def spelled(token: str) -> bytes:
         token = token.removeprefix(prefix).removesuffix(suffix) or token
         if is_byte_level:
-            return unspell_bytes(token) if set(token) <= byte_characters else token.encode()
+            try:
+                return unspell_bytes(token)
+            except UnicodeEncodeError:  # an added token, which stands for its own text
+                return token.encode()
         if model.get("byte_fallback") and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         return token.replace(_SPACE, " ").encode()
 
-    spellings = {id: spelled(token) for token, id in vocab.items()}
+    vocab = model["vocab"]
+    ids = vocab.items() if isinstance(vocab, dict) else ((token, id) for id, (token, _) in enumerate(vocab))
+    spellings = {id: spelled(token) for token, id in ids}
     spellings |= {id: (text if is_byte_level else text.replace(_SPACE, " ")).encode() for id, text in added.items()}
     return [spellings.get(id, b"") for id in range(max(spellings) + 1)]
 

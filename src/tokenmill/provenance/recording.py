@@ -153,7 +153,9 @@ def _local_trace(
     for file in files:
         if (file.source, file.name) in needed:
             modified = file.stamp.modified_ns if file.stamp else None
-            local[file.source].files[file.name] = LocalFile(str(file.path.absolute()), file.size, modified)
+            local[file.source].files[file.name] = LocalFile(
+                str(file.path.absolute()), file.size, modified, file.relative
+            )
     return LocalTrace(
         local,
         {at: log.files for at, log in logs.items()},

@@ -17,7 +17,7 @@ from tokenmill.formats.inputs import Input, Observer
 from tokenmill.provenance.local import LocalFile, LocalSource
 from tokenmill.provenance.lookup import DroppedRow, Lookup
 from tokenmill.selection.documents import Judge
-from tokenmill.selection.drops import BLANK_REASONS, DroppedText, unpack_texts
+from tokenmill.selection.drops import BLANK_REASONS, NO_DOCUMENT, DroppedText, unpack_texts
 from tokenmill.selection.planning import ShardPlan
 from tokenmill.selection.reading import TextSeeker
 from tokenmill.selection.rows import read_rows
@@ -30,7 +30,6 @@ from tokenmill.workspace.run import Run
 from tokenmill.workspace.store import Workspace
 
 _ELSEWHERE = "An output holds no dropped text. Only the user who ran the job can see it, on the machine that ran it."
-_WITHOUT_TEXT = ("git", "binary", "not_a_page", "page_too_large", "no_text")
 # With these, no row is left out but by the query, and none stops the reading.
 _UNFILTERED: dict[str, object] = {
     "where": [],
@@ -68,7 +67,7 @@ class Rereader:
     def __init__(self, lookup: Lookup) -> None:
         self._lookup = lookup
         self._scratch = ExitStack()
-        self._file: tuple[int, str] | None = None
+        self._file: tuple[int, str, int | None] | None = None
         self._cursors: dict[bool, list[_Cursor]] = {}  # those of malformed rows apart
         self._failure: str | None = None
         self._stored = lru_cache(maxsize=16)(self._read_stored)
@@ -86,7 +85,7 @@ class Rereader:
         stored = self._stored(row.drops).get(row.position)
         if stored and not stored.is_cut:
             return stored
-        if row.reason in _WITHOUT_TEXT or (row.reason in BLANK_REASONS and row.drops == row.selected):
+        if row.reason in NO_DOCUMENT or (row.reason in BLANK_REASONS and row.drops == row.selected):
             return DroppedText("" if row.reason == "empty" else None)
         text = self._from_shard(row, most_bytes)
         return stored if text is None else DroppedText(text, stored.detail if stored else None)
@@ -124,9 +123,10 @@ class Rereader:
         origins, position = self._lookup.origins(row.selected), self._lookup.trace.drops[row.drops].source
         outer, member = origins.member(int(origins.positions(np.array([row.entry]))[0][0]))
         name = origins.log.files[outer]
-        if self._file != (position, name):
+        # The splits of an archive are read one after the other, so each starts at its beginning.
+        if self._file != (file := (position, name, row.selected if member else None)):
             self.__exit__()
-            self._file, self._failure = (position, name), _problem(name, source.files.get(name))
+            self._file, self._failure = file, _problem(name, source.files.get(name))
         if self._failure:
             return Reread(None, note=self._failure)
         wanted = _Entry(member, row.origin.row, origins.item(row.entry) if "query" in source.settings else 0)
@@ -180,7 +180,9 @@ def _entries(source: LocalSource, name: str, scratch: Path, of_malformed: bool) 
     # A folder may come from anywhere, so no function that it names is ever run.
     settings = SelectSettings.model_validate({**source.settings, **_UNFILTERED, "transform": None})
     stored = source.files[name]
-    file = SourceFile(Path(stored.path), name, stored.size, 0, hash="not needed in a new workspace")
+    file = SourceFile(
+        Path(stored.path), name, stored.size, 0, hash="not needed in a new workspace", relative=stored.relative
+    )
     with Run(Workspace.open(scratch / "workspace"), plan_budget(None, None)) as run, run.stage("select"):
         plans = [plan for plan in plan_selection(run, [settings], [file])[0] if isinstance(plan, ShardPlan)]
     first_row = 0

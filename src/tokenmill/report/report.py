@@ -16,7 +16,7 @@ from tokenmill.report.stage_figures import stage_figures
 from tokenmill.report.summary import Report
 from tokenmill.settings import ClusterSettings
 from tokenmill.sources.secrets import without_secrets
-from tokenmill.workspace.publish import Outputs
+from tokenmill.workspace.replacement import Outputs
 from tokenmill.workspace.timings import RunLog
 
 REPORT_FORMAT = 1

@@ -18,12 +18,14 @@ from tokenmill.workspace.records import Record
 from tokenmill.workspace.steps import StepContext
 
 # Each reason, with what to do if it has dropped every row. A reason that has a limit needs no line here.
-REASONS = {
+NO_DOCUMENT = {  # of rows in which a reader found no text to show
     "git": "Name files that hold text.",
     "binary": "Name files that hold text.",
     "not_a_page": "Name WARC files that hold HTML pages.",
     "page_too_large": "Name files with smaller pages.",
     "no_text": "Pages that scripts fill in have no text in their HTML.",
+}
+REASONS = NO_DOCUMENT | {
     "malformed": "Run without --on-error skip to see why.",
     "query": "Loosen the query's WHERE.",
     "where": "Loosen --where.",

@@ -98,8 +98,8 @@ class _StepLog(Progress):
         if judged.details and "transform_error" in judged.dropped and "failure" not in self._facts:
             self._facts["failure"] = next(iter(judged.details.values()))
             self.context.warn(
-                f"The transform failed on some rows, which were dropped: {self._facts['failure']}. "
-                "`tokenmill show --dropped transform_error` lists them."
+                "The transform failed on some rows, which were dropped. `tokenmill show --dropped transform_error` "
+                f"lists them.\nThe first: {self._facts['failure']}"
             )
 
     def save(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a run measures: steps, stages and the whole. The reports are made from these alone."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -59,7 +60,8 @@ def measure(stage: StageLog) -> Iterator[None]:
 
 
 def _clocks() -> tuple[float, float]:
-    return time.perf_counter(), time.process_time()
+    """The CPU time includes that of child processes which have ended."""
+    return time.perf_counter(), time.process_time() + sum(os.times()[2:4])
 
 
 def _sample_memory(stage: StageLog, done: threading.Event) -> None:
