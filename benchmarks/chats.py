@@ -1,10 +1,10 @@
-"""Tokenizing chats with loss masks, beside TRL's own preparation on the same cores.
+"""Tokenizing chats with loss masks, or preference pairs, beside TRL's own preparation on the same cores.
 
-    python -m benchmarks.chats [--chats 200000] [--templates smollm2,qwen3] [--tools-share 0]
+    python -m benchmarks.chats [--chats 200000] [--templates smollm2,qwen3] [--tools-share 0] [--pairs]
 
-Each tool starts from the same JSONL file in a new process, with empty caches, and ends with `input_ids` and `labels`
-on disk. Imports and loading the tokenizer are outside the clock for both. TRL gets the marked twin of the template,
-since it cannot do without one.
+Each tool starts from the same JSONL file in a new process, with empty caches, and ends with the ids on disk. Imports
+and loading the tokenizer are outside the clock for both. For chats TRL gets the marked twin of the template, since it
+cannot do without one.
 """
 
 import argparse
@@ -27,10 +27,14 @@ from tokenmill.workspace.budget import machine_cores
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CORPUS = Path(__file__).parents[1] / "data/corpora/prose.parquet"
 _COMPARED_CHATS = 2000
+_PARTS = ("prompt", "chosen", "rejected")
 
 
-def write_chats(path: Path, count: int, tools_share: float = 0) -> None:
-    """One to four exchanges, cut from real prose at random places. A third of the chats have a system message."""
+def write_chats(path: Path, count: int, tools_share: float = 0, pairs: bool = False) -> None:
+    """One to four exchanges, cut from real prose at random places. A third of the chats have a system message.
+
+    A pair has two last answers.
+    """
     text = "\n".join(next(pq.ParquetFile(_CORPUS).iter_batches(5000, columns=["text"]))["text"].to_pylist())
     chooser = random.Random(0)
 
@@ -54,39 +58,52 @@ def write_chats(path: Path, count: int, tools_share: float = 0) -> None:
                 messages[-1:-1] = [calling, {"role": "tool", "content": passage(300)}]
                 tool = {"name": name, "description": passage(80), "parameters": parameters}
                 row["tools"] = json.dumps([{"type": "function", "function": tool}])
+            if pairs:
+                *prompt, chosen = row.pop("messages")
+                row |= {"prompt": prompt, "chosen": [chosen], "rejected": [chosen | {"content": passage(400)}]}
             print(json.dumps(row, ensure_ascii=False), file=file)
 
 
-def by_tokenmill(chats: Path, template: Path, scratch: Path, has_tools: bool) -> dict[str, Any]:
+def by_tokenmill(chats: Path, template: Path, scratch: Path, pairs: bool) -> dict[str, Any]:
     import datasets
     from transformers import AutoTokenizer
 
     import tokenmill
 
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    options = {"chat": "messages", "tools": "tools" if has_tools else None, "chat_template": template}
+    options = {"chat_template": template} | ({name: name for name in _PARTS} if pairs else {"chat": "messages"})
     started = _now()
     tokenmill.tokenize(chats, tokenizer, scratch / "out", workspace=scratch / "workspace", progress=False, **options)
     times = _since(started)
-    return times | {"ids": datasets.load_from_disk(scratch / "out/dataset")["train"][:_COMPARED_CHATS]["input_ids"]}
+    return times | {"ids": _ids(datasets.load_from_disk(scratch / "out/dataset")["train"], pairs)}
 
 
-def by_trl(chats: Path, template: Path, scratch: Path, has_tools: bool) -> dict[str, Any]:
+def by_trl(chats: Path, template: Path, scratch: Path, pairs: bool) -> dict[str, Any]:
     import datasets
     from transformers import AutoTokenizer
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
     datasets.disable_progress_bars()
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    settings = SFTConfig(
-        scratch, assistant_only_loss=True, max_length=None, dataset_num_proc=machine_cores(), use_cpu=True
+    common = {"max_length": None, "dataset_num_proc": machine_cores(), "use_cpu": True}
+    settings = DPOConfig(scratch, **common) if pairs else SFTConfig(scratch, assistant_only_loss=True, **common)
+    tokenizer.chat_template = (template if pairs else template.with_stem(f"{template.stem}_training")).read_text(
+        "utf-8"
     )
-    twin = template.with_stem(f"{template.stem}_training").read_text("utf-8")
-    trainer = SimpleNamespace(chat_template=twin, completion_only_loss=False, _tokenizer=tokenizer)  # it needs no model
+    # Preparing needs no model.
+    trainer = SimpleNamespace(chat_template=tokenizer.chat_template, completion_only_loss=False, _tokenizer=tokenizer)
     started = _now()
     rows = datasets.load_dataset("json", data_files=str(chats), cache_dir=str(scratch), split="train")
-    prepared = SFTTrainer._prepare_dataset(trainer, rows, tokenizer, settings, False, None, "train")
-    return _since(started) | {"ids": prepared[:_COMPARED_CHATS]["input_ids"]}
+    if pairs:
+        prepared = DPOTrainer._prepare_dataset(trainer, rows, tokenizer, settings, "train")
+    else:
+        prepared = SFTTrainer._prepare_dataset(trainer, rows, tokenizer, settings, False, None, "train")
+    return _since(started) | {"ids": _ids(prepared, pairs)}
+
+
+def _ids(dataset: Any, pairs: bool) -> list[Any]:
+    rows = dataset[:_COMPARED_CHATS]
+    return list(zip(*(rows[f"{name}_ids"] for name in (_PARTS if pairs else ["input"])), strict=True))
 
 
 def _now() -> tuple[float, float]:
@@ -99,9 +116,9 @@ def _since(started: tuple[float, float]) -> dict[str, float]:
     return {"seconds": round(now[0] - started[0], 2), "cpu_seconds": round(now[1] - started[1], 2)}
 
 
-def _in_new_process(tool: Any, chats: Path, template: Path, has_tools: bool) -> dict[str, Any]:
+def _in_new_process(tool: Any, chats: Path, template: Path, pairs: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(tool, chats, template, Path(scratch), has_tools).result()
+        return pool.submit(tool, chats, template, Path(scratch), pairs).result()
 
 
 def main() -> None:
@@ -109,23 +126,22 @@ def main() -> None:
     parser.add_argument("--chats", type=int, default=200_000)
     parser.add_argument("--templates", default="smollm2", help="names in trl's chat_templates folder")
     parser.add_argument("--tools-share", type=float, default=0, help="the share of chats with a tool and a call")
+    parser.add_argument("--pairs", action="store_true", help="preference pairs, beside DPOTrainer")
     options = parser.parse_args()
     trl = find_spec("trl")
     assert trl and trl.origin, "install the bench extra"
     with tempfile.TemporaryDirectory() as folder:
-        write_chats(chats := Path(folder, "chats.jsonl"), options.chats, options.tools_share)
+        write_chats(chats := Path(folder, "chats.jsonl"), options.chats, options.tools_share, options.pairs)
         write_chats(few := Path(folder, "few.jsonl"), 10)
         _in_new_process(by_tokenmill, few, Path(trl.origin).parent / "chat_templates/smollm2.jinja", False)  # compiles
         for name in options.templates.split(","):
             template = Path(trl.origin).parent / "chat_templates" / f"{name}.jinja"
-            ours, theirs = (
-                _in_new_process(tool, chats, template, options.tools_share > 0) for tool in (by_tokenmill, by_trl)
-            )
+            ours, theirs = (_in_new_process(tool, chats, template, options.pairs) for tool in (by_tokenmill, by_trl))
             # Some twins render other text than their template does: Qwen3's keeps the reasoning of earlier turns.
             equal = sum(first == second for first, second in zip(ours.pop("ids"), theirs.pop("ids"), strict=True))
             figures = {
                 "template": name,
-                "chats": options.chats,
+                "pairs" if options.pairs else "chats": options.chats,
                 "bytes": chats.stat().st_size,
                 "cores": machine_cores(),
             }

@@ -116,8 +116,9 @@ def _tokenize_examples(
     finally:
         release_tools()
     has_chats = _total(records, "chats") > 0
-    if not has_chats and plan.job.chat_template_kwargs:
-        raise TokenmillError("chat_template_kwargs has no effect on plain texts. Remove it, or pass --chat-template.")
+    if not has_chats and _total(records, "documents") and (plan.job.chat_template_kwargs or plan.job.loss == "last"):
+        option = "--chat-template-kwargs" if plan.job.chat_template_kwargs else "--loss last"
+        raise TokenmillError(f"{option} has no effect on plain texts. Remove it, or pass --chat-template FILE.")
     saved = as_trained(base, examples) if has_chats else base
     for notice in notices_of(base, saved, [record.facts for record in records]):
         run.warn(notice)

@@ -45,11 +45,11 @@ class ExampleEncoder:
             return _preferences(*(side_by_side(self._parts(each, each, _are_plain(examples))) for each in encoded))
         if plan.kind == "target":
             ids, labels = (
-                self._whole(first, first, plan.ends_inputs)[0],
+                self._whole(first, first, plan.ends_all)[0],
                 self._whole(second, second, plan.ends_texts)[0],
             )
             return Columns({"input_ids": ids, "labels": labels}, ids.lengths, labels.lengths == 0, "nothing_to_learn")
-        ids, types = self._whole(first, second, plan.ends_inputs)
+        ids, types = self._whole(first, second, plan.ends_all)
         lists = {"input_ids": ids} | ({"token_type_ids": types} if plan.has_token_types else {})
         return Columns(lists, ids.lengths, ids.lengths == 0, "empty")
 

@@ -39,7 +39,7 @@ class ExamplePlan:
     always_chats: bool  # prompts and answers go through the template even if they are plain texts
     eos: int | None
     ends_texts: bool  # whether a text that the model writes gets that EOS
-    ends_inputs: bool  # and a text that the model only reads
+    ends_all: bool  # whether all do, since the user has asked for it
     why_no_texts: str = ""  # if plain completions cannot be used
     template: TemplateSource | None = None
     template_key: str = ""
@@ -52,7 +52,7 @@ class ExamplePlan:
     def key(self) -> str:
         labels = self.labels and astuple(self.labels)
         settings = (self.kind, self.places, self.has_token_types, self.loss, self.always_chats)
-        endings = (self.eos, self.ends_texts, self.ends_inputs, self.ends_chats, bool(self.why_no_texts))
+        endings = (self.eos, self.ends_texts, self.ends_all, self.ends_chats, bool(self.why_no_texts))
         return make_key(EXAMPLES_VERSION, astuple(self.layout), settings, endings, self.template_key, labels)
 
     @property
@@ -66,7 +66,7 @@ class ExamplePlan:
         ids = [place.id for place in self.places]
         texts = [at for at, number in enumerate(ids) if number in (FIRST_TEXT, SECOND_TEXT)]
         suffix = ids[texts[-1] + 1 :]
-        adds_eos = self.ends_texts if self.kind == "completion" else self.ends_inputs
+        adds_eos = self.ends_texts if self.kind == "completion" else self.ends_all
         return ids[: texts[0]], [*suffix, self.eos] if adds_eos and self.eos is not None and suffix[-1:] != [
             self.eos
         ] else suffix
@@ -107,9 +107,11 @@ def plan_examples(kind: RowKind, base: Base, layout: Layout, job: Job, eos_id: i
 def as_trained(base: Base, plan: ExamplePlan) -> Base:
     """The tokenizer to save beside chats: it writes them as they were learned, and stops where the model does."""
     assert plan.template
-    sources = dict(plan.template.sources)
-    template = {"chat_template": sources if len(sources) > 1 else sources["default"]} if plan.always_chats else {}
-    return replace(base, config=base.config | template | ({"eos_token": plan.stop_token} if plan.stop_token else {}))
+    config = base.config | ({"eos_token": plan.stop_token} if plan.stop_token else {})
+    if plan.always_chats or plan.template.variables:
+        sources = plan.template.with_defaults()
+        config["chat_template"] = sources if len(sources) > 1 else sources["default"]
+    return replace(base, config=config)
 
 
 def _with_template(plan: ExamplePlan, base: Base, job: Job) -> ExamplePlan:

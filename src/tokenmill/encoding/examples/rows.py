@@ -47,8 +47,10 @@ class RowReader:
         if "chosen" not in example:
             return self._chat(_chat_of(example), notices)
         prompt, *answers = _as_messages(example, ANSWERS)
-        texts = self._template.preference(_chat(prompt, example), answers, notices)
-        return Rendered(tuple(text.encode() for text in texts), is_chat=True)
+        asking, *wholes = self._template.preference(_chat(prompt, example), answers, notices)
+        if self._plan.ends_all:
+            wholes = [text if text.rstrip().endswith(self._eos_token) else text + self._eos_token for text in wholes]
+        return Rendered(tuple(text.encode() for text in (asking, *wholes)), is_chat=True)
 
     def check_without_template(self, example: Example) -> None:
         """Raises as a call would if the example has no turn to learn."""

@@ -51,6 +51,14 @@ class TemplateSource:
     now: datetime  # some templates write the date
     variables: Mapping[str, Any] = field(default_factory=dict)  # the job's chat_template_kwargs
 
+    def with_defaults(self) -> dict[str, str]:
+        """The sources, changed so that they take the job's variables unless they are given others."""
+        lines = "".join(
+            f"{{% set {name} = {name} if {name} is defined and {name} is not none else {value!r} %}}\n"
+            for name, value in json.loads(json_text(self.variables)).items()
+        )
+        return {use: lines + source for use, source in self.sources.items()}
+
 
 def template_source(base: Base, file: str | None, variables: Mapping[str, Any]) -> TemplateSource:
     """The template in `file`, or else the tokenizer's own."""
