@@ -12,13 +12,12 @@ from tokenmill.publishing.destinations import check_out
 from tokenmill.selection.select import check_selection
 from tokenmill.selection.user_functions import JobFunctions, UserFunction
 from tokenmill.settings import CleanSettings, names_function
-from tokenmill.sources.folders import local_files
+from tokenmill.sources.folders import local_listing
 from tokenmill.tasks import Plan
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.loading import load_base, load_trained
 from tokenmill.units import MB
 from tokenmill.workspace.budget import plan_budget
-from tokenmill.workspace.run import Run
 from tokenmill.workspace.store import Workspace
 
 PREFECT_BYTES = 100 * MB  # what importing Prefect and running a flow add to this process
@@ -26,6 +25,7 @@ PREFECT_BYTES = 100 * MB  # what importing Prefect and running a flow add to thi
 _REPORT = ("report.json", "report.html")
 _TOKENIZER = ("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json")
 _DATASET = ("dataset/dataset_dict.json", "dataset/train/state.json")
+_SHARDS = ("part-00000.parquet",)
 
 
 def make_plan(
@@ -47,12 +47,14 @@ def make_plan(
     sources = _checked_sources(job)
     check_examples(job, sources, learns)
     if saves:
-        check_out(job.out, _REPORT + _TOKENIZER * learns + _DATASET * tokenizes, hub_token=hub_token)
+        names = _REPORT + _TOKENIZER * learns + _DATASET * tokenizes + _SHARDS * (flow == "select")
+        check_out(job.out, names, hub_token=hub_token)
     budget = plan_budget(None if job.on_cluster else job.memory, job.workers, reserved)
     workspace = Workspace.open(job.workspace, job.verify)
-    for source in sources + _checked_benchmarks(sources):
+    sources, benchmarks = _with_cleaning(sources, None if job.on_cluster else budget.working, hub_token)
+    for source in sources + benchmarks:
         if isinstance(path := source.path, str) and is_local(path) and "${" not in path and not os.path.exists(path):
-            local_files(Run(workspace, budget), source, path)  # refuses all but a glob that finds something
+            local_listing(path)  # refuses all but a glob that finds something
     base = _base(work, job, job.like if like is None else like, tokenizer)
     return Plan(flow, job, sources, workspace, budget, base, learns, tokenizes, saves, _notices(sources), hub_token)
 
@@ -116,14 +118,17 @@ def _notices(sources: list[Source]) -> list[str]:
     ]
 
 
-def _checked_benchmarks(sources: list[Source]) -> list[Source]:
-    """Check the settings of cleaning, and give the sources that `decontaminate` names."""
+def _with_cleaning(
+    sources: list[Source], memory: int | None, hub_token: str | None
+) -> tuple[list[Source], list[Source]]:
+    """The sources as cleaning needs them, and those that `decontaminate` names."""
     if not any(source.model_fields_set & set(CleanSettings.model_fields) for source in sources):
-        return []
-    from tokenmill.cleaning.settings import benchmark_sources, check_cleaning
+        return sources, []
+    from tokenmill.cleaning.benchmarks import benchmark_sources
+    from tokenmill.cleaning.settings import prepare_cleaning
 
-    check_cleaning(sources)
-    return [benchmark for source in sources for benchmark in benchmark_sources(source)]
+    benchmarks = [benchmark for source in sources for benchmark in benchmark_sources(source)]
+    return prepare_cleaning(sources, memory, hub_token), benchmarks
 
 
 def _base(work: set[str], job: Job, like: Any, tokenizer: Any) -> Base | None:

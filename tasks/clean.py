@@ -1,39 +1,36 @@
-"""Measure each shard's documents, and drop poor text, other languages and benchmark items."""
+"""Drop documents by domain, language, quality, overlap with benchmarks and score, and sign them for near copies."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from tokenmill.cleaning.bands import bands_for
-from tokenmill.cleaning.figures import ShardFigures, benchmark_hits, language_figures, quality_figures
-from tokenmill.cleaning.judging import Rules, judge_step
-from tokenmill.cleaning.measuring import (
-    RUN_WORDS,
-    Texts,
-    index_step,
-    language_step,
-    load_kernels,
-    overlap_step,
-    quality_step,
-    signature_step,
-)
-from tokenmill.cleaning.quality import ENGLISH_STOP_WORDS, RULES
-from tokenmill.cleaning.settings import benchmark_sources, rules_of
+from tokenmill.cleaning import measuring, quality_steps
+from tokenmill.cleaning.benchmarks import Benchmarks, benchmark_sources, index_benchmarks
+from tokenmill.cleaning.domains import block_list_step
+from tokenmill.cleaning.figures import benchmark_figures, source_figures
+from tokenmill.cleaning.judging import Fact, judge_step
+from tokenmill.cleaning.measuring import SIZES_NAME, Texts
+from tokenmill.cleaning.quality import RULES, Thresholds, stop_words_for, thresholds_for
+from tokenmill.cleaning.rewriting import Change, Edit, rewrite_step, rewritten
+from tokenmill.cleaning.scores import score_shards, with_scores
+from tokenmill.cleaning.settings import keeps_score, rules_of
 from tokenmill.errors import TokenmillError
+from tokenmill.formats.column_names import URL
 from tokenmill.job import Source
-from tokenmill.selection.select import select_documents
+from tokenmill.selection.drops import Drops
 from tokenmill.selection.shards import Corpus, Shard, drops_of
-from tokenmill.sources.download import download, source_label
 from tokenmill.tasks import CorpusResult, Plan, Results
-from tokenmill.tasks.select import SelectResult
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.steps import Step
 
-_MOST_SEPARATE_FILES = 200  # a source of benchmarks with more files counts as one benchmark
+_REASONS = ("blocked_domain", "language", *(rule.reason for rule in RULES), "contaminated", "score")
 
 
 @dataclass(frozen=True)
@@ -45,133 +42,153 @@ class CleanResult(CorpusResult):
         return self.figures
 
 
-@dataclass(frozen=True)
-class _Benchmarks:
-    names: list[str]
-    index: Record
-    sources: list[int]  # that are checked against them
-
-
 def perform(run: Run, plan: Plan, earlier: Results) -> CleanResult:
-    shards, rules = earlier.of(SelectResult).selected.shards, [rules_of(source) for source in plan.sources]
-    benchmarks = _all_benchmarks(run, plan)
-    measured = _measure(run, plan.sources, shards, {at: group.index for group in benchmarks for at in group.sources})
-    read = {position: next(iter(records.values())) for position, records in measured.items()}
-    drops = drops_of([shard for shard in shards if shard.position in read], list(read.values()))
-    signatures = {at: records.pop("signatures") for at, records in measured.items() if "signatures" in records}
-    with_rules = [shard for shard in shards if measured.get(shard.position)]
-    judged = run.execute([judge_step(shard, rules[shard.source], measured[shard.position]) for shard in with_rules])
-    kept = {
-        shard.position: shard.without(record, np.load(read[shard.position].path("sizes.npy")))
-        for shard, record in zip(with_rules, judged, strict=True)
-    }
-    by_source: dict[int, list[dict[str, Any]]] = defaultdict(list)
-    for shard, record in zip(with_rules, judged, strict=True):
-        by_source[shard.source].append(record.facts)
-    figures = {
-        "reasons": ["language", *(rule.reason for rule in RULES), "contaminated", "duplicate", "near_duplicate"],
-        "sources": [_source_figures(run, source, rules[at], by_source[at]) for at, source in enumerate(plan.sources)],
-        "benchmarks": _benchmark_figures(run, benchmarks, by_source),
-    }
-    corpus = Corpus.of(kept.get(shard.position, shard) for shard in shards)
-    return CleanResult(figures, signatures, corpus=corpus, drops=drops + drops_of(with_rules, judged))
+    stage = _Cleaning(run, plan, earlier.corpus.shards)
+    stage.look_up_domains()
+    stage.measure_texts()
+    stage.remove_lines()
+    stage.find_benchmarks()
+    stage.judge()
+    signatures = stage.sign()
+    stage.score()
+    return CleanResult(stage.figures(), signatures, corpus=Corpus.of(stage.shards.values()), drops=stage.drops)
 
 
-def warm_up(sources: Sequence[Source]) -> None:
-    compares_words = any(source.near_duplicates or source.decontaminate for source in sources)
-    load_kernels(any(source.quality for source in sources), compares_words)
+class _Cleaning:
+    """All but scoring looks at every document, so that another threshold finds its facts stored."""
+
+    def __init__(self, run: Run, plan: Plan, shards: Iterable[Shard]) -> None:
+        self._run, self._plan, self._sources = run, plan, plan.sources
+        self.shards = {shard.position: shard for shard in sorted(shards, key=lambda shard: shard.position)}
+        self.drops: list[Drops] = []
+        self._benchmarks = _benchmarks_by_source(run, plan)
+        self._facts: dict[int, dict[Fact, Record]] = defaultdict(dict)  # by the shard's position
+        self._sizes: dict[int, Path] = {}  # of each document as it is now
+        self._figures: list[dict[str, Any]] = [{"name": source.name} for source in plan.sources]
+        self._judged: dict[int, list[Mapping[str, Any]]] = defaultdict(list)  # by source
+
+    def look_up_domains(self) -> None:
+        """Afterwards the shards no longer carry the urls that selection kept for this."""
+        names = list(dict.fromkeys(source.block_domains for source in self._sources if source.block_domains))
+        if not names:
+            return
+        lists = dict(zip(names, self._run.execute([block_list_step(self._run, name) for name in names]), strict=True))
+        steps = {
+            shard.position: measuring.domain_step(Texts(_keeping(shard, [URL])), lists[source.block_domains])
+            for shard, source in self._with_sources()
+            if source.block_domains
+        }
+        self._note("domains", steps)
+        for at, shard in self.shards.items():
+            self.shards[at] = _keeping(shard, [name for name in shard.kept.names if name != URL])
+
+    def measure_texts(self) -> None:
+        shards = self._with_sources()
+        self._note("language", {s.position: measuring.language_step(self._texts(s)) for s, of in shards if of.language})
+        steps = {
+            shard.position: measuring.quality_step(self._texts(shard), thresholds_for(source), stop_words_for(source))
+            for shard, source in shards
+            if source.quality
+        }
+        self._note("quality", steps)
+
+    def remove_lines(self) -> None:
+        """An example is judged by what C4's rules would leave of it, and stays whole."""
+        steps = {}
+        for shard, source in self._with_sources():
+            if (key := quality_steps.text_key(thresholds := thresholds_for(source))) and not source.example_columns:
+                edit = Edit("remove lines from", key, partial(_removing_lines, thresholds))
+                steps[shard.position] = rewrite_step([shard], edit)
+        for at, record in self._execute(steps).items():
+            self.shards[at] = rewritten(self.shards[at], record)
+
+    def find_benchmarks(self) -> None:
+        steps = {
+            at: measuring.overlap_step(self._texts(shard), self._benchmarks[shard.source])
+            for at, shard in self.shards.items()
+            if shard.source in self._benchmarks
+        }
+        self._note("overlap", steps)
+
+    def judge(self) -> None:
+        rules = [rules_of(source) for source in self._sources]
+        steps = {at: judge_step(self.shards[at], rules[self.shards[at].source], of) for at, of in self._facts.items()}
+        for at, record in zip(steps, self._run.execute(list(steps.values())), strict=True):
+            shard = self.shards[at]
+            self.drops += [replace(drops, value_names=self._names(shard)) for drops in drops_of([shard], [record])]
+            self.shards[at] = shard.without(record, np.load(self._sizes[at]))
+            self._judged[shard.source].append(record.facts)
+        for at, source in enumerate(self._sources):
+            self._figures[at] |= source_figures(self._run, source, rules[at], self._judged[at])
+
+    def sign(self) -> dict[int, Record]:
+        """A source that keeps its own near copies can still hold the original of another's."""
+        shards = self.shards.items() if any(source.near_duplicates for source in self._sources) else ()
+        return self._execute({at: measuring.signature_step(self._texts(of.whole)) for at, of in shards if of.rows})
+
+    def score(self) -> None:
+        shards = [shard for shard, source in self._with_sources() if source.score and shard.rows]
+        scored = score_shards(self._run, self._sources, shards)
+        self.drops += scored.drops
+        self.shards |= {shard.position: shard for shard in scored.kept}
+        for at, figures in scored.figures.items():
+            self._figures[at]["score"] = figures
+        if keeping := [at for at, source in enumerate(self._plan.job.resolved_sources()) if keeps_score(source)]:
+            chosen = [(shard, scored.records[shard.position]) for shard in shards if shard.source in keeping]
+            self.shards = with_scores(self._run, self.shards, chosen)
+
+    def figures(self) -> dict[str, Any]:
+        benchmarks = benchmark_figures(self._run, self._benchmarks, self._judged)
+        return {"reasons": list(_REASONS), "sources": self._figures, "benchmarks": benchmarks}
+
+    def _with_sources(self) -> list[tuple[Shard, Source]]:
+        return [(shard, self._sources[shard.source]) for shard in self.shards.values()]
+
+    def _texts(self, shard: Shard) -> Texts:
+        return Texts(shard, bool(self._sources[shard.source].example_columns))
+
+    def _execute(self, steps: Mapping[int, Step]) -> dict[int, Record]:
+        """Steps that read shards, by the shards' positions."""
+        records = self._run.execute(list(steps.values()))
+        self.drops += drops_of([self.shards[at] for at in steps], records)
+        self._sizes |= {at: record.path(SIZES_NAME) for at, record in zip(steps, records, strict=True)}
+        return dict(zip(steps, records, strict=True))
+
+    def _note(self, fact: Fact, steps: Mapping[int, Step]) -> None:
+        for at, record in self._execute(steps).items():
+            self._facts[at][fact] = record
+
+    def _names(self, shard: Shard) -> dict[str, list[str]]:
+        """What the numbers stand for that were measured of its dropped documents."""
+        names = {}
+        if self._sources[shard.source].language:
+            from tokenmill.cleaning.language import language_codes
+
+            names["language"] = language_codes()
+        if shard.source in self._benchmarks:
+            names["contaminated"] = list(self._benchmarks[shard.source].counts)
+        return names
 
 
-def _measure(
-    run: Run, sources: Sequence[Source], shards: list[Shard], indexes: dict[int, Record]
-) -> dict[int, dict[str, Record]]:
-    """By each shard's position, its facts by their kind."""
-    # A source that keeps its own near copies can still hold the original of another's.
-    signs = any(source.near_duplicates for source in sources)
-    steps: dict[tuple[int, str], Step] = {}
-    for shard in shards:
-        source = sources[shard.source]
-        texts = Texts(shard, bool(source.example_columns))
-        if source.language:
-            steps[shard.position, "language"] = language_step(texts)
-        if source.quality:
-            steps[shard.position, "quality"] = quality_step(texts, source.stop_words or ENGLISH_STOP_WORDS)
-        if source.decontaminate:
-            steps[shard.position, "overlap"] = overlap_step(texts, indexes[shard.source])
-        if signs:
-            steps[shard.position, "signatures"] = signature_step(texts)
-    measured: dict[int, dict[str, Record]] = {}
-    for (position, kind), record in zip(steps, run.execute(list(steps.values())), strict=True):
-        measured.setdefault(position, {})[kind] = record
-    return measured
+def _keeping(shard: Shard, names: Sequence[str]) -> Shard:
+    return shard.keeping(pa.schema([shard.kept.field(name) for name in names], shard.kept.metadata))
 
 
-def _all_benchmarks(run: Run, plan: Plan) -> list[_Benchmarks]:
+def _removing_lines(thresholds: Thresholds, _: dict[str, Any]) -> Change:
+    edit = quality_steps.start_editing(thresholds)
+    return lambda batch: batch.set_column(0, "text", edit(batch.column(0)))
+
+
+def _benchmarks_by_source(run: Run, plan: Plan) -> dict[int, Benchmarks]:
     """Sources that name the same benchmarks share them, so that an iterator is read only once."""
-    users: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for position, source in enumerate(plan.sources):
+    indexed: dict[tuple[object, ...], Benchmarks] = {}
+    by_source = {}
+    for at, (given, source) in enumerate(zip(plan.job.resolved_sources(), plan.sources, strict=True)):
         if source.decontaminate:
-            users[tuple(item if isinstance(item, str) else id(item) for item in source.decontaminate)].append(position)
-    try:
-        return [_benchmarks(run, plan, positions) for positions in users.values()]
-    except TokenmillError as error:
-        raise TokenmillError(f"--decontaminate: {error}") from None
-
-
-def _benchmarks(run: Run, plan: Plan, users: list[int]) -> _Benchmarks:
-    """Each file is a benchmark with columns of its own, since a folder of them rarely has one schema."""
-    given = benchmark_sources(plan.sources[users[0]])
-    fetched = download(run, given, plan.hub_token).files
-    names: list[str] = []
-    sources: list[Source] = []
-    files = []
-    for position, source in enumerate(given):
-        own = [file for file in fetched if file.source == position]
-        groups = [[file] for file in own] if len(own) <= _MOST_SEPARATE_FILES and not source.name else [own]
-        for group in groups:
-            files += [replace(file, source=len(sources)) for file in group]
-            name = source.name or (group[0].name if len(group) == 1 else source_label(source, position))
-            names.append(f"{name} ({len(names) + 1})" if name in names else name)
-            sources.append(source)
-    shards = select_documents(run, sources, files).shards
-    members = [[shard for shard in shards if shard.source == position] for position in range(len(sources))]
-    (index,) = run.execute([index_step(members, run.budget.per_worker)])
-    return _Benchmarks(names, index, users)
-
-
-def _benchmark_figures(run: Run, groups: list[_Benchmarks], by_source: dict[int, Any]) -> dict[str, dict[str, int]]:
-    figures: dict[str, dict[str, int]] = {}
-    for group in groups:
-        hits = benchmark_hits(len(group.names), [shard for source in group.sources for shard in by_source[source]])
-        for name, counts, count in zip(group.names, group.index.facts["benchmarks"], hits, strict=True):
-            figures.setdefault(name, counts | {"hits": 0})["hits"] += count
-            if not counts["items"]:
-                run.warn(f"The benchmark {name} has no text, so it dropped nothing. Check the file.")
-    short = [f"{name}: {of['short_items']:,} of {of['items']:,}" for name, of in figures.items() if of["short_items"]]
-    if short:
-        run.warn(
-            f"Benchmark items that are shorter than {RUN_WORDS} words cannot be found, so documents that hold them "
-            f"stay ({'; '.join(short[:5])}{'; the report lists the others' if len(short) > 5 else ''})."
-        )
-    return figures
-
-
-def _source_figures(run: Run, source: Source, rules: Rules, shards: ShardFigures) -> dict[str, Any]:
-    figures: dict[str, Any] = {"name": source.name}
-    if source.near_duplicates:
-        bands = bands_for(source.near_duplicates)
-        figures["near_duplicates"] = {"bands": bands.number, "width": bands.width, "threshold": bands.threshold}
-    if source.language and shards:
-        figures["language"] = language_figures(rules.languages, shards)
-    if source.quality and shards:
-        quality = quality_figures(rules.thresholds, shards)
-        figures["quality"] = quality | {"rules": source.quality}
-        if 2 * quality["dropped"] > quality["judged"]:
-            worst = max((rule for signal in quality["signals"] for rule in signal["rules"]), key=lambda r: r["failing"])
-            run.warn(
-                f"The {source.quality} rules drop most of {source.name}: {quality['dropped']:,} of "
-                f"{quality['judged']:,} documents, and {worst['failing']:,} fail {worst['threshold']}="
-                f"{worst['limit']:g}. The rules are made for English prose. For other text, set --stop-words and "
-                "--quality-thresholds."
-            )
-    return figures
+            named = tuple(item if isinstance(item, str) else id(item) for item in given.decontaminate)
+            try:
+                indexed[named] = indexed.get(named) or index_benchmarks(run, benchmark_sources(source), plan.hub_token)
+            except TokenmillError as error:
+                raise TokenmillError(f"--decontaminate: {error}") from None
+            by_source[at] = indexed[named]
+    return by_source

@@ -1,9 +1,12 @@
 """Drop copies, and draw the validation split and the tokenizer's sample."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from tokenmill.cleaning.hashes import Screen
 from tokenmill.cleaning.splits import make_splits
+from tokenmill.job import Source
 from tokenmill.tasks import CorpusResult, Plan, Results
 from tokenmill.workspace.run import Run
 
@@ -23,5 +26,13 @@ def perform(run: Run, plan: Plan, earlier: Results) -> SplitResult:
         from tokenmill.tasks.clean import CleanResult
 
         signatures = earlier.of(CleanResult).signatures
-    splits = make_splits(run, plan.sources, earlier.corpus, signatures)
+    splits = make_splits(run, plan.sources, earlier.corpus, signatures, partial(_screen, plan))
     return SplitResult(splits.documents, splits.clusters, corpus=splits.corpus, drops=splits.drops)
+
+
+def _screen(plan: Plan, source: Source) -> Screen | None:
+    if not (source.example_columns and plan.tokenizes):
+        return None
+    from tokenmill.encoding.examples.screening import screen_for
+
+    return screen_for(plan.job, plan.base, source)

@@ -34,6 +34,11 @@ def pair(seed, jaccard, vocabulary=WORDS, space=" "):
     return [space.join(start + end) for end in (drawn[shared + 4 : shared + 4 + own], drawn[shared + 4 + own :])]
 
 
+def lengths(texts):
+    """A scoring function."""
+    return [len(text) for text in texts]
+
+
 def save(path, texts):
     path.parent.mkdir(exist_ok=True)
     pq.write_table(pa.table({"text": texts}), path, row_group_size=50)
@@ -45,9 +50,19 @@ class Cleaned:
     out: Path
     dropped: dict
 
-    def texts(self, split="train"):
+    def rows(self, split="train"):
         files = sorted((self.out if split == "train" else self.out / split).glob("part-*.parquet"))
-        return [text for file in files for text in pq.read_table(file)["text"].to_pylist()]
+        return [row for file in files for row in pq.read_table(file).to_pylist()]
+
+    def texts(self, split="train"):
+        return [row["text"] for row in self.rows(split)]
+
+    def drops(self, reason):
+        """What the report says of a reason in the first source."""
+        return next(of for of in self.report["provenance"]["sources"][0]["dropped"] if of["reason"] == reason)
+
+    def facts(self, name):
+        return next(stage["facts"] for stage in self.report["stages"] if stage["name"] == name)
 
     @property
     def report(self):

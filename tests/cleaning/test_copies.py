@@ -1,16 +1,17 @@
 """Exact and near copies, across sources and splits."""
 
+import json
 import math
+import random
 from itertools import chain
 
-import numpy as np
 import pytest
 
 from tests.cleaning.corpora import HAN, clean, document, pair, save
-from tests.stages import perform, plan_of
 from tokenmill import Source, TokenmillError
 from tokenmill.cleaning import clusters, copies, hashes
 from tokenmill.cleaning.bands import bands_for
+from tokenmill.cli.main import main
 
 
 def share_found(folder, jaccard, count, threshold=True, **script):
@@ -40,9 +41,23 @@ def test_a_script_without_spaces_is_compared_by_its_characters(tmp_path):
     assert share_found(tmp_path, 0.33, 500, vocabulary=HAN, space="") == 0
 
 
-def test_case_numbers_accents_and_punctuation_make_no_difference_and_short_texts_stay(tmp_path):
-    texts = ["Café costs 3.50 in Köln today", "cafe, costs 12 in KOLN: today!", "only four words here"]
+def test_case_accents_and_punctuation_make_no_difference_and_short_texts_stay(tmp_path):
+    texts = ["Café costs 3.50 in Köln today", "cafe, costs ٣,٥٠ in KOLN: today!", "only four words here"]
     assert clean(tmp_path, [*texts, texts[2]], near_duplicates=True).texts() == [texts[0], texts[2], texts[2]]
+
+
+def test_tables_and_sums_with_other_numbers_are_no_near_copies(tmp_path):
+    draw = random.Random(1)
+
+    def table(below, rows):
+        return "day,low,high,rain,wind\n" + "\n".join(
+            ",".join(str(draw.randrange(below)) for _ in range(5)) for _ in range(rows)
+        )
+
+    tables = [table(below, rows) for below, rows in [(1000, 30), (2, 200), (5, 2000)] for _ in range(10)]
+    sums = [f"What is {a} + {b}? It is {a + b}." for a in range(10, 30) for b in range(10, 30)]
+    edited = [f"{text}\n1,0,1,1,0" for text in tables]
+    assert clean(tmp_path, tables + sums + edited, near_duplicates=True).texts() == tables + sums
 
 
 @pytest.mark.kernel
@@ -65,10 +80,14 @@ def test_shards_workers_and_memory_change_nothing(tmp_path, monkeypatch):
 
 
 def test_a_large_cluster_keeps_its_first_and_is_reported(tmp_path):
-    texts = [document(1), *(f"the same old notice, number {number}" for number in range(150_000)), document(1, "x")]
+    texts = [
+        document(1),
+        *(f"the same old notice{'!' * (number % 9)} again" for number in range(150_000)),
+        document(1, "x"),
+    ]
     cleaned = clean(tmp_path, texts, near_duplicates=True)
     assert cleaned.texts() == texts[:2]
-    assert [cluster["copies"] for cluster in cleaned.stage["facts"]["clusters"]] == [149_999, 1]
+    assert [cluster["copies"] for cluster in cleaned.report["provenance"]["clusters"]] == [149_999, 1]
 
 
 @pytest.mark.parametrize("settings", [{"near_duplicates": True}, {"near_duplicates": True, "deduplicate": True}])
@@ -115,14 +134,21 @@ def test_a_document_is_not_lost_as_the_copy_of_a_dropped_one(tmp_path, setting):
     assert cleaned.texts() == [document(1), short] and sum(cleaned.dropped.values()) == 2
 
 
-def test_each_copy_names_an_original_that_stays(run, tmp_path):
-    first = save(tmp_path / "a.parquet", [document(1), None, document(2), document(1)])
-    second = save(tmp_path / "b.parquet", [document(2, "x"), document(2, "x"), document(1), document(1)])
-    plan = plan_of(run, [first, second], deduplicate=True, near_duplicates=True)
-    verdicts = perform(run, plan, "download", "select", "clean").corpus.verdicts
-    assert [np.load(shard.originals).tolist() for shard in verdicts] == [
-        [[2, 0, 0]],
-        [[0, 0, 1], [1, 0, 1], [2, 0, 0], [3, 0, 0]],
-    ]
-    reasons = [verdicts[1].reasons[code] for code in verdicts[1].mask.read_bytes()]
-    assert reasons == ["near_duplicate", "duplicate", "duplicate", "duplicate"]
+def test_each_copy_names_an_original_that_stays(tmp_path, capsys):
+    first = [document(1), None, document(2), document(1)]
+    second = [document(2, "x"), document(2, "x"), document(1), document(1)]
+    cleaned = clean(tmp_path, first, second, deduplicate=True, near_duplicates=True)
+    found = {}
+    for reason in ("duplicate", "near_duplicate"):
+        main(["show", str(cleaned.out), "--dropped", reason, "--json"])
+        rows = map(json.loads, capsys.readouterr().out.splitlines())
+        found[reason] = [(row["row"], row["duplicate_of"]["row"]) for row in rows]
+    assert found == {"duplicate": [(3, 0), (1, 2), (2, 0), (3, 0)], "near_duplicate": [(0, 2)]}
+
+
+def test_a_drawn_validation_document_yields_to_its_copy_in_a_given_test_split(tmp_path):
+    texts = [document(seed) for seed in range(60)]
+    given = Source(save(tmp_path / "held.parquet", texts[:30]), split="test")
+    cleaned = clean(tmp_path, texts, given, validation=0.5)
+    assert cleaned.texts("test") == texts[:30]
+    assert sorted(cleaned.texts() + cleaned.texts("validation")) == sorted(texts[30:])

@@ -8,6 +8,7 @@ import pytest
 from tests.cleaning.corpora import clean, document, words
 from tokenmill.cli.main import main
 from tokenmill.report.sections import cleaning
+from tokenmill.report.summary import NO_ADVICE
 
 MARKUP = "<script>alert(1)</script>"
 
@@ -22,13 +23,24 @@ def cleaned(tmp_path):
 
 def test_the_funnel_leads_from_the_rows_read_to_the_rows_kept(cleaned):
     assert cleaning.funnel(cleaned.report) == [
-        ("rows read", 0, 325),
-        ("null", 1, 324),
-        ("gopher_short_doc", 120, 204),
-        ("duplicate", 1, 203),
-        ("near_duplicate", 2, 201),
-        ("rows kept", 0, 201),
+        ("rows read", 0, 325, ""),
+        ("null", 1, 324, ""),
+        ("gopher_short_doc", 120, 204, "min_doc_words=50"),
+        ("duplicate", 1, 203, ""),
+        ("near_duplicate", 2, 201, "near_duplicates=0.72"),
+        ("rows kept", 0, 201, ""),
     ]
+
+
+def test_each_example_has_its_measured_value(cleaned):
+    assert [row["value"] for row in cleaned.drops("gopher_short_doc")["examples"]] == [43] * 3
+    assert all(0.9 < row["value"] <= 1 for row in cleaned.drops("near_duplicate")["examples"])
+
+
+@pytest.mark.parametrize("settings", [{"deduplicate": True}, {"min_characters": 5}])
+def test_a_run_that_dropped_most_rows_has_advice(tmp_path, settings):
+    page = (clean(tmp_path, ["tea"] * 9 + ["coffee"], **settings).out / "report.html").read_text()
+    assert "Most rows of 0 were dropped" in page and NO_ADVICE not in page
 
 
 def test_each_signal_has_a_histogram_of_all_documents_and_its_thresholds(cleaned):

@@ -1,16 +1,17 @@
 """Normalized words, and the signatures made from them."""
 
+import re
 import weakref
 
 import numpy as np
 import pytest
-from datatrove.utils.text import simplify_text
+from datatrove.utils.text import TextNormConfig, simplify_text
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.texts import sample_texts
 from tokenmill.cleaning.bands import HASHES, bands_for
-from tokenmill.cleaning.normalizing import _MOST_GROWTH, _UNSPACED, Normalizer, _replacement, runs_of
+from tokenmill.cleaning.normalizing import _MOST_GROWTH, _UNSPACED, Normalizer, _replacement
 from tokenmill.cleaning.signatures import _FACTORS, _SCRAMBLE, signatures_of
 from tokenmill.kernels.strings import strings_of_texts
 
@@ -24,8 +25,10 @@ def hashes(texts):
 
 
 def assert_words_as_in_datatrove(texts):
-    """Two words have one hash exactly where datatrove makes one word of them."""
-    plain = [_UNSPACED.sub(r" \g<0> ", simplify_text(text).replace("ς", "σ")).split() for text in texts]
+    """Two words have one hash exactly where datatrove, told to leave numbers alone, makes one word of them."""
+    in_ascii = (re.sub(r"\d", lambda digit: str(int(digit[0])), text) for text in texts)
+    simple = (simplify_text(text, TextNormConfig(norm_numbers=False)).replace("ς", "σ") for text in in_ascii)
+    plain = [_UNSPACED.sub(r" \g<0> ", text).split() for text in simple]
     found = hashes(texts)
     assert list(map(len, found)) == list(map(len, plain))
     pairs = {pair for words in zip(plain, found, strict=True) for pair in zip(*words, strict=True)}
@@ -57,13 +60,12 @@ def test_real_text_is_normalized_as_in_datatrove():
 @pytest.mark.kernel
 def test_a_signature_holds_the_least_value_of_each_hash_function():
     texts = ["one two three four", "one two three four five", *sample_texts()[:5]]
-    runs = runs_of(NORMALIZER.words(strings_of_texts(texts)), 5)
-    shingles = np.split(runs.hashes[: runs.offsets[-1]].copy(), runs.offsets[1:-1])
-    assert list(map(len, shingles)) == [max(len(words) - 4, 0) for words in hashes(texts)]
-    signatures, is_signed = signatures_of(NORMALIZER.words(strings_of_texts(texts)))
+    counts = [len(words) for words in hashes(texts)]
+    words = NORMALIZER.words(strings_of_texts(texts))
+    signatures, is_signed = signatures_of(words)  # leaves each run's hash in the place of its first word's
     assert is_signed.tolist() == [False] + [True] * 6
-    for signature, found in zip(signatures[1:], shingles[1:], strict=True):
-        low, high = found.view(np.uint32).reshape(-1, 2, 1).transpose(1, 0, 2)
+    for signature, start, count in zip(signatures[1:], words.offsets[1:], counts[1:], strict=False):
+        low, high = words.hashes[start : start + count - 4].view(np.uint32).reshape(-1, 2, 1).transpose(1, 0, 2)
         least = (low * np.array(_FACTORS, np.uint32) + high).min(axis=0)
         assert np.array_equal(signature, least * np.uint32(_SCRAMBLE) >> 16)
 

@@ -5,9 +5,8 @@ import sys
 import pytest
 from py3langid import langid
 
-from tests.cleaning.corpora import HAN, clean, document, save, words
+from tests.cleaning.corpora import clean, document, lengths, save, words
 from tests.selection.selecting import jsonl, write
-from tests.stages import perform, plan_of
 from tests.texts import sample_texts
 from tokenmill import Source, TokenmillError, TokenmillWarning
 from tokenmill.cleaning import language, measuring
@@ -16,16 +15,20 @@ GERMAN = "Der Hund läuft über die Wiese, und die Kinder spielen mit ihm, bis e
 ENGLISH = "The dog runs across the meadow, and the children play with it until it gets dark in the evening. "
 
 
+def english(seed):
+    return f"We went to the market with all of our friends, and that is where we found {' '.join(words(seed, 13))}."
+
+
 def test_a_new_threshold_reads_no_text(tmp_path, monkeypatch):
     path = save(tmp_path / "a.parquet", [None, document(1), document(1, "x"), "the end of it.", document(2)])
     first = clean(tmp_path, path, quality="fineweb", near_duplicates=True)
     assert first.dropped == {"null": 1, "top_2_gram": 1, "near_duplicate": 1}
     monkeypatch.setattr(measuring, "ShardReader", None)
     thresholds = {"min_doc_words": 3, "short_line_length": 5} | {f"top_{n}_gram": 1 for n in (2, 3, 4)}
-    thresholds["min_avg_word_length"] = 2
+    thresholds |= {"min_avg_word_length": 2, "min_num_sentences": 1}
     second = clean(tmp_path, path, quality="fineweb", near_duplicates=0.5, quality_thresholds=thresholds)
     assert second.dropped == {"null": 1, "near_duplicate": 1}
-    assert [label.split()[0] for label in second.redone] == ["copies", "judge"] and not second.stage["bytes"]
+    assert [label.split()[0] for label in second.redone] == ["judge"] and not second.stage["bytes"]
 
 
 def test_a_new_file_is_the_only_one_that_is_read(tmp_path):
@@ -35,25 +38,25 @@ def test_a_new_file_is_the_only_one_that_is_read(tmp_path):
     save(tmp_path / "days" / "tuesday.parquet", [document(2, "x"), document(3)])
     cleaned = clean(tmp_path, tmp_path / "days", **settings)
     assert cleaned.texts() == [document(1), document(2), document(3)]
-    assert ["tuesday" in label for label in cleaned.redone] == [False, True, True, True]
+    assert ["tuesday" in label for label in cleaned.redone] == [True, True, True]
 
 
 def test_an_interrupted_stage_goes_on_with_the_shards_that_are_left(tmp_path, monkeypatch):
     paths = [save(tmp_path / f"{day}.parquet", [document(day), document(0, "x")]) for day in range(3)]
     real, started = measuring._signatures, []
 
-    def signatures():
+    def signatures(texts):
         started.append(True)
         if len(started) > 2:
             raise KeyboardInterrupt
-        return real()
+        return real(texts)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(measuring, "_signatures", signatures)
         clean(tmp_path, *paths, near_duplicates=True, workers=1)
     cleaned = clean(tmp_path, *paths, near_duplicates=True)
     assert cleaned.texts() == list(map(document, range(3)))
-    assert [label.split()[0] for label in cleaned.redone] == ["copies", "sign"]
+    assert [label.split()[0] for label in cleaned.redone] == ["sign"]
 
 
 def test_rules_that_drop_most_of_a_source_warn_and_can_be_given_other_stop_words(tmp_path):
@@ -90,41 +93,44 @@ def test_chinese_includes_its_varieties(tmp_path):
     assert clean(tmp_path, texts, language="yue").texts() == texts[:1]
 
 
-def test_benchmarks_drop_what_shares_thirteen_words(tmp_path):
-    question, answer, chinese = words(101, 30), words(102, 20), "".join(words(103, 30, HAN))
-    rows = [{"id": "q1", "question": " ".join(question), "choices": ["no", " ".join(answer)]}, {"question": "Why?"}]
-    quiz = write(tmp_path / "evals" / "quiz.jsonl", jsonl(rows))
-    lines = write(tmp_path / "evals" / "lines.txt", f"{' '.join(answer)}\n{chinese}\n")
-    texts = [
-        document(1, " ".join(question[5:17])),
-        document(2, ", ".join(question[5:18]).upper()),
-        document(3, " ".join(answer[:13])),
-        f"前言{chinese[3:20]}。",
+def test_later_rules_and_stages_see_the_text_that_c4_leaves(tmp_path):
+    menu = f"Turn on JavaScript for {' '.join(words(9, 400))}."
+    texts = [None, "", f"{menu}\n{document(1)}", "short", document(1), f"{document(2)}\n{menu}"]
+    settings = {"decontaminate": iter([menu]), "deduplicate": True, "score": lengths, "keep": "score"}
+    with pytest.warns(TokenmillWarning, match="runs again"):
+        cleaned = clean(tmp_path, texts, quality="c4", **settings)
+    assert cleaned.rows() == [{"text": text, "score": len(text)} for text in (document(1), document(2))]
+    assert cleaned.dropped == {"null": 1, "empty": 1, "too_few_sentences": 1, "duplicate": 1}
+    assert [row["row"] for row in cleaned.report["provenance"]["sources"][0]["examples"]] == [2, 5]
+
+
+def test_a_row_counts_for_the_first_rule_that_drops_it(tmp_path):
+    rows = [(GERMAN, "bad.org"), (GERMAN, "ok.org"), (ENGLISH, "ok.org")]
+    rows += [(text, "ok.org") for text in (english(1), english(2)[:-30], english(3), english(3))]
+    source = write(tmp_path / "pages.jsonl", jsonl({"text": text, "url": url} for text, url in rows))
+    cleaned = clean(
+        tmp_path,
+        source,
+        block_domains=write(tmp_path / "bad.txt", "bad.org"),
+        language="en",
+        quality="gopher_quality",
+        quality_thresholds="min_doc_words=22",
+        decontaminate=iter([GERMAN, ENGLISH[:60], english(1)[-91:]]),
+        score=lengths,
+        code_version=1,
+        min_score=len(english(3)),
+        deduplicate=True,
+    )
+    assert cleaned.rows() == [{"text": english(3)}]
+    reasons = ["blocked_domain", "language", "gopher_short_doc", "contaminated", "score", "duplicate"]
+    assert [cleaned.drops(reason)["examples"][0]["row"] for reason in reasons] == [0, 1, 2, 3, 4, 6]
+    assert [(cleaned.drops(of)["limit"], cleaned.drops(of)["examples"][0].get("value")) for of in reasons[:5]] == [
+        ("block_domains=bad.txt", None),
+        ("language=en", "de"),
+        ("min_doc_words=22", 19),
+        ("13 words in a row, or a whole field of 8", "source 1 (list_iterator)"),
+        (f"min_score={len(english(3))}", len(english(2)) - 30),
     ]
-    with pytest.warns(TokenmillWarning, match="shorter than 13 words.*quiz.jsonl: 1 of 2"):
-        cleaned = clean(tmp_path, texts, decontaminate=tmp_path / "evals")
-    assert cleaned.texts() == texts[:1] and cleaned.dropped == {"contaminated": 3}
-    assert cleaned.stage["facts"]["benchmarks"] == {
-        str(lines): {"items": 2, "short_items": 0, "hits": 2},
-        str(quiz): {"items": 2, "short_items": 1, "hits": 2},
-    }
-
-
-@pytest.mark.kernel
-def test_an_iterator_is_a_benchmark_for_every_source(tmp_path):
-    texts = [document(1), document(2)]
-    assert clean(tmp_path, texts, texts, decontaminate=iter(texts[:1])).texts() == [document(2)] * 2
-
-
-def test_a_chat_is_judged_by_its_texts(run, tmp_path):
-    item = words(1, 13)
-    chats = [
-        [{"role": "user", "content": "\n".join(said)}, {"role": "assistant", "content": "Yes"}]
-        for said in (item, item[1:])
-    ]
-    source = write(tmp_path / "chats.jsonl", jsonl({"messages": chat} for chat in chats))
-    plan = plan_of(run, source, chat="messages", decontaminate=iter([" ".join(item)]))
-    assert perform(run, plan, "download", "select", "clean").corpus.splits["train"][0].rows == 1
 
 
 @pytest.mark.parametrize(
@@ -133,7 +139,7 @@ def test_a_chat_is_judged_by_its_texts(run, tmp_path):
         ({"near_duplicates": 1.5}, "from 0.3 to 1"),
         ({"near_duplicates": 0.0}, "from 0.3 to 1"),
         ({"near_duplicates": "nan"}, "from 0.3 to 1"),
-        ({"quality": "c4"}, "Choose from: gopher, fineweb"),
+        ({"quality": "c5"}, "Choose from: gopher, c4, fineweb"),
         ({"quality": "gopher", "quality_thresholds": "min_words=5"}, 'Did you mean "min_doc_words".*max_doc_words'),
         ({"quality": "gopher", "quality_thresholds": "dup_line_frac=30"}, "from 0 to 1"),
         ({"quality": "gopher", "quality_thresholds": "min_doc_words=-1"}, "of 0 or more"),
@@ -144,6 +150,17 @@ def test_a_chat_is_judged_by_its_texts(run, tmp_path):
         ({"stop_words": "der,die"}, "stop_words has no effect"),
         ({"language": "en,german"}, 'no language "german". Choose from: .* de, '),
         ({"decontaminate": "no/such/evals.jsonl"}, "evals.jsonl"),
+        ({"block_domains": "no/such/list.txt"}, "--block-domains: There is no file.*list.txt"),
+        ({"min_score": 0.0}, "min_score has no effect without --score"),
+        ({"top_score": 0.1}, "top_score has no effect without --score"),
+        ({"score_label": "hq"}, "score_label has no effect"),
+        ({"score": lengths, "score_label": "hq", "min_score": 1}, "score_label has no effect"),
+        ({"score": lengths}, "score has no effect by itself"),
+        ({"score": lengths, "min_score": 1, "top_score": 0.1}, "Give one of them"),
+        ({"score": lengths, "top_score": 10}, "top_score cannot be 10"),
+        ({"score": lengths, "top_score": 0}, "top_score cannot be 0"),
+        ({"score": "no-model.bin", "min_score": 1}, "--score: There is no file or folder no-model.bin"),
+        ({"mask": "phone"}, "mask cannot be"),
     ],
 )
 def test_bad_settings_are_refused_before_any_work(tmp_path, workspace, settings, message):
@@ -152,7 +169,11 @@ def test_bad_settings_are_refused_before_any_work(tmp_path, workspace, settings,
     assert not list(workspace.rglob("record.json"))
 
 
-def test_a_missing_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "py3langid", None)
-    with pytest.raises(TokenmillError, match=r"pip install 'tokenmill\[language\]'"):
-        clean(tmp_path, [ENGLISH], language="en")
+@pytest.mark.parametrize(
+    ("module", "extra", "settings"),
+    [("py3langid", "language", {"language": "en"}), ("fasttext", "score", {"score": "a.bin", "min_score": 0.5})],
+)
+def test_a_missing_extra_is_named(tmp_path, monkeypatch, module, extra, settings):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(TokenmillError, match=rf"pip install 'tokenmill\[{extra}\]'"):
+        clean(tmp_path, [ENGLISH], **settings)

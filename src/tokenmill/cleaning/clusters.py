@@ -2,7 +2,7 @@
 
 In each band, a document is paired with the first one that has the same values there. A pair whose whole signatures
 agree well enough joins one cluster. So a cluster of any size costs one pair a document, and the result depends on the
-order of the documents alone.
+order of the documents alone. An example has two signatures, and a pair of examples must be near in each.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,6 @@ from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.strings import signed, unsigned
 from tokenmill.workspace.steps import StepContext
 
-_SIGNATURE_BYTES = 2 * HASHES
 _KEYS_AT_ONCE = 1 << 16
 _WINDOW_DOCUMENTS = 1 << 17  # whose signatures are mapped into memory at once
 _SLOT_BYTES = 16
@@ -34,32 +33,56 @@ class _Window(NamedTuple):
     skipped: int  # of the shard's documents
     start: int  # in the corpus
     size: int
+    parts: int  # the signatures that a document has
 
     def signatures(self) -> np.ndarray:
-        path = self.folder / SIGNATURES_NAME
-        return np.memmap(path, np.uint16, "r", self.skipped * _SIGNATURE_BYTES, (self.size, HASHES))
+        shape = (self.size, HASHES, self.parts)
+        return np.memmap(self.folder / SIGNATURES_NAME, np.uint16, "r", self.skipped * 2 * HASHES * self.parts, shape)
+
+
+class Signatures:
+    """Those of a whole corpus. Each shard is given as the folder of its own and the numbers of its documents."""
+
+    def __init__(self, shards: Sequence[tuple[Path, slice]], parts: int) -> None:
+        self.windows = [
+            _Window(folder, start - span.start, start, min(_WINDOW_DOCUMENTS, span.stop - start), parts)
+            for folder, span in shards
+            for start in range(span.start, span.stop, _WINDOW_DOCUMENTS)
+        ]
+        self._starts, self._parts = np.array([window.start for window in self.windows]), parts
+
+    def are_near(self, pairs: np.ndarray, bands: Bands) -> np.ndarray:
+        agrees = self._gather(pairs[:, 0]) == self._gather(pairs[:, 1])
+        is_near = np.count_nonzero(agrees, axis=1) >= bands.least_agreement
+        if self._parts > 1:  # the band that paired them had only half its values from each part
+            in_bands = agrees[:, : bands.number * bands.width].reshape(len(pairs), *bands, self._parts)
+            is_near &= in_bands.all(axis=2).any(axis=1)
+        return np.asarray(is_near.all(axis=1))
+
+    def similarities(self, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """The estimated Jaccard similarity of each pair, in the part where it is least."""
+        agreements = np.empty(len(ones))
+        for start in range(0, len(ones), _KEYS_AT_ONCE):
+            some = slice(start, start + _KEYS_AT_ONCE)
+            agreements[some] = np.count_nonzero(self._gather(ones[some]) == self._gather(others[some]), axis=1).min(1)
+        return np.round(agreements / HASHES, 2)
+
+    def _gather(self, documents: np.ndarray) -> np.ndarray:
+        signatures = np.empty((len(documents), HASHES, self._parts), np.uint16)
+        order = np.argsort(documents)
+        numbers, bounds = np.unique(self._starts.searchsorted(documents[order], "right") - 1, return_index=True)
+        for number, places in zip(numbers, np.split(order, bounds[1:]), strict=True):
+            signatures[places] = self.windows[number].signatures()[documents[places] - self._starts[number]]
+        return signatures
 
 
 def link_near_copies(
-    shards: Sequence[tuple[Path, slice]],
-    bands: Bands,
-    verdicts: np.ndarray,
-    firsts: np.ndarray,
-    memory: int,
-    context: StepContext,
+    signatures: Signatures, bands: Bands, verdicts: np.ndarray, firsts: np.ndarray, memory: int, context: StepContext
 ) -> None:
-    """Point each document that still stays, in `firsts`, to the first one of its cluster.
-
-    Each shard is given as the folder of its signatures and the numbers of its documents in the corpus.
-    """
-    windows = [
-        _Window(folder, start - span.start, start, min(_WINDOW_DOCUMENTS, span.stop - start))
-        for folder, span in shards
-        for start in range(span.start, span.stop, _WINDOW_DOCUMENTS)
-    ]
+    """Point each document that still stays, in `firsts`, to the first one of its cluster."""
     with ExitStack() as stack:
         files = [stack.enter_context(TemporaryFile(dir=context.folder)) for _ in range(bands.number)]
-        for window in windows:
+        for window in signatures.windows:
             context.advance()
             for file, keys in zip(files, _band_keys(window, bands, verdicts), strict=True):
                 file.write(keys.data)
@@ -69,8 +92,7 @@ def link_near_copies(
         for file in files:
             for part in range(passes):
                 for pairs in _pairs(file, part, passes, table, firsts, context):
-                    agreement = np.count_nonzero(_gather(windows, pairs[:, 0]) == _gather(windows, pairs[:, 1]), axis=1)
-                    _join(pairs[agreement >= bands.least_agreement], firsts)
+                    _join(pairs[signatures.are_near(pairs, bands)], firsts)
     _flatten(firsts)
 
 
@@ -78,16 +100,16 @@ def _band_keys(window: _Window, bands: Bands, verdicts: np.ndarray) -> np.ndarra
     is_signed = np.fromfile(window.folder / SIGNED_NAME, np.bool_, window.size, offset=window.skipped)
     takes_part = is_signed & stays(verdicts[window.start : window.start + window.size])
     keys = np.empty((bands.number, window.size), np.int64)
-    _hash_bands(np.asarray(window.signatures()).view(np.uint8).ravel(), takes_part, bands.width, keys)
+    _hash_bands(np.asarray(window.signatures()).ravel().view(np.uint8), takes_part, bands.width, keys)
     return keys
 
 
 @borrowing
 def _hash_bands(signatures: np.ndarray, takes_part: np.ndarray, width: int, keys: np.ndarray) -> None:
-    size = 2 * width
+    size, stride = 2 * width, len(signatures) // len(takes_part)
     for document in range(len(takes_part)):
         for band in range(len(keys)):
-            start, key = document * _SIGNATURE_BYTES + band * size, 0
+            start, key = document * stride + band * size, 0
             for index in range(start, start + size - 8, 8):
                 key = mix(key, load_eight(signatures, index))
             last = load_eight(signatures, start + size - 8) if size >= 8 else load_eight(signatures, start) << 16
@@ -135,16 +157,6 @@ def _find_pairs(
         elif _root(firsts, table[unsigned(slot), 1]) != _root(firsts, document):
             pairs[count, 0], pairs[count, 1], count = table[unsigned(slot), 1], document, count + 1
     return count
-
-
-def _gather(windows: Sequence[_Window], documents: np.ndarray) -> np.ndarray:
-    signatures = np.empty((len(documents), HASHES), np.uint16)
-    order = np.argsort(documents)
-    bounds = documents[order].searchsorted([window.start for window in windows[1:]])
-    for window, places in zip(windows, np.split(order, bounds), strict=True):
-        if len(places):
-            signatures[places] = window.signatures()[documents[places] - window.start]
-    return signatures
 
 
 @inlined

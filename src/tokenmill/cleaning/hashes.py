@@ -1,55 +1,103 @@
-"""The hashes of whole documents, from which exact copies, the validation split and the sample are decided."""
+"""The hashes of whole documents, from which exact copies, the validation split and the sample are decided.
+
+Copies are found by a document's text, and by an example's input and answer. The draws go by its input: that of an
+example, and the text as `mask` will leave it. So rows with one input stay on one side.
+"""
 
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
+from tokenmill.cleaning.masking import MASKS_VERSION, Masker
 from tokenmill.cleaning.verdicts import stays
 from tokenmill.formats.strings import offsets_of, text_bytes
+from tokenmill.selection.examples import example_texts
 from tokenmill.selection.reading import ShardReader
 from tokenmill.selection.shards import Shard
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.steps import Step, StepContext
 
-HASHES_VERSION = 2
+HASHES_VERSION = 3
+BY_TEXT, BY_INPUT, UNUSABLE_NAME = "sorted.npy", "inputs.npy", "unusable.npy"
 _SORT_BYTES_PER_DOCUMENT = 128
 
 
-def hash_step(shard: Shard, for_copies: bool) -> Step:
-    key = make_key("hashes", HASHES_VERSION, shard.key, for_copies)
-    return shard.step(key, partial(_hash_documents, shard, for_copies), "hash")
+class Screen(Protocol):
+    """Finds the examples of a split that tokenizing will drop."""
+
+    @property
+    def key(self) -> str: ...
+
+    def __call__(self, examples: pa.Array, split: str, /) -> np.ndarray: ...
 
 
-def _hash_documents(shard: Shard, for_copies: bool, context: StepContext) -> dict[str, Any]:
-    """Store each document's hash and size; for finding copies also the documents sorted by hash."""
-    reader = ShardReader(shard)
-    high, low, sizes = np.empty(shard.rows, np.uint64), np.empty(shard.rows, np.uint64), np.empty(shard.rows, np.uint32)
-    count = 0
+class Hashing(NamedTuple):
+    """What the hashes of one source's documents depend on."""
+
+    for_copies: bool
+    are_examples: bool = False
+    masks: tuple[str, ...] = ()
+    screen: Screen | None = None
+
+    @property
+    def has_inputs(self) -> bool:
+        return self.are_examples or bool(self.masks)
+
+
+def hash_step(shard: Shard, hashing: Hashing) -> Step:
+    masks, screen = (
+        hashing.masks and (MASKS_VERSION, hashing.masks),
+        hashing.screen and (hashing.screen.key, shard.split),
+    )
+    key = make_key("hashes", HASHES_VERSION, shard.key, hashing.for_copies, hashing.are_examples, masks, screen)
+    return shard.step(key, partial(_hash_documents, shard, hashing), "hash")
+
+
+def _hash_documents(shard: Shard, hashing: Hashing, context: StepContext) -> dict[str, Any]:
+    """Store each document's size and the hash of its input; for finding copies also the documents sorted by hash."""
+    reader, masker = ShardReader(shard), Masker(hashing.masks)
+    by_text, sizes, unusable = np.empty((2, shard.rows), np.uint64), np.empty(shard.rows, np.uint32), []
+    by_input, count = np.empty_like(by_text) if hashing.has_inputs else by_text, 0
     for batch in context.read(reader):
-        rows = slice(count, count + len(batch))
-        high[rows], low[rows] = _hashes(batch.column(0)).T
-        sizes[rows] = np.diff(offsets_of(batch.column(0)))
-        count = rows.stop
-        context.advance(size=text_bytes(batch.column(0)))
-    arrays: dict[str, np.ndarray] = {"hashes": high[:count], "sizes": sizes[:count]}
-    if for_copies:
-        order = np.lexsort((low[:count], high[:count]))
-        arrays["sorted"] = np.stack((high[order], low[order], order.astype(np.uint64)))
+        rows, documents = slice(count, count + len(batch)), batch.column(0)
+        texts = inputs = documents
+        if hashing.are_examples:
+            parts = example_texts(documents)
+            texts = parts.identity
+            inputs = pc.if_else(pc.equal(parts.input, ""), texts, parts.input)  # those without one have none in common
+        by_text[:, rows] = _hashes(texts).T
+        if hashing.has_inputs:
+            by_input[:, rows] = _hashes(masker(inputs)).T
+        if hashing.screen:
+            unusable.append(count + np.flatnonzero(hashing.screen(documents, shard.split)))
+        sizes[rows], count = np.diff(offsets_of(documents)), rows.stop
+        context.advance(size=text_bytes(documents))
+    arrays: dict[str, np.ndarray] = {"hashes": by_input[0, :count], "sizes": sizes[:count]}
+    if hashing.for_copies:
+        arrays[BY_TEXT] = _sorted(*by_text[:, :count])
+        arrays |= {BY_INPUT: _sorted(*by_input[:, :count])} if hashing.has_inputs else {}
+    arrays |= {UNUSABLE_NAME: np.concatenate(unusable)} if unusable else {}
     with context.writing():
         for name, array in arrays.items():
             np.save(context.folder / name, array)
     return reader.save(context)
 
 
+def _sorted(high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    order = np.lexsort((low, high))
+    return np.stack((high[order], low[order], order.astype(np.uint64)))
+
+
 def _hashes(texts: pa.Array) -> np.ndarray:
     """128 bits for each text, in two halves."""
-    data = memoryview(texts.buffers()[2])
+    data = memoryview(texts.buffers()[2] or b"")
     digests = [xxhash.xxh3_128_digest(data[start:end]) for start, end in pairwise(offsets_of(texts).tolist())]
     return np.frombuffer(b"".join(digests), ">u8").reshape(-1, 2)
 
@@ -65,16 +113,16 @@ def draw(folder: Path, purpose: str, seed: int) -> np.ndarray:
 def link_exact_copies(
     shards: Sequence[tuple[Path, slice]], verdicts: np.ndarray, firsts: np.ndarray, memory: int, context: StepContext
 ) -> None:
-    """Point each document that still stays, in `firsts`, to the first such document with the same text.
+    """Point each document that still stays, in `firsts`, to the first such document with the same hash.
 
-    Each shard is given as the folder of its hashes and the numbers of its documents in the corpus.
+    Each shard is given as the file of its sorted hashes and the numbers of its documents in the corpus.
     """
     passes = len(verdicts) * _SORT_BYTES_PER_DOCUMENT // memory + 1
     for index in range(passes):
         context.advance()
         lowest, highest = np.uint64(index * 2**64 // passes), np.uint64((index + 1) * 2**64 // passes - 1)
         slices = [
-            _linked(_staying_between(folder, span.start, verdicts, lowest, highest), firsts) for folder, span in shards
+            _linked(_staying_between(file, span.start, verdicts, lowest, highest), firsts) for file, span in shards
         ]
         distinct = np.concatenate(slices, axis=1)
         del slices
@@ -93,9 +141,9 @@ def _linked(documents: np.ndarray, firsts: np.ndarray) -> np.ndarray:
     return documents[:, starts]
 
 
-def _staying_between(folder: Path, start: int, verdicts: np.ndarray, lowest: Any, highest: Any) -> np.ndarray:
+def _staying_between(file: Path, start: int, verdicts: np.ndarray, lowest: Any, highest: Any) -> np.ndarray:
     """Of a shard's documents, those with a hash in one range: its halves, and their numbers in the corpus."""
-    stored = np.load(folder / "sorted.npy", mmap_mode="r")
+    stored = np.load(file, mmap_mode="r")
     part = np.array(stored[:, stored[0].searchsorted(lowest) : stored[0].searchsorted(highest, "right")])
     part[2] += np.uint64(start)
     return part.compress(stays(verdicts[part[2]]), axis=1)

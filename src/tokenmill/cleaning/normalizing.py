@@ -1,7 +1,7 @@
 """The normalized words of documents, as hashes: what near copies and benchmark overlap compare.
 
-Text is lower-cased, each number becomes 0, punctuation becomes a space, and accents go. Python works out once what
-becomes of each distinct character. In a script without spaces, each character is a word.
+Text is lower-cased, punctuation becomes a space, accents go, and the digits of every script become ASCII's. Python
+works out once what becomes of each distinct character. In a script without spaces, each character is a word.
 """
 
 import re
@@ -12,23 +12,19 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.cleaning.punctuation import PUNCTUATION
-from tokenmill.cleaning.scanning import BLOCK, ODD_FACTOR, PADDING, bits_where, find_words, hash_span, padded
-from tokenmill.kernels.intrinsics import copy_sixteen, lowest_bit, mix
+from tokenmill.cleaning.scanning import BLOCK, PADDING, find_words, hash_span, padded
+from tokenmill.cleaning.scripts import UNSPACED
+from tokenmill.kernels.intrinsics import copy_sixteen, lowest_bit
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.strings import CODE_POINTS, Strings, decode, signed, unsigned
 from tokenmill.kernels.vectors import LANES, translate_ascii
 from tokenmill.splitting.characters import Characters
 
-# Thai, Lao, Tibetan, Myanmar, Khmer, kana, Bopomofo, Yi and Han.
-_UNSPACED = re.compile(
-    "[\u0e00-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u312f\u31f0-\u31ff\u3400-\u4dbf\u4e00-\ua48f\uf900-\ufaff"
-    "\uff66-\uff9f\U00020000-\U0003ffff]"
-)
-_DECIMAL_MARKS = ".,\u060c\u066b\u2396\u2397\u2398"
-# A character's class is the length of its replacement, and these flags.
-_LENGTH, _DIGIT, _DECIMAL_MARK, _KNOWN = 0x1F, 0x20, 0x40, 0x80
+_UNSPACED = re.compile(f"[{UNSPACED}]")
+# A character's class is the length of its replacement, and this flag.
+_LENGTH, _KNOWN = 0x1F, 0x80
 _MOST_GROWTH = 3  # a Hangul syllable becomes three letters
-_SPACE, _ZERO = ord(" "), ord("0")
+_SPACE = ord(" ")
 
 
 class WordHashes(NamedTuple):
@@ -36,6 +32,7 @@ class WordHashes(NamedTuple):
 
     hashes: np.ndarray
     offsets: np.ndarray
+    characters: np.ndarray  # the code point of each word that is a single character, and 0 for the others
 
 
 class _Tables(NamedTuple):
@@ -51,14 +48,14 @@ class Normalizer:
         self._characters = Characters(partial(_learn, replacements))
         ascii = replacements[:0x80, 0].astype(np.uint8)
         self._tables = _Tables(ascii, self._characters.classes, replacements.ravel())
-        self._hashes = np.empty(0, np.int64)
+        self._hashes, self._single = np.empty(0, np.int64), np.empty(0, np.int32)
 
     def words(self, texts: Strings) -> WordHashes:
         """The result holds until the next call."""
         self._characters.learn_all_in(texts)
         if len(self._hashes) < len(texts.data):
-            self._hashes = np.empty(2 * len(texts.data), np.int64)
-        words = WordHashes(self._hashes, np.zeros(texts.size + 1, np.int64))
+            self._hashes, self._single = (np.empty(2 * len(texts.data), kind) for kind in (np.int64, np.int32))
+        words = WordHashes(self._hashes, np.zeros(texts.size + 1, np.int64), self._single)
         size = _MOST_GROWTH * texts.longest + PADDING
         _hash_words(padded(texts), self._tables, np.empty(size, np.uint8), np.empty(size, np.int32), words)
         return words
@@ -69,14 +66,13 @@ def _learn(table: np.ndarray, characters: list[str]) -> tuple[np.ndarray, np.nda
     replacements = [_replacement(character).encode() for character in characters]
     packed = b"".join(replacement.ljust(16, b"\0") for replacement in replacements)
     table[list(map(ord, characters))] = np.frombuffer(packed, np.int64).reshape(-1, 2)
-    classes = [
-        _KNOWN | _DIGIT * character.isdecimal() | _DECIMAL_MARK * (character in _DECIMAL_MARKS) | len(replacement)
-        for character, replacement in zip(characters, replacements, strict=True)
-    ]
+    classes = [_KNOWN | len(replacement) for replacement in replacements]
     return np.array(classes), np.ones(len(classes), bool)
 
 
 def _replacement(character: str) -> str:
+    if character.isdecimal():
+        return str(int(character))
     if character in PUNCTUATION or character.isspace():
         return " "
     # The lower case of Σ depends on its place in the word, so both forms count as one.
@@ -94,6 +90,8 @@ def _hash_words(texts: Strings, tables: _Tables, normal: np.ndarray, bounds: np.
         for word in range(count):
             start, end = signed(bounds[unsigned(2 * word)]), signed(bounds[unsigned(2 * word + 1)])
             words.hashes[unsigned(total + word)] = hash_span(normal, start, end)
+            code, after = decode(normal, start, end)
+            words.characters[unsigned(total + word)] = code * (after == end)
         total += count
         words.offsets[text + 1] = total
 
@@ -103,62 +101,17 @@ def _normalize(data: np.ndarray, index: int, end: int, tables: _Tables, normal: 
     size = 0
     while index < end:
         others = translate_ascii(tables.ascii, data, index, normal, size)
-        others |= bits_where(data, index, 0xF8, _ZERO) | bits_where(data, index, 0xFE, _ZERO + 8)
         if not others and index + LANES <= end:
             index, size = index + LANES, size + LANES
             continue
         plain = min(lowest_bit(unsigned(others)), end - index)
         index, size = index + plain, size + plain
         while index < end:
-            code, after = decode(data, index, end)
-            found = signed(tables.classes[unsigned(code)])
-            if found & _DIGIT:
-                normal[unsigned(size)] = _ZERO
-                index, size = _end_of_number(data, after, end, tables.classes), size + 1
-            else:
-                copy_sixteen(tables.replacements, 2 * code, normal, size)
-                index, size = after, size + (found & _LENGTH)
+            code, index = decode(data, index, end)
+            copy_sixteen(tables.replacements, 2 * code, normal, size)
+            size += signed(tables.classes[unsigned(code)]) & _LENGTH
             if data[unsigned(index)] < 0x80:
                 break
     for place in range(size, size + BLOCK + 1):
         normal[unsigned(place)] = _SPACE
     return size
-
-
-@inlined
-def _end_of_number(data: np.ndarray, index: int, end: int, classes: np.ndarray) -> int:
-    """A number is digits, and then perhaps a decimal mark with more digits."""
-    has_mark = False
-    while index < end:
-        code, after = decode(data, index, end)
-        if not classes[unsigned(code)] & _DIGIT:
-            if has_mark or after == end or not classes[unsigned(code)] & _DECIMAL_MARK:
-                break
-            if not classes[unsigned(decode(data, after, end)[0])] & _DIGIT:
-                break
-            has_mark = True
-        index = after
-    return index
-
-
-def runs_of(words: WordHashes, length: int) -> WordHashes:
-    """The hash of each run of `length` words. They take the place of the words' own hashes."""
-    runs = WordHashes(words.hashes, np.zeros_like(words.offsets))
-    _hash_runs(words, length, runs.offsets)
-    return runs
-
-
-@borrowing
-def _hash_runs(words: WordHashes, length: int, offsets: np.ndarray) -> None:
-    hashes, total, oldest_factor = words.hashes, 0, unsigned(1)
-    for _ in range(length - 1):
-        oldest_factor *= ODD_FACTOR
-    for text in range(len(offsets) - 1):
-        start, end, rolling = words.offsets[text], words.offsets[text + 1], unsigned(0)
-        for word in range(start, min(start + length - 1, end)):
-            rolling = rolling * ODD_FACTOR + unsigned(hashes[unsigned(word)])
-        for word in range(start, end - length + 1):
-            run = rolling * ODD_FACTOR + unsigned(hashes[unsigned(word + length - 1)])
-            rolling = run - unsigned(hashes[unsigned(word)]) * oldest_factor
-            hashes[unsigned(total)], total = mix(signed(run), length), total + 1
-        offsets[text + 1] = total

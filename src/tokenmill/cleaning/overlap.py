@@ -1,51 +1,123 @@
-"""Which documents share a run of normalized words with a benchmark."""
+"""Which documents hold a run of a benchmark's normalized words: 13 in a row, or a whole field of 8 to 12.
 
+So runs differ in length. A document is searched for their first 8 words, which one look at a bit rules out nearly
+everywhere, and only then for the runs themselves.
+"""
+
+import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.cleaning.normalizing import Normalizer, WordHashes, runs_of
+from tokenmill.cleaning.benchmarks import LEAST_WORDS, RUN_WORDS, Fields, ItemCounts
+from tokenmill.cleaning.normalizing import Normalizer, WordHashes
+from tokenmill.cleaning.scanning import ODD_FACTOR
+from tokenmill.cleaning.scripts import HAN, UNSPACED
 from tokenmill.errors import TokenmillError
-from tokenmill.kernels.jit import borrowing
-from tokenmill.kernels.strings import Strings, unsigned
+from tokenmill.kernels.intrinsics import mix
+from tokenmill.kernels.jit import borrowing, inlined, inner
+from tokenmill.kernels.strings import CODE_POINTS, Strings, signed, strings_of_arrow, strings_of_texts, unsigned
 from tokenmill.units import format_bytes
 
+# How much text a word is, and a character of a script without spaces. In Debian's translated messages, an English word
+# becomes 1.7 Chinese characters, or 0.8 of them and 2.3 kana, or 3.5 to 4.2 letters of Tibetan, Burmese, Khmer or Thai.
+_WORD, _HAN, _LETTER = 12, 7, 3
+_START, _RUN = LEAST_WORDS * _WORD, RUN_WORDS * _WORD
+_POWERS = np.array([pow(int(ODD_FACTOR), power, 2**64) for power in range(_START // _LETTER)], np.uint64)
+_LARGEST_COUNTED = 3000  # takes in the years
 _FILTER_BITS_PER_RUN = 32
-_BUILDING_BYTES_PER_RUN = 40
-_ARRAYS = ("runs", "benchmarks", "filter")
+_BUILDING_BYTES_PER_RUN = 56
 
 
-def write_index(
-    benchmarks: Sequence[Iterable[Strings]], run_words: int, memory: int, folder: Path
-) -> list[dict[str, Any]]:
-    """Store the hashes of all runs, sorted. Gives the items of each benchmark, and how many were too short."""
+class _Index(NamedTuple):
+    runs: np.ndarray  # sorted hashes
+    owners: np.ndarray  # the benchmark of each
+    starts: np.ndarray  # a bit for the hash of each run's first words
+
+
+def write_index(benchmarks: Sequence[Iterable[Fields]], memory: int, folder: Path) -> list[ItemCounts]:
     normalizer, counts, total = Normalizer(), [], 0
-    distinct: list[np.ndarray] = []
+    starts, distinct = [np.empty(0, np.int64)], []
     for batches in benchmarks:
-        parts, items, short = [np.empty(0, np.int64)], 0, 0
-        for texts in batches:
-            found = runs_of(normalizer.words(texts), run_words)
-            parts.append(_distinct(found.hashes[: found.offsets[-1]]))
-            items, short = items + texts.size, short + int(np.count_nonzero(np.diff(found.offsets) == 0))
+        parts, items, findable = [np.empty(0, np.int64)], 0, 0
+        for fields in batches:
+            words = normalizer.words(strings_of_arrow(fields.texts))
+            firsts, start_ends, ends = _runs(words)
+            starts.append(_distinct(_hashes(words, firsts, start_ends)))
+            parts.append(_distinct(_hashes(words, firsts, ends)))
+            items += fields.items
+            findable += len(_distinct(fields.owners[words.offsets.searchsorted(firsts, "right") - 1]))
             if (total := total + len(parts[-1])) * _BUILDING_BYTES_PER_RUN > memory:
                 raise TokenmillError(
                     f"The benchmarks have over {memory // _BUILDING_BYTES_PER_RUN:,} runs of words, which is all that "
                     f"fits in {format_bytes(memory)}. Raise --memory, or give --decontaminate only the test splits."
                 )
         distinct.append(_distinct(np.concatenate(parts)))
-        counts.append({"items": items, "short_items": short})
+        counts.append(ItemCounts(items=items, short_items=items - findable))
     runs = np.concatenate(distinct)
     owners = np.repeat(np.arange(len(distinct), dtype=np.int32), [len(part) for part in distinct])
     del distinct
     order = np.argsort(runs, kind="stable")
     bits = np.zeros(1 << (len(runs) * _FILTER_BITS_PER_RUN // 8).bit_length(), np.uint8)
-    _set_bits(runs, bits)
-    arrays: list[np.ndarray] = [runs[order], owners[order], bits]
-    for name, array in zip(_ARRAYS, arrays, strict=True):
+    for part in starts:
+        _set_bits(part, bits)
+    for name, array in _Index(runs[order], owners[order], bits)._asdict().items():
         np.save(folder / name, array)
     return counts
+
+
+class BenchmarkIndex:
+    def __init__(self, folder: Path, benchmarks: int) -> None:
+        self._index = _Index(*(np.asarray(np.load(folder / f"{name}.npy", "r")) for name in _Index._fields))
+        self._normalizer, self._benchmarks = Normalizer(), benchmarks
+
+    def hits(self, texts: Strings) -> np.ndarray:
+        """A row for each text and benchmark that share a run: their numbers."""
+        found = np.zeros((texts.size, self._benchmarks), np.bool_)
+        _search(self._normalizer.words(texts), _weights(), self._index, found)
+        return np.argwhere(found)
+
+
+@cache
+def _weights() -> np.ndarray:
+    """By `WordHashes.characters`."""
+    weights = np.full(CODE_POINTS, _WORD, np.uint8)
+    for script, weight in ((UNSPACED, _LETTER), (HAN, _HAN)):
+        for first, last in re.findall("(.)-(.)", script):
+            weights[ord(first) : ord(last) + 1] = weight
+    return weights
+
+
+def _runs(fields: WordHashes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each run that is looked for: its first word, the end of its first words, and its end."""
+    count, sizes = fields.offsets[-1], np.diff(fields.offsets)
+    before = np.concatenate(([0], np.cumsum(_weights()[fields.characters[:count]], dtype=np.int64)))
+    start_ends, ends = (before.searchsorted(before[:-1] + weight) for weight in (_START, _RUN))
+    firsts, limits = np.arange(count), np.repeat(fields.offsets[1:], sizes)
+    is_run = (ends <= limits) | ((firsts == np.repeat(fields.offsets[:-1], sizes)) & (start_ends <= limits))
+    ends = np.minimum(ends, limits)
+    # Numbers that only count up or down are in every calendar and list of pages, so they prove nothing.
+    counting = np.concatenate(([0], np.cumsum(np.abs(np.diff(_values(fields.hashes[:count]))) <= 1)))
+    is_run &= counting[ends - 1] - counting[firsts] < ends - 1 - firsts
+    return firsts[is_run], start_ends[is_run], ends[is_run]
+
+
+def _values(hashes: np.ndarray) -> np.ndarray:
+    """Of the words that are small numbers, and NaN for the others."""
+    known, values = _numbers()
+    places = known.searchsorted(hashes) % len(known)
+    return np.where(known[places] == hashes, values[places], np.nan)
+
+
+@cache
+def _numbers() -> tuple[np.ndarray, np.ndarray]:
+    """Sorted hashes, and the value of each."""
+    spelled = [*map(str, range(_LARGEST_COUNTED)), *(f"0{digit}" for digit in range(10))]
+    hashes = Normalizer().words(strings_of_texts(spelled)).hashes[: len(spelled)]
+    return np.sort(hashes), np.array(spelled, float)[hashes.argsort()]
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:
@@ -54,38 +126,69 @@ def _distinct(values: np.ndarray) -> np.ndarray:
     return np.delete(values, 1 + np.flatnonzero(values[1:] == values[:-1]))
 
 
-class BenchmarkIndex:
-    def __init__(self, folder: Path, run_words: int) -> None:
-        self._runs, self._owners, self._bits = (np.asarray(np.load(folder / f"{name}.npy", "r")) for name in _ARRAYS)
-        self._normalizer, self._run_words = Normalizer(), run_words
-
-    def hits(self, texts: Strings) -> np.ndarray:
-        """A row for each text and benchmark that share a run: their numbers."""
-        runs = runs_of(self._normalizer.words(texts), self._run_words)
-        documents = np.empty(runs.offsets[-1] + 1, np.int64)
-        count = _keep_possible(runs, self._bits, documents)
-        hashes, documents, found = runs.hashes[:count], documents[:count], [np.empty(0, np.int64)]
-        places = self._runs.searchsorted(hashes)
-        while len(places):  # once for each benchmark that has the same run
-            is_hit = (places < len(self._runs)) & (self._runs.take(places, mode="clip") == hashes)
-            hashes, documents, places = hashes[is_hit], documents[is_hit], places[is_hit] + 1
-            found.append(_distinct(documents << 32 | self._owners[places - 1]))
-        return np.column_stack(np.divmod(_distinct(np.concatenate(found)), 1 << 32))
+def _hashes(words: WordHashes, firsts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    hashes = np.empty(len(firsts), np.int64)
+    _hash_runs(words.hashes, firsts, ends, hashes)
+    return hashes
 
 
 @borrowing
-def _set_bits(runs: np.ndarray, bits: np.ndarray) -> None:
-    for run in runs:
-        bits[run >> 3 & len(bits) - 1] |= 1 << (run & 7)
+def _hash_runs(words: np.ndarray, firsts: np.ndarray, ends: np.ndarray, hashes: np.ndarray) -> None:
+    for run in range(len(firsts)):
+        rolling = unsigned(0)
+        for word in range(firsts[run], ends[run]):
+            rolling = _with_word(rolling, words, word)
+        hashes[run] = mix(signed(rolling), 0)
+
+
+@inlined
+def _with_word(rolling: int, words: np.ndarray, word: int) -> int:
+    return unsigned(rolling * ODD_FACTOR + unsigned(words[unsigned(word)]))
 
 
 @borrowing
-def _keep_possible(runs: WordHashes, bits: np.ndarray, documents: np.ndarray) -> int:
-    """Move the runs whose bit is set to the front, and note their documents. Few others get that far."""
-    count = 0
-    for document in range(len(runs.offsets) - 1):
-        for place in range(runs.offsets[document], runs.offsets[document + 1]):
-            run = runs.hashes[unsigned(place)]
-            if bits[unsigned(run >> 3 & len(bits) - 1)] >> (run & 7) & 1:
-                runs.hashes[count], documents[count], count = run, document, count + 1
-    return count
+def _set_bits(hashes: np.ndarray, bits: np.ndarray) -> None:
+    for value in hashes:
+        bits[value >> 3 & len(bits) - 1] |= 1 << (value & 7)
+
+
+@borrowing
+def _search(words: WordHashes, weights: np.ndarray, index: _Index, found: np.ndarray) -> None:
+    for text in range(len(found)):
+        end, limit, weight, rolling = words.offsets[text], words.offsets[text + 1], 0, unsigned(0)
+        for first in range(words.offsets[text], limit):
+            while weight < _START and end < limit:
+                rolling = _with_word(rolling, words.hashes, end)
+                weight, end = weight + weights[unsigned(words.characters[unsigned(end)])], end + 1
+            if weight < _START:
+                break
+            start = mix(signed(rolling), 0)
+            if index.starts[unsigned(start >> 3 & len(index.starts) - 1)] >> (start & 7) & 1:
+                _note_runs(words, weights, index, rolling, weight, end, limit, found[text])
+            rolling -= unsigned(words.hashes[unsigned(first)]) * _POWERS[unsigned(end - first - 1)]
+            weight -= weights[unsigned(words.characters[unsigned(first)])]
+
+
+@inner
+def _note_runs(
+    words: WordHashes,
+    weights: np.ndarray,
+    index: _Index,
+    rolling: int,
+    weight: int,
+    end: int,
+    limit: int,
+    found: np.ndarray,
+) -> None:
+    """Look up the words that `rolling` stands for, and then each longer run that begins with them."""
+    while True:
+        run, place, above = mix(signed(rolling), 0), 0, len(index.runs)
+        while place < above:
+            middle = (place + above) // 2
+            place, above = (middle + 1, above) if index.runs[middle] < run else (place, middle)
+        while place < len(index.runs) and index.runs[place] == run:
+            found[index.owners[place]], place = True, place + 1
+        if weight >= _RUN or end == limit:
+            return
+        rolling = _with_word(rolling, words.hashes, end)
+        weight, end = weight + weights[words.characters[end]], end + 1

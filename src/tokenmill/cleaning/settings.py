@@ -1,52 +1,83 @@
-"""Refusing settings of cleaning that cannot work, before any file is read."""
+"""Refusing settings of cleaning that cannot work or have no effect, before any source is read."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
+from pathlib import Path
 
 from tokenmill.cleaning.bands import LEAST_THRESHOLD
+from tokenmill.cleaning.fasttext_models import FastTextModel, find_model
 from tokenmill.cleaning.judging import Rules
-from tokenmill.cleaning.quality import RULE_SETS, thresholds_of
+from tokenmill.cleaning.named_files import named_file
+from tokenmill.cleaning.quality import check_quality, thresholds_for
+from tokenmill.cleaning.scores import SCORE_COLUMN
 from tokenmill.errors import TokenmillError
+from tokenmill.formats.column_names import URL
 from tokenmill.job import Source
-from tokenmill.sources.arguments import listed_sources
 
 
-def check_cleaning(sources: Sequence[Source]) -> None:
-    """A job's settings reach all its sources, so a threshold only has to take effect in one."""
-    used: set[str] = set()
+def prepare_cleaning(sources: Sequence[Source], memory: int | None, hub_token: str | None) -> list[Source]:
+    """The sources with their fastText models found, and with the columns in `keep` that selection must give.
+
+    `memory` is what a model may take, or None on a cluster.
+    """
+    _check_scoring(sources)
+    models: dict[tuple[str, str | None], FastTextModel] = {}
+    prepared = []
     for source in sources:
+        score = source.score if _uses_score(source) else None
         try:
             _check_near_duplicates(source.near_duplicates)
-            used.update(rules_of(source).thresholds)
+            rules_of(source)
+            if source.block_domains:
+                named_file(source.block_domains, "--block-domains")
+            if score and isinstance(score, str):
+                wanted = (score, source.score_label)
+                score = models[wanted] = models.get(wanted) or find_model(*wanted, memory, hub_token)
         except TokenmillError as error:
             raise TokenmillError(f"Source {source.name}: {error}" if len(sources) > 1 else str(error)) from None
-    for source in sources:
-        given = {name: name for name in source.quality_thresholds}
-        for name, threshold in (given | ({"stop_words": "min_stop_words"} if source.stop_words else {})).items():
-            if threshold not in used:
-                thresholds_of("fineweb", source.quality_thresholds)  # refuses a name that no rules have
-                fitting = [rules for rules in RULE_SETS if threshold in thresholds_of(rules, {})]
-                raise TokenmillError(
-                    f"{name} has no effect, because no source has the quality rules that use it. "
-                    f"Set --quality to one of {', '.join(fitting)}, or remove it."
-                )
+        keep = [name for name in source.keep if name != SCORE_COLUMN.name or source.score is None]
+        prepared.append(source.model_copy(update={"score": score, "keep": keep + [URL] * bool(source.block_domains)}))
+    check_quality(sources)
+    return prepared
 
 
 def rules_of(source: Source) -> Rules:
-    thresholds = thresholds_of(source.quality, source.quality_thresholds) if source.quality else {}
-    if source.stop_words and (least := thresholds.get("min_stop_words") or 0) > len(set(source.stop_words)):
-        raise TokenmillError(
-            f"A document needs {least:g} different stop words, but stop_words has {len(set(source.stop_words))}. "
-            "Give more, or lower min_stop_words in --quality-thresholds."
-        )
-    return Rules(thresholds, _language_numbers(source.language) if source.language else [])
+    limits = {
+        "blocked_domain": f"block_domains={Path(source.block_domains or '').name}",
+        "language": f"language={','.join(source.language)}",
+    }
+    return Rules(thresholds_for(source), _language_numbers(source.language) if source.language else [], limits)
 
 
-def benchmark_sources(source: Source) -> list[Source]:
-    """What `decontaminate` names. The job's own settings do not apply to these, and all their text counts."""
-    listed = listed_sources(source.decontaminate) if source.decontaminate else []
-    benchmarks = [Source(item) if isinstance(item, str) else item for item in listed]
-    return [item if item.column or item.query else item.model_copy(update={"column": ["*"]}) for item in benchmarks]
+def keeps_score(source: Source) -> bool:
+    """Of a source as the user gave it. Without a scorer, `keep="score"` means a column of its files."""
+    return bool(source.score) and SCORE_COLUMN.name in source.keep
+
+
+def _uses_score(source: Source) -> bool:
+    return bool(source.score) and (source.min_score is not None or bool(source.top_score) or keeps_score(source))
+
+
+def _check_scoring(sources: Sequence[Source]) -> None:
+    """A job's settings reach all its sources, so each has to take effect only in one."""
+    scored = [source for source in sources if source.score]
+    if any(source.min_score is not None and source.top_score for source in scored):
+        raise TokenmillError("min_score and top_score both say which documents stay. Give one of them.")
+    for name in ("min_score", "top_score"):
+        if _is_set(name, sources) and not _is_set(name, scored):
+            raise TokenmillError(
+                f"{name} has no effect without --score. Give a fastText model or a function, like --score model.bin. "
+                'For a column that the files have, use --where "score > 0.5".'
+            )
+    models = [source for source in scored if isinstance(source.score, str)]
+    if _is_set("score_label", sources) and not _is_set("score_label", models):
+        raise TokenmillError("score_label has no effect without a fastText model. Give --score one, or remove it.")
+    if scored and not any(map(_uses_score, scored)):
+        raise TokenmillError("score has no effect by itself. Add --min-score, --top-score or --keep score.")
+
+
+def _is_set(name: str, sources: Sequence[Source]) -> bool:
+    return any(getattr(source, name) is not None for source in sources)
 
 
 def _check_near_duplicates(threshold: bool | float) -> None:

@@ -1,5 +1,6 @@
 """MinHash signatures. Two documents agree in each of its values with a chance equal to their Jaccard similarity."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,28 +10,71 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from tokenmill.cleaning.bands import HASHES, SHINGLE_WORDS
-from tokenmill.cleaning.normalizing import WordHashes, runs_of
-from tokenmill.cleaning.scanning import spread
-from tokenmill.kernels.intrinsics import address_of
-from tokenmill.kernels.jit import borrowing
+from tokenmill.cleaning.normalizing import Normalizer, WordHashes
+from tokenmill.cleaning.scanning import ODD_FACTOR, spread
+from tokenmill.formats.strings import as_mask
+from tokenmill.kernels.intrinsics import address_of, mix
+from tokenmill.kernels.jit import borrowing, inlined
+from tokenmill.kernels.strings import Strings, signed, unsigned
 
 _LANES = 16
 _FACTORS = [xxhash.xxh32_intdigest(f"factor {number}".encode()) | 1 for number in range(HASHES)]
 _SCRAMBLE = 0x9E3779B1
+_OLDEST_FACTOR = np.uint64(pow(int(ODD_FACTOR), SHINGLE_WORDS - 1, 2**64))
+_DIGEST_VALUES = 8
+_ZERO = ord("0")
 
 
 def signatures_of(words: WordHashes) -> tuple[np.ndarray, np.ndarray]:
     """A row of 16-bit values for each document, and whether it has the words for a signature at all."""
-    shingles = runs_of(words, SHINGLE_WORDS)
     signatures = np.empty((len(words.offsets) - 1, HASHES), np.uint16)
-    _sign(shingles, signatures.ravel())
-    return signatures, np.diff(shingles.offsets) > 0
+    _sign(words, signatures.ravel())
+    return signatures, np.diff(words.offsets) >= SHINGLE_WORDS
+
+
+def example_signatures(parts: Sequence[Strings], normalizer: Normalizer) -> np.ndarray:
+    """The signatures of an example's input and answer, value by value in turns, so that each band has some of both.
+
+    A part that is too short for a signature, such as a label, agrees only with the very same text.
+    """
+    signatures = np.empty((parts[0].size, HASHES, len(parts)), np.uint16)
+    for at, texts in enumerate(parts):
+        signatures[..., at], is_signed = signatures_of(normalizer.words(texts))
+        short = texts.to_arrow().filter(as_mask(~is_signed)).to_pylist()
+        digests = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, short)), np.uint16).reshape(-1, _DIGEST_VALUES)
+        signatures[~is_signed, :, at] = np.tile(digests, HASHES // _DIGEST_VALUES)
+    return signatures
 
 
 @borrowing
-def _sign(shingles: WordHashes, signatures: np.ndarray) -> None:
-    for text in range(len(shingles.offsets) - 1):
-        _store_least(shingles.hashes, shingles.offsets[text], shingles.offsets[text + 1], signatures, text * HASHES)
+def _sign(words: WordHashes, signatures: np.ndarray) -> None:
+    for text in range(len(words.offsets) - 1):
+        start, end = words.offsets[text], words.offsets[text + 1]
+        _chain_digits(words, start, end)
+        _store_least(words.hashes, start, _hash_shingles(words.hashes, start, end), signatures, text * HASHES)
+
+
+@inlined
+def _chain_digits(words: WordHashes, start: int, end: int) -> None:
+    """A lone digit's hash takes in the 15 before it. All large tables of 0 and 1 have the same 32 runs of five."""
+    chain = unsigned(0)
+    for word in range(start, end):
+        digit = unsigned(words.characters[unsigned(word)] - _ZERO)
+        chain = chain << unsigned(4) | digit + unsigned(1) if digit < unsigned(10) else unsigned(0)
+        words.hashes[unsigned(word)] ^= signed(chain * ODD_FACTOR)
+
+
+@inlined
+def _hash_shingles(hashes: np.ndarray, start: int, end: int) -> int:
+    """The hash of each run of words takes the place of its first word's. Gives where they end."""
+    rolling = unsigned(0)
+    for word in range(start, min(start + SHINGLE_WORDS - 1, end)):
+        rolling = rolling * ODD_FACTOR + unsigned(hashes[unsigned(word)])
+    for word in range(start, end - SHINGLE_WORDS + 1):
+        run = rolling * ODD_FACTOR + unsigned(hashes[unsigned(word + SHINGLE_WORDS - 1)])
+        rolling = run - unsigned(hashes[unsigned(word)]) * _OLDEST_FACTOR
+        hashes[unsigned(word)] = mix(signed(run), SHINGLE_WORDS)
+    return end - SHINGLE_WORDS + 1
 
 
 @intrinsic

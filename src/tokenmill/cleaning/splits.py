@@ -5,7 +5,7 @@ added at the end leaves the earlier shards and all that was made from them cache
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenmill.cleaning.bands import bands_for
 from tokenmill.cleaning.copies import VIEWS, Choices, ShardFacts, compares_texts, write_masks
-from tokenmill.cleaning.hashes import hash_step
+from tokenmill.cleaning.hashes import Hashing, Screen, hash_step
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
 from tokenmill.selection.drops import Drops
@@ -23,7 +23,7 @@ from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.steps import Step
 
-SPLITS_VERSION = 2
+SPLITS_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -34,26 +34,49 @@ class Splits:
     clusters: list[dict[str, int]]  # the largest: `shard`, `document` and `copies`
 
 
-def make_splits(run: Run, sources: Sequence[Source], corpus: Corpus, signatures: Mapping[int, Record]) -> Splits:
+def make_splits(
+    run: Run,
+    sources: Sequence[Source],
+    corpus: Corpus,
+    signatures: Mapping[int, Record],
+    screen_of: Callable[[Source], Screen | None],
+) -> Splits:
     """`signatures` are the steps that signed the shards for near copies, by the shards' positions."""
     shards = sorted(corpus.shards, key=lambda shard: shard.position)
     choices = [_choices(sources[shard.source], shard) for shard in shards]
     for_copies = compares_texts(choices)
+    hashings = [
+        Hashing(
+            for_copies,
+            bool(of.example_columns),
+            tuple(sorted(of.mask)),
+            screen_of(of) if for_copies or signatures else None,
+        )
+        for of in sources
+    ]
     # Whole shards are hashed, so that a new threshold of cleaning reads no text.
     steps = {
-        shard.position: hash_step(shard.whole, for_copies)
+        shard.position: hash_step(shard.whole, hashing)
         for shard, choice in zip(shards, choices, strict=True)
-        if for_copies or choice.validation or choice.sample < 1 or shard.position not in signatures
+        if (hashing := hashings[shard.source]).screen
+        or for_copies
+        or choice.validation
+        or choice.sample < 1
+        or shard.position not in signatures
     }
     hashed = dict(zip(steps, run.execute(list(steps.values())), strict=True))
     read = [hashed.get(shard.position) or signatures[shard.position] for shard in shards]
     records = [(hashed.get(shard.position), signatures.get(shard.position)) for shard in shards]
     facts = [
-        ShardFacts(shard, choice, first.folder, *(record.folder if record else None for record in own))
+        ShardFacts(
+            shard, choice, hashings[shard.source].are_examples, first.folder, *(of.folder if of else None for of in own)
+        )
         for shard, choice, first, own in zip(shards, choices, read, records, strict=True)
     ]
     keys = [[record and record.key for record in own] for own in records]
-    key = make_key("splits", SPLITS_VERSION, keys, choices, [(shard.position, shard.key) for shard in shards])
+    key = make_key(
+        "splits", SPLITS_VERSION, keys, choices, [(shard.position, shard.split, shard.key) for shard in shards]
+    )
     after = (*(key for own in keys for key in own if key), *(key for s in shards if s.mask for key in s.made_by))
     work = partial(write_masks, facts, run.budget.per_worker)
     (masks,) = run.execute([Step("copies and splits", key, work, after=after)])

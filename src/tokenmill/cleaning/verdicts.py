@@ -2,8 +2,9 @@
 
 import numpy as np
 
-GONE, UNSAMPLED, SAMPLED, VALIDATION, DUPLICATE, NEAR_DUPLICATE = range(6)  # GONE: an earlier stage dropped it
-COPIES = {"duplicate": DUPLICATE, "near_duplicate": NEAR_DUPLICATE}
+# GONE: an earlier stage dropped it.
+GONE, UNSAMPLED, SAMPLED, VALIDATION, DUPLICATE, NEAR_DUPLICATE, HELD_OUT_INPUT = range(7)
+COPIES = {"duplicate": DUPLICATE, "held_out_input": HELD_OUT_INPUT, "near_duplicate": NEAR_DUPLICATE}
 
 
 def stays(verdicts: np.ndarray) -> np.ndarray:

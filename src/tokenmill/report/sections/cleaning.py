@@ -1,4 +1,4 @@
-"""What the clean stage dropped: a funnel, each signal's histogram, the languages, the benchmarks and the clusters."""
+"""What cleaning dropped: a funnel, the histograms of signals and scores, languages, benchmarks and clusters."""
 
 import math
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ from tokenmill.wording import counted, format_seconds, format_share
 
 _WIDTH, _HEIGHT, _MARGIN, _TOP, _BOTTOM = 300, 112, 14, 16, 92
 _LISTED = 5
+_NO_TEXT = ("not_a_page", "git", "binary")  # every crawl and repository is full of these
+_ADDRESSES = {"email": "email", "ip": "IP"}
 _LEAST_COSTLY_SECONDS = 10
 
 
@@ -20,10 +22,14 @@ class FunnelRow(NamedTuple):
     name: str
     dropped: int
     left: int
+    limit: str = ""
 
 
 def notes(report: Report) -> Iterator[tuple[str, str]]:
+    yield from _masks(report)
     facts = stage_facts(report, "clean")
+    if without_host := sum(source.get("without_host", 0) for source in facts.get("sources", ())):
+        yield "Domains", f"the block list cannot apply to {counted(without_host, 'row')} whose url names no host"
     found: dict[str, int] = {}
     for source in facts.get("sources", ()):
         for code, count in source.get("language", {}).get("found", {}).items():
@@ -43,7 +49,14 @@ def notes(report: Report) -> Iterator[tuple[str, str]]:
         )
 
 
+def _masks(report: Report) -> Iterator[tuple[str, str]]:
+    if replaced := stage_facts(report, "mask").get("replaced"):
+        counts = [f"{n:,} {_ADDRESSES[kind]} address{'' if n == 1 else 'es'}" for kind, n in replaced.items()]
+        yield "Masks", f"replaced {' and '.join(counts)}"
+
+
 def advice(report: Report) -> Iterator[Advice]:
+    yield from _most_rows_dropped(report)
     stage = stage_named(report, "clean")
     if not stage:
         return
@@ -66,8 +79,25 @@ def advice(report: Report) -> Iterator[Advice]:
         )
 
 
+def _most_rows_dropped(report: Report) -> Iterator[Advice]:
+    """That may be just what was wanted, but only a look at the rows can tell."""
+    for source in stage_facts(report, "select").get("rows_by_source", ()):
+        dropped = {reason: rows for reason, rows in source["dropped"].items() if reason not in _NO_TEXT}
+        if sum(dropped.values()) > source["kept"]:
+            reason, rows = max(dropped.items(), key=lambda item: item[1])
+            yield Advice(
+                "most_rows_dropped",
+                None,
+                f"Most rows of {source['name']} were dropped",
+                f"{sum(dropped.values()):,} were dropped and {source['kept']:,} stayed. The commonest reason is "
+                f"{reason}, with {counted(rows, 'row')}.",
+                f"Look at them with tokenmill show OUT --dropped {reason}. If they should have stayed, change the "
+                "setting behind that reason.",
+            )
+
+
 def _one_rule_dominates(source: dict[str, Any]) -> Iterator[Advice]:
-    """Rules that drop most of a source have a warning. This is for one rule that does nearly all of the dropping."""
+    """Rules that drop most of a source have advice of their own. This is for one rule that does nearly all of the dropping."""
     quality = source.get("quality")
     if not quality or quality["dropped"] < 100 or not 0.25 <= quality["dropped"] / quality["judged"] <= 0.5:
         return
@@ -86,14 +116,26 @@ def _one_rule_dominates(source: dict[str, Any]) -> Iterator[Advice]:
 
 def funnel(report: Report) -> list[FunnelRow]:
     """The reasons in the order in which they apply: selection's, then cleaning's, then those of tokenizing."""
-    rows, order = stage_facts(report, "select")["rows"], stage_facts(report, "clean")["reasons"]
+    rows = stage_facts(report, "select")["rows"]
+    order = [*stage_facts(report, "clean")["reasons"], "duplicate", "held_out_input", "near_duplicate"]
     reasons = list(rows["dropped"])
-    first = next((at for at, reason in enumerate(reasons) if reason in order), len(reasons))
+    first = next((at for at, reason in enumerate(reasons) if reason in order and reason != "empty"), len(reasons))
     later = [reason for reason in reasons[first:] if reason not in order]
+    limits: dict[str, dict[str, None]] = {}
+    for source in report.get("provenance", {}).get("sources", ()):
+        for reason in filter(lambda reason: reason.get("limit"), source["dropped"]):
+            limits.setdefault(reason["reason"], {})[reason["limit"]] = None
     funnel = [FunnelRow("rows read", 0, rows["read"])]
-    for reason in (*reasons[:first], *(reason for reason in order if reason in reasons), *later):
-        funnel.append(FunnelRow(reason, rows["dropped"][reason], funnel[-1].left - rows["dropped"][reason]))
+    for reason in (*reasons[:first], *(reason for reason in order if reason in reasons[first:]), *later):
+        count = rows["dropped"][reason]
+        funnel.append(FunnelRow(reason, count, funnel[-1].left - count, "; ".join(limits.get(reason, ()))))
     return [*funnel, FunnelRow("rows kept", 0, rows["kept"])]
+
+
+def score_signal(score: dict[str, Any]) -> dict[str, Any]:
+    """In the form of a quality signal. A limit beyond all scores has no place in the chart."""
+    is_shown = score["least"] is not None and score["edges"][0] <= score["least"] <= score["edges"][-1]
+    return score | {"name": "score", "rules": [{"limit": score["least"], "is_minimum": True}] if is_shown else []}
 
 
 def clusters(report: Report) -> list[dict[str, Any]]:
@@ -103,7 +145,8 @@ def clusters(report: Report) -> list[dict[str, Any]]:
 def histogram(signal: dict[str, Any]) -> Markup:
     """Bars beyond a threshold are red. Heights go by the square root, so that the rare values near one show."""
     edges, counts, rules = signal["edges"], signal["counts"], signal["rules"]
-    scale = math.log if edges[0] else float  # the bins of a count of words start at 1, and grow
+    grows = edges[-1] - edges[-2] > 2 * (edges[1] - edges[0])  # as the bins of a count of words do
+    scale = math.log if grows else float
     span = (_WIDTH - 2 * _MARGIN) / (scale(edges[-1]) - scale(edges[0]))
 
     def x(value: float) -> float:
@@ -129,4 +172,4 @@ def histogram(signal: dict[str, Any]) -> Markup:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
