@@ -91,6 +91,7 @@ def test_after_extending_a_new_token_starts_from_the_mean_of_its_parts(folder, n
     before, after = logits(old, ids), logits(new, ids)
     assert after.shape[1] == new.config.vocab_size == max(SIZE + 50, old.config.vocab_size)
     torch.testing.assert_close(after[:, :SIZE], before[:, :SIZE])
+    torch.testing.assert_close(after[:, SIZE + 50 :], before[:, SIZE + 50 :])
     for token in json.loads((folder / "extended/tokenizer/new_tokens.json").read_text())["tokens"]:
         expected = 0.7 * before[:, token["old_ids"]].mean(dim=1) + 0.3 * before[:, :SIZE].mean(dim=1)
         torch.testing.assert_close(after[:, token["id"]], expected)

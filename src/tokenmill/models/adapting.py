@@ -202,12 +202,14 @@ def _is_plain(tensor: Any, outlined: Any) -> bool:
 
 
 def _new_rows(old: Any, count: int, change: VocabularyChange, share: float) -> Any:
-    """A token that had no row, and a spare row, get the mean of all rows. A table of integers has no means."""
+    """A token that had no row gets the mean of all rows. A table of integers has no means."""
     has_means = old.is_floating_point()
     centre = old[: change.old_size].mean(dim=0).float() if has_means else old[0]
     new = old.new_empty((count, *old.shape[1:]))
     new[:] = centre
     kept = {before: after for before, after in change.new_ids.items() if before < len(old)}
+    if change.verb == "extended":  # training has made the spare rows unlikely
+        kept |= {spare: spare for spare in range(change.size, len(old))}
     new[list(kept.values())] = old[list(kept)]
     for token_id, parts in change.parts.items():
         if parts := [part for part in parts if part < len(old)]:
