@@ -98,16 +98,21 @@ def run_in_prefect(flow: str, job: Job) -> State | None:
 
 
 def _run_stages(caller: Caller, plan: Plan) -> None:
+    is_publishing = False
+
     def check_stop() -> None:
         if caller.interrupted:
             raise KeyboardInterrupt
-        if in_prefect.is_cancelled:
+        if in_prefect.is_cancelled and not is_publishing:
             raise RunCancelled
 
     def last_look(stage: str) -> None:
+        """A Cancel leaves the output as it was, so one that comes later is too late."""
+        nonlocal is_publishing
         if stage == "publish":
             in_prefect.ask_for_cancel()
             check_stop()
+            is_publishing = True
 
     @contextmanager
     def waiting(text: str) -> Iterator[None]:

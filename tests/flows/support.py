@@ -148,7 +148,7 @@ class Server:
 
         def recorded():
             tasks = self.of_run("task_runs", run)
-            worked = [task for task in tasks if task["state_name"] != "Skipped"]
+            worked = [task for task in tasks if task["state_name"] not in ("Skipped", "Written")]
             return sum(task["state_type"] == "COMPLETED" for task in worked) == expected and worked
 
         return eventually(recorded)

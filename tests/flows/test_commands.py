@@ -53,7 +53,7 @@ def test_the_demo(command, server, out):
 
     report = json.loads((out / "report.json").read_bytes())
     names = [stage["name"] for stage in report["stages"]]
-    assert names == ["download", "select", "count", "merge", "train", "tokenize", "evaluate", "publish"]
+    assert names == ["download", "select", "split", "count", "merge", "train", "tokenize", "evaluate", "publish"]
     assert all(stage["cpu_seconds"] > 0 and stage["peak_memory_bytes"] > 0 for stage in report["stages"])
     assert f"The slowest stage was {report['slowest_stage']}" in done.stdout
     assert "Loading the compiled code" in done.stderr

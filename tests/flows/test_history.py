@@ -171,7 +171,8 @@ def test_no_task_run_was_lost(first, server):
         "evaluate": 1,
     }
     assert states(tasks) == {(stage, "Completed"): n for stage, n in counts.items()} | {
-        (stage, "Skipped"): 1 for stage in ("download", "publish")
+        ("download", "Skipped"): 1,
+        ("publish", "Written"): 1,
     }
     assert {"count corpus/7.jsonl", f"select corpus/{MARKUP}.jsonl"} <= {t["name"].split(" · ")[0] for t in tasks}
 

@@ -33,7 +33,7 @@ class StepBatch:
     @property
     def name(self) -> str:
         if not self.steps:
-            return f"{self.stage} (nothing to do)"
+            return "publish the output" if self.stage == "publish" else f"{self.stage} (nothing to do)"
         label = shorten(_LEADING_FOLDERS.sub(r"\1…/", printable(self.steps[0].label)), _LONGEST_LABEL)
         others = f" and {counted(len(self.steps) - 1, 'other')}" if len(self.steps) > 1 else ""
         return f"{self.stage} {label.removeprefix(f'{self.stage} ')}{others}"
@@ -52,6 +52,8 @@ def task_of(stage: str) -> Task[Any, State]:
 
 
 def complete_steps(batch: StepBatch) -> State:
+    if not batch.steps and batch.stage == "publish":  # it writes in the flow's own process
+        return Completed(name="Written")
     if not batch.steps:
         return Completed(name="Skipped", message="The files are used as they are.")
     started = time.perf_counter()
