@@ -25,6 +25,7 @@ CHAIN = (
     Stage("select"),
     Stage("clean", when=lambda plan: plan.cleans),
     Stage("split", when=lambda plan: plan.splits),
+    Stage("mask", when=lambda plan: any(source.mask for source in plan.sources)),
     Stage("count", when=lambda plan: plan.learns),
     Stage("merge", when=lambda plan: plan.learns),
     Stage("train", when=lambda plan: plan.learns),
