@@ -107,6 +107,9 @@ def test_a_partition_of_a_delta_table_gives_the_files_that_deltalake_reads(folde
     assert list(folder(files)) == live and len(english) == 1 < sum("lang=en/" in name for name in files)
     for part in ("lang=en", "lang=en/year=2020/", "lang=en/*/*.parquet", "lang=e*/**/*.parquet"):
         assert list(folder(files, part)) == english
+    assert list(folder(files, english[0])) == english
+    with pytest.raises(TokenmillError, match="not in the latest version"):
+        folder(files, next(name for name in files if name.startswith("lang=en/") and name not in live))
 
 
 @pytest.mark.parametrize("part", ["", "/lang=en"])

@@ -114,7 +114,7 @@ def test_among_many_texts_a_title_is_no_split(run):
         (["train.csv", "test.csv"], {"split": "validation"}, 'no split "validation"'),
         (["train.csv"], {"split": "validation"}, 'no split "validation"'),
         (["test.csv"], {}, 'no split "train". Its splits: test'),
-        (["a.csv"], {"hub_split": "test"}, 'no split "test", since nothing in it is named as a split'),
+        (["a.csv"], {"hub_split": "test"}, 'no split "test", since nothing in it is named so'),
         (["a.csv"], {"hub_config": "en"}, 'no config "en", since it has no card'),
         (["a.csv"], {"hub_revision": "v1"}, "it is no data set on the Hub"),
     ],

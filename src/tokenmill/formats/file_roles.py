@@ -35,7 +35,6 @@ _BY_NAME = re.compile(
     r"|(AUTHORS|CHANGELOG|CITATION|CONTRIBUTING|COPYING|DATASHEET|NOTICE)(\.(md|rst|bib))?|_(started|committed)_\d+)"
     r"|(?P<PROGRAM>(GNUm|[Mm])akefile|Dockerfile|CMakeLists\.txt|go\.(mod|sum)|pom\.xml"
     r"|(requirements|constraints)([-_][-\w]+)?\.txt|(package(-lock)?|composer|[tj]sconfig[.\w]*|config)\.json)"
-    r"|(?P<LEFTOVER>.*~)"
 )
 _HIDDEN = re.compile(r"(^|/)(\.(?!\.?/)[^/]*|__MACOSX)(?=/|\Z)")
 _PLAIN_DATA = re.compile(r"(.*\.)?(json|txt|text|html?)")
@@ -50,6 +49,8 @@ def role_of(path: str) -> Role:
 
 @lru_cache(maxsize=1024)
 def _role_by_ending(ending: str) -> Role:
+    if ending.endswith("~"):
+        return Role.LEFTOVER
     if role := _BY_SUFFIX.get(ending.rpartition(".")[2].lower()):
         return role
     if not known_format(f"name.{ending}"):

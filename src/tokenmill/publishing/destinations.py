@@ -106,7 +106,7 @@ def publish(
     `report` makes the part of that name once the others have been sent. `sources` are the files behind the shards.
     """
     output = _Output(out, hub_token)
-    marks = sorted({source_mark(file.name, file.size) for file in sources[:_MOST_MARKS]})
+    marks = sorted({source_mark(file.name) for file in sources[:_MOST_MARKS]})
     update, ours = Update(parts, report, marks), output.claims()
     update = keeping_dataset_whole(output.name, update, ours, output.read)
     refuse_foreign_files(output.name, update.files, ours, output.files_in)

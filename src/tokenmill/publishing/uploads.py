@@ -27,7 +27,9 @@ from tokenmill.workspace.manifests import (
 from tokenmill.workspace.replacement import BLOCKER, Outputs, Replacement, Update, plan_replacement
 
 JOURNAL = f"{OWN_FOLDER}/upload.json"
-_CHECKED_BYTES = 32 * MB  # a file whose version was not recorded is fetched for its hash, up to this size
+# A commit cannot record the versions that it will give its files, so it records their sizes. Such a file is fetched for
+# its hash only if it is small, or JSON.
+_SMALL_BYTES = 1 * MB
 
 
 class Store(Protocol):
@@ -80,9 +82,7 @@ def upload(store: Store, update: Update) -> None:
     contents, new = update.contents, _claims(update)
     present = _present_and_ours(store, [*new, *update.replaced(ours)], ours)
     old = {name: ours[name] for name in present}
-    unchanged = {
-        name for name in old.keys() & new.keys() if _holds(present[name], old[name], new[name], contents[name])
-    }
+    unchanged = {name for name in old.keys() & new.keys() if _holds(present[name], old[name], new[name])}
     new |= {name: replace(new[name], version=present[name].version) for name in unchanged}
     pending = {name: claim for name, claim in unfinished.items() if name not in update.replaced(unfinished)}
     changes = {name: contents[name] for name in new if name not in unchanged}
@@ -149,7 +149,10 @@ def _present_and_ours(store: Store, names: Iterable[str], ours: Mapping[str, Cla
 
 def _is_edited(file: RemoteFile, claim: Claim) -> bool:
     """Another version alone proves nothing: the output may have been copied here."""
-    if claim.hash is None or (claim.version == file.version if claim.version else (file.size or 0) > _CHECKED_BYTES):
+    if claim.hash is None or (claim.version and claim.version == file.version):
+        return False
+    is_large = (file.size or 0) > _SMALL_BYTES and not file.file_name.endswith(".json")
+    if is_large and claim.version in (None, str(file.size)):
         return False
     digest = xxhash.xxh3_128()
     for block in read_range(file, 0, file.size, lambda: None):
@@ -157,12 +160,13 @@ def _is_edited(file: RemoteFile, claim: Claim) -> bool:
     return digest.hexdigest() != claim.hash
 
 
-def _holds(file: RemoteFile, old: Claim, new: Claim, content: Path | bytes) -> bool:
-    return old.hash == new.hash and file.size == (
-        len(content) if isinstance(content, bytes) else content.stat().st_size
-    )
+def _holds(file: RemoteFile, old: Claim, new: Claim) -> bool:
+    return old.hash == new.hash and str(file.size) == new.version
 
 
 def _claims(update: Update) -> dict[str, Claim]:
     parts = update.files
-    return {name: Claim(parts[name], content_hash(content)) for name, content in update.contents.items()}
+    return {
+        name: Claim(parts[name], content_hash(data), str(len(data) if isinstance(data, bytes) else data.stat().st_size))
+        for name, data in update.contents.items()
+    }

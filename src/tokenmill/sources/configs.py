@@ -53,7 +53,7 @@ def read_configs(card: bytes, name: str) -> list[Config]:
 
 
 def config_of(entry: dict[str, Any], is_alone: bool = False) -> Config:
-    name, files = str(entry.get("config_name", "default")), entry.get("data_files") or "**"
+    name, files = str(entry.get("config_name", "default")), entry.get("data_files") or {None: "**"}
     if isinstance(files, list) and isinstance(files[0], dict):
         files = {str(split["split"]): split["path"] for split in files}
     splits = {
@@ -61,7 +61,7 @@ def config_of(entry: dict[str, Any], is_alone: bool = False) -> Config:
             posixpath.normpath(posixpath.join(entry.get("data_dir") or "", glob))
             for glob in ([globs] if isinstance(globs, str) else globs)
         )
-        for split, globs in (files if isinstance(files, dict) else {None: files}).items()
+        for split, globs in (files if isinstance(files, dict) else {"train": files}).items()
     }
     options = {option: value for option, value in entry.items() if option not in _HARMLESS_OPTIONS}
     return Config(name, is_alone or name == "default" or bool(entry.get("default")), splits, options)

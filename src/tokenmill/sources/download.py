@@ -6,11 +6,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import groupby
 from pathlib import Path
 
 from tokenmill.errors import TokenmillError
-from tokenmill.formats.file_roles import is_archive
 from tokenmill.formats.file_types import known_format
 from tokenmill.job import Source
 from tokenmill.memory import no_collections
@@ -37,6 +35,7 @@ _SURPRISES = {
     "program": "of programs, which are not of the data set",
     "not_in_card": "that the card does not list",
     "unfinished": "that Spark or Hadoop has not finished",
+    "selected": "that select made of the others",
     "no_split": "of no split",
 }
 
@@ -72,8 +71,8 @@ class _Found:
     def takes(self, setting: str) -> bool:
         """Whether one of the Hub's settings means anything to this source."""
         if setting == "hub_split":
-            is_split = self.contents.splits if self.contents else has_splits(self.source.path)
-            return bool(is_split) or self.source.hub_split in ("train", ALL)
+            splits = ["train", ALL, *(self.contents.splits if self.contents else ())]
+            return has_splits(self.source.path) or usual(self.source.hub_split) in map(usual, splits)
         return bool(self.contents and self.contents.has_configs if setting == "hub_config" else self.hub_commit)
 
 
@@ -100,7 +99,7 @@ def download(
         for entry in found:
             _look_into_archives(run, entry, shards_out)
         _check_settings(found, given or sources)
-        _hold_out_neighbours(found if given else [])
+        _hold_out_neighbours(run, found if given else [])
         _fetch(run, found)
         files, iterables = [], {}
         for entry in found:
@@ -176,15 +175,15 @@ def _look(entry: _Found, shards_out: str | None) -> None:
     if entry.listing:
         with no_collections():
             entry.contents = contents = contents_of(entry.source, entry.listing, shards_out)
-            is_open = len(contents.splits) < 2 or any(not split and is_archive(path) for path, split in contents.files)
-            is_open = is_open and not entry.listing.members and any(is_archive(path) for path, _ in contents.files)
-            entry.chosen = [(path, "") for path, _ in contents.files] if is_open else chosen_files(contents)
+            inside = [split for path, split in contents.files if path in contents.archives]
+            waits = inside and (None in inside or len(contents.splits) < 2)
+            entry.chosen = [(path, "") for path, _ in contents.files] if waits else chosen_files(contents)
 
 
 def _look_into_archives(run: Run, entry: _Found, shards_out: str | None) -> None:
     if not (entry.listing and entry.contents):
         return
-    if archives := list({path: split for path, split in entry.chosen if is_archive(path)}.items()):
+    if archives := list({path: split for path, split in entry.chosen if path in entry.contents.archives}.items()):
         remote = {path: file for path, _ in archives if isinstance(file := entry.listing.file(path), RemoteFile)}
         entry.copies = dict(zip(remote, fetch_files(run, [(file, None) for file in remote.values()]), strict=True))
         files = dict(zip(dict(archives), _files(entry, archives), strict=True))
@@ -199,7 +198,7 @@ def _check_settings(found: list[_Found], given: Sequence[str | Source]) -> None:
     """A source's own setting must mean something to it, and a job's to one of its sources."""
     causes = {
         "hub_config": 'has no config "{}", since it has no card that lists any',
-        "hub_split": 'has no split "{}", since nothing in it is named as a split',
+        "hub_split": 'has no split "{}", since nothing in it is named so',
         "hub_revision": 'has no revision "{}", since it is no data set on the Hub',
     }
     for setting, cause in causes.items():
@@ -214,18 +213,21 @@ def _check_settings(found: list[_Found], given: Sequence[str | Source]) -> None:
                 raise TokenmillError(f"{group[0].label} {problem}. Remove --{setting.replace('_', '-')}.")
 
 
-def _hold_out_neighbours(found: list[_Found]) -> None:
+def _hold_out_neighbours(run: Run, found: list[_Found]) -> None:
     """A shell turns data/* into data/test.csv and data/train.csv. They are splits, as they are in their folder."""
     neighbours: dict[str, list[tuple[_Found, str]]] = {}
     for entry in found:
         source = entry.source
         if entry.listing and source.split == "train" and not asked_split(source) and source.share is None:
             folder, _, name = entry.listing.name.rstrip("/").rpartition("/")
-            if (split := split_in(name)) and not (entry.contents and entry.contents.is_repositories):
+            is_data = not (entry.listing.splits or (entry.contents and entry.contents.is_repositories))
+            if is_data and (split := split_in(name)):
                 neighbours.setdefault(folder, []).append((entry, split))
     for group in neighbours.values():
         for entry, split in group if has_held_out(split for _, split in group) else ():
             entry.chosen = [(path, split if own == "train" else own) for path, own in entry.chosen]
+            if split != "train":
+                run.warn(f'{entry.label} goes to the split "{split}". To train on it, pass --hub-split {ALL}.')
 
 
 def _check_held_out(found: list[_Found], files: list[SourceFile]) -> None:
@@ -236,7 +238,8 @@ def _check_held_out(found: list[_Found], files: list[SourceFile]) -> None:
         place = os.path.realpath(file.path) if file.stamp else file.name
         return place, file.members, source.condition, source.query, id(source.transform), *source.column
 
-    held_out = [file for file in files if usual(file.split) in ("validation", "test")]
+    splits = {split for split in {file.split for file in files} if usual(split) in ("validation", "test")}
+    held_out = [file for file in files if file.split in splits]
     sizes, rows = {file.size for file in held_out}, {rows_of(file): file.split for file in held_out}
     for file in files if held_out else ():
         is_trained = (
@@ -274,10 +277,11 @@ def _files(entry: _Found, chosen: list[tuple[str, str]]) -> Iterator[SourceFile]
     held: dict[str, list[str]] = {}
     for path, (archive, _) in listing.members.items():
         held.setdefault(archive, []).append(path[len(archive) + 1 :])
-    for (path, split), group in groupby(chosen, lambda file: (listing.outer(file[0]), file[1])):
-        members = None
-        if path in held:
-            members = chosen_members([name[len(path) + 1 :] for name, _ in group], held[path], entry.source)
+    chosen_inside: dict[tuple[str, str], list[str]] = {}
+    for path, split in chosen if held else ():
+        chosen_inside.setdefault((archive := listing.outer(path), split), []).append(path[len(archive) + 1 :])
+    for path, split in chosen_inside or chosen:
+        members = chosen_members(chosen_inside[path, split], held[path], entry.source) if path in held else None
         relative = "" if listing.kind == "file" else path
         if isinstance(file := listing.file(path), LocalFile):
             folder, slash, name = (shown := listing.root + path).rpartition("/")

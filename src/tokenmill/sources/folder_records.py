@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from functools import cache
+from itertools import takewhile
 
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.configs import CARD
@@ -63,6 +64,8 @@ def selected_shards(folder: str, manifest: Manifest) -> Files:
 
 def by_records(listing: Listing, records: dict[str, set[str]], paths: list[str], outputs: Collection[str]) -> Files:
     """`paths`, in which the files of each folder with a record give way to those that it lists."""
+    if listing.kind == "file" and listing.paths[0].endswith(".parquet") and not listing.members:
+        _check_live(listing)
     table = next(_tables_above(listing), None)
     if not records and table is None:
         return dict.fromkeys(paths)
@@ -89,6 +92,21 @@ def by_records(listing: Listing, records: dict[str, set[str]], paths: list[str],
                 )
             files |= {name: split for name, split in listed.items() if name in named}
     return files
+
+
+def _check_live(listing: Listing) -> None:
+    """A shell makes each file of table/*.parquet a source, also those that hold deleted rows."""
+    partitions = takewhile(lambda step: is_partition(step[1].partition("/")[0]), listing.upward())
+    for up, down in [("", ""), *partitions]:
+        if log := {f"_delta_log/{name}" for name in listing.names_in(f"{up}_delta_log")}:
+            if up + down + listing.paths[0] not in (
+                _listed_files(listing, up, f"The folder of {listing.name}", log) or ()
+            ):
+                raise TokenmillError(
+                    f"{listing.name} is not in the latest version of its Delta table. Name the table's folder, or put "
+                    "a glob in quotes."
+                )
+            return
 
 
 def _tables_above(listing: Listing) -> Iterator[Files]:

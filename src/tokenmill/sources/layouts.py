@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.formats.file_roles import Role, role_of
+from tokenmill.formats.file_roles import Role, is_archive, role_of
 from tokenmill.formats.file_types import format_of
 from tokenmill.job import Source
 from tokenmill.sources.configs import CARD, Config, no_config, read_configs, with_options
@@ -44,6 +44,7 @@ class Contents:
     listing: Listing
     files: list[tuple[str, str | None]] = field(default_factory=list)  # in order, each with its split if it has one
     left_out: dict[str, str] = field(default_factory=dict)  # paths, each with the reason
+    archives: set[str] = field(default_factory=set)
     is_repositories: bool = False
     has_configs: bool = False
     insists: bool = False  # on its split even if it has only one
@@ -62,8 +63,9 @@ def contents_of(source: Source, listing: Listing, shards_out: str | None) -> Con
         _follow_hub(contents, listing.splits)
         return contents
     records = records_of(listing)
-    paths, shards, outputs = _without_outputs(listing, manifests_of(listing, records), shards_out)
+    paths, shards, outputs = _without_outputs(contents, manifests_of(listing, records), shards_out)
     roles = {path: role_of(path) for path in paths}
+    contents.archives = {path for path, role in roles.items() if role is Role.TABLE and is_archive(path)}
     cards = dict(_cards_above(listing)) | _cards(listing, records, {"", common_folder(paths)})
     if not cards and (listing.kind != "file" or listing.members) and holds_repositories(source, listing, roles):
         _take_whole_files(contents, roles)
@@ -81,8 +83,7 @@ def chosen_files(contents: Contents) -> list[tuple[str, str]]:
     source, listing, splits, wanted = contents.source, contents.listing, contents.splits, asked_split(contents.source)
     if not contents.files:
         raise _nothing_to_read(contents)
-    is_whole = not splits or (len(splits) == 1 and not contents.insists and wanted in (None, "train"))
-    if is_whole or (wanted == ALL and ALL not in splits):
+    if not splits or (len(splits) == 1 and not contents.insists) or (wanted == ALL and ALL not in splits):
         return [(path, source.split) for path in dict(contents.files)]
     if contents.strays and wanted is None and source.split == "train":
         raise TokenmillError(
@@ -99,6 +100,7 @@ def chosen_files(contents: Contents) -> list[tuple[str, str]]:
 def _follow_hub(contents: Contents, splits: Mapping[str, list[str]]) -> None:
     """`datasets` has chosen the files, but it does not look for splits inside an archive."""
     listing = contents.listing
+    contents.archives = set(filter(is_archive, listing.paths))
     inside: dict[str, list[str]] = {}
     roles = {path: role_of(path) if path in listing.members else Role.TABLE for path in listing.paths}
     for path in _readable(contents, by_records(listing, records_of(listing), listing.paths, ()), roles):
@@ -112,12 +114,13 @@ def _follow_hub(contents: Contents, splits: Mapping[str, list[str]]) -> None:
 
 
 def _without_outputs(
-    listing: Listing, manifests: Mapping[str, Manifest], shards_out: str | None
+    contents: Contents, manifests: Mapping[str, Manifest], shards_out: str | None
 ) -> tuple[list[str], Files, set[str]]:
     """The paths that may be read, the shards among them, and all of our outputs, which are no source but for those.
 
     Shards never count together with the files that they were selected from.
     """
+    listing = contents.listing
     outputs = {folder + name for folder, manifest in manifests.items() for name in manifest.files}
     if not outputs:
         return listing.paths, {}, outputs
@@ -132,8 +135,9 @@ def _without_outputs(
         if not own or (is_out and others):
             continue
         marks = set(manifest.sources or ())
-        raw = {path for path in others if source_mark(path, listing.size(path)) in marks}
+        raw = {path for path in others if source_mark(listing.outer(path)) in marks}
         if folder and others and (raw or not manifest.sources):
+            contents.left_out |= dict.fromkeys(own, "selected")
             continue
         if not folder and (stray := next((path for path in others if path not in raw), None)):
             raise TokenmillError(
@@ -208,7 +212,7 @@ def _follow_cards(contents: Contents, files: Files, cards: Mapping[str, list[Con
         down = dict(listing.upward()).get(folder)
         start = "" if down else folder
         # The card calls a file by its path from the card, and knows only the outside of an archive beside it.
-        inside = {path: path if listing.outer(path) in folder else listing.outer(path) for path in rest}
+        inside = {path: path if folder.startswith(listing.outer(path) + "/") else listing.outer(path) for path in rest}
         inside = {path: (down or "") + name[len(start) :] for path, name in inside.items() if path.startswith(start)}
         is_part = bool(down) or (listing.kind != "folder" and not folder)  # then the user has chosen the files
         for config, listed in _listed_by(contents, cards[folder], inside, listing.root + folder, is_part):

@@ -18,6 +18,7 @@ _WORDS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 _WORD = re.compile(rf"(?<![^-._ 0-9])({'|'.join(_WORDS)})(?![^-._ 0-9])", re.I)
+_ANY_WORD = re.compile("train|val|dev|test")  # a quick first look
 _ONLY_WORD = re.compile(rf"({'|'.join(_WORDS)})([-_ 0-9]|of)*(\..*)?", re.I)
 _NO_TOPIC = re.compile(r"(train|test|val|valid|validation)([-_ 0-9]|of)*(\.[^/]*)?(/|\Z)", re.I)
 _HUB_SHARD = re.compile(r"(?:^|/)data/(\w+)-\d{5}-of-\d{5}[^/]*\.[^/]*$")  # how `push_to_hub` names its files
@@ -81,6 +82,9 @@ def has_held_out(splits: Iterable[str | None]) -> bool:
 
 def splits_by_name(paths: Sequence[str], wanted: str | None) -> dict[str, str]:
     """The split of each path that names one. The folders that all paths share count only if nothing else does."""
+    every = "\n".join(paths).lower()
+    if not any(word in every for word in (*_WORDS, "-of-")):
+        return {}
     shards = {path: found[1] for path in paths if "-of-" in path and (found := _HUB_SHARD.search(path))}
     if not any(split == wanted or split_in(split) for split in set(shards.values())):
         shards = {}  # such as data/part-00000-of-00002.parquet
@@ -100,7 +104,7 @@ def _named(paths: list[str]) -> dict[str, str]:
     by_folder = cache(_folder_split)
     for path in paths:
         folder, _, name = path.rpartition("/")
-        if _WORD.search(name) and (split := split_in(name)):
+        if _ANY_WORD.search(name.lower()) and (split := split_in(name)):
             by_file[path] = split
             if is_only_split(name) or role_of(name) is Role.TABLE:
                 in_folder.setdefault(folder, set()).add(split)

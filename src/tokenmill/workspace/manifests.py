@@ -81,9 +81,9 @@ def edited_file(path: object) -> TokenmillError:
     )
 
 
-def source_mark(path: str, size: int) -> str:
-    """It lets a file be recognised wherever its folder is moved, and tells nothing about it."""
-    return xxhash.xxh3_64_hexdigest(json.dumps([path.rpartition("/")[2], size]).encode())
+def source_mark(path: str) -> str:
+    """It lets a file be recognised wherever its folder is moved, without showing its name."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(path.rpartition("/")[2]).encode())
 
 
 def is_inside(name: str) -> bool:

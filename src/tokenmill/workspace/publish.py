@@ -7,7 +7,7 @@ import os
 import shutil
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
@@ -44,7 +44,7 @@ def check_out(out: Path, names: Collection[str] = ()) -> None:
     finish_publishing(out)
     with explain_os_errors(out, "--out"):
         _check_names(out, names)
-        ours = manifest_of(out).claims
+        ours = _with_known_edits(out, manifest_of(out)).claims
         parts = {ours[name].part for name in names if name in ours}
         _refuse_edited(out, {name: claim for name, claim in ours.items() if claim.part in parts})
 
@@ -60,28 +60,24 @@ def _check_names(out: Path, names: Iterable[str]) -> None:
 
 
 def _refuse_edited(out: Path, claims: Mapping[str, Claim]) -> None:
-    later = _written_later(out) if any(claim.hash is None for claim in claims.values()) else ()
     for name, claim in claims.items():
-        if (path := out / name).is_file():
-            if claim.hash is None:
-                is_edited = name in later
-            else:
-                is_trusted = path.stat().st_size > _SMALL_BYTES and _version(path) == claim.version
-                is_edited = not is_trusted and hash_file(path) != claim.hash
-            if is_edited:
+        if claim.hash and (path := out / name).is_file():
+            is_trusted = path.stat().st_size > _SMALL_BYTES and _version(path) == claim.version
+            if not is_trusted and hash_file(path) != claim.hash:
                 raise edited_file(path)
 
 
-def _written_later(out: Path) -> list[str]:
-    """A manifest of format 1 has no hashes. Then a file counts as changed if it is newer, and no copy explains that."""
-    latest = (out / MANIFEST).stat().st_mtime
-    stats = {name: (out / name).stat() for name in manifest_of(out).claims if (out / name).is_file()}
-    later = sorted((name for name in stats if stats[name].st_mtime > latest), key=lambda name: stats[name].st_mtime)
-    for position, name in enumerate(later):
-        if stats[name].st_mtime - latest > _COPY_PAUSE_SECONDS + stats[name].st_size / _COPY_BYTES_PER_SECOND:
-            return later[position:]
-        latest = stats[name].st_mtime
-    return []
+def _with_known_edits(out: Path, manifest: Manifest) -> Manifest:
+    """Format 1 had no hashes. There a file counts as changed if it is newer, and no copying explains that."""
+    claims = dict(manifest.claims)
+    stats = {name: (out / name).stat() for name in claims if not claims[name].hash and (out / name).is_file()}
+    latest = (out / MANIFEST).stat().st_mtime if stats else 0
+    for name, stat in sorted(stats.items(), key=lambda item: item[1].st_mtime):
+        if stat.st_mtime - latest > _COPY_PAUSE_SECONDS + stat.st_size / _COPY_BYTES_PER_SECOND:
+            claims[name] = Claim(claims[name].part, "unknown")
+        else:
+            latest = max(latest, stat.st_mtime)
+    return replace(manifest, claims=claims)
 
 
 def _version(path: Path) -> str:
@@ -117,7 +113,7 @@ def publish(out: Path, parts: Mapping[str, Outputs] | Update) -> None:
         (out / OWN_FOLDER).mkdir(parents=True, exist_ok=True)
         with FileLock(out / _LOCK):
             _follow_journal(out)
-            earlier = manifest_of(out)
+            earlier = _with_known_edits(out, manifest_of(out))
             try:
                 new = _stage(out, update, earlier, {})
                 new = _stage(out, update := update.with_report(), earlier, new)
