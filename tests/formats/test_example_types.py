@@ -47,7 +47,7 @@ def path(request, tmp_path):
     "query",
     [
         "select * from source where score > 0 and messages[1].content <> 'Stop.'",
-        "select list_filter(messages, lambda m: m.role <> 'system') as messages, tools, chat_template_kwargs from source",
+        "select list_filter(messages, lambda m: m.role <> 'system') as messages, * exclude messages from source",
     ],
 )
 def test_a_query_leaves_a_chat_as_it_was(path, query):

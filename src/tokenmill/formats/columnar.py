@@ -1,5 +1,6 @@
 """Parquet and Arrow files as inputs."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,16 +10,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.buffers import offsets_of
 from tokenmill.formats import json_types, parquet
 from tokenmill.formats.arrays import conform, parse_table, python_values
 from tokenmill.formats.column_names import own_names
-from tokenmill.formats.inputs import Chunk, Input, Malformed, Parsed, explain_damage, join_parsed
+from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, Chunk, Input, Malformed, Parsed, explain_damage, join_parsed, too_large
 from tokenmill.formats.layout import FileColumns, Layout, Survey
 from tokenmill.formats.schemas import FieldPath, holds_json, is_text, leaves_of, plain
 from tokenmill.formats.strings import BATCH_BYTES, invalid_rows
 from tokenmill.formats.text_column import with_words
 
 _SAMPLE_ROWS = 200
+_COPIES_OF_A_PAGE = 4
 
 
 def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None:
@@ -43,6 +46,8 @@ def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None
 
 def _first_texts(file: Any, input: Input, columns: FileColumns) -> list[dict[str, Any]]:
     paths = [path for path, kind in columns.leaves if kind == pa.string()]
+    if input.kind == "parquet" and parquet.page_over(MAX_DOCUMENT_BYTES, file, [0], parquet.leaf_columns(file, paths)) == 0:
+        return []
     for batch in islice(_batches(file, input, paths), 1) if paths else ():
         if not invalid_rows(batch := batch[:_SAMPLE_ROWS]):  # or else reading reports them
             return [{name: value} for name in batch.schema.names for value in python_values(batch[name])]
@@ -62,6 +67,7 @@ def chunks(input: Input, layout: Layout) -> Iterator[Chunk]:
         # If the file has none of the columns, its rows must still be counted.
         paths = own_paths(schema, layout.choice.paths, input.name) or [(name,) for name in schema.names[:1]]
         for batch in _batches(file, input, paths) if paths else ():
+            _check_sizes(batch, input, layout)
             rows, malformed = _sort_out(_normalized(batch, own, layout), input)
             input.lines += len(batch)
             input.observer.advanced(batch.nbytes)
@@ -94,7 +100,9 @@ def _opened(input: Input) -> Iterator[Any]:
 def _batches(file: Any, input: Input, paths: Sequence[FieldPath]) -> Iterator[pa.RecordBatch]:
     if input.kind == "parquet":
         groups = range(file.num_row_groups)[input.start : input.end]
-        yield from parquet.batches(file, groups, parquet.leaf_columns(file, paths))
+        columns = parquet.leaf_columns(file, paths)
+        _check_pages(file, input, groups, columns)
+        yield from parquet.batches(file, groups, columns)
         return
     is_stream = isinstance(file, pa.RecordBatchReader)
     for stored in file if is_stream else map(file.get_batch, range(file.num_record_batches)):
@@ -103,6 +111,28 @@ def _batches(file: Any, input: Input, paths: Sequence[FieldPath]) -> Iterator[pa
         step = max(1, len(batch) * BATCH_BYTES // (batch.nbytes + 1))
         for start in range(0, len(batch), step):
             yield batch.slice(start, step)
+
+
+def _check_pages(file: Any, input: Input, groups: range, columns: Sequence[int]) -> None:
+    """Only unpacking a page shows whether a document in it is over the limit, and that takes several times its size."""
+    most = max(MAX_DOCUMENT_BYTES, (input.memory or sys.maxsize) // _COPIES_OF_A_PAGE)
+    if (group := parquet.page_over(most, file, groups, columns)) is not None:
+        raise too_large(
+            f"A page of {input.name}, in row group {group},",
+            "Split its long documents. If it holds many shorter ones, raise --memory, or write the file with a smaller "
+            "write_batch_size.",
+        )
+
+
+def _check_sizes(batch: pa.RecordBatch, input: Input, layout: Layout) -> None:
+    """Before the texts are copied."""
+    if batch.nbytes > MAX_DOCUMENT_BYTES and (name := layout.choice.plain_text) and not input.settings.max_characters:
+        for column in (batch[own] for own in own_names(batch.schema.names, [name], input.name).values()):
+            if column.type in (pa.string(), pa.large_string()):
+                sizes = np.diff(offsets_of(column))
+                if sizes.max() > MAX_DOCUMENT_BYTES:
+                    row = (rows_before(input) if input.start else 0) + input.lines + int(sizes.argmax())
+                    raise too_large(f"{input.name}, row {row} (counted from 0)", "Split it, or set --max-characters.")
 
 
 def _normalized(batch: pa.RecordBatch, own: dict[str, str], layout: Layout) -> pa.RecordBatch:

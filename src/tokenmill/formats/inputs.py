@@ -75,6 +75,7 @@ class Input:
     range_index: int = 0  # which of its step's file ranges it comes from
     member: str = ""  # its path inside that file, if that is an archive
     members: frozenset[str] | None = None  # of an archive, the paths that are read
+    memory: int | None = None  # for all the run's data, if that is known
 
     @property
     def document(self) -> str:

@@ -1,7 +1,7 @@
 """Decoding chosen Parquet columns in batches of bounded size, on the calling thread."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.formats.parquet_pages import RowLimits, chunk_start
+from tokenmill.formats.parquet_pages import RowLimits, chunk_start, pages
 from tokenmill.formats.schemas import FieldPath, leaves, names_in
 from tokenmill.formats.strings import BATCH_BYTES
 
@@ -67,6 +67,21 @@ def group_sizes(file: pq.ParquetFile, columns: Sequence[int]) -> list[int]:
     return [sum(group.column(column).total_uncompressed_size for column in columns) for group in groups]
 
 
+def page_over(size: int, file: pq.ParquetFile, row_groups: Sequence[int], columns: Sequence[int]) -> int | None:
+    """The first of the row groups in which a page unpacks to more than `size`."""
+    for index in row_groups:
+        for chunk in map(file.metadata.row_group(index).column, columns):
+            if chunk.total_uncompressed_size > size:
+                with _raw(file) as raw:
+                    if any(page.size > size for page in pages(raw, chunk_start(chunk), chunk.total_compressed_size)):
+                        return index
+    return None
+
+
+def _raw(file: pq.ParquetFile) -> AbstractContextManager[Any]:
+    return open(file.source, "rb", buffering=0) if isinstance(file.source, Path) else nullcontext(file.source)
+
+
 def stored_spans(file: pq.ParquetFile, columns: Sequence[int], file_size: int) -> list[tuple[int, int]]:
     """The bytes that reading the columns depends on: their chunks, and the footer."""
     spans = []
@@ -99,7 +114,7 @@ class _GroupReader:
         self._file, self._position = file, 0
         group = file.metadata.row_group(index)
         texts = [chunk for chunk in map(group.column, columns) if chunk.physical_type == "BYTE_ARRAY"]
-        with open(file.source, "rb", buffering=0) if isinstance(file.source, Path) else nullcontext(file.source) as raw:
+        with _raw(file) as raw:
             self._limits = [RowLimits(raw, chunk, group.num_rows) for chunk in texts]
         self._start = partial(file.reader.iter_batches, row_groups=[index], column_indices=columns, use_threads=False)
         self._batches: Iterator[pa.RecordBatch] | None = None

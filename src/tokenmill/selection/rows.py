@@ -84,7 +84,7 @@ def _chunks(
             yield text.chunk_of(input, input.content)
             continue
         for input in map(decoded, data_files(open_range(part, settings, observer, index, ahead), scratch)):
-            opened[:] = [input]
+            opened[:], input.memory = [input], plan.memory * plan.workers
             yield from READERS[input.kind].chunks(input, plan.layout)
 
 
