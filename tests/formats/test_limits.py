@@ -1,11 +1,13 @@
+import gzip
 import json
+import tracemalloc
 
 import pyarrow.compute as pc
 import pytest
 
 from tests.selection.selecting import parquet, select, texts, write
 from tokenmill import TokenmillError
-from tokenmill.formats import lines
+from tokenmill.formats import columnar, lines
 from tokenmill.selection import documents, reading
 
 LINE = 'Some words, "quoted" and not, that fill a line of a very long document, and then the next one too.\n'
@@ -45,6 +47,31 @@ def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, name):
         monkeypatch.setattr(module, "MAX_DOCUMENT_BYTES", 1_000_000)
     with pytest.raises(TokenmillError, match=f"{name}, (line|row) [123].* is over .* the limit for one document"):
         texts(save(tmp_path / name, ["first", "word " * 1_500_000, "last"]), **settings_for(name))
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_refusing_a_document_takes_no_more_memory_than_the_limit(tmp_path, monkeypatch, name):
+    limit = 60_000_000
+    monkeypatch.setattr(lines, "MAX_DOCUMENT_BYTES", limit)
+    start, end = SPELLINGS[name](["first", "long"]).encode().split(b"long")
+    content = gzip.compress(start) + gzip.compress(b"word " * 200_000) * 1000 + gzip.compress(end)
+    path = write(tmp_path / f"{name}.gz", content)
+    tracemalloc.start()
+    try:
+        with pytest.raises(TokenmillError, match="the limit for one document"):
+            select(path)
+        assert tracemalloc.get_traced_memory()[1] < 1.6 * limit
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_parquet_page_over_the_limit_is_unpacked_only_if_memory_allows(tmp_path, monkeypatch):
+    monkeypatch.setattr(columnar, "MAX_DOCUMENT_BYTES", 1000)
+    path = save(tmp_path / "a.parquet", ["word " * 100] * 10)
+    assert len(texts(path, min_characters=1)) == 10
+    monkeypatch.setattr(columnar, "_COPIES_OF_A_PAGE", 10**15)
+    with pytest.raises(TokenmillError, match="A page of .*a.parquet, in row group 0, is over"):
+        select(path, min_characters=2)
 
 
 def nested(depth):

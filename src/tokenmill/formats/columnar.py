@@ -14,7 +14,16 @@ from tokenmill.buffers import offsets_of
 from tokenmill.formats import json_types, parquet
 from tokenmill.formats.arrays import conform, parse_table, python_values
 from tokenmill.formats.column_names import own_names
-from tokenmill.formats.inputs import MAX_DOCUMENT_BYTES, Chunk, Input, Malformed, Parsed, explain_damage, join_parsed, too_large
+from tokenmill.formats.inputs import (
+    MAX_DOCUMENT_BYTES,
+    Chunk,
+    Input,
+    Malformed,
+    Parsed,
+    explain_damage,
+    join_parsed,
+    too_large,
+)
 from tokenmill.formats.layout import FileColumns, Layout, Survey
 from tokenmill.formats.schemas import FieldPath, holds_json, is_text, leaves_of, plain
 from tokenmill.formats.strings import BATCH_BYTES, invalid_rows
@@ -46,7 +55,10 @@ def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None
 
 def _first_texts(file: Any, input: Input, columns: FileColumns) -> list[dict[str, Any]]:
     paths = [path for path, kind in columns.leaves if kind == pa.string()]
-    if input.kind == "parquet" and parquet.page_over(MAX_DOCUMENT_BYTES, file, [0], parquet.leaf_columns(file, paths)) == 0:
+    if (
+        input.kind == "parquet"
+        and parquet.page_over(MAX_DOCUMENT_BYTES, file, [0], parquet.leaf_columns(file, paths)) == 0
+    ):
         return []
     for batch in islice(_batches(file, input, paths), 1) if paths else ():
         if not invalid_rows(batch := batch[:_SAMPLE_ROWS]):  # or else reading reports them

@@ -13,6 +13,7 @@ from tokenmill.formats.lines import CR, LF, last_line_end, line_ends
 
 QUOTE, SPACE = b'" '
 NO_DELIMITER = "\x1f"  # for files of one column, in which a comma is text
+_MOST_LINES_BACK = 1000  # with quotes in each. In a longer field, `Quotes` is faster.
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,13 @@ def last_regular_row_end(data: bytes, delimiter: str) -> int | None:
     if not (may_touch[codes[quotes[::2] - 1]].all() and may_touch[codes[quotes[1::2] + 1]].all()):
         return None
     end = len(codes)
-    while (before := int(quotes.searchsorted(end))) % 2:
+    for _ in range(_MOST_LINES_BACK):
+        if (before := int(quotes.searchsorted(end))) % 2 == 0:
+            return end
         opening = int(quotes[before - 1])
         end = data.rfind(b"\n", 0, opening) + 1
         end = max(end, data.rfind(b"\r", end, opening) + 1)
-    return end
+    return None
 
 
 class Quotes:

@@ -21,8 +21,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.units import MB, format_bytes
 
 MAX_PAGE_BYTES = 10 * MB
-MAX_DEPTH = 1000  # of <div>s, whose square is the time to find the main content
-_DIV = re.compile(r"<(/?)div\b", re.IGNORECASE)
+MAX_DEPTH = 1000  # of <div>s and <article>s, whose square is the time to find the main content
+_BLOCK_TAG = re.compile(r"<(/?)(?:div|article)\b", re.IGNORECASE)
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]+)[^\r\n]*\r\n")
 _WIDE_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
@@ -53,7 +53,7 @@ def text_of(page: Page) -> str | NoText:
     if body.startswith(b"%PDF-") or (_is_binary(body[:1024]) and not body.startswith(_WIDE_MARKS)):
         return NoText("not_a_page", "it is called HTML, but it is not text")
     html = _decoded(body, page.charset)
-    if max(accumulate(-1 if slash else 1 for slash in _DIV.findall(html)), default=0) > MAX_DEPTH:
+    if max(accumulate(-1 if slash else 1 for slash in _BLOCK_TAG.findall(html)), default=0) > MAX_DEPTH:
         return NoText(TOO_LARGE.reason, f"it is nested over {MAX_DEPTH:,} levels deep")
     return or_no_text(extract_plain_text(html, main_content=True))
 
