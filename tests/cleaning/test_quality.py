@@ -2,6 +2,7 @@
 
 import random
 import re
+import sys
 from collections import Counter
 
 import numpy as np
@@ -14,7 +15,9 @@ from hypothesis import strategies as st
 
 from benchmarks.cleaning import our_verdicts
 from benchmarks.cleaning_peers import filters, verdict_of
+from tests.cleaning.corpora import clean, document, words
 from tests.texts import sample_texts
+from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.cleaning.punctuation import PUNCTUATION, SENTENCE_ENDS
 from tokenmill.cleaning.quality import ENGLISH_STOP_WORDS, thresholds_of
 from tokenmill.cleaning.quality_steps import start_editing, start_measuring
@@ -186,3 +189,57 @@ def test_many_stop_words_are_each_counted_once():
     words = [f"w{number}" for number in range(10_000)]
     counts, *_ = start_measuring(FINEWEB, words[::2])(pa.array([" ".join(words * 2), "w0 w1 w2", "w1"]))
     assert np.array_equal(counts[:, Signal.STOP_WORDS], [5000, 2, 0])
+
+
+def test_select_keeps_what_fineweb_keeps_whatever_the_shards(tmp_path):
+    texts = list(random_documents(120))
+    expected = expected_verdicts(texts, "fineweb")
+    for parts, workers in ([texts], 1), ([texts[:7], texts[7:]], 2):
+        with pytest.warns(TokenmillWarning, match="drop most"):
+            cleaned = clean(tmp_path, *parts, quality="fineweb", workers=workers)
+        assert cleaned.texts() == [text for _, text in expected if text]
+        assert +Counter(cleaned.dropped) == Counter(reason for reason, _ in expected if reason)
+
+
+def test_punctuation_marks_count_as_words(tmp_path):
+    tags = "\n".join(f"Tags ({topic}): {', '.join(words(topic, 9))}, and the rest." for topic in "abcdef")
+    cleaned = clean(tmp_path, [tags, document(1), document(2)], quality="fineweb")
+    assert +Counter(cleaned.dropped) == {"gopher_below_alpha_threshold": 1}
+
+
+@pytest.mark.parametrize("quality", ["gopher", "c4", "fineweb", "fineweb_quality"])
+def test_windows_line_ends_are_line_ends(tmp_path, quality):
+    texts = [document(1).replace(". ", f".{end}{end}") for end in ("\n", "\r\n")]
+    edited = [texts[0].replace("\n\n", "\n")] * 2
+    assert clean(tmp_path, texts, quality=quality).texts() == (edited if quality in ("c4", "fineweb") else texts)
+
+
+def test_english_keeps_its_stop_words_beside_another_language(tmp_path):
+    texts = [
+        "The harbour was quiet in the morning, and the boats that had come in with the tide lay close to the wall.",
+        "Der Hafen war am Morgen still, und die Boote, die mit der Flut gekommen waren, lagen dicht an der Mauer.",
+    ]
+    settings = {"language": "en,de", "stop_words": "der,die,und", "quality_thresholds": "min_doc_words=10"}
+    assert clean(tmp_path, texts, quality="gopher", **settings).texts() == texts
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quality": "gopher", "language": "de"}, "English stop words.*text in de.*--stop-words"),
+        ({"quality": "fineweb", "language": "en,FR"}, "English stop words.*text in fr"),
+        ({"quality": "c4", "language": "zh"}, "text in zh.*filter_no_terminal_punct=off"),
+        ({"quality": "c4", "quality_thresholds": "min_words_per_line=2.5"}, "whole number"),
+        ({"quality": "c4", "quality_thresholds": "min_num_sentences=-1"}, "0 or more, or off"),
+        ({"quality": "gopher", "quality_thresholds": "filter_policy=off"}, "no effect.*c4, fineweb"),
+    ],
+)
+def test_rules_that_do_not_fit_are_refused_before_any_file_is_read(tmp_path, settings, message):
+    with pytest.raises(TokenmillError, match=message):
+        clean(tmp_path, str(tmp_path / "missing.txt"), **settings)
+
+
+def test_a_missing_extra_is_refused_before_any_file_is_read(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "spacy", None)
+    with pytest.raises(TokenmillError, match=r"tokenmill\[quality\]"):
+        clean(tmp_path, str(tmp_path / "missing.txt"), quality="gopher")
