@@ -119,9 +119,7 @@ def recipe(folder: Path, peers_every: int) -> dict[str, Any]:
     return results
 
 
-def our_verdicts(
-    texts: pa.Array, thresholds: Any, stop_words: Sequence[str] = ()
-) -> list[tuple[str | None, str | None]]:
+def our_verdicts(texts: pa.Array, thresholds: Any, stop_words: Sequence[str]) -> list[tuple[str | None, str | None]]:
     """For each document the reason for dropping it, or else the text that stays."""
     from tokenmill.cleaning.quality import RULES, Signals, first_broken_rules, removes_lines
     from tokenmill.cleaning.quality_steps import start_editing, start_measuring
@@ -135,7 +133,7 @@ def our_verdicts(
 def decisions(corpus: Path, every: int, first: int, quality: list[str]) -> dict[str, Any]:
     """`fineweb` begins with all of `gopher`, so equal reasons for it mean equal decisions for both."""
     from benchmarks.cleaning_peers import filters, verdict_of
-    from tokenmill.cleaning.quality import thresholds_of
+    from tokenmill.cleaning.quality import ENGLISH_STOP_WORDS, thresholds_of
 
     texts = [text.replace("\r\n", "\n") for text in texts_of(corpus)[first::every] if text]
     results = {}
@@ -145,7 +143,7 @@ def decisions(corpus: Path, every: int, first: int, quality: list[str]) -> dict[
         different = 0
         for start in range(0, len(texts), 1000):
             batch = texts[start : start + 1000]
-            for text, ours in zip(batch, our_verdicts(pa.array(batch), thresholds), strict=True):
+            for text, ours in zip(batch, our_verdicts(pa.array(batch), thresholds, ENGLISH_STOP_WORDS), strict=True):
                 theirs = verdict_of(text, steps)
                 different += theirs != ours
                 reasons[theirs[0] or "kept"] += 1

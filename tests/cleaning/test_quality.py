@@ -39,7 +39,7 @@ LINE_PIECES = [
 FINEWEB = thresholds_of("fineweb", {})
 
 
-def verdicts(texts, quality, stop_words=(), **given):
+def verdicts(texts, quality, stop_words=ENGLISH_STOP_WORDS, **given):
     return our_verdicts(pa.array(texts), thresholds_of(quality, given), stop_words)
 
 
@@ -89,7 +89,7 @@ def plain_signals(text):
 
 
 def check_signals(texts):
-    counts, *lengths = start_measuring(FINEWEB, [])(pa.array(texts))
+    counts, *lengths = start_measuring(FINEWEB, ENGLISH_STOP_WORDS)(pa.array(texts))
     expected, *expected_lengths = zip(*map(plain_signals, texts), strict=True)
     for row, signals in zip(counts.tolist(), expected, strict=True):
         assert dict(zip(Signal, row, strict=True)) == dict(zip(Signal, signals, strict=True))
@@ -220,7 +220,7 @@ def test_english_keeps_its_stop_words_beside_another_language(tmp_path):
         "Der Hafen war am Morgen still, und die Boote, die mit der Flut gekommen waren, lagen dicht an der Mauer.",
     ]
     settings = {"language": "en,de", "stop_words": "der,die,und", "quality_thresholds": "min_doc_words=10"}
-    assert clean(tmp_path, texts, quality="gopher", **settings).texts() == texts
+    assert clean(tmp_path, texts, quality="gopher_quality", **settings).texts() == texts
 
 
 @pytest.mark.parametrize(

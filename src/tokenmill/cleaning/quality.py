@@ -43,7 +43,7 @@ class Signals(NamedTuple):
 
     counts: np.ndarray  # a row for each Signal
     line_lengths: np.ndarray  # of the lines that are not blank, document after document
-    left_line_lengths: np.ndarray = np.empty(0)  # the same in the text that C4 leaves
+    left_line_lengths: np.ndarray  # the same in the text that C4 leaves
 
 
 Measure = Callable[[Signals, Thresholds], np.ndarray]
@@ -89,7 +89,7 @@ def _after_c4(measure: Measure) -> Measure:
     """Where C4's rules come first, FineWeb's see the text that they leave."""
 
     def of_what_is_left(signals: Signals, thresholds: Thresholds) -> np.ndarray:
-        if removes_lines(thresholds) and signals.left_line_lengths.dtype == np.uint16:
+        if removes_lines(thresholds):
             signals = signals._replace(
                 counts=signals.counts[Signal.LEFT_CHARACTERS :], line_lengths=signals.left_line_lengths
             )

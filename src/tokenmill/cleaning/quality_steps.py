@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.cleaning.quality import (
-    ENGLISH_STOP_WORDS,
     RULES,
     Signals,
     Thresholds,
@@ -34,15 +33,14 @@ _DOCUMENTS_AT_ONCE = 1 << 16
 
 
 def measuring_key(thresholds: Thresholds, stop_words: Sequence[str]) -> list[Any]:
-    words = sorted(set(stop_words or ENGLISH_STOP_WORDS))
-    return [SIGNALS_VERSION, LINES_VERSION, version("spacy"), words, list(line_rules_of(thresholds))]
+    return [SIGNALS_VERSION, LINES_VERSION, version("spacy"), list(stop_words), list(line_rules_of(thresholds))]
 
 
 def start_measuring(thresholds: Thresholds, stop_words: Sequence[str]) -> Callable[[pa.Array], Sequence[np.ndarray]]:
     """The function gives, for a batch of texts, what to append to each of FILES."""
     from tokenmill.cleaning.signals import QualityMeter
 
-    return QualityMeter(stop_words or ENGLISH_STOP_WORDS, line_rules_of(thresholds)).measure
+    return QualityMeter(stop_words, line_rules_of(thresholds)).measure
 
 
 def text_key(thresholds: Thresholds) -> list[int] | None:

@@ -1,7 +1,7 @@
 """Measuring documents for the quality rules. A signal is a count; `quality.py` divides them and decides."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -59,18 +59,14 @@ class _Document(NamedTuple):
 
 
 class QualityMeter:
-    def __init__(self, stop_words: Sequence[str], line_rules: Any = None) -> None:
+    def __init__(self, stop_words: Sequence[str], line_rules: LineRules) -> None:
         hashes = np.unique(hashes_of(stop_words))
         unseen = np.bincount(hashes % _STOP_SLOTS, minlength=_STOP_SLOTS).astype(np.int32)
         self._stop_words = _StopWords(hashes, np.zeros(len(hashes), np.bool_), unseen)
         self._line_rules = line_rules
 
-    def measure(self, batch: pa.Array) -> tuple[np.ndarray, ...]:
+    def measure(self, batch: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A row of signals for each text, the lengths of all lines that are not blank, and of those that C4 leaves."""
-        if self._line_rules is None:
-            self._line_rules = LineRules(3, 1000, 1, 0, 1, 1)
-            found, self._line_rules = self.measure(batch.to_arrow().view(pa.string())), None
-            return found[:2]
         texts, table = prepared(batch)
         size = texts.longest + PADDING
         arrays = [np.empty(size, kind) for kind in (np.uint8, np.uint8, np.int32, np.int32)]
