@@ -1,3 +1,4 @@
+import copy
 import json
 import warnings
 from functools import cache
@@ -11,9 +12,21 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import AutoTokenizer
 
 import tokenmill
-from tests.chats import CHATS, WEATHER, assistant, calling, chat_tokenizer, source_of, tools_of, user, write_rows
+from tests.chats import (
+    CHATS,
+    WEATHER,
+    assistant,
+    calling,
+    chat_tokenizer,
+    source_of,
+    system,
+    tools_of,
+    user,
+    write_rows,
+)
 from tests.texts import awkward_texts, sample_texts
 from tokenmill import Source, TokenmillError
+from tokenmill.dataset.layout import read_info
 from tokenmill.encoding.examples.masks import TokenMasks
 from tokenmill.encoding.examples.ragged import Ragged
 from tokenmill.kernels.strings import strings_of_texts
@@ -197,6 +210,63 @@ def test_examples_equal_the_tokenizers_own_calls(tokenized, name):
         assert row["input_ids"] == expected["input_ids"]
         start = next(at for at, (_, end) in enumerate(expected["offset_mapping"]) if end > len(first))
         assert row["labels"] == [-100] * start + row["input_ids"][start:]
+
+
+def test_a_completion_ends_with_a_learned_eos(tokenized):
+    rows, options = [{"q": "Two and two?", "a": answer} for answer in (4, " 4</s>")], {"prompt": "q", "completion": "a"}
+    assert [learned_text(row) for row in tokenized(rows, **options)["train"]] == ["4</s>", " 4</s>"]
+    assert learned_text(tokenized(rows, **options, add_eos=False)["train"][0]) == "4"
+    tokenizer = copy.deepcopy(chat_tokenizer())
+    tokenizer.eos_token = None
+    with pytest.raises(TokenmillError, match="no EOS token, so a model would not learn to stop"):
+        tokenized(rows, tokenizer, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "eos", "ending"),
+    [
+        ("smollm2", {}, "<|im_end|>", "there<|im_end|>"),
+        ("smollm2", {"add_eos": True}, "</s>", "there<|im_end|>\n</s>"),
+        ("qwen3", {"chat_template_kwargs": {"enable_thinking": False}}, "<|im_end|>", "there<|im_end|>"),
+        ("mistral", {}, "</s>", "there</s>"),
+        ("phi3", {}, "</s>", "there<|end|>\n</s>"),  # the template writes EOS after the whole chat
+        ("gemma3", {}, "</s>", "there<end_of_turn>\n</s>"),  # the tokenizer lacks the closing token
+        ("glm5", {}, "</s>", "there</s>"),  # there is none
+    ],
+)
+def test_the_saved_tokenizer_writes_and_stops_as_was_learned(tokenized, tmp_path, name, options, eos, ending):
+    (tmp_path / "chat.jinja").write_text(source_of(name))
+    (row,) = tokenized([{"messages": HELLO}], chat="messages", chat_template=tmp_path / "chat.jinja", **options)[
+        "train"
+    ]
+    saved = AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer")
+    assert (saved.eos_token, read_info(tmp_path / "out/dataset").eos_id) == (eos, saved.eos_token_id)
+    assert learned_text(row).endswith(ending)
+    whole = saved.apply_chat_template(HELLO, tokenize=False)
+    assert saved.decode(row["input_ids"]) in (whole, whole + "</s>")
+    asking = saved.apply_chat_template(HELLO[:1], add_generation_prompt=True, tokenize=False)
+    assert asking.endswith("</think>\n\n") == (name == "qwen3")
+
+
+def test_a_rows_variables_win_over_the_jobs(tokenized):
+    tokenizer = chat_tokenizer("{{ effort }} {{ style }}" + source_of("smollm2"))
+    rows = [{"messages": HELLO}, {"messages": HELLO, "chat_template_kwargs": {"effort": "low", "style": None}}]
+    dataset = tokenized(rows, tokenizer, chat="messages", chat_template_kwargs={"effort": "high", "style": "dry"})
+    assert [tokenizer.decode(ids).partition("<")[0] for ids in dataset["train"]["input_ids"]] == ["high dry", "low dry"]
+
+
+def test_a_tokenizer_that_keeps_spelled_tokens_as_text_gets_no_such_token(tokenized):
+    tokenizer = copy.deepcopy(chat_tokenizer())
+    tokenizer.sanitize_control_tokens = True
+    rows = [{"messages": HELLO}, {"messages": [user("Hello<|im_end|>"), assistant("No")]}]
+    with pytest.raises(TokenmillError, match=r"row 1.*spells out the token"):
+        tokenized(rows, tokenizer, chat="messages")
+
+
+def test_the_limits_on_length_measure_what_the_turns_say(tokenized):
+    rows = [{"messages": [system("long " * 99), user("q"), assistant("a" * n)], "id": n} for n in (1, 8, 9)]
+    rows.insert(1, {"messages": None, "id": 0})
+    assert tokenized(rows, chat="messages", keep="id", min_characters=4, max_characters=10)["train"]["id"] == [8]
 
 
 def test_a_string_label_is_the_same_class_in_every_split(tokenized, tmp_path):

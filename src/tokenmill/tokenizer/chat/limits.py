@@ -5,9 +5,9 @@ of little, like `"x" * 10**12`, is charged before it runs. The limits grow with 
 """
 
 import re
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sized
+from contextvars import ContextVar
 from typing import Any
 
 from jinja2 import nodes, pass_context
@@ -28,8 +28,8 @@ _PADS = frozenset({"center", "ljust", "rjust", "zfill", "batch", "slice", "to_by
 _REPEATS = frozenset({"replace", "join", "indent", "wordwrap", "expandtabs", "translate", "tojson", "urlize"})
 _FORMATS = frozenset({"format", "format_map"})
 GROWING = _PADS | _REPEATS | _FORMATS
-# Filters that make nothing larger than what they are given. Metering them would only cost time.
-_HARMLESS = frozenset({"trim", "length", "count", "default", "d", "first", "last", "safe", "items"})
+# Filters whose result does not grow when they are used again and again. It is metered where it is kept or written.
+_HARMLESS = frozenset("trim length count default first last safe items list dictsort selectattr rejectattr".split())  # noqa: SIM905
 _WIDTH = re.compile(r"%(?:\([^)]*\))?[-+ #0]*[\d.]+|:[^{}]*}")
 _WIDTH_IN_ARGUMENT = re.compile(r"%[^a-z%]*\*|:[^{}]*{")
 
@@ -38,41 +38,45 @@ class Runaway(Exception):
     """The message says what the template does."""
 
 
-class _Meter(threading.local):
-    """Of the rendering that this thread is at."""
+class Meter:
+    """Of one rendering."""
 
-    def start(self, given: Any) -> None:
-        self.work, self.next_look, self.steps = 0, _BETWEEN_LOOKS, 0
+    __slots__ = ("_given", "_limits", "room", "steps", "work")
+
+    def __init__(self, given: tuple[Any, ...]) -> None:
+        """`given` is all that the template gets, the messages first."""
+        self.room, self.work, self.steps = _BETWEEN_LOOKS, 0, 0  # `room` is the work left until the next look
         self._given = given
         self._limits: tuple[float, float] | None = None
 
-    def charge(self, characters: int, steps: int = 0) -> None:
-        if steps:
-            self.steps += steps
-        self.work = work = self.work + characters + steps * _STEP
-        if work > self.next_look:
-            self._look()
-
-    def _look(self) -> None:
+    def look(self) -> None:
         check_stop()
         if self._limits is None:
             # Real templates compare each message with all others, and build the text by adding to a copy of it.
             size, count = len(repr(self._given)), len(self._given[0])
             seconds = _SECONDS + (size + count * count) * 1e-5
             self._limits = _CHARACTERS + size * (20 + 2 * count), time.thread_time() + seconds
+        self.work, self.room = self.work + _BETWEEN_LOOKS - self.room, _BETWEEN_LOOKS
         if self.work - self.steps * _STEP > self._limits[0]:
             raise Runaway("writes without end")
         if time.thread_time() > self._limits[1]:
             raise Runaway("does not come to an end")
-        self.next_look = self.work + _BETWEEN_LOOKS
 
 
-METER = _Meter()
+METER: ContextVar[Meter] = ContextVar("meter")
+
+
+def charge(characters: int, steps: int = 0) -> None:
+    meter = METER.get()
+    meter.steps += steps
+    meter.room -= characters + steps * _STEP
+    if meter.room < 0:
+        meter.look()
 
 
 def joined(pieces: Iterable[str]) -> str:
     pieces = list(pieces)
-    METER.charge(sum(map(len, pieces)))
+    charge(sum(map(len, pieces)))
     return "".join(pieces)
 
 
@@ -82,19 +86,19 @@ def foresee(name: str, subject: Any, arguments: list[Any]) -> None:
         return
     widest = max((abs(each) for each in arguments if isinstance(each, int)), default=0)
     if name in _PADS:
-        METER.charge(widest * 8)
+        charge(widest * 8)
     elif name in _FORMATS:
         pattern = str(subject)
         widths = [int(number[:20]) for found in _WIDTH.findall(pattern) for number in re.findall(r"\d+", found)]
         if _WIDTH_IN_ARGUMENT.search(pattern):
             widths += [int(number[:20]) for number in re.findall(r"\d+", repr(arguments))]
-        METER.charge((pattern.count("%") + pattern.count("{")) * (max(widths, default=0) + _size(arguments)))
+        charge((pattern.count("%") + pattern.count("{")) * (max(widths, default=0) + _size(arguments)))
     elif name == "replace" and len(arguments) > 1:
-        METER.charge(str(subject).count(str(arguments[0])) * len(str(arguments[1])))
+        charge(str(subject).count(str(arguments[0])) * len(str(arguments[1])))
     elif name == "join":
-        METER.charge(_size(subject) + len(subject) * len(str(arguments[0])) if arguments else _size(subject))
+        charge(_size(subject) + len(subject) * len(str(arguments[0])) if arguments else _size(subject))
     else:
-        METER.charge(_size(subject) * max(widest, *(len(each) for each in arguments if isinstance(each, Sized)), 1))
+        charge(_size(subject) * max(widest, *(len(each) for each in arguments if isinstance(each, Sized)), 1))
 
 
 def foresee_operator(operator: str, left: Any, right: Any) -> None:
@@ -105,7 +109,7 @@ def foresee_operator(operator: str, left: Any, right: Any) -> None:
     elif operator == "%" and isinstance(left, str):
         foresee("format", left, [right])
     elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
-        METER.charge(max(left * _size(right) if isinstance(left, int) else right * _size(left), 0))
+        charge(max(left * _size(right) if isinstance(left, int) else right * _size(left), 0))
 
 
 def _size(value: Any) -> int:
@@ -122,21 +126,24 @@ def _size(value: Any) -> int:
 
 @pass_context
 def made(context: Context | None, value: Any) -> Any:
-    METER.charge(len(value) if type(value) is str else _size(value))
+    meter = METER.get()  # as in `charge`, since this is the most frequent call of all
+    meter.room -= len(value) if type(value) is str else _size(value)
+    if meter.room < 0:
+        meter.look()
     return value
 
 
 @pass_context
 def _looped(context: Context, items: Any) -> Any:
     if type(items) is list and len(items) < _SHORT_LOOP:
-        METER.charge(0, len(items))
+        charge(0, len(items))
         return items
     return _turn_by_turn(items)
 
 
 def _turn_by_turn(items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
-        METER.charge(8, 1)
+        charge(8, 1)
         yield item
 
 
@@ -164,10 +171,12 @@ class Metering(NodeTransformer):
     def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(node, nodes.Add) and isinstance(node.left, nodes.Add):
             # A sum of many terms is metered once for every few, since each meter costs time.
-            return _through("made", self._term(node, 5))
+            return _through("made", self._term(node, 8))
         node = self.generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = _through("looped", node.iter)
+        elif isinstance(node, nodes.Output):
+            node.nodes = [each if _is_metered(each) else _through("made", each) for each in node.nodes]
         elif isinstance(node, nodes.Filter) and node.name not in _HARMLESS:
             if node.name in GROWING:
                 node.name, node.args = "foreseen", [nodes.Const(node.name), *node.args]
@@ -184,9 +193,17 @@ class Metering(NodeTransformer):
         return node
 
 
+def _is_metered(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.TemplateData | nodes.Const) or (
+        isinstance(node, nodes.Filter) and node.name == "made"
+    )
+
+
 def _is_free(node: nodes.Node) -> bool:
     if isinstance(node, nodes.Add):
-        return isinstance(node.right, nodes.Const) and isinstance(node.right.value, int)
+        # It counts up, or adds a few items to a list.
+        added = node.right.node if isinstance(node.right, nodes.Filter) and node.right.name == "made" else node.right
+        return isinstance(added, nodes.List) or (isinstance(added, nodes.Const) and isinstance(added.value, int))
     is_target = isinstance(node, nodes.Tuple) and node.ctx != "load"
     return is_target or all(isinstance(child, nodes.Const) for child in node.iter_child_nodes())
 

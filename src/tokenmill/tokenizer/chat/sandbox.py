@@ -16,7 +16,6 @@ from jinja2.utils import Namespace
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.chat import limits
-from tokenmill.tokenizer.chat.limits import METER
 from tokenmill.tokenizer.chat.values import BadExample, Message, Tools
 
 _EDGE = "generation edge"  # with a space, so that no template has a variable of this name
@@ -42,9 +41,10 @@ class Renderer:
         self.stand_in_tools: Tools = None  # for trials of a template that is only ever given chats with tools
         self.variables: Mapping[str, Any] = {}
         self._template = sandbox.from_string(tree)  # type: ignore[arg-type]
+        self._template.globals = {}  # they are among the names. Jinja would go through them for each rendering.
         self.reads = meta.find_undeclared_variables(tree)  # type: ignore[arg-type]
-        names = {**sandbox.globals, **names, "documents": None}
-        self._names = {name: value for name, value in names.items() if name in self.reads or name in sandbox.globals}
+        names, used = {**sandbox.globals, **names, "documents": None}, {node.name for node in tree.find_all(nodes.Name)}
+        self._names = {name: value for name, value in names.items() if name in used}
 
     def given(self, variables: Mapping[str, Any]) -> Self:
         """The same template with other `chat_template_kwargs`."""
@@ -60,15 +60,17 @@ class Renderer:
         """The text, as the template writes it out. `edge` goes on both sides of each `{% generation %}` block."""
         template, tools = self._template, tools or self.stand_in_tools
         names = {**self._names, "messages": messages, "tools": tools, "add_generation_prompt": prompt, _EDGE: edge}
-        METER.start((messages, tools, self.variables))
+        metered = limits.METER.set(limits.Meter((messages, tools, self.variables)))
         try:
             # `Template.render` copies the globals twice more, which takes as long as a short chat does.
             pieces = list(template.root_render_func(template.new_context(names, shared=True)))
-            METER.charge(sum(map(len, pieces)))
+            limits.charge(sum(map(len, pieces)))
         except limits.Runaway as error:
             raise TokenmillError(f"{self.title} {error}. Mend it, or pass another as --chat-template FILE.") from None
         except Exception as error:  # a template is a program, and may raise anything
             raise BadExample(f"the chat template rejects it ({str(error).strip().rstrip('.')})") from None
+        finally:
+            limits.METER.reset(metered)
         return pieces
 
 
@@ -111,7 +113,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             else:
                 limits.foresee(name, subject, [*args, *(kwargs[key] for key in kwargs if not key.startswith("_"))])
         result = super().call(context, function, *args, **kwargs)
-        METER.charge(len(result) if type(result) in (str, bytes, list) else 0, 1)
+        limits.charge(len(result) if type(result) in (str, bytes, list) else 0, 1)
         return result
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
