@@ -6,7 +6,8 @@ import pytest
 import tokenmill
 from tests.formats.test_archives import PACKERS
 from tests.sources.places import create, fetch
-from tokenmill import TokenmillError
+from tokenmill import Source, TokenmillError
+from tokenmill.sources.download import download
 
 TEXTS = {
     "mill/README.md": "# Mill\n\nIt grinds.",
@@ -62,6 +63,23 @@ def test_a_data_set_with_its_scripts_is_no_repository(run):
     splits = {file.relative: file.split for file in fetch(run, create("set", dict.fromkeys(names, b"{}")))}
     assert splits == {"data/train.jsonl": "train", "data/test.jsonl": "test"}
     assert "Left out 3 files of programs" in run.log.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("names", "document"),
+    [
+        ([".git/HEAD", "set.py", "data/a.jsonl"], None),
+        (["a.json", "config.json", "set.yaml", "get.sh"], None),
+        (["a.txt", "b.py", "c.h"], None),
+        (["src/a.py", "test/test_a.py", "test/input.txt"], "file"),
+        ([".git/HEAD", "a.py", "a.csv", "notes.txt"], "file"),
+        ([".git/HEAD", "a.md", "test/b.md", "notes.txt"], "file"),
+    ],
+    ids=range(6),
+)
+def test_small_folders_are_told_apart(run, names, document):
+    fetched = download(run, [Source(create("set", dict.fromkeys(names, b"{}")))], given=["set"])
+    assert fetched.sources[0].document == document and {file.split for file in fetched.files} == {"train"}
 
 
 def test_a_large_table_among_programs_is_never_one_document(run):

@@ -99,6 +99,12 @@ def test_files_that_name_no_split(run):
     assert splits(run, "set", hub_split="train") == {"train.jsonl": "train"}
 
 
+def test_partitions_are_splits_unless_they_are_read_as_a_column():
+    create("set", rows("split=train/a.jsonl", "split=test/a.jsonl"))
+    assert selected("set") == {"train": ["split=train/a.jsonl"], "test": ["split=test/a.jsonl"]}
+    assert selected("set", where="split = 'test'") == {"train": ["split=test/a.jsonl"]}
+
+
 def test_among_many_texts_a_title_is_no_split(run):
     names = ["test_pilot.txt", "train wreck.txt", "dev/notes.txt", *(f"{number}.txt" for number in range(30))]
     assert splits(run, create("texts", rows(*names))) == dict.fromkeys(names, "train")

@@ -31,10 +31,12 @@ _SUFFIXES = {
 _BY_SUFFIX = {suffix: role for role, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _BY_NAME = re.compile(
     r"(?P<PAPERWORK>(?i:(readme|licen[cs]e)(\.txt|([-_.][-\w]+)?\.(md|rst))?|LICENSE-\w+"
-    r"|dataset_infos?\.json|_success|_(common_)?metadata|(md5|sha\d+)sums(\.txt)?|thumbs\.db|desktop\.ini|~\$.*)"
+    r"|dataset_infos?\.json|sample_?submission\.csv|_success"
+    r"|_(common_)?metadata|(md5|sha\d+)sums(\.txt)?|thumbs\.db|desktop\.ini|~\$.*)"
     r"|(AUTHORS|CHANGELOG|CITATION|CONTRIBUTING|COPYING|DATASHEET|NOTICE)(\.(md|rst|bib))?|_(started|committed)_\d+)"
     r"|(?P<PROGRAM>(GNUm|[Mm])akefile|Dockerfile|CMakeLists\.txt|go\.(mod|sum)|pom\.xml"
-    r"|(requirements|constraints)([-_][-\w]+)?\.txt|(package(-lock)?|composer|[tj]sconfig[.\w]*|config)\.json)"
+    r"|(requirements|constraints)([-_][-\w]+)?\.txt"
+    r"|(package(-lock)?|composer|[tj]sconfig[.\w]*|config|(dataset-)?metadata|stats)\.json)"
 )
 _HIDDEN = re.compile(r"(^|/)(\.(?!\.?/)[^/]*|__MACOSX)(?=/|\Z)")
 _PLAIN_DATA = re.compile(r"(.*\.)?(json|txt|text|html?)")

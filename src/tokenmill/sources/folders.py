@@ -61,10 +61,6 @@ def local_listing(place: str) -> Listing:
     )
 
 
-def local_files(run: object, source: object, place: str) -> None:
-    local_listing(place)
-
-
 def unreadable(error: OSError) -> TokenmillError:
     return TokenmillError(f"Cannot read {error.filename}: {error.strerror}. Check the path and its rights.")
 

@@ -272,12 +272,15 @@ def _leave_out_programs(contents: Contents, roles: Mapping[str, Role]) -> None:
 
 def _follow_names(contents: Contents, roles: Mapping[str, Role]) -> None:
     """Give a split to each file that has none yet. Beside held-out files, those that name none are train."""
-    listing, recorded = contents.listing, contents.splits
+    source, listing, recorded = contents.source, contents.listing, contents.splits
     paths = [path for path, split in contents.files if not split]
     data = [path for path in paths if roles[path] is not Role.PROGRAM]
     if 2 * len(data) <= len(paths):  # mostly programs, whose tests have files of their own
         data = [path for path in data if roles[path] is Role.TABLE and not is_fixture(path)]
-    named = splits_by_name(data, asked_split(contents.source))
+    # Spark's folders split=train and split=test are splits, unless the user's SQL reads them as a column.
+    is_column = re.search(r"\bsplit\b", f"{source.condition} {source.query}", re.I)
+    spelled = {path if is_column else path.replace("split=", "split-"): path for path in data}
+    named = {spelled[path]: split for path, split in splits_by_name(list(spelled), asked_split(source)).items()}
     splits = set(named.values())
     if recorded:
         contents.insists |= listing.is_whole

@@ -8,14 +8,15 @@ from tokenmill.formats.file_roles import Role
 from tokenmill.job import Source
 from tokenmill.sources.listings import Listing, common_folder
 from tokenmill.sources.splits import has_held_out, is_only_split, split_in, splits_by_name
-from tokenmill.units import MB
+from tokenmill.units import KB, MB
 
 GIT = ".git"
 
 _PROJECT_FILES = {"pyproject.toml", "setup.py", "package.json", "Cargo.toml", "go.mod", "pom.xml", "CMakeLists.txt"}
 _FIXTURES = re.compile(r"(^|/)(tests|__tests__|testdata|test_data|fixtures|node_modules)/")
 _FEW_PROGRAMS = 20  # as many as come with a data set
-_MUCH_DATA_BYTES = 1 * MB
+_SETTINGS = (".json", ".yaml", ".yml", ".ini", ".cfg")  # data has such files beside it too
+_PROSE = (".md", ".rst")
 
 
 def holds_repositories(source: Source, listing: Listing, roles: Mapping[str, Role]) -> bool:
@@ -25,22 +26,24 @@ def holds_repositories(source: Source, listing: Listing, roles: Mapping[str, Rol
     marks = [path for path in (*listing.hidden, *programs) if path.rpartition("/")[2] in (GIT, *_PROJECT_FILES)]
     if not (programs or marks):
         return False
-    data = [path for path, role in roles.items() if role in (Role.TABLE, Role.DATA) and not is_fixture(path)]
-    tables = [path for path in data if roles[path] is Role.TABLE]
+    outside_tests = [path for path, role in roles.items() if role is not Role.PROGRAM and not is_fixture(path)]
+    data = [path for path in outside_tests if roles[path] in (Role.TABLE, Role.DATA)]
+    texts = [path for path in outside_tests if roles[path] is Role.TEXT]
     is_small = len(programs) <= _FEW_PROGRAMS and len({mark.rpartition("/")[0] for mark in marks}) < 2
-    if is_small and _are_splits([*data, *(path for path, role in roles.items() if role is Role.TEXT)], roles):
+    if is_small and _are_splits(data + texts, roles):
         return False
     if not data or (programs and source.document == "file"):
         return True
-    if len(programs) < (max(len(tables), 1) if marks else len(data) + 1):
+    code = [path for path in programs if not path.endswith(_SETTINGS)]
+    code += [path for path in texts if marks and path.endswith(_PROSE)]
+    if not _outnumbers(code, data, roles, is_marked=bool(marks), is_small=is_small):
         return False
-    if not marks and is_small and (tables or all(path.endswith(".txt") for path in data)):
-        return False
-    # A web page or a JSON file is a fair document, however large. A table is not.
+    # Among many programs, a web page or a JSON file is a fair document, however large. A table is not.
     sizes = {
-        path: listing.size(path) for path in data if roles[path] is Role.TABLE or is_small or path.endswith(".txt")
+        path: listing.size(path) for path in data if is_small or roles[path] is Role.TABLE or path.endswith(".txt")
     }
-    if (size := sum(sizes.values())) < _MUCH_DATA_BYTES or size < 4 * sum(map(listing.size, programs)):
+    size = sum(sizes.values())
+    if size < (16 * KB if is_small else 1 * MB) or size < 4 * sum(map(listing.size, code)):
         return True
     if is_small:
         return False
@@ -49,6 +52,16 @@ def holds_repositories(source: Source, listing: Listing, roles: Mapping[str, Rol
         f"{max(sizes, key=sizes.__getitem__)}. To read their rows, name their folder or a glob. "
         "To read every file as one document, pass --document file."
     )
+
+
+def _outnumbers(code: list[str], data: list[str], roles: Mapping[str, Role], is_marked: bool, is_small: bool) -> bool:
+    """The fewer signs of a project there are, the less data it takes to make a data set."""
+    tables = [path for path in data if roles[path] is Role.TABLE]
+    if is_marked:
+        rows = [path for path in tables if not path.endswith((".csv", ".tsv"))] if is_small else []
+        return len(code) >= max(len(tables), 2 * len(rows) + 1)
+    is_tree = any("/" in path for path in code)
+    return len(code) > len(data) and not (is_small and (tables or not is_tree))
 
 
 def is_fixture(path: str) -> bool:
@@ -72,7 +85,7 @@ def splits_of_repositories(paths: list[str]) -> dict[str, str]:
 
 def _are_splits(paths: list[str], roles: Mapping[str, Role]) -> bool:
     """Whether files such as train.csv and test.csv are among them. train_config.json does not make a data set."""
-    named = splits_by_name([path for path in paths if not is_fixture(path)], None)
+    named = splits_by_name(paths, None)
     is_most = 2 * len(named) > len(paths)
     return has_held_out(
         split

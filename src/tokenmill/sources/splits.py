@@ -92,8 +92,13 @@ def splits_by_name(paths: Sequence[str], wanted: str | None) -> dict[str, str]:
     named = _named([path[len(top) :] for path in paths])
     if not (named or shards) and (shared := _folder_split(top)):
         return dict.fromkeys(paths, shared)
-    if len(paths) > _FEW_FILES and 2 * len(named) < len(paths):  # among many texts, some are about trains or tests
-        named = {path: split for path, split in named.items() if role_of(path) is Role.TABLE or _NO_TOPIC.match(path)}
+    if 2 * len(named) < len(paths):  # some texts are about trains or tests
+        is_few = len(paths) <= _FEW_FILES
+        named = {
+            path: split
+            for path, split in named.items()
+            if role_of(path) is Role.TABLE or _NO_TOPIC.match(path) or (is_few and " " not in path)
+        }
     return {top + path: split for path, split in named.items()} | shards
 
 
