@@ -161,6 +161,11 @@ def test_an_absolute_path_becomes_its_last_name(text, expected):
     assert without_paths(text) == expected
 
 
+def test_a_folder_with_a_space_in_its_name_is_cut_too(tmp_path):
+    (tmp_path / "my data").mkdir()
+    assert without_paths(f"{tmp_path}/my data/a.txt or file://{tmp_path}/my data/b c/") == "a.txt or b c/"
+
+
 def test_tokenizers_keep_as_much_of_their_paths_as_tells_them_apart():
     names = ["/a/one/tokenizer", "/b/c/two/tokenizer/", "/a/own", "org/model"]
     assert distinct_ends(names) == ["one/tokenizer", "two/tokenizer", "own", "org/model"]

@@ -67,6 +67,7 @@ def _rows(output: "Output", arguments: argparse.Namespace) -> Iterator["Row"]:
     elif not wanted:
         yield from output.kept("train" if "train" in splits else splits[0], first, source)
     else:
+        found: Iterator[Row]
         if arguments.dropped is None:
             found = (row for split in splits for row in output.holding(wanted, split, source))
         else:

@@ -20,7 +20,8 @@ def without_paths(text: str) -> str:
         position, end = start.start(), start.end()
         while folder := _FOLDER.match(text, end):
             # Only the disk can tell a space in a folder's name from the end of the path.
-            if " " in folder[0] and not os.path.isdir(os.path.expanduser(text[position : folder.end()])):
+            path = text[position : folder.end()].removeprefix("file://")
+            if " " in folder[0] and not os.path.isdir(os.path.expanduser(path)):
                 break
             end = folder.end()
         text = text[:position] + text[end:]
