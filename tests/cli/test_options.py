@@ -64,6 +64,11 @@ def test_options_override_the_file_and_each_has_its_own_folder(job_of, tmp_path)
     assert job == Job(vocab_size=[2048], **expected)
 
 
+def test_a_job_file_is_not_taken_for_a_corpus(capsys):
+    assert main(["run", str(DEPLOYMENTS / "sample.yaml")]) == 1
+    assert "Give it with --config" in capsys.readouterr().err
+
+
 def test_all_conditions_apply(job_of, tmp_path):
     (tmp_path / "job.yaml").write_text("where: a\nsources: [{path: a.txt, where: [b, c]}]")
     job = job_of("select", "--config", tmp_path / "job.yaml", "--where", "d", "--where", "e")

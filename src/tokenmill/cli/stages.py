@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from tokenmill.cli.options import add_job_options, given_settings
+from tokenmill.errors import TokenmillError
 from tokenmill.job import Job, make_job
 
 _DEMO = {"vocab_size": 8192, "validation": 0.05}
@@ -33,6 +34,9 @@ def job_of(arguments: argparse.Namespace) -> Job:
     if arguments.command == "run" and not arguments.config and "sources" not in settings:
         demo = {name: value for name, value in _DEMO.items() if name != "vocab_size" or "tokenizer" not in settings}
         settings = demo | {"sources": [str(_sample())]} | settings
+    [first, *others] = arguments.sources or [""]
+    if first.endswith((".yaml", ".yml")) and os.path.isfile(first) and not others and "format" not in settings:
+        raise TokenmillError(f"{first} looks like a job file. Give it with --config, or add --format text to read it.")
     job = make_job(settings)
     if (out := hide_secrets(os.path.expanduser(job.out))) != job.out:  # a shell leaves the ~ in --out=~/results
         job = job.model_copy(update={"out": out})
