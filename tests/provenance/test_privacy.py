@@ -15,6 +15,8 @@ import tokenmill
 from tests.chats import chat_tokenizer
 from tests.provenance.showing import run, select, shown
 from tests.selection.selecting import jsonl, parquet, write
+from tests.sources.mock_hub import hub  # noqa: F401
+from tests.sources.web import local_only, web  # noqa: F401
 from tokenmill.cli.main import main
 from tokenmill.provenance.privacy import distinct_ends, without_paths
 
@@ -37,9 +39,14 @@ def readable(content):
 
 def leaks(out, *marks):
     store, root = fsspec.url_to_fs(str(out))
-    files = {name: readable(store.cat_file(name)) for name in store.find(root)}
+    return leaks_among({name: store.cat_file(name) for name in store.find(root)}, marks)
+
+
+def leaks_among(files, marks):
     assert any(name.endswith("trace.json") for name in files)
-    return {(name, mark) for name, content in files.items() for mark in marks if str(mark).encode() in content}
+    return {
+        (name, mark) for name, content in files.items() for mark in marks if str(mark).encode() in readable(content)
+    }
 
 
 def failing(text):
@@ -72,6 +79,12 @@ def test_an_output_holds_nothing_private(tmp_path, job, flow, place):
         del settings["keep"]
     getattr(tokenmill, flow)(home / "corpus", out=out, progress=False, **settings)
     assert leaks(out, MARK, tmp_path, *["number 1", "the gate is"] * (flow == "train")) == set()
+
+
+def test_the_hub_gets_nothing_private(tmp_path, job, hub):  # noqa: F811
+    home, settings = job
+    run(home / "corpus", "hf://datasets/lab/tokens", **settings)
+    assert leaks_among(hub.latest("lab/tokens"), [MARK, tmp_path]) == set()
 
 
 def test_a_tokenizer_and_a_query_leave_no_path_or_literal(tmp_path, job):
