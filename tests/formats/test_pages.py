@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import shutil
 import sys
 import zlib
 
@@ -147,7 +148,15 @@ def test_all_workers_extract_one_file_and_leave_no_process(tmp_path):
     assert set(psutil.Process().children()) <= before
 
 
+def test_a_process_that_dies_is_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with pytest.raises(TokenmillError, match="extracted pages of .*a.warc ended with status 1"):
+        select(write(tmp_path / "a.warc", response(page(TEXT * 20_000))), workers=2)
+
+
 def test_a_missing_extra_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "resiliparse", None)
     with pytest.raises(TokenmillError, match=r"a.html needs .*tokenmill\[crawl\]"):
         select(write(tmp_path / "a.html", page()))
+    with pytest.raises(TokenmillError, match=r"needs .*tokenmill\[crawl\]"):  # before it is looked for
+        tokenmill.select(tmp_path / "later/*.warc.gz", tmp_path / "out")

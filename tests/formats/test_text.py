@@ -109,6 +109,11 @@ def test_a_binary_file_is_counted_among_whole_files_and_refused_elsewhere(tmp_pa
         select(*paths)
 
 
+def test_among_a_repositorys_files_a_binary_one_may_be_named_txt(tmp_path):
+    paths = write(tmp_path / "a.py", PROGRAM), write(tmp_path / "b.txt", PICTURE)
+    assert select(*paths, format="text", document="file").facts["rows"]["dropped"] == {"binary": 1}
+
+
 def test_a_program_in_another_encoding_is_not_taken_for_binary(tmp_path):
     with pytest.raises(TokenmillError, match="a.c, line 2: .*--encoding"):
         select(write(tmp_path / "a.c", "int a;\n// Jürgen\n".encode("cp1252")), document="file")

@@ -11,7 +11,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -81,7 +81,7 @@ def _unpacked(body: bytes, coding: str) -> bytes:
     """Some crawlers store the page unpacked, and leave its header as it was."""
     from fastwarc import stream_io
 
-    readers = {
+    readers: dict[str, Callable[[io.BytesIO], stream_io.WarcReader]] = {
         "gzip": stream_io.GzipReader,
         "deflate": lambda stream: stream_io.GzipReader(stream, zlib=True),
         "br": stream_io.BrotliReader,

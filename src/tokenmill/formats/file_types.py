@@ -103,7 +103,8 @@ def settle_kind(name: str, head: bytes, format: Format, settings: SelectSettings
         return found
     if kind is None and _JSON_START.match(head):
         return "json"
-    if kind in (None, "text") and format.document == "file":
+    is_repository = settings.format == "text" and settings.document == "file"
+    if kind in (None, "text") and (format.document == "file" or is_repository):
         if found in (None, "html", "warc") and not _is_binary(head, settings.encoding):
             return "text"
         if settings.document == "file":

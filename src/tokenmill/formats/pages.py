@@ -68,6 +68,9 @@ def chunks(input: Input, layout: Layout) -> Iterator[Chunk]:
 
 def extracted(batches: Iterator[list[Chunk]], processes: int) -> Iterator[list[Chunk]]:
     """The same batches. The pages of the next few are extracted by other processes meanwhile."""
+    if processes < 2:
+        yield from batches
+        return
     waiting: deque[tuple[list[Chunk], list[_Row], Future[list[str | NoText]]]] = deque()
 
     def finished(leaving: int) -> Iterator[list[Chunk]]:

@@ -76,9 +76,10 @@ def plan_group(
             return shards
         size = sum(shard.text_bytes for shard in shards)
     folders = [[partitions_of(file.name).get(name) for file in group.files] for name in partitions]
-    folders += [[path_in_source(file) for file in group.files]] if FILE in partitions else []
+    # An archive's name is in its members' paths only if it lies in a folder.
+    paths = [(path_in_source(file), bool(file.relative)) for file in group.files if FILE in partitions]
     key = make_key(
-        key, READ_VERSION, _layout_key(layout), partitions, folders, settings.query, transform and transform.key
+        key, READ_VERSION, _layout_key(layout), partitions, folders, paths, settings.query, transform and transform.key
     )
     key = make_key(
         key,

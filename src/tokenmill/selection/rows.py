@@ -28,6 +28,7 @@ from tokenmill.selection.file_ranges import READERS, decoded, open_range, path_i
 from tokenmill.selection.planning import ShardPlan
 from tokenmill.selection.reading import as_flags
 from tokenmill.settings import SelectSettings
+from tokenmill.workspace.budget import machine_cores
 
 _LEAST_SHARED_BYTES = 1 << 20  # fewer are extracted in the time that a process takes to start
 
@@ -56,8 +57,9 @@ def read_rows(plan: ShardPlan, settings: SelectSettings, observer: Observer, scr
     opened: list[Input] = []  # the latest input
     without_text: dict[int, Counter[str]] = {}  # by range and member, the rows of those in which none has text so far
     batches = _batches(_chunks(plan, settings, observer, scratch, opened))
-    is_worth_processes = plan.workers > 1 and plan.size > _LEAST_SHARED_BYTES
-    for chunks in pages.extracted(batches, plan.workers) if is_worth_processes else batches:
+    if plan.layout.extractor and plan.size > _LEAST_SHARED_BYTES:
+        batches = pages.extracted(batches, min(plan.workers, machine_cores()))  # a cluster has more workers
+    for chunks in batches:
         parsed = chunks[0].parse(chunks, plan.layout)
         _track_missing_text(chunks, _has_text(parsed, plan), without_text)
         numbers = _number(chunks, observer)
