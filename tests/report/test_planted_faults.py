@@ -109,7 +109,7 @@ def test_one_giant_shard():
     sources, options = ["corpus.jsonl", "book.jsonl"], {"vocab_size": 500, "shard_size": "300kB"}
     advice = only_advice(report_after(tokenmill.train, sources, **options), "giant_shard")
     assert "book.jsonl" in advice["finding"] and "--max-characters" in advice["remedy"]
-    assert report_after(tokenmill.train, sources, max_characters=100_000, **options)["advice"] == []
+    only_advice(report_after(tokenmill.train, sources, max_characters=100_000, **options), "most_rows_dropped")
 
 
 def test_a_tier_3_tokenizer():
