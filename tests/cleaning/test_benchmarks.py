@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from tests.cleaning.corpora import HAN, clean, document, words
 from tests.selection.selecting import jsonl, write
 from tokenmill import Source, TokenmillError, TokenmillWarning
-from tokenmill.cleaning.benchmarks import Fields
 from tokenmill.cleaning.overlap import BenchmarkIndex, write_index
 from tokenmill.kernels.strings import strings_of_texts
 
@@ -102,7 +101,7 @@ def test_the_search_finds_exactly_the_runs(tmp_path_factory, fields, data):
         return data.draw(st.sampled_from(fields))[data.draw(st.integers(0, 3)) : data.draw(st.integers(8, 40))]
 
     folder, texts = tmp_path_factory.mktemp("index"), [piece() + piece() for _ in range(4)] + [""]
-    write_index([[Fields(pa.array([" ".join(field)]), np.zeros(1, int), 1)] for field in fields], 10**9, folder)
+    write_index([[(pa.array([" ".join(field)]), np.zeros(1, int), 1)] for field in fields], 10**9, folder)
     hits = BenchmarkIndex(folder, len(fields)).hits(strings_of_texts([" ".join(text) for text in texts]))
     patterns = [re.compile("|".join(runs_of(field)) or "never") for field in fields]
     assert hits.tolist() == [

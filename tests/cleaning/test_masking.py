@@ -14,6 +14,7 @@ EMAILS = [
     "Write to «ann.lee+news@mail.example.co.uk». Or «BOB@EXAMPLE.COM», or <«o'neil@x-y.org»>",
     "'«ann@example.org»' mailto:«ann@example.org»?subject=hi ...«_ann@example.org»",
     "«josé@münchen.de» «иван@почта.рф» 请联系«ann@example.cn»谢谢 «kim@example.kr»으로",
+    r'{"to": "Ann\n«ann@example.org»"}',
     "https://example.org/?user=«ann%40example.org»",
     "logo@2x.png lodash@4.17.21 @ann.lee a @ b.com root@localhost @@example.org",
 ]

@@ -1,6 +1,9 @@
 """Scoring documents with a fastText model or a function, and keeping the best."""
 
+# ruff: noqa: F811
+
 import random
+import re
 import subprocess
 
 import fasttext
@@ -10,6 +13,8 @@ import pytest
 
 from tests.cleaning.corpora import clean, document, lengths, save
 from tests.selection.selecting import jsonl, write
+from tests.sources.mock_hub import hub  # noqa: F401
+from tests.sources.web import local_only, web  # noqa: F401
 from tests.texts import sample_texts
 from tokenmill import Source, TokenmillError, TokenmillWarning
 
@@ -66,6 +71,23 @@ def test_a_model_is_loaded_once_and_a_new_limit_reads_no_text(tmp_path, models, 
         cleaned = clean(tmp_path, *paths, **limit, **settings)
         assert len(started) == 1 and not cleaned.stage["bytes"]
     assert len(cleaned.texts()) == 40
+
+
+def test_a_model_comes_from_the_hub(tmp_path, models, hub, monkeypatch):
+    def as_data_set(handler, answer=hub.answer):
+        handler.path = re.sub("^(/api)?(/models)?/(?=lab/)", r"\1/datasets/", handler.path)
+        answer(handler)
+
+    monkeypatch.setattr(hub, "answer", as_data_set)
+    files = {name: (models / name).read_bytes() for name in ("softmax.bin", "small.ftz")}
+    hub.push("lab/one", {"README.md": b"A card", "small.ftz": files["small.ftz"]})
+    hub.push("lab/two", files)
+    for model in ("lab/one", "lab/two/small.ftz"):
+        cleaned = clean(tmp_path, TEXTS, score=model, score_label="hq", keep="score")
+        assert [row["score"] for row in cleaned.rows()] == predicted(models / "small.ftz", TEXTS)
+    for model, message in {"lab/two": "several models.*like lab/two/", "lab/none": "the Hub does not give it"}.items():
+        with pytest.raises(TokenmillError, match=message):
+            clean(tmp_path, TEXTS, score=model, score_label="hq", keep="score")
 
 
 def test_a_model_that_is_saved_again_is_never_stale(tmp_path, models):

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.cleaning.word_runs import LEAST_WORDS
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.columns import ALL_TEXT
 from tokenmill.formats.schemas import is_list, names_in
@@ -27,18 +28,8 @@ from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.steps import Step, StepContext
 
-# Kernels compile these values in. Because this file names tokenmill.kernels, an edit to it compiles them again.
-RUN_WORDS, LEAST_WORDS = 13, 8
 INDEX_VERSION = 1
 _MOST_SEPARATE_FILES = 200  # a source with more files counts as one benchmark
-
-
-class Fields(NamedTuple):
-    """Of some items of a benchmark."""
-
-    texts: pa.Array
-    owners: np.ndarray  # the item of each text
-    items: int
 
 
 class ItemCounts(TypedDict):
@@ -112,10 +103,11 @@ def _index_step(benchmarks: Sequence[_Benchmark], memory: int) -> Step:
 def _index(benchmarks: Sequence[_Benchmark], memory: int, context: StepContext) -> dict[str, Any]:
     from tokenmill.cleaning.overlap import write_index
 
-    return {"benchmarks": write_index([_fields(each, context) for each in benchmarks], memory, context.folder)}
+    counts = write_index([_fields(each, context) for each in benchmarks], memory, context.folder)
+    return {"benchmarks": [ItemCounts(items=items, short_items=items - findable) for items, findable in counts]}
 
 
-def _fields(benchmark: _Benchmark, context: StepContext) -> Iterator[Fields]:
+def _fields(benchmark: _Benchmark, context: StepContext) -> Iterator[tuple[pa.Array, np.ndarray, int]]:
     for shard in benchmark.shards:
         for batch in context.read(ShardReader(shard, keep=True)):
             items = np.arange(len(batch))
@@ -124,7 +116,7 @@ def _fields(benchmark: _Benchmark, context: StepContext) -> Iterator[Fields]:
             ]
             if found:
                 texts, owners = zip(*found, strict=True)
-                yield Fields(pa.concat_arrays(texts), np.concatenate(owners), len(batch))
+                yield pa.concat_arrays(texts), np.concatenate(owners), len(batch)
             context.advance(len(batch), batch.column(0).nbytes)
 
 

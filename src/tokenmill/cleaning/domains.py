@@ -89,7 +89,7 @@ class BlockList:
         owners, hashes = np.array(domains, np.uint64).reshape(-1, 2).T
         is_blocked = np.zeros(len(hosts), bool)
         is_blocked[owners[self._hashes.take(self._hashes.searchsorted(hashes), mode="clip") == hashes]] = True
-        rows = np.from_dlpack(found.indices)
+        rows = np.asarray(np.from_dlpack(found.indices), np.intp)
         return is_blocked[rows], np.array(["." in host or ":" in host for host in hosts], bool)[rows]
 
 

@@ -87,16 +87,17 @@ def unload_model() -> None:
 
 
 def _from_hub(model: str, name: str | None, token: str | None) -> str:
-    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+    from huggingface_hub import HfApi
 
+    hub = HfApi(token=token)
     try:
         if not name:
             try:
-                names = list_repo_files(model, token=token)
+                names = hub.list_repo_files(model)
             except Exception:  # without a network, what was downloaded before will do
-                names = os.listdir(snapshot_download(model, local_files_only=True))
+                names = os.listdir(hub.snapshot_download(model, local_files_only=True))
             name = _only_model(model, [name for name in names if name.endswith(_ENDINGS)])
-        return hf_hub_download(model, name, token=token)
+        return hub.hf_hub_download(model, name)
     except TokenmillError:
         raise
     except Exception:  # the Hub's client raises errors of many kinds

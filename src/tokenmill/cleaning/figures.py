@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tokenmill.cleaning.bands import bands_for
-from tokenmill.cleaning.benchmarks import LEAST_WORDS, Benchmarks
+from tokenmill.cleaning.benchmarks import Benchmarks
 from tokenmill.cleaning.judging import Rules
 from tokenmill.cleaning.quality_steps import quality_figures
+from tokenmill.cleaning.word_runs import LEAST_WORDS
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
 from tokenmill.workspace.run import Run

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tokenmill.cleaning.benchmarks import LEAST_WORDS, RUN_WORDS
 from tokenmill.cleaning.measuring import DOMAINS_NAME, HITS_NAME, LANGUAGES_NAME
 from tokenmill.cleaning.quality import RULES, Thresholds, active_rules
 from tokenmill.cleaning.quality_steps import judge_quality
+from tokenmill.cleaning.word_runs import LEAST_WORDS, RUN_WORDS
 from tokenmill.selection.drops import DropLog
 from tokenmill.selection.shards import Shard
 from tokenmill.workspace.keys import make_key

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.cleaning.scripts import UNSPACED
+from tokenmill.cleaning.word_runs import UNSPACED
 from tokenmill.formats.strings import as_mask
 
 MASKS_VERSION = 1
@@ -24,6 +24,7 @@ _LETTER = rf"[^\W_{UNSPACED}\uac00-\ud7af]"
 _AT = r"(?:@|%40|\uff20)"
 _MAIL_DOMAIN = re.compile(rf"{_AT}(?:(?:{_LETTER}|-){{1,63}}\.){{1,8}}(xn--[\w-]+|(?:(?!\d){_LETTER}){{2,24}})")
 _MAILBOX_BACKWARDS = re.compile(rf"(?:{_LETTER}|[_%+-]|\.(?!\.)|'(?={_LETTER}))+(?<![.-])")
+_ESCAPES = ("\\n", "\\r", "\\t")  # in code and in JSON, their letter is no part of the address
 _FILE_ENDINGS = {"png", "jpg", "jpeg", "gif", "svg", "webp", "ico", "css", "js", "service", "socket", "timer"}
 
 _DOTTED = re.compile(r"\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]{1,3}(?![0-9a-zA-Z]|\.[0-9])")
@@ -58,7 +59,8 @@ def _emails(text: str) -> Iterator[Span]:
     for domain in _MAIL_DOMAIN.finditer(text):
         mailbox = _MAILBOX_BACKWARDS.match(text[max(domain.start() - _CONTEXT, 0) : domain.start()][::-1])
         if mailbox and domain[1].lower() not in _FILE_ENDINGS:  # logo@2x.png
-            yield domain.start() - mailbox.end(), domain.end()
+            start = domain.start() - mailbox.end()
+            yield start + (text[start - 1 : start + 1] in _ESCAPES), domain.end()
 
 
 def _ipv4(text: str) -> Iterator[Span]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenmill.cleaning.punctuation import PUNCTUATION
 from tokenmill.cleaning.scanning import BLOCK, PADDING, find_words, hash_span, padded
-from tokenmill.cleaning.scripts import UNSPACED
+from tokenmill.cleaning.word_runs import UNSPACED
 from tokenmill.kernels.intrinsics import copy_sixteen, lowest_bit
 from tokenmill.kernels.jit import borrowing, inlined
 from tokenmill.kernels.strings import CODE_POINTS, Strings, decode, signed, unsigned
@@ -54,7 +54,7 @@ class Normalizer:
         """The result holds until the next call."""
         self._characters.learn_all_in(texts)
         if len(self._hashes) < len(texts.data):
-            self._hashes, self._single = (np.empty(2 * len(texts.data), kind) for kind in (np.int64, np.int32))
+            self._hashes, self._single = np.empty(room := 2 * len(texts.data), np.int64), np.empty(room, np.int32)
         words = WordHashes(self._hashes, np.zeros(texts.size + 1, np.int64), self._single)
         size = _MOST_GROWTH * texts.longest + PADDING
         _hash_words(padded(texts), self._tables, np.empty(size, np.uint8), np.empty(size, np.int32), words)

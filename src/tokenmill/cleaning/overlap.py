@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from tokenmill.cleaning.benchmarks import LEAST_WORDS, RUN_WORDS, Fields, ItemCounts
 from tokenmill.cleaning.normalizing import Normalizer, WordHashes
 from tokenmill.cleaning.scanning import ODD_FACTOR
-from tokenmill.cleaning.scripts import HAN, UNSPACED
+from tokenmill.cleaning.word_runs import HAN, LEAST_WORDS, RUN_WORDS, UNSPACED
 from tokenmill.errors import TokenmillError
 from tokenmill.kernels.intrinsics import mix
 from tokenmill.kernels.jit import borrowing, inlined, inner
@@ -31,6 +31,8 @@ _LARGEST_COUNTED = 3000  # takes in the years
 _FILTER_BITS_PER_RUN = 32
 _BUILDING_BYTES_PER_RUN = 56
 
+Fields = tuple[pa.Array, np.ndarray, int]  # of some items: their texts, the item of each text, and how many items
+
 
 class _Index(NamedTuple):
     runs: np.ndarray  # sorted hashes
@@ -38,25 +40,26 @@ class _Index(NamedTuple):
     starts: np.ndarray  # a bit for the hash of each run's first words
 
 
-def write_index(benchmarks: Sequence[Iterable[Fields]], memory: int, folder: Path) -> list[ItemCounts]:
+def write_index(benchmarks: Sequence[Iterable[Fields]], memory: int, folder: Path) -> list[tuple[int, int]]:
+    """Returns for each benchmark the number of its items, and of those that can be found."""
     normalizer, counts, total = Normalizer(), [], 0
     starts, distinct = [np.empty(0, np.int64)], []
     for batches in benchmarks:
         parts, items, findable = [np.empty(0, np.int64)], 0, 0
-        for fields in batches:
-            words = normalizer.words(strings_of_arrow(fields.texts))
+        for texts, of_items, size in batches:
+            words = normalizer.words(strings_of_arrow(texts))
             firsts, start_ends, ends = _runs(words)
             starts.append(_distinct(_hashes(words, firsts, start_ends)))
             parts.append(_distinct(_hashes(words, firsts, ends)))
-            items += fields.items
-            findable += len(_distinct(fields.owners[words.offsets.searchsorted(firsts, "right") - 1]))
+            items += size
+            findable += len(_distinct(of_items[words.offsets.searchsorted(firsts, "right") - 1]))
             if (total := total + len(parts[-1])) * _BUILDING_BYTES_PER_RUN > memory:
                 raise TokenmillError(
                     f"The benchmarks have over {memory // _BUILDING_BYTES_PER_RUN:,} runs of words, which is all that "
                     f"fits in {format_bytes(memory)}. Raise --memory, or give --decontaminate only the test splits."
                 )
         distinct.append(_distinct(np.concatenate(parts)))
-        counts.append(ItemCounts(items=items, short_items=items - findable))
+        counts.append((items, findable))
     runs = np.concatenate(distinct)
     owners = np.repeat(np.arange(len(distinct), dtype=np.int32), [len(part) for part in distinct])
     del distinct

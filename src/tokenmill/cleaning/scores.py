@@ -79,9 +79,9 @@ def score_shards(run: Run, sources: Sequence[Source], shards: Sequence[Shard]) -
         source = sources[shard.source]
         known_as = source.score.key if isinstance(source.score, UserFunction) else source.score
         by_scorer.setdefault(known_as, []).append(Texts(shard, bool(source.example_columns)))
-    for own in by_scorer.values():
-        scorer = sources[own[0].shard.source].score
-        records |= zip((texts.shard.position for texts in own), _run_scorer(run, scorer, own), strict=True)
+    for texts in by_scorer.values():
+        scorer = sources[texts[0].shard.source].score
+        records |= zip((of.shard.position for of in texts), _run_scorer(run, scorer, texts), strict=True)
     members = {at: list(group) for at, group in groupby(shards, lambda shard: shard.source)}
     steps = [_rank_step(sources[at], [records[shard.position] for shard in own]) for at, own in members.items()]
     figures, cuts = {}, []

@@ -15,7 +15,7 @@ from tokenmill.units import GB, MB, format_bytes
 from tokenmill.wording import counted, format_rate, format_seconds, format_share
 from tokenmill.workspace.budget import LEAST_WORKER_BYTES, Budget
 
-_SHARD_STAGES = ("select", "clean", "count", "tokenize")
+_SHARD_STAGES = ("select", "clean", "mask", "count", "tokenize")
 _LEAST_SHARE = 0.1  # of the run; a smaller cost is not worth a change
 _LEAST_WAIT_SECONDS = 2
 _LEAST_IDLE_SECONDS = 0.25
@@ -113,7 +113,7 @@ def _slow_iterable(run: _Evidence) -> Iterator[Advice]:
 
 def _slow_disk(run: _Evidence) -> Iterator[Advice]:
     waits = [(stage, "write_seconds", "writing") for stage in run.stages.values()]
-    waits += [(stage, "read_seconds", "reading") for stage in run.among("clean", "count", "merge", "tokenize")]
+    waits += [(stage, "read_seconds", "reading") for stage in run.among("clean", "mask", "count", "merge", "tokenize")]
     for stage, figure, verb in waits:
         if _waited(run, stage, figure):
             yield Advice(

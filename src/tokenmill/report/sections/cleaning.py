@@ -119,14 +119,14 @@ def funnel(report: Report) -> list[FunnelRow]:
     rows = stage_facts(report, "select")["rows"]
     order = [*stage_facts(report, "clean")["reasons"], "duplicate", "held_out_input", "near_duplicate"]
     reasons = list(rows["dropped"])
-    first = next((at for at, reason in enumerate(reasons) if reason in order and reason != "empty"), len(reasons))
+    first = next((at for at, reason in enumerate(reasons) if reason in order), len(reasons))
     later = [reason for reason in reasons[first:] if reason not in order]
     limits: dict[str, dict[str, None]] = {}
     for source in report.get("provenance", {}).get("sources", ()):
         for reason in filter(lambda reason: reason.get("limit"), source["dropped"]):
             limits.setdefault(reason["reason"], {})[reason["limit"]] = None
     funnel = [FunnelRow("rows read", 0, rows["read"])]
-    for reason in (*reasons[:first], *(reason for reason in order if reason in reasons[first:]), *later):
+    for reason in (*reasons[:first], *(reason for reason in order if reason in reasons), *later):
         count = rows["dropped"][reason]
         funnel.append(FunnelRow(reason, count, funnel[-1].left - count, "; ".join(limits.get(reason, ()))))
     return [*funnel, FunnelRow("rows kept", 0, rows["kept"])]
