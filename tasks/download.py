@@ -2,12 +2,17 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenmill.errors import TokenmillError
+from tokenmill.job import Source
 from tokenmill.publishing.destinations import check_inputs
 from tokenmill.sources.download import FetchedFiles, download, source_label
+from tokenmill.sources.folders import local_listing
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.workspace.inputs import SourceFile, stamp_of
 from tokenmill.workspace.run import Run
@@ -35,14 +40,18 @@ def perform(run: Run, plan: Plan, earlier: Results) -> DownloadResult:
     if plan.saves:
         written = {"report": True, "shards": shards_out, "tokenizer": plan.learns, "dataset": plan.tokenizes}
         parts = [part for part, is_written in written.items() if is_written]
-        check_inputs(plan.job.out, parts, [*fetched.files, *_changed_tokenizer(plan)], hub_token=plan.hub_token)
+        check_inputs(plan.job.out, parts, [*fetched.files, *_other_inputs(plan)], hub_token=plan.hub_token)
     return DownloadResult(fetched, labels)
 
 
-def _changed_tokenizer(plan: Plan) -> list[SourceFile]:
-    """The file of the tokenizer that the run extends or prunes."""
-    given = os.path.expanduser(plan.job.tokenizer or "") if plan.learns else ""
-    paths = [Path(given, name) for name in ("", "tokenizer.json", "tokenizer/tokenizer.json")] if given else []
-    return [SourceFile(path, str(path), 0, 0, stamp=stamp_of(path.stat())) for path in paths if os.path.isfile(path)][
-        :1
-    ]
+def _other_inputs(plan: Plan) -> Iterator[SourceFile]:
+    """The files of the tokenizer that the run extends or prunes, and of its benchmarks, if they lie on this machine."""
+    places = [item.path if isinstance(item, Source) else item for own in plan.sources for item in own.decontaminate]
+    if plan.learns and plan.job.tokenizer:
+        places += [os.path.join(plan.job.tokenizer, name) for name in ("tokenizer.json", "tokenizer/tokenizer.json")]
+        places += [plan.job.tokenizer] if plan.job.tokenizer.endswith(".json") else []
+    for place in dict.fromkeys(place for place in places if isinstance(place, str)):
+        with suppress(TokenmillError, OSError):
+            listing = local_listing(place)
+            for path in (Path(listing.root, name) for name in listing.paths):
+                yield SourceFile(path, str(path), 0, 0, stamp=stamp_of(path.stat()))

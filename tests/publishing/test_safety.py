@@ -70,6 +70,8 @@ def test_select_never_replaces_its_source(source):
     os.symlink("shards/part-00000.parquet", "link.parquet")
     with pytest.raises(TokenmillError, match="and would replace it in shards"):
         tokenmill.select(source, "shards", min_characters=10)
+    with pytest.raises(TokenmillError, match="and would replace it in shards"):
+        tokenmill.select(iter(TEXTS), "shards", decontaminate=source)
     assert len(texts(result)) == 2
 
 
