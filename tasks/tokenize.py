@@ -25,6 +25,7 @@ from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.select import SelectResult
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.saving import CONFIG_NAME, TOKENIZER_NAME, tokenizer_files
+from tokenmill.tokenizer.settings import complete_settings
 from tokenmill.workspace.keys import make_key
 from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
@@ -163,15 +164,21 @@ def _tokenizer_copy(run: Run, plan: Plan, base: Base) -> tuple[str, dict[str, Pa
     saved = read_output(out, name, hub_token=plan.hub_token)
     config = read_output(out, f"tokenizer/{CONFIG_NAME}", hub_token=plan.hub_token)
     if (saved is not None or config is not None) and published(out, hub_token=plan.hub_token).get(name) != "dataset":
-        with suppress(ValueError):
-            # Chats may have given the tokenizer another template or EOS than the saved one has.
-            if json.loads(saved or b"") == base.spec and base.config == plan.tokenizer.config:
+        template = read_output(out, "tokenizer/chat_template.jinja", hub_token=plan.hub_token)
+        with suppress(ValueError, TypeError, KeyError):
+            settings = dict(json.loads(config or b"{}")) | ({"chat_template": template.decode()} if template else {})
+            if json.loads(saved or b"") == base.spec and _markers(complete_settings(settings)) == _markers(base.config):
                 return folder, {}
         folder = "dataset/tokenizer"
         run.warn(
             f"{located(out, 'tokenizer')} holds another tokenizer, so the dataset's own is in {located(out, folder)}."
         )
     return folder, {f"{folder}/{name}": content for name, content in tokenizer_files(base).items()}
+
+
+def _markers(settings: dict[str, Any]) -> dict[str, Any]:
+    """What a tokenizer's settings add to a text: its special tokens by role, and its chat template."""
+    return {name: value for name, value in settings.items() if value and name.endswith(("_token", "chat_template"))}
 
 
 def _sources(plan: Plan, split: str, shards: TokenShards) -> list[SourceInfo]:

@@ -248,6 +248,16 @@ def test_the_saved_tokenizer_writes_and_stops_as_was_learned(tokenized, tmp_path
     assert asking.endswith("</think>\n\n") == (name == "qwen3")
 
 
+def test_a_saved_tokenizer_with_another_template_is_not_taken_for_the_datasets(tokenized, tmp_path):
+    tokenizer = chat_tokenizer(source_of("mistral"))
+    tokenizer.save_pretrained(tmp_path / "out/tokenizer")
+    tokenized([{"messages": HELLO}], tokenizer, chat="messages")
+    assert tokenized.result.tokenizer == tmp_path / "out/tokenizer"
+    with pytest.warns(tokenmill.TokenmillWarning, match="holds another tokenizer"):
+        tokenized([{"messages": HELLO}], chat_tokenizer(source_of("phi3")), chat="messages")
+    assert AutoTokenizer.from_pretrained(tokenized.result.tokenizer).chat_template == source_of("phi3")
+
+
 def test_a_rows_variables_win_over_the_jobs(tokenized):
     tokenizer = chat_tokenizer("{{ effort }} {{ style }}" + source_of("smollm2"))
     rows = [{"messages": HELLO}, {"messages": HELLO, "chat_template_kwargs": {"effort": "low", "style": None}}]

@@ -46,10 +46,10 @@ def as_messages(q, a, b):
     [
         ("smollm2", lambda q, a, b: (a, b, q)),
         ("smollm2", lambda q, a, b: (q + a + ".", q + b)),
-        ("smollm2", lambda q, a, b: ([user(q), assistant("x"), user(q), assistant(a)], [user(q), assistant("x"), user(q), assistant(b)])),
+        ("smollm2", lambda q, *answers: [[user(q), assistant("x"), user(q), assistant(each)] for each in answers]),
         *((name, as_messages) for name in ("smollm2", "qwen3", "qwen3_5_think", "gemma3", "gptoss", "phi3")),
     ],
-)  # fmt: skip
+)
 def test_the_ids_are_those_of_trl(tmp_path, template, make):
     rows, tokenizer = pairs(make), chat_tokenizer(source_of(template))
     result, ids = tokenized(tmp_path, rows, tokenizer)
@@ -72,6 +72,14 @@ def test_the_ids_are_those_of_trl(tmp_path, template, make):
 def test_other_forms_give_the_same_ids(tmp_path, make):
     expected = by_trl(tmp_path, pairs(lambda q, a, b: ([assistant(a)], [assistant(b)], [user(q)])), chat_tokenizer())
     assert tokenized(tmp_path, pairs(make), chat_tokenizer())[1] == expected
+
+
+def test_rows_from_python_may_mix_texts_and_messages(tmp_path):
+    blocks = [{"type": "text", "text": "s"}]
+    rows = [{"system": blocks, "prompt": q, "chosen": [assistant(a)], "rejected": assistant(b)} for q, a, b in TRIPLES]
+    result = tokenmill.tokenize(rows, chat_tokenizer(), tmp_path / "out", chosen="chosen", rejected="rejected")
+    expected = by_trl(tmp_path, pairs(as_messages), chat_tokenizer())
+    assert datasets.load_from_disk(result.dataset)["train"].to_dict() == expected
 
 
 def test_tools_and_variables_reach_the_template(tmp_path):

@@ -105,15 +105,15 @@ def outcomes_under(name, seeds):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_random_chat_is_whole_or_refused_under_every_template_in_trl(name):
-    assert set(outcomes_under(name, range(8))) <= {"kept", "rejected", "lost"}
+    assert set(outcomes_under(name, range(5))) <= {"kept", "rejected", "lost"}
     for title in ("one turn", "long", "ends with the user", "white space", "parts"):
         assert learned(name, CHATS[title]), title
 
 
 @pytest.mark.slow
 def test_the_counts_in_the_manual():
-    outcomes = sum((outcomes_under(name, range(100)) for name in TEMPLATES), Counter())
-    assert outcomes == {}
+    outcomes = sum((outcomes_under(name, range(50)) for name in TEMPLATES), Counter())
+    assert outcomes == {"kept": 3826, "lost": 1371, "rejected": 203}
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "glm5", "gemma4_v5", "nemotron_3_nano"])

@@ -2,12 +2,13 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic_core import to_json
 
 from tokenmill.buffers import offsets_of
 from tokenmill.errors import TokenmillError
@@ -18,8 +19,6 @@ from tokenmill.formats.layout import ColumnChoice, Layout
 from tokenmill.formats.schemas import FieldPath, holds_json, is_list, is_text, loadable_type, names_in, plain, spell
 from tokenmill.formats.sql import query
 from tokenmill.formats.strings import as_mask
-
-_ROLES_IN_JSON = ("chat", "tools")  # never plain text, so a string in their columns holds JSON
 
 
 class Picked(NamedTuple):
@@ -40,7 +39,7 @@ def parse_table(rows: pa.Table, layout: Layout, name: str, cells: bool = False) 
         with _naming(path, name):
             parts.append(texts_at(whole_array(rows[str(path[0])]), names_in(path)[1:], not choice.guessed))
     examples = {
-        role: example_json(role, [json_types.value_at(value, path[1:]) for value in python_values(rows[str(path[0])])])
+        role: example_json([json_types.value_at(value, path[1:]) for value in python_values(rows[str(path[0])])])
         for role, path in choice.examples
         if role != "label"
     }
@@ -68,25 +67,15 @@ def finish(parsed: Parsed, choice: ColumnChoice) -> Picked:
         return Picked(parsed.texts, kept, {})
     others = {role: _field(parsed.table, path) for role, path in choice.examples if role == "label"}
     others |= {} if parsed.texts is None else {"text": parsed.texts}
-    examples = {role: example_json(role, python_values(values)) for role, values in others.items()}
+    examples = {role: example_json(python_values(values)) for role, values in others.items()}
     return Picked(None, kept, parsed.examples | examples)
 
 
-def example_json(role: str, values: list[Any]) -> pa.Array:
-    held = map(_json_in_string, values) if role in _ROLES_IN_JSON else values
-    return pa.array(map(json_types.to_json, held), pa.string())
-
-
-def _json_in_string(value: Any) -> Any:
-    """A string that holds no sound list or object stays as it is, and makes a malformed example."""
-    if not isinstance(value, str):
-        return value
-    with suppress(ValueError, RecursionError):
-        held = json_types.DECODER.decode(value) if value.strip() else None
-        str(json_types.to_json(held)).encode()  # fails on half a surrogate pair
-        if held is None or isinstance(held, list | dict):
-            return held
-    return value
+def example_json(values: list[Any]) -> pa.Array:
+    try:  # four times as fast as `json`
+        return pa.array([None if value is None else to_json(value, fallback=str) for value in values], pa.string())
+    except ValueError:  # it is nested too deeply for that, and will make a malformed example
+        return pa.array(map(json_types.to_json, values), pa.string())
 
 
 def texts_at(values: pa.Array, names: Sequence[str], join_lists: bool) -> pa.Array:

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
+from pydantic_core import from_json
 
 from tokenmill.buffers import offsets_of
 from tokenmill.formats import json_types
@@ -187,6 +188,11 @@ class _RowBuilder:
 
     def add(self, content: bytes) -> tuple[list[str | None], int]:
         """What is wrong with each row in `content` (None if nothing), and the count of replaced surrogates."""
+        if self._examples and not self._texts and not self._typed:  # so it does not matter how a number is written
+            try:
+                return [self._add_row(from_json(content, allow_inf_nan=False, cache_strings="keys"))], 0
+            except ValueError:
+                pass  # `decode` takes more, and says what is wrong
         try:
             try:
                 rows, surrogates = decode(content)
@@ -224,4 +230,4 @@ class _RowBuilder:
             field.name: conform(pa.array(next(columns), json_types.json_type(field.type)), field.type)
             for field in self._layout.schema
         }
-        return Parsed(texts, pa.table(typed), {role: example_json(role, next(columns)) for role, _ in self._examples})
+        return Parsed(texts, pa.table(typed), {role: example_json(next(columns)) for role, _ in self._examples})

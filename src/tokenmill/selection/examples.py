@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import from_json, to_json
 
-from tokenmill.tokenizer.chat.messages import is_learned, read_messages, read_system
+from tokenmill.tokenizer.chat.messages import first_role, is_learned, read_messages, read_system
 from tokenmill.tokenizer.chat.tools import read_tools
 from tokenmill.tokenizer.chat.values import (
     BadExample,
@@ -119,10 +119,10 @@ def _join(*parts: str | pa.Array) -> pa.Array:
 def _chat(row: Example) -> Example:
     chat = row["chat"]
     is_alpaca = any(row.get(role) is not None for role in ("output", "response"))
-    if is_alpaca and not _are_messages(unwrapped(chat)):
+    if is_alpaca and not first_role(unwrapped(chat)):
         chat = _alpaca_messages(row)
     elif isinstance(chat, str):
-        if not chat.strip():
+        if chat.strip() in ("", "null"):
             raise LeftOut("null")
         if not chat.lstrip().startswith(("[", "{")):
             raise BadExample(
@@ -194,14 +194,11 @@ def _parts_of(row: Example, roles: Sequence[str]) -> list[Any]:
     """Each is a text or messages. A CSV file has its messages as JSON in a text."""
     parts = [row[role] if isinstance(row.get(role), list | dict) else _text(row, role) for role in roles]
     held = [unwrapped(part) for part in parts]
-    if _are_messages(held[0]) or (len(held) == 3 and all(map(_are_messages, held[1:]))):
-        return [inner if _are_messages(inner) else part for inner, part in zip(held, parts, strict=True)]
-    return parts
-
-
-def _are_messages(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"})
+    firsts = [first_role(value) for value in held]
+    # After a plain prompt, a whole chat in JSON is the text that the model is to write.
+    if roles[-1] == "completion" and not firsts[0] and firsts[1] != "assistant":
+        return parts
+    return [value if role else part for value, part, role in zip(held, parts, firsts, strict=True)]
 
 
 def _alpaca_messages(row: Example) -> list[Message]:

@@ -12,7 +12,7 @@ from tokenmill.selection.examples import ANSWERS, Example, shared_start
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.chat.messages import read_messages
 from tokenmill.tokenizer.chat.template import ChatTemplate, learned_turns
-from tokenmill.tokenizer.chat.values import BadExample, Chat, Message, shown, strings_in
+from tokenmill.tokenizer.chat.values import BadExample, Chat, LeftOut, Message, shown, strings_in
 
 
 class Rendered(NamedTuple):
@@ -89,6 +89,8 @@ class RowReader:
         """As in TRL, EOS is added as text, so that it comes before a marker that the tokenizer puts last."""
         prompt, *answers = _with_prompt(example)
         eos = self._eos_token if self._plan.ends_texts else ""
+        if not (eos or all(answers)):
+            raise LeftOut("nothing_to_learn")
         wholes = [prompt + answer + ("" if answer.endswith(eos) else eos) for answer in answers]
         return Rendered(tuple(text.encode() for text in (prompt, *wholes)))
 

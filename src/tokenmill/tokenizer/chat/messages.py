@@ -67,12 +67,22 @@ def read_messages(value: Any, role_of_text: str | None = None) -> list[Message]:
 
 def read_system(value: Any) -> list[Message]:
     """From a column beside the chat: a text, a list of blocks, or a message."""
-    items = value if isinstance(value, list) else [value]
-    if value is None or not any(text.strip() for text in strings_in(value)):
+    held = unwrapped(value)
+    items = held if isinstance(held, list) else [held]
+    if not any(text.strip() for text in strings_in(held if held == [] else value)):
         return []
-    if all(isinstance(item, dict) and ("role" in item or "parts" in item) for item in items):
-        return read_messages([item | {"role": "system"} for item in items])
-    return _messages({"role": "system", "content": value}, "its system message")
+    if first_role(held) or (isinstance(held, dict) and held.keys() == {"parts"}):
+        return read_messages({"role": "system"} | held if "parts" in held else held)
+    return _messages({"role": "system", "content": items if _holds_parts(items) else value}, "its system message")
+
+
+def first_role(value: Any) -> str | None:
+    """Of a message, or of a list of them. None for anything else."""
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, dict) or first.keys().isdisjoint(("content", "value", "parts", "tool_calls")):
+        return None
+    name = first.get("role", first.get("from"))
+    return _ROLES.get(name.lower(), name) if isinstance(name, str) else None
 
 
 def is_learned(fields: dict[str, Any]) -> bool:
