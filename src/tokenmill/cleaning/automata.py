@@ -201,7 +201,7 @@ class _Graph:
         if kind is _parser.BRANCH:
             return self._new(_Node([self._add_all(alternative, following, backward) for alternative in value[1]]))
         if kind is _parser.MAX_REPEAT:
-            return self._add_repeat(*value, following, backward)
+            return self._add_repeat(value, following, backward)
         if kind in (_parser.ASSERT, _parser.ASSERT_NOT) and (value[0] < 0) == backward:
             inside = self._reached([self._add_all(value[1], _MATCHED, backward)])
             return self._new(_Node([following], look=(kind is _parser.ASSERT, inside)))
@@ -210,7 +210,8 @@ class _Graph:
             return following if is_given else self._new(_Node([following], ((_EDGE, _EDGE + 1),)))
         return self._new(_Node([following], _ranges(kind, value)))
 
-    def _add_repeat(self, least: int, most: int, parts: Any, following: int, backward: bool) -> int:
+    def _add_repeat(self, repeat: tuple[int, int, Any], following: int, backward: bool) -> int:
+        least, most, parts = repeat
         if most == _parser.MAXREPEAT:
             start = self._new(_Node())
             self.nodes[start].following = [self._add_all(parts, start, backward), following]

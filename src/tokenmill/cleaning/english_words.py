@@ -64,7 +64,7 @@ def room_to_split(size: int) -> Room:
     empty = partial(np.empty, size + PADDING)
     lists = [WordList(empty(np.int32), empty(np.int32), empty(np.int64)) for _ in range(2)]
     numbers = (empty(kind) for kind in (np.int32, np.uint16, np.int32, np.int32, np.int32, np.bool_))
-    return Room(*numbers, *lists)  # type: ignore[call-arg]
+    return Room._make([*numbers, *lists])
 
 
 def splitter_for(texts: Strings) -> Splitter:

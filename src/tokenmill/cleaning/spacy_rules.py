@@ -7,7 +7,7 @@ import json
 import os
 import subprocess
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenmill.errors import TokenmillError
 
@@ -39,7 +39,7 @@ def _read_rules() -> SpacyRules:
     import spacy
     from spacy.attrs import ORTH
 
-    english = spacy.blank("en")
+    english: Any = spacy.blank("en")
     splitter = english.tokenizer
     matchers = splitter.prefix_search, splitter.suffix_search, splitter.infix_finditer, splitter.url_match
     special_cases = {run: [word[ORTH] for word in words] for run, words in splitter.rules.items()}
@@ -49,12 +49,10 @@ def _read_rules() -> SpacyRules:
         for run in special_cases
         if splitter.find_prefix(run) or splitter.find_suffix(run) or splitter.find_infix(run)
     ]
-    return SpacyRules(
-        *(matcher.__self__.pattern for matcher in matchers),
-        special_cases=list(special_cases.values()),
-        sequences=[[word.text for word in splitter(run)] for run in with_affix],
-        sentence_ends=sorted(english.add_pipe("sentencizer").punct_chars),
-    )
+    prefix, suffix, infix, url = (matcher.__self__.pattern for matcher in matchers)
+    sequences = [[word.text for word in splitter(run)] for run in with_affix]
+    sentence_ends = sorted(english.add_pipe("sentencizer").punct_chars)
+    return SpacyRules(prefix, suffix, infix, url, list(special_cases.values()), sequences, sentence_ends)
 
 
 if __name__ == "__main__":
