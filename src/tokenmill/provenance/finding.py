@@ -6,11 +6,13 @@ Each chunk of ids is spelled out as bytes, and those are searched. Only one chun
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from tokenizers import Tokenizer
 
 from tokenmill.dataset.documents import list_offsets
 from tokenmill.errors import TokenmillError
@@ -24,6 +26,7 @@ from tokenmill.tokenizer.byte_level import unspell_bytes
 _SLACK = 16  # tokens are copied in pieces of this size
 _SPACE = "▁"  # as SentencePiece writes it
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 _PROBE = "a  a\na,a"
 _NEEDLESS_SPACE = re.compile(r"(?<=[^\w\s]|[\u2e80-\ud7ff]) | (?=[^\w\s]|[\u2e80-\ud7ff])")
 
@@ -32,14 +35,13 @@ class Finder:
     """The text is normalized as the tokenizer did with the rows, so one that lower-cases finds any case."""
 
     def __init__(self, tokenizer_json: str, text: str) -> None:
-        self._backend = backend = parse_backend(tokenizer_json)
-        spec = json.loads(tokenizer_json)
+        self._json, spec = tokenizer_json, json.loads(tokenizer_json)
+        # Without its model, which takes longer to load than a scan of many million tokens.
+        self._steps = parse_backend(json.dumps(spec | {"model": _NO_MODEL, "added_tokens": [], "post_processor": None}))
         self._is_byte_level = '"ByteLevel"' in json.dumps([spec["pre_tokenizer"], spec["decoder"]])
         spellings = _spellings(spec, self._is_byte_level)
-        probed = b"".join(spellings[id] for id in backend.encode(_PROBE, add_special_tokens=False).ids)
         self._text = self._normalized(text.encode(errors="replace").decode())
-        # Some tokenizers forget the spaces between words. Then only the decoded row can tell where those were.
-        self._loses_spaces = probed.strip() != self._normalized(_PROBE).encode()
+        self._loses_spaces = self._forgets_spaces()
         self._wanted = self._text.encode()
         if self._loses_spaces:
             spellings = [b"".join(spelling.split()) for spelling in spellings]
@@ -75,6 +77,18 @@ class Finder:
                 yield row
             start = int(bounds[row + 1])
 
+    def _forgets_spaces(self) -> bool:
+        """Whether the tokens leave out spaces between words. Then only the decoded row can tell where those were."""
+        if not self._steps.pre_tokenizer:
+            return False
+        probe = self._normalized(_PROBE)
+        words = "".join(word for word, _ in self._steps.pre_tokenizer.pre_tokenize_str(probe))
+        return (unspell_bytes(words).decode() if self._is_byte_level else words.replace(_SPACE, " ")).strip() != probe
+
+    @cached_property
+    def _backend(self) -> Tokenizer:
+        return parse_backend(self._json)
+
     def _is_spaced_alike(self, ids: np.ndarray) -> bool:
         decoded = self._backend.decode(ids.tolist(), skip_special_tokens=False)
         wanted, found = (_NEEDLESS_SPACE.sub("", " ".join(text.split())) for text in (self._text, decoded))
@@ -82,8 +96,8 @@ class Finder:
 
     def _normalized(self, text: str) -> str:
         """As in the middle of a row: between digits, so that nothing is stripped or put in front."""
-        if self._backend.normalizer:
-            text = self._backend.normalizer.normalize_str(f"0{text}0").partition("0")[2].rpartition("0")[0]
+        if self._steps.normalizer:
+            text = self._steps.normalizer.normalize_str(f"0{text}0").partition("0")[2].rpartition("0")[0]
         return text if self._is_byte_level else text.replace(_SPACE, " ")
 
 
