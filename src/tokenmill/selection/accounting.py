@@ -36,7 +36,7 @@ class RowTotals:
     @property
     def explanation(self) -> str:
         """The end of a sentence that says that no row is left, and the remedy."""
-        reasons = ", ".join(f"{reason.replace('_', ' ')}: {count:,}" for reason, count in self.dropped.items())
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in self.dropped.items())
         most = max(self.dropped, key=self.dropped.__getitem__)
         return f"({reasons}). {REASONS.get(most) or f'Loosen {self.limits.get(most, most)}.'}"
 
