@@ -130,6 +130,10 @@ def ties_alone_differ(tokenizer, texts, got):
 def test_sentencepiece_differs_from_unigram_only_where_it_is_said_to(trained, tmp_path):
     [file], said = exported(trained("t5"), tmp_path, "sentencepiece")
     assert "same score" in said and "Nmt, NFKC" in said
+    typed = "رَب\u0651\u0650 ש\u05c1\u05bc\u05b8 ก\u0e48\u0e38"
+    marked = tokenmill.train(iter([typed]), like="t5", vocab_size=120)
+    [model] = exported(marked, tmp_path / "marks", "sentencepiece")[0]
+    assert runtime_ids("sentencepiece", [model], None, [typed]) == ids_of(marked, [typed])
     texts = [*REAL, "  ﬁ\x85Ａ e\u0301\t\x07ｶﾞ \u200b한 🦙🦄▁x "]
     ties_alone_differ(trained("t5"), texts, runtime_ids("sentencepiece", [file], None, texts))
 
@@ -256,7 +260,6 @@ def qwen_with_nfc():
         ("L'ÉCOLE FERMÉE", {"like": "o200k"}, "gguf", "after a capital outside A to Z"),
         ("سال ۱۴۰۲ بود", {"superwords": 0.1}, "gguf", "only the digits 0 to 9"),
         ("সম\u09df হ\u09df", {"like": qwen_with_nfc()}, "tiktoken", "not typed in NFC"),
-        ("مُحَم\u0651\u064eد رَب\u0651\u0650", {"like": "t5"}, "sentencepiece", "sorts their marks"),
         ("это дом", {"like": split_by(r" ?[[:alpha:]]+|\S")}, "tiktoken", "reads its Split pattern in another way"),
     ],
 )

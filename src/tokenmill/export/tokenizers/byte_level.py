@@ -4,7 +4,6 @@ import re
 from typing import Any, NamedTuple
 
 from tokenmill.export.tokenizers.fitting import (
-    SORTED_MARKS,
     Misfit,
     added_token_differences,
     check_own_words,
@@ -46,7 +45,8 @@ KNOWN_SPLITS: dict[tuple[str, ...], KnownSplit] = {
     (): KnownSplit(r"[\s\S]+", {}),
 }
 # Keyboards for Devanagari, Bengali, Gurmukhi and Odia give a letter with its nukta as one character, which NFC splits.
-_TYPED_OTHERWISE = re.compile(rf"[\u093c\u09bc\u0a3c\u0b3c]|{SORTED_MARKS.pattern}")
+# Hebrew's dagesh and Arabic's shadda are typed before the vowel, and NFC puts them after it.
+_TYPED_OTHERWISE = re.compile(r"[\u093c\u09bc\u0a3c\u0b3c\u05bc\u0651]")
 _NEVER_IN_UTF8 = {0xC0, 0xC1, *range(0xF5, 0x100)}
 
 

@@ -1,6 +1,5 @@
 """What all the formats need to know about a tokenizer, and how they say that it does not fit."""
 
-import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,8 +12,6 @@ from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, BYTE_TOKENS, unspell
 from tokenmill.wording import printable, shorten
 
 _STRAY_SHARE = 0.001  # any corpus leaves a few tokens of scripts that are not its own
-# Arabic's shadda and Hebrew's dots are typed before the vowel, and Unicode's normal forms put them after it.
-SORTED_MARKS = re.compile(r"[\u064b-\u0650]\u0651|[\u05b0-\u05bc][\u05bc\u05c1\u05c2]")
 
 
 class Misfit(Exception):

@@ -5,14 +5,15 @@ token gets the rank of its merge, negated, as its score.
 """
 
 import base64
+import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Any
 
 from tokenmill.export.tokenizers.fitting import (
-    SORTED_MARKS,
     Misfit,
     TokenType,
-    check_own_words,
     check_plain_bpe,
     quoted,
     step_name,
@@ -73,11 +74,9 @@ def read_spacing(base: Base) -> Spacing:
     if not at_whitespace and (adds_prefix or len(table_steps) < len(normalizers)):
         where = "begins or ends" if len(table_steps) < len(normalizers) else "begins"
         differences.append(f"Text that {where} with a space, which its Metaspace step marks differently.")
-    if any(step["type"] in ("NFC", "NFKC") for step in table_steps):
-        check_own_words(base, SORTED_MARKS.search, "its normalizer sorts their marks, and the runtime's cannot")
     if table_steps:
         differences.append(
-            "Text with control characters, or with several combining marks on one letter: its normalizer "
+            "Text with control characters, or with an unusual stack of marks on one letter: its normalizer "
             f"({', '.join(map(step_name, table_steps))}) becomes a table of replacements."
         )
     if kind == "Unigram":
@@ -154,6 +153,15 @@ def replacement_table(spacing: Spacing) -> bytes:
     runs = [old for old, _ in sentencepiece.SentencePieceNormalizer(rule_name="nfkc").Decompile() if len(old) > 1]
     characters = map(chr, [*range(1, 0xD800), *range(0xE000, _LAST_CHANGED)])
     spaces = dict.fromkeys(map(ord, _WHITESPACE), " ") if spacing.splits_at_whitespace else {}
-    changes = [(old, new) for old in [*characters, *runs] if (new := normalize(old).translate(spaces)) != old]
+    olds = dict.fromkeys([*characters, *runs, *_stacked_marks()])
+    changes = [(old, new) for old in olds if (new := normalize(old).translate(spaces)) != old]
     compiled = sentencepiece.SentencePieceNormalizer(norm_map=changes).serialized_normalizer_spec()
     return NormalizerSpec.FromString(compiled).precompiled_charsmap
+
+
+def _stacked_marks() -> Iterator[str]:
+    """A normalizer sorts the marks on a letter, and people type them in any order: Arabic's shadda before its vowel."""
+    for start in range(0x580, 0x1080, 0x80):  # the scripts from Hebrew to Myanmar
+        yield from map("".join, permutations(filter(unicodedata.combining, map(chr, range(start, start + 0x80))), 2))
+    hebrew_points = filter(unicodedata.combining, map(chr, range(0x5B0, 0x5C3)))
+    yield from map("".join, permutations(hebrew_points, 3))
