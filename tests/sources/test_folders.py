@@ -124,3 +124,9 @@ def test_mistakes_are_explained(run, create, source, message):
     os.mkfifo("pipe")
     with pytest.raises(TokenmillError, match=message):
         fetch(run, source)
+
+
+def test_mistyped_names_beside_one_that_exists_are_no_texts(run, create):
+    create("my notes/a.txt")
+    with pytest.raises(TokenmillError, match="There is no file or folder old notes"):
+        fetch(run, ["my notes", "old notes", "new notes"])

@@ -67,7 +67,7 @@ def _are_texts(items: list[str]) -> bool:
         return False
     if len(items) > _FEW_ITEMS or any("\n" in item or len(item) > _LONGEST_FILE_NAME for item in items):
         return True
-    if items and not any(" " in item for item in items):
+    if (items and not any(" " in item for item in items)) or any(map(os.path.lexists, items)):
         return False
     warnings.warn(
         "The strings in the list are taken as texts, not as paths. Pass iter(texts) or Path objects to say which.",

@@ -35,7 +35,6 @@ _SURPRISES = {
     "program": "of programs, which are not of the data set",
     "not_in_card": "that the card does not list",
     "unfinished": "that Spark or Hadoop has not finished",
-    "selected": "that select made of the others",
     "no_split": "of no split",
 }
 
