@@ -263,6 +263,7 @@ OTHER_NAMES = {
     "b.csv": lambda: as_csv([{"id": 1, "content": PROSE}]),
     "b.parquet": lambda: as_arrow([{"content": PROSE}], pq.write_table),
     "nulls.jsonl": lambda: jsonl([{"text": None, "content": PROSE}] * 2),
+    "blanks.csv": lambda: as_csv([{"text": "", "content": PROSE}] * 300),
     "late.zip": lambda: zipped({f"{n}.json": '{"text": "a"}' for n in range(250)} | {"b.csv": "content\nb\n"}),
 }
 
@@ -349,7 +350,7 @@ def test_file_is_the_path_within_the_source(tmp_path):
     assert kept_files(folder, out, keep="file") == ["a/1.txt", "b.zip/in/2.jsonl", "c.parquet"]
     assert kept_files(folder / "a/1.txt", out, keep="file") == ["1.txt"]
     assert kept_files(folder / "b.zip", out, keep="file") == ["in/2.jsonl"]
-    assert kept_files(folder, out, query="select text, file from source where file like 'a/%'") == ["a/1.txt"]
+    assert kept_files(folder, out, keep="file", query="select * from source where file like 'a/%'") == ["a/1.txt"]
     (folder / "a/1.txt").rename(folder / "a/4.txt")
     assert kept_files(folder, out, keep="file", where="file like '%.txt'") == ["a/4.txt"]
 

@@ -86,6 +86,11 @@ def check_file(
     raise TokenmillError(f'{name} has no values in a column "{wanted}", so all its rows would be lost. {own}. {remedy}')
 
 
+def without(columns: FileColumns, fields: Sequence[FieldPath]) -> FileColumns:
+    others = (leaf for leaf in columns.leaves if not has_any(FileColumns({leaf: None}), fields))
+    return replace(columns, leaves=dict.fromkeys(others))
+
+
 def without_nulls(columns: FileColumns) -> FileColumns:
     """A column without any value is as good as missing."""
     return replace(columns, leaves={leaf: None for leaf in columns.leaves if leaf[1] != pa.null()})

@@ -15,7 +15,7 @@ from tokenmill.buffers import offsets_of
 from tokenmill.formats import pages, text
 from tokenmill.formats.archives import data_files
 from tokenmill.formats.arrays import finish, from_cells, whole_array
-from tokenmill.formats.column_names import FILE, partitions_of
+from tokenmill.formats.column_names import FILE, fold, partitions_of
 from tokenmill.formats.file_types import ARCHIVES
 from tokenmill.formats.inputs import Chunk, Input, Observer, Parsed
 from tokenmill.formats.layout import Survey
@@ -23,7 +23,7 @@ from tokenmill.formats.lines import whole
 from tokenmill.formats.schemas import spell
 from tokenmill.formats.small_files import read_ahead
 from tokenmill.formats.strings import BATCH_BYTES
-from tokenmill.formats.text_column import without_nulls
+from tokenmill.formats.text_column import has_any, without, without_nulls
 from tokenmill.selection.file_ranges import READERS, decoded, open_range, path_in_source, plain_text
 from tokenmill.selection.planning import ShardPlan
 from tokenmill.selection.reading import as_flags
@@ -169,15 +169,18 @@ def _check_files(
     plan: ShardPlan, settings: SelectSettings, observer: Observer, scratch: Path, index: int, members: Counter[str]
 ) -> None:
     """Look again at what gave no text. Of a range, that is the whole file, so that no shard size changes the answer."""
-    part = plan.ranges[index]
+    part, required = plan.ranges[index], plan.schema.required
+    survey = Survey(frozenset(fold(str(path[0])) for path in required), True, plan.layout.row_keys)
     opened = open_range(part, settings, Observer(), index)
     is_part = part.end is not None and opened.kind not in ARCHIVES
     for input in map(decoded, data_files(whole(opened) if is_part else opened, scratch)):
         observer.advanced(0)
-        survey = Survey(all_columns=True, row_keys=plan.layout.row_keys) if input.kind == "json" else None
-        if input.member in members and (columns := READERS[input.kind].columns_of(input, survey)):
-            # One document may well lack its text.
-            is_table = input.kind == "json" and (is_part or members[input.member] > 1)
-            plan.schema.check_file(without_nulls(columns) if is_table else columns, input.name)
-            if not (columns.bare or is_part):
-                observer.noted(input, f'has nothing in "{spell(plan.schema.required[0])}", so it gave no document.')
+        columns_of = READERS[input.kind].columns_of
+        if input.member not in members or not (columns := columns_of(input, survey if input.kind == "json" else None)):
+            continue
+        if is_part and has_any(without_nulls(columns if input.kind == "json" else columns_of(input, survey)), required):
+            continue
+        is_table = is_part or members[input.member] > 1  # one document may well have an empty text
+        plan.schema.check_file(without(columns, required) if is_table else columns, input.name)
+        if not columns.bare:
+            observer.noted(input, f'has nothing in "{spell(required[0])}", so it gave no document.')
