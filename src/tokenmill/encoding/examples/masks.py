@@ -108,7 +108,7 @@ def _lay_out(
     unproved: np.ndarray,
 ) -> None:
     """`edges[firsts[row]:firsts[row + 1]]` are the starts and ends of a row's spans. They are turned into bytes."""
-    data = texts.data
+    data, spelled, starts = texts.data, spellings.data, spellings.offsets
     for row in range(len(firsts) - 1):
         at, end = np.int64(texts.offsets[row]), np.int64(texts.offsets[row + 1])
         edge, last_edge = firsts[row], firsts[row + 1]
@@ -116,12 +116,16 @@ def _lay_out(
         agrees = True
         for token in range(offsets[row], offsets[row + 1]):
             number = ids[token]
-            first, stop = np.int64(spellings.offsets[number]), np.int64(spellings.offsets[number + 1])
+            first, stop = np.int64(starts[number]), np.int64(starts[number + 1])
             if strips[number] & _TAKES_SPACE_BEFORE:
                 at = _past_white_space(data, at, end)
-            if not _stands_at(data, at, end, spellings.data, first, stop):
+            # This loop is written out, since handing arrays to a function costs more than most tokens take to compare.
+            same = 0
+            while same < stop - first and at + same < end and data[at + same] == spelled[first + same]:
+                same += 1
+            if same < stop - first:
                 # SentencePiece puts a space of its own before a text.
-                agrees = spellings.data[first] == _SPACE and _stands_at(data, at, end, spellings.data, first + 1, stop)
+                agrees = spelled[first] == _SPACE and _stands_at(data, at, end, spelled, first + 1, stop)
                 first += 1
                 if not agrees:
                     break

@@ -24,7 +24,7 @@ _NAME_KEYS = frozenset({"name", "id", "tool_call_id"})
 _REASONING_EDGE = re.compile(r"(</?think>)")
 _MOST_KEPT_CHARACTERS = 4_000_000
 
-Fit = tuple[list[Span], list[Piece] | None]
+Fit = tuple[list[tuple[int, int, int]], list[Piece] | None]  # plain tuples are made faster than a Span
 
 
 class _Outline(NamedTuple):
@@ -41,7 +41,7 @@ class _Outline(NamedTuple):
         if not (text == expected if self.is_whole else text.endswith(expected)):
             return None
         filled = list(accumulate(map(len, filling), initial=len(text) - len(expected)))
-        spans = [Span(turn, start + filled[first], end + filled[last]) for turn, start, first, end, last in self.spans]
+        spans = [(turn, start + filled[first], end + filled[last]) for turn, start, first, end, last in self.spans]
         return spans, self.lost_reasoning
 
 

@@ -19,7 +19,7 @@ from tokenmill.tokenizer.chat.messages import is_learned
 from tokenmill.tokenizer.chat.outlines import Outlines
 from tokenmill.tokenizer.chat.proof import Piece, left_out
 from tokenmill.tokenizer.chat.sandbox import Renderer
-from tokenmill.tokenizer.chat.spans import Span, SpanFinder, Unproved
+from tokenmill.tokenizer.chat.spans import SpanFinder, Unproved
 from tokenmill.tokenizer.chat.values import (
     BadExample,
     Chat,
@@ -118,7 +118,7 @@ class _Rendering(NamedTuple):
 
     text: str
     messages: list[Message]  # as the template got them
-    spans: list[Span] | None  # if an outline gave them
+    spans: Sequence[tuple[int, int, int]] | None  # if an outline gave them
     lost_reasoning: Sequence[Piece]
 
 
@@ -275,7 +275,7 @@ class _Variant:
             by_design = self.dialect.knows_reasoning
             _refuse([piece._replace(text="") for piece in lost if piece.reasoning_of == last or not by_design])
 
-    def spans(self, rendering: _Rendering, tools: Tools) -> list[Span]:
+    def spans(self, rendering: _Rendering, tools: Tools) -> Sequence[tuple[int, int, int]]:
         if self._finder is None:
             raise Unproved("the template gives no masks")
         return rendering.spans or self._finder(rendering.messages, tools, rendering.text)
@@ -285,7 +285,7 @@ class _Variant:
         if not ((in_head := self.spans(head, tools)) and (in_whole := self.spans(whole, tools))):
             raise Unproved("the template marks none of them")
         assert self._finder
-        head_end, (_, start, end) = in_head[-1].end, in_whole[-1]
+        (_, _, head_end), (_, start, end) = in_head[-1], in_whole[-1]
         tags = self._finder.next_tag.findall(whole.text, start, end) if self._finder.stops_at_next_tag else []
         return head_end, end, tags[-1] if tags and not head.text.endswith(tags[-1], 0, head_end) else ""
 
