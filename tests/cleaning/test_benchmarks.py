@@ -54,6 +54,21 @@ def test_each_field_is_matched_on_its_own_and_a_short_one_whole(tmp_path, suffix
     assert clean(tmp_path, going, decontaminate=only).texts() == going[1:]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("headless.csv", f"{said(1, 9)},yes,no\n{said(2, 9)},yes,no\n"),
+        ("lists.csv", f'number,choices\n1,"[""{said(1, 9)}"", ""neither""]"\n'),
+        ("mixed.jsonl", jsonl([{"question": said(2, 9)}, {"question": [said(1, 9), "neither"]}])),
+        ("chats.jsonl", jsonl([{"messages": [{"role": "user", "content": text} for text in (said(1, 9), "Well?")]}])),
+    ],
+    ids=["headless", "lists", "mixed", "chats"],
+)
+def test_a_short_field_is_found_in_any_shape_of_file(tmp_path, name, content):
+    texts = ["Plain.", f"Quiz: {said(1, 9)}?"]
+    assert clean(tmp_path, texts, decontaminate=write(tmp_path / name, content)).texts() == ["Plain."]
+
+
 def test_numbers_match_only_themselves_and_counting_matches_nothing(tmp_path):
     heights = "151, 187, 163, 172, 158, 190, 149, 166, 181, 175, 169, 154, 178, 160"
     counting = f"Add up {', '.join(map(str, range(1, 21)))}."

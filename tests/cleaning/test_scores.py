@@ -161,6 +161,11 @@ def test_the_best_share_is_exact_over_a_source_and_the_first_of_equals_stay(tmp_
         assert cleaned.texts() == [texts[at] for at in best]
 
 
+@pytest.mark.parametrize("texts", [["0", "0"], ["1e18", "1e18"], ["1.0000000000000002", "1"]])
+def test_scores_that_hardly_differ_are_ranked_and_drawn(tmp_path, texts):
+    assert clean(tmp_path, texts, score=as_number, top_score=0.5, **CACHED).texts() == texts[:1]
+
+
 def test_each_source_has_its_own_best_share_and_one_without_a_scorer_has_no_scores(tmp_path):
     plain = Source(save(tmp_path / "plain.parquet", ["words"]), score="none")
     cleaned = clean(tmp_path, ["1", "2"], ["8", "9"], plain, score=as_number, top_score=0.5, keep="score", **CACHED)

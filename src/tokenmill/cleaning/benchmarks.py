@@ -1,8 +1,10 @@
 """Reading the benchmarks that `decontaminate` names, field by field, into one index."""
 
+import json
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +30,7 @@ from tokenmill.workspace.records import Record
 from tokenmill.workspace.run import Run
 from tokenmill.workspace.steps import Step, StepContext
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 _MOST_SEPARATE_FILES = 200  # a source with more files counts as one benchmark
 
 
@@ -80,7 +82,7 @@ def _select(run: Run, source: Source, files: Sequence[SourceFile]) -> _Benchmark
     """Selection joins the fields of a row into one text, so their columns are kept beside that."""
     schemas = plan_selection(run, [source.selection], files)[1]
     paths = schemas[0].choice.texts if schemas and not source.transform else ()
-    is_one_text = len(paths) == 1 and None not in paths[0]
+    is_one_text = paths == (("text",),)
     # No kept column may be called "text", but "text[]" names the same one.
     fields = [(f"{top}[]" if top == "text" else top, *inner) for top, *inner in map(names_in, paths) if not is_one_text]
     keeping = source.model_copy(update={"keep": sorted({field[0] for field in fields})})
@@ -108,6 +110,8 @@ def _index(benchmarks: Sequence[_Benchmark], memory: int, context: StepContext) 
 
 
 def _fields(benchmark: _Benchmark, context: StepContext) -> Iterator[tuple[pa.Array, np.ndarray, int]]:
+    if names := [field[0] for field in benchmark.fields]:  # a CSV file without a header has its first item there
+        yield pa.array(names, pa.string()), np.zeros(len(names), np.int64), 0
     for shard in benchmark.shards:
         for batch in context.read(ShardReader(shard, keep=True)):
             items = np.arange(len(batch))
@@ -130,4 +134,9 @@ def _texts(values: pa.Array, names: Sequence[str], owners: np.ndarray) -> Iterat
             if not names or field.name == names[0]:
                 yield from _texts(inner, names[1:], owners)
     else:
-        yield values.cast(pa.string()).fill_null(""), owners
+        yield (texts := values.cast(pa.string()).fill_null("")), owners
+        # A list is JSON text in a CSV file, and in a column that has plain texts in other rows.
+        for at in pc.indices_nonzero(pc.starts_with(texts, '["')).to_pylist():
+            with suppress(ValueError):
+                items = pa.array(map(str, json.loads(texts[at].as_py())), pa.string())
+                yield items, np.full(len(items), owners[at])

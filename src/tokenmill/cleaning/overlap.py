@@ -28,8 +28,8 @@ _WORD, _HAN, _LETTER = 12, 7, 3
 _START, _RUN = LEAST_WORDS * _WORD, RUN_WORDS * _WORD
 _POWERS = np.array([pow(int(ODD_FACTOR), power, 2**64) for power in range(_START // _LETTER)], np.uint64)
 _LARGEST_COUNTED = 3000  # takes in the years
-_FILTER_BITS_PER_RUN = 32
-_BUILDING_BYTES_PER_RUN = 56
+_FILTER_BITS_PER_RUN = 64
+_BUILDING_BYTES_PER_RUN = 64
 
 Fields = tuple[pa.Array, np.ndarray, int]  # of some items: their texts, the item of each text, and how many items
 
@@ -37,7 +37,7 @@ Fields = tuple[pa.Array, np.ndarray, int]  # of some items: their texts, the ite
 class _Index(NamedTuple):
     runs: np.ndarray  # sorted hashes
     owners: np.ndarray  # the benchmark of each
-    starts: np.ndarray  # a bit for the hash of each run's first words
+    bits: np.ndarray  # one for each run's hash, and one for that of its first words
 
 
 def write_index(benchmarks: Sequence[Iterable[Fields]], memory: int, folder: Path) -> list[tuple[int, int]]:
@@ -52,7 +52,7 @@ def write_index(benchmarks: Sequence[Iterable[Fields]], memory: int, folder: Pat
             starts.append(_distinct(_hashes(words, firsts, start_ends)))
             parts.append(_distinct(_hashes(words, firsts, ends)))
             items += size
-            findable += len(_distinct(of_items[words.offsets.searchsorted(firsts, "right") - 1]))
+            findable += min(len(_distinct(of_items[words.offsets.searchsorted(firsts, "right") - 1])), size)
             if (total := total + len(parts[-1])) * _BUILDING_BYTES_PER_RUN > memory:
                 raise TokenmillError(
                     f"The benchmarks have over {memory // _BUILDING_BYTES_PER_RUN:,} runs of words, which is all that "
@@ -65,7 +65,7 @@ def write_index(benchmarks: Sequence[Iterable[Fields]], memory: int, folder: Pat
     del distinct
     order = np.argsort(runs, kind="stable")
     bits = np.zeros(1 << (len(runs) * _FILTER_BITS_PER_RUN // 8).bit_length(), np.uint8)
-    for part in starts:
+    for part in (runs, *starts):
         _set_bits(part, bits)
     for name, array in _Index(runs[order], owners[order], bits)._asdict().items():
         np.save(folder / name, array)
@@ -155,6 +155,11 @@ def _set_bits(hashes: np.ndarray, bits: np.ndarray) -> None:
         bits[value >> 3 & len(bits) - 1] |= 1 << (value & 7)
 
 
+@inlined
+def _has_bit(value: int, bits: np.ndarray) -> bool:
+    return bool(bits[unsigned(value >> 3 & len(bits) - 1)] >> (value & 7) & 1)
+
+
 @borrowing
 def _search(words: WordHashes, weights: np.ndarray, index: _Index, found: np.ndarray) -> None:
     for text in range(len(found)):
@@ -165,8 +170,7 @@ def _search(words: WordHashes, weights: np.ndarray, index: _Index, found: np.nda
                 weight, end = weight + weights[unsigned(words.characters[unsigned(end)])], end + 1
             if weight < _START:
                 break
-            start = mix(signed(rolling), 0)
-            if index.starts[unsigned(start >> 3 & len(index.starts) - 1)] >> (start & 7) & 1:
+            if _has_bit(mix(signed(rolling), 0), index.bits):
                 _note_runs(words, weights, index, rolling, weight, end, limit, found[text])
             rolling -= unsigned(words.hashes[unsigned(first)]) * _POWERS[unsigned(end - first - 1)]
             weight -= weights[unsigned(words.characters[unsigned(first)])]
@@ -185,7 +189,8 @@ def _note_runs(
 ) -> None:
     """Look up the words that `rolling` stands for, and then each longer run that begins with them."""
     while True:
-        run, place, above = mix(signed(rolling), 0), 0, len(index.runs)
+        run, above = mix(signed(rolling), 0), len(index.runs)
+        place = 0 if _has_bit(run, index.bits) else above
         while place < above:
             middle = (place + above) // 2
             place, above = (middle + 1, above) if index.runs[middle] < run else (place, middle)

@@ -169,7 +169,9 @@ def _rank(files: Sequence[Path], share: float | None, context: StepContext) -> d
             yield np.fromfile(file, np.float64)
 
     extremes = [value for of in scores() if len(of) for value in (of.min(), of.max())]
-    edges = np.histogram_bin_edges(extremes, _BINS)
+    low, high = min(extremes, default=0), max(extremes, default=0)
+    margin = max(abs(low), 1) / 2 if np.isclose(low, high, atol=0, rtol=1e-9) else 0
+    edges = np.linspace(low - margin, high + margin, _BINS + 1)
     counts = sum((np.histogram(of, edges)[0] for of in scores()), np.zeros(_BINS, np.int64))
     ranking = Ranking(edges=edges.tolist(), counts=counts.tolist(), least=None, ties=[])
     if share and extremes:
