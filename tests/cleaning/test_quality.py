@@ -128,7 +128,8 @@ def test_every_signal_of_real_text_equals_its_plain_definition():
     ),
 )
 def test_c4_with_any_settings_gives_datatroves_reason_and_text(texts, options):
-    assert verdicts(texts, "c4", min_lines=None, **options) == expected_verdicts(texts, "c4", **options)
+    expected = expected_verdicts(texts, "c4", **options)
+    assert verdicts(texts, "c4", **options) == [("too_few_lines", None) if v == (None, "") else v for v in expected]
 
 
 def random_documents(count):
@@ -230,6 +231,7 @@ def test_english_keeps_its_stop_words_beside_another_language(tmp_path):
         ({"quality": "fineweb", "language": "en,FR"}, "English stop words.*text in fr"),
         ({"quality": "c4", "language": "zh"}, "text in zh.*filter_no_terminal_punct=off"),
         ({"quality": "c4", "quality_thresholds": "min_words_per_line=2.5"}, "whole number"),
+        ({"quality": "c4", "quality_thresholds": "min_lines=off"}, "cannot be turned off"),
         ({"quality": "c4", "quality_thresholds": "min_num_sentences=-1"}, "0 or more, or off"),
         ({"quality": "gopher", "quality_thresholds": "filter_policy=off"}, "no effect.*c4, fineweb"),
     ],

@@ -282,6 +282,8 @@ def _check_threshold(name: str, value: float | None, choices: list[str]) -> None
     if value is not None and not (0 <= value <= limits[name] and math.isfinite(value)):
         allowed = "of 0 or more" if limits[name] == math.inf else f"from 0 to {limits[name]:g}"
         raise TokenmillError(f"The quality threshold {name} cannot be {value:g}. Give a number {allowed}, or off.")
+    if name == _ANY_LINE.threshold and not value:
+        raise TokenmillError(f"{name} cannot be turned off, since a document needs some text. Give 1 or more.")
     if value and value % 1 and (name in _LINE_SETTINGS or name.startswith("filter_")):
         raise TokenmillError(f"The quality threshold {name} cannot be {value:g}. Give a whole number, or off.")
 
