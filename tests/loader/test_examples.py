@@ -308,3 +308,15 @@ def test_a_selection_of_our_own_dataset_keeps_its_tokenizer(tmp_path):
 def test_a_dataset_that_cannot_be_loaded_is_refused_with_the_cause(columns, options, message):
     with pytest.raises(TokenmillError, match=message):
         data_loader(datasets.Dataset.from_dict(columns), batch_size=1, **options)
+
+
+def test_packing_adds_no_second_eos_to_a_dataset_that_has_an_empty_text():
+    rows = datasets.Dataset.from_dict({"input_ids": [[7, 8, EOS], [EOS], [9, EOS]]})
+    options = {"batch_size": 1, "max_length": 6, "pack": True, "shuffle": False}
+    (batch,) = data_loader(rows, tokenizer=word_tokenizer("$A </s>", "$A $B"), **options)
+    assert batch["input_ids"].tolist() == [[7, 8, EOS, EOS, 9, EOS]]
+
+
+def test_a_transform_that_would_be_passed_over_is_refused():
+    with pytest.raises(TokenmillError, match="transform would not be applied"):
+        data_loader(datasets.Dataset.from_dict({"input_ids": [[7, 8]]}).with_transform(dict), batch_size=1)

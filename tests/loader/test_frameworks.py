@@ -6,6 +6,8 @@ from importlib import import_module
 import accelerate
 import pytest
 import torch
+import transformers
+from transformers.distributed import DistributedConfig
 
 import tokenmill
 from tests.loader.samples import numbered, numbers, tiny_model, write_dataset
@@ -83,3 +85,44 @@ def test_either_lightning_package_takes_the_data_module_and_keeps_the_models_hoo
         trainer.fit(Module(), tokenmill.DataModule(dataset, batch_size=4))
     assert sorted(seen[True][:20]) == sorted(seen[True][20:]) == list(range(20)) and seen[True][:20] != seen[True][20:]
     assert seen[False] == list(range(6)) * 2
+
+
+@pytest.mark.parametrize(
+    ("model_sizes", "accelerate_sizes", "ranks"),
+    [
+        ({}, {"cp_size": 2, "tp_size": 2}, [0, 0, 0, 0, 1, 1, 1, 1]),
+        ({}, {"cp_size": 2}, [0, 0, 1, 1, 2, 2, 3, 3]),
+        ({"pp_size": 2}, {}, [0, 1, 2, 3, 0, 1, 2, 3]),
+        ({"pp_size": 2, "tp_size": 2}, {}, [0, 0, 1, 1, 0, 0, 1, 1]),
+    ],
+)
+def test_trainer_finds_the_data_parallel_rank(dataset, tmp_path, monkeypatch, model_sizes, accelerate_sizes, ranks):
+    class Trainer(tokenmill.TrainerMixin, transformers.Trainer):
+        pass
+
+    model, arguments = tiny_model(), transformers.TrainingArguments(tmp_path, use_cpu=True)
+    trainer = Trainer(
+        model, arguments, train_dataset=tokenmill.data_loader(dataset, batch_size=1, max_length=9, pack=True)
+    )
+    trainer.check_packing, model.config.distributed_config = False, DistributedConfig()
+    vars(model.config.distributed_config).update(model_sizes)
+    monkeypatch.setattr(accelerate.Accelerator, "parallelism_config", accelerate.ParallelismConfig(**accelerate_sizes))
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    for process, rank in enumerate(ranks):
+        monkeypatch.setenv("RANK", str(process))
+        assert trainer.get_train_dataloader().place == (rank, max(ranks) + 1)
+    if accelerate_sizes:
+        with pytest.raises(tokenmill.TokenmillError, match="Context parallelism drops the attention mask"):
+            trainer.train()
+
+
+@pytest.mark.parametrize("make", [tokenmill.data_loader, tokenmill.DataModule])
+def test_under_lightning_the_strategy_tells_the_rank(dataset, monkeypatch, make):
+    import lightning
+
+    monkeypatch.setattr(lightning.Trainer, "distributed_sampler_kwargs", {"num_replicas": 2, "rank": 1})
+    module, seen = lightning.LightningModule(), []
+    module.training_step, module.configure_optimizers = lambda batch: seen.append(numbers(batch)), lambda: None
+    trainer = lightning.Trainer(accelerator="cpu", barebones=True, max_epochs=1)
+    trainer.fit(module, make(dataset, batch_size=2))
+    assert seen == list(map(numbers, tokenmill.data_loader(dataset, batch_size=2, rank=1, world_size=2)))

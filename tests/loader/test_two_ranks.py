@@ -63,3 +63,16 @@ def test_trainer_predicts_each_row_once_in_order(ranks):
     for result in chain(*(rank["predictions"] for rank in ranks)):
         assert result["predicted"] == list(range(VALIDATION_ROWS))
         assert result["loss"] == pytest.approx(math.log(2048), abs=0.1)  # an untrained model
+
+
+def test_a_schedule_that_accelerate_would_end_early_is_refused(ranks):
+    right, odd, even = ranks[0]["rates"]
+    assert right == [pytest.approx([1 - step / 15 for step in range(15)]), None]
+    assert odd[0] == [1] and "multiply its steps by accelerator.num_processes" in odd[1]
+    assert even[0][5:] == [0] and min(even[0][:5]) > 0 and "it is over after 5 updates" in even[1]
+
+
+def test_the_halves_of_one_model_get_the_same_batches(ranks):
+    ours, theirs = (rank["tensor parallel"] for rank in ranks)
+    assert ours == theirs and ours["model="] == ours["trainer"] and ours["gathered"] == [0, 1, 2]
+    assert sorted(chain(*ours["trainer"])) == list(range(TRAIN_ROWS))

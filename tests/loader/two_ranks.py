@@ -62,6 +62,24 @@ def with_accelerate(loader):
     return watched.result()
 
 
+def learning_rates(loader, others, epochs, factor):
+    """Of each step of accelerate's loop, and the refusal that ended it, if any."""
+    accelerator, optimizer = accelerate.Accelerator(cpu=True), torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=1)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, 0, epochs * len(loader) * factor)
+    optimizer, loader, schedule = accelerator.prepare(optimizer, loader, schedule)
+    rates = []
+    try:
+        for _ in range(epochs):
+            for _ in loader:
+                rates.append(optimizer.param_groups[0]["lr"])
+                optimizer.step()
+                schedule.step()
+            list(others)
+    except tokenmill.TokenmillError as error:
+        return rates, str(error)
+    return rates, None
+
+
 class Module(lightning.LightningModule):
     def __init__(self, model):
         super().__init__()
@@ -155,6 +173,21 @@ def trainer_predictions(folder, loader):
     return {"predicted": predicted, "loss": trainer.evaluate()["eval_loss"]}
 
 
+def tensor_parallel(folder, loader):
+    """The rows that each half of one model gets. accelerate knows tensor parallelism only on GPUs."""
+    from transformers.distributed import DistributedConfig
+
+    accelerate.ParallelismConfig._validate_accelerator = lambda *_: None
+    accelerate.state.AcceleratorState._reset_state()
+    model = transformers.LlamaForCausalLM.from_pretrained(folder / "model", distributed_config=DistributedConfig(2))
+    given = list(map(numbers, loader(model=model)))
+    trainer = Trainer(
+        model, transformers.TrainingArguments(folder, use_cpu=True, save_strategy="no"), train_dataset=loader()
+    )
+    gathered = trainer._gather_rows(trainer.get_train_dataloader().place.rank, torch.arange(3)).tolist()
+    return {"model=": given, "trainer": list(map(numbers, trainer.get_train_dataloader())), "gathered": gathered}
+
+
 def run_rank(rank, folder, early_loaders):
     torch.set_num_threads(1)
     dataset = folder / "dataset"
@@ -174,8 +207,13 @@ def run_rank(rank, folder, early_loaders):
             folder / "module", lambda: tokenmill.DataModule(dataset, max_tokens=MAX_TOKENS)
         ),
         "accelerate": with_accelerate(loader()),
+        "rates": [
+            learning_rates(loader(), loader(batch_size=9), epochs, factor)
+            for epochs, factor in [(3, 2), (3, 1), (2, 1)]
+        ],
         "trainer": trainer_with_resumes(folder / "trainer", loader),
         "predictions": [trainer_predictions(folder, loader(split="validation", batch_size=size)) for size in (1, 3)],
+        "tensor parallel": tensor_parallel(folder, loader),
     }
     (folder / f"rank-{rank}.json").write_text(json.dumps(results))
     torch.distributed.destroy_process_group()
@@ -185,7 +223,7 @@ def main(folder):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME=loopback, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
-    tiny_model("llama")  # forking after the imports pays for them once
+    tiny_model("llama").save_pretrained(folder / "model")  # forking after the imports pays for them once
     early_loaders = [tokenmill.data_loader(folder / "dataset", batch_size=BATCH_SIZE) for _ in range(2)]
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=run_rank, args=(rank, folder, early_loaders), daemon=True) for rank in range(2)]

@@ -73,7 +73,7 @@ class Mix:
         """Warn of many repeats, and of a phase too short to hold the shares. `rows` is by phase and source."""
         for part in over_all_phases(parts):
             if not self.from_job and (warning := repeats_warning(part.name, part.epochs)):
-                warnings.warn(warning, TokenmillWarning, stacklevel=6)
+                warnings.warn(warning, TokenmillWarning, stacklevel=7)
         for number, (phase_parts, counts) in enumerate(zip(parts, rows, strict=True), 1):
             where, remedy = (f"phase {number}", "its tokens") if len(parts) > 1 else ("an epoch", "epoch_tokens")
             for part, share in zip(phase_parts, counts * row_tokens / max((counts * row_tokens).sum(), 1), strict=True):
@@ -82,7 +82,7 @@ class Mix:
                         f'The source "{printable(part.name)}" gets {share:.1%} of the tokens instead of '
                         f"{part.share:.1%}, because {where} has only {counts.sum():,} rows. Raise {remedy}."
                     )
-                    warnings.warn(message, TokenmillWarning, stacklevel=6)
+                    warnings.warn(message, TokenmillWarning, stacklevel=7)
 
 
 def drawn_tokens(parts: Sequence[SourceShare]) -> float:

@@ -50,7 +50,7 @@ class Collator:
                 f'The column "label" of {documents.name} is not a number in every row, so the batches have no labels. '
                 "Tokenize with --label label, or call the Dataset's class_encode_column."
             )
-            warnings.warn(message, TokenmillWarning, stacklevel=5)
+            warnings.warn(message, TokenmillWarning, stacklevel=6)
 
     def padded(self, rows: Rows, numbers: np.ndarray, key: tuple[int, ...]) -> Batch:
         """The rows with these numbers. `key` seeds the masked objective."""
@@ -93,23 +93,23 @@ class Collator:
         places = _places(packed.spans, packed.starts)
         ids = self._ids(packed.spans, places, size)
         # The padding after a sequence, if there is any, counts as one more sequence.
-        ends = np.append(packed.starts[1:], size)
-        gaps = np.flatnonzero(stops < ends)
-        batch = {
-            "input_ids": ids.reshape(-1, width),
-            **boundaries(np.insert(ends, gaps, stops[gaps]) if len(gaps) else ends, width),
-        }
+        edges = np.empty(2 * len(stops) + 1, np.int64)
+        edges[:-1:2], edges[1::2], edges[-1] = packed.starts, stops, size
+        is_end = edges[1:] > edges[:-1]
+        batch = boundaries(edges[1:][is_end], width)
+        batch["input_ids"] = ids.reshape(-1, width)
         if self._has_labels:
             labels = self._stored_labels(packed.spans, places, ids)
         elif self._options.objective == "causal":
             labels = ids.copy()
-            for gap in gaps:
-                labels[stops[gap] : ends[gap]] = IGNORED
+            for gap in is_end[1::2].nonzero()[0].tolist():
+                labels[stops[gap] : edges[2 * gap + 2]] = IGNORED
         else:
             return batch
         if self._options.objective == "causal":
             labels[packed.starts] = IGNORED  # or it would be predicted from the sequence before
-        return batch | {"labels": labels.reshape(-1, width)}
+        batch["labels"] = labels.reshape(-1, width)
+        return batch
 
     def _preferences(self, prompts: Spans, *answers: Spans) -> Batch:
         """As TRL's DPOTrainer takes them: each prompt with its chosen answer, and then each with its rejected one."""

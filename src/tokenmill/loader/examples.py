@@ -64,7 +64,7 @@ class ExampleRows:
             message = f"Of the {examples} of {self._documents.name}, the loader leaves out {' and '.join(reasons)}."
             if not self.counts.rows:
                 raise TokenmillError(f"{message} No row is left.")
-            warnings.warn(message, TokenmillWarning, stacklevel=7)
+            warnings.warn(message, TokenmillWarning, stacklevel=8)
 
     def check_mix(self, mix: Mix) -> None:
         """The few examples that are left of a source would be repeated until they fill its share."""

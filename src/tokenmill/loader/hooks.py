@@ -78,22 +78,34 @@ class StepBatches:
         return make_batch()
 
 
-def check_schedules(steps: int, epoch: int) -> None:
+class ScheduleWatch:
     """`accelerator.prepare` has a schedule take one step for each process, since it divides a DataLoader's length by
-    their number. A loader's length, `steps`, is divided already.
+    their number. A loader's length is divided already, so a schedule that was sized by it ends early.
+
+    A schedule is judged once it has moved during the pass, which shows that this loader is the one to train on.
     """
-    module = sys.modules.get("accelerate")
-    if module is None or not module.state.is_initialized() or (processes := module.PartialState().num_processes) == 1:
-        return
-    for prepared in _callers_objects(module.scheduler.AcceleratedScheduler):
-        if prepared.step_with_optimizer and not prepared.split_batches and (end := _last_step(prepared.scheduler)):
-            epochs, over = divmod(end, -(-steps // prepared.gradient_state.num_steps))
-            if (not over and epochs % processes) or (epoch and prepared.scheduler.last_epoch >= end):
+
+    def __init__(self, steps: int) -> None:
+        module, self._steps = sys.modules.get("accelerate"), steps
+        self._processes = module.PartialState().num_processes if module and module.state.is_initialized() else 1
+        found = _callers_objects(module.scheduler.AcceleratedScheduler) if module and self._processes > 1 else []
+        self.waiting = {
+            prepared: prepared.scheduler.last_epoch
+            for prepared in found
+            if prepared.step_with_optimizer and not prepared.split_batches and _last_step(prepared.scheduler)
+        }
+
+    def check(self) -> None:
+        for prepared in [own for own, first in self.waiting.items() if own.scheduler.last_epoch != first]:
+            first, end = self.waiting.pop(prepared), _last_step(prepared.scheduler)
+            epochs, over = divmod(end, -(-self._steps // prepared.gradient_state.num_steps))
+            was_over = first >= end and not (over and any(prepared.get_last_lr()))
+            if was_over or (not over and epochs % self._processes):
                 raise TokenmillError(
-                    f"The schedule of learning rates has {end:,} steps, and accelerate takes {processes} of them for "
-                    f"each update, so it is over after {end // processes:,} updates. len(loader) counts the steps of "
-                    "one rank already. Pass step_scheduler_with_optimizer=False to Accelerator and step the schedule "
-                    "once for each update, or multiply its steps by accelerator.num_processes."
+                    f"The schedule of learning rates has {end:,} steps, and accelerate takes {self._processes} of them "
+                    f"for each update, so it is over after {end // self._processes:,} updates. len(loader) counts the "
+                    "steps of one rank already. Pass step_scheduler_with_optimizer=False to Accelerator and step the "
+                    "schedule once for each update, or multiply its steps by accelerator.num_processes."
                 )
 
 
@@ -113,17 +125,17 @@ def checkpointed_state(trainer: Any, loader: object) -> dict[str, Any] | None:
     It never does so after `estimated_stepping_batches` was read, or from a checkpoint of an epoch's end.
     """
     states = getattr(trainer.fit_loop, "_combined_loader_states_to_load", None)
-    if not states or trainer.train_dataloader is None:
+    if not states or trainer.train_dataloader is None or not getattr(trainer.fit_loop, "is_resuming", True):
         return None
     stateful = [own for own in trainer.fit_loop._combined_loader.flattened if hasattr(own, "load_state_dict")]
     return next((state for own, state in zip(stateful, states, strict=False) if own is loader), None)
 
 
-def _last_step(schedule: Any) -> int | None:
-    """Of transformers' schedules, and of PyTorch's that end."""
+def _last_step(schedule: Any) -> int:
+    """Of transformers' schedules, and of PyTorch's that end. 0 for any other."""
     for function in getattr(schedule, "lr_lambdas", ()):
-        return getattr(function, "keywords", {}).get("num_training_steps")
-    return getattr(schedule, "total_steps", None) or getattr(schedule, "T_max", None)
+        return getattr(function, "keywords", {}).get("num_training_steps") or 0
+    return getattr(schedule, "total_steps", 0) or getattr(schedule, "T_max", 0)
 
 
 def _callers() -> Iterator[FrameType]:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -19,10 +20,10 @@ from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.loader.collating import Batch
 from tokenmill.loader.epochs import RankOfWorld, Share
 from tokenmill.loader.hooks import (
+    ScheduleWatch,
     StepBatches,
     StepSampler,
     announced_pass,
-    check_schedules,
     checkpointed_state,
     lightning_trainer,
 )
@@ -48,12 +49,15 @@ class Loader(IterableDataset):
         self._split, self._documents, self._mix, self._given_place = split, documents, mix, place
         self._eos_was_given, self.options = options.add_eos is not None, options.for_rows(documents)
         self.sharing = Sharing()
-        self._found_place: RankOfWorld | None = None  # by Lightning, or by the process that this copy came from
+        self._inherited_place: RankOfWorld | None = None  # of the process that this copy came from
+        self._lightning_place: RankOfWorld | None = None
         self._position = Position()
         self._resuming = False  # the next pass starts at the position, not at the start of its epoch
         self._workers = WorkerLink()
         self._lightning_lead = 0  # how far its epoch numbers are ahead of ours
-        self._met_lightning = self._was_loaded = False
+        self._most_steps: int | None = None  # of the next pass
+        self._lightning_id = 0  # of the Trainer that called last
+        self._loaded: Mapping[str, Any] | None = None
         self._loaded_end: int | None = None  # the epoch at whose end the loaded state was saved
         self._timeline = Timeline(documents, self.options, mix)
         self.label_names = documents.info.label_names
@@ -80,7 +84,8 @@ class Loader(IterableDataset):
     @property
     def place(self) -> RankOfWorld:
         """Looked up on each use: a loader is often made before the processes are."""
-        return self._given_place or self._found_place or data_parallel_place(self.sharing) or RankOfWorld(0, 1)
+        known = self._given_place or self._lightning_place or (self._inherited_place if get_worker_info() else None)
+        return known or data_parallel_place(self.sharing) or self._inherited_place or RankOfWorld(0, 1)
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
@@ -148,7 +153,7 @@ class Loader(IterableDataset):
             earlier = Timeline.replayed(documents, options, mix, changes, world_size)
             timeline, position = earlier.changed_to(self._mix, position, world_size, start or (lambda _: same_step))
         self.options, self._timeline, self._position = options, timeline, position
-        self._resuming = self._was_loaded = True
+        self._resuming, self._loaded = True, state
         self._lightning_lead = state.get("lightning_lead", 0)
         self._loaded_end = position.epoch if position.finished else None
         self._workers.moved(None)
@@ -164,18 +169,17 @@ class Loader(IterableDataset):
         self._documents = self._split.open(self.options)
         if self._documents.fingerprint != fingerprint:
             raise TokenmillError(f"{self._documents.name} has changed since this loader was made. Make a new one.")
-        self._found_place = place if place.world_size > 1 else self._found_place
+        self._inherited_place = place
         self._timeline = Timeline.replayed(self._documents, self.options, self._mix, changes, place.world_size)
 
     def _pass(self, first_step: int | None = None) -> Iterator[Batch]:
         """A generator, since Lightning calls iter() before it sets the epoch."""
         place, worker, options, timeline = self.place, get_worker_info(), self.options, self._timeline
-        start, length = self._begin_pass(first_step), timeline.length(place)
-        if options.shuffle and not worker:
-            check_schedules(length, start.epoch)
+        schedules, start = ScheduleWatch(timeline.length(place)), self._begin_pass(first_step)
         offset, stride = (worker.id, worker.num_workers) if worker else (0, 1)
         steps = timeline.steps(place.world_size, start.epoch, start.segments)
         shares = timeline.deal(place, start.epoch, start.step + offset, stride, start.segments)
+        shares, self._most_steps = islice(shares, self._most_steps), None
         batches: Iterator[Batch] = (as_tensors(share.batch()) for share in shares)
         with announced_pass() as announced:
             for taken, batch in enumerate(prefetched(batches, options.prefetch) if options.prefetch else batches, 1):
@@ -184,6 +188,8 @@ class Loader(IterableDataset):
                 announced.end_of_dataloader = finished = step == steps and stride == 1
                 self._position = Position(start.epoch, step, finished, place.world_size, start.segments)
                 yield batch
+                if schedules.waiting:
+                    schedules.check()
         if self._position.epoch == start.epoch:
             self._position = replace(self._position, finished=True)
         if worker:
@@ -213,14 +219,14 @@ class Loader(IterableDataset):
         """Its Trainer, if that is the caller. It knows the data-parallel rank, the model, and a state to resume."""
         if (trainer := lightning_trainer()) is None:
             return None
-        if not self._met_lightning:
-            self._met_lightning = True
-            if sharing := trainer.distributed_sampler_kwargs:
-                self._found_place = RankOfWorld(sharing["rank"], sharing["num_replicas"])
-            if self.options.pack:
+        sharing = trainer.distributed_sampler_kwargs
+        self._lightning_place = RankOfWorld(sharing["rank"], sharing["num_replicas"]) if sharing else None
+        if self._lightning_id != id(trainer):
+            if self.options.pack and getattr(trainer.lightning_module, "check_packing", True):
                 check_model(trainer.lightning_module, run_it=False)
-        if not self._was_loaded and (state := checkpointed_state(trainer, self)):
-            self._was_loaded = True
+            self._lightning_id = id(trainer)
+        if (state := checkpointed_state(trainer, self)) and state is not self._loaded:
+            self._loaded = state
             # Between two epochs, a run may turn to other data.
             with suppress(*(() if trainer.fit_loop.restarting else (TokenmillError,))):
                 self.load_state_dict(state)
@@ -242,6 +248,8 @@ class Loader(IterableDataset):
         if (cut_short or false_start) and not position.finished and epoch - self._lightning_lead == position.epoch + 1:
             self._lightning_lead += 1
             self._resuming, self._loaded_end = True, None
+            if trainer:  # it counts this epoch's batches from 0 again
+                self._most_steps = trainer.num_training_batches - position.steps_in_all
         self.set_epoch(max(epoch - self._lightning_lead, 0))
 
     def _settings(self, options: Options) -> dict[str, Any]:

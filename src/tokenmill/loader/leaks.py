@@ -20,7 +20,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.loader.collating import boundaries
 from tokenmill.loader.workers import as_tensors
 
-_WIDTH, _ENDS = 12, (5, 12, 16, 24)  # two rows of two documents
+_ENDS, _ROW_WIDTHS = (5, 12, 16, 24), (12, 24)  # four documents, in two rows and in one
 _MOST_PARAMETERS = 80_000_000
 _FLASH_REFERENCE = "tokenmill_flash_reference"
 _WRAPPERS = ("peft.", "torch.", "deepspeed.")  # they pass every keyword on
@@ -28,9 +28,18 @@ _WRAPPERS = ("peft.", "torch.", "deepspeed.")  # they pass every keyword on
 # What a miniature has at most of each setting whose name ends like this.
 _MOST = {
     ("vocab_size", "vocab_size_per_layer_input"): 128,
-    ("intermediate_size", "intermediate_size_mlp", "ffn_dim", "ffn_hidden_size", "n_inner", "d_ff", "dff"): 32,
+    (
+        "intermediate_size",
+        "intermediate_size_mlp",
+        "ffn_dim",
+        "ffn_hidden_size",
+        "dim_ff",
+        "n_inner",
+        "d_ff",
+        "dff",
+    ): 32,
     ("lora_rank",): 32,
-    ("max_position_embeddings", "n_positions", "max_seq_len"): 4096,
+    ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx"): 4096,
     ("chunk_size",): 32,
 }
 _WIDTHS = (
@@ -47,6 +56,7 @@ _WIDTHS = (
     "attention_hidden_size",
 )
 _HEADS = ("heads", "n_head", "num_query_groups", "n_groups")
+_MAIN_HEADS = ("num_attention_heads", "decoder_attention_heads", "attention_heads", "n_head", "n_heads")
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -89,18 +99,19 @@ def _leaks(model: Any) -> bool:
     """Raises if the model cannot be run on single documents."""
     weights = next(model.parameters())
     ids = (torch.arange(_ENDS[-1], device=weights.device) * 7 % _ENDS[-1]) + 3
-    alone = torch.cat([_logits(model(input_ids=ids[None, a:b])) for a, b in pairwise((0, *_ENDS))])
-    batch = as_tensors(boundaries(np.array(_ENDS), _WIDTH))
-    batch = {name: value.to(weights.device) if torch.is_tensor(value) else value for name, value in batch.items()}
-    try:
-        packed = _logits(model(input_ids=ids.view(-1, _WIDTH), **batch))
-    except Exception:  # as hybrid models do where they lack the kernels. Training will show it
-        return False
+    plain = {"use_cache": False} if _is_of_transformers(model) else {}
+    alone = torch.cat([_logits(model(input_ids=ids[None, a:b], **plain)) for a, b in pairwise((0, *_ENDS))])
     if not alone.isfinite().all() or not alone.std():
         raise ValueError("The logits say nothing.")
     is_exact = weights.dtype in (torch.float32, torch.float64) and weights.device.type == "cpu"
-    gap = (packed - alone).abs().mean() / (alone - alone.mean(dim=0)).abs().mean()
-    return not gap <= (2e-4 if is_exact else 0.1)
+    tolerance = (alone - alone.mean(dim=0)).abs().mean() * (2e-4 if is_exact else 0.1)
+    for width in _ROW_WIDTHS:
+        batch = as_tensors(boundaries(np.array(_ENDS), width))
+        batch = {name: value.to(weights.device) if torch.is_tensor(value) else value for name, value in batch.items()}
+        with suppress(Exception):  # hybrid models raise where they lack the kernels, and will do so in training
+            if not (_logits(model(input_ids=ids.view(-1, width), **batch)) - alone).abs().mean() <= tolerance:
+                return True
+    return False
 
 
 def _logits(output: Any) -> torch.Tensor:
@@ -113,10 +124,11 @@ def _miniature(model: Any) -> Any:
     config = copy.deepcopy(model.config)
     attention = getattr(config, "_attn_implementation", None) or "eager"
     config._attn_implementation = "sdpa" if attention == "sdpa" else "eager"
+    config._experts_implementation = "eager"
     if _parameters(type(model), config) > _MOST_PARAMETERS // 16:
         _shrink(config)
-    if _parameters(type(model), config) > _MOST_PARAMETERS:
-        raise ValueError("The miniature would be too large.")
+        if _parameters(type(model), config) > _MOST_PARAMETERS:
+            raise ValueError("The miniature would be too large.")
     with torch.device("cpu"):
         small = type(model)(config).float().eval()
     for weights in small.parameters():  # a layer that starts at zero would hide what goes through it
@@ -138,8 +150,7 @@ def _parameters(kind: Any, config: Any) -> int:
 def _shrink(config: Any) -> None:
     """The width and the heads shrink by one factor, since many settings depend on the size of a head."""
     values = {name: value for name, value in vars(config).items() if type(value) is int}
-    heads = next((values[name] for name in values if name.endswith(("attention_heads", "n_head", "n_heads"))), 1)
-    heads = getattr(config, "num_attention_heads", None) or heads
+    heads = next((values[name] for name in _MAIN_HEADS if name in values), 1)
     width = next((values[name] for name in _WIDTHS if name in values), 0)
     factor = heads // 2 if heads % 2 == 0 else heads if heads > 1 else max(width // 64, 1)
     for name, value in vars(config).items():

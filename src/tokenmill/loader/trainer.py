@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tokenmill.dataset.layout import PREFERENCE_COLUMNS
 from tokenmill.errors import TokenmillError
 from tokenmill.loader.loader import require
 
@@ -142,9 +143,12 @@ class TrainerMixin:
 
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         """TRL tokenizes here."""
-        if not isinstance(self._stood_for(dataset), Loader):
-            return self._stock._prepare_dataset(dataset, *arguments, **options)
-        return dataset
+        if isinstance(self._stood_for(dataset), Loader):
+            return dataset
+        if set(PREFERENCE_COLUMNS) <= set(getattr(dataset, "column_names", None) or ()):
+            limit = arguments[1].max_length  # a pair whose prompt fills the row has nothing to learn
+            return dataset.filter(lambda ids: len(ids) < limit, input_columns="prompt_ids") if limit else dataset
+        return self._stock._prepare_dataset(dataset, *arguments, **options)
 
     def _precompute_ref_logps(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(self._stood_for(dataset), Loader):

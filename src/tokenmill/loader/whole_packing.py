@@ -94,9 +94,9 @@ class WholePacking:
         firsts = firsts[first_row : stop_row + 1]
         sequences = in_order[firsts[0] : firsts[-1]]
         lengths = self._sequences.lengths[sequences].astype(np.int64)
-        starts = np.cumsum(lengths) - lengths
+        starts = lengths.cumsum() - lengths
         gaps = np.arange(stop_row - first_row) * self._width - starts[firsts[:-1] - firsts[0]]
-        starts += np.repeat(gaps, np.diff(firsts))
+        starts += gaps.repeat(firsts[1:] - firsts[:-1])
         return PackedRows(self._sequences.spans(sequences), starts, lengths, stop_row - first_row)
 
     def _places(self, sequences: np.ndarray, rows: np.ndarray, sections: np.ndarray, epoch: int) -> np.ndarray:
