@@ -15,7 +15,8 @@ from tokenmill.buffers import offsets_of
 from tokenmill.formats import pages, text
 from tokenmill.formats.archives import data_files
 from tokenmill.formats.arrays import finish, from_cells, whole_array
-from tokenmill.formats.column_names import FILE, fold, partitions_of
+from tokenmill.formats.column_names import FILE, partitions_of
+from tokenmill.formats.columns import ALL_TEXT
 from tokenmill.formats.file_types import ARCHIVES
 from tokenmill.formats.inputs import Chunk, Input, Observer, Parsed
 from tokenmill.formats.layout import Survey
@@ -170,15 +171,14 @@ def _check_files(
 ) -> None:
     """Look again at what gave no text. Of a range, that is the whole file, so that no shard size changes the answer."""
     part, required = plan.ranges[index], plan.schema.required
-    survey = Survey(frozenset(fold(str(path[0])) for path in required), True, plan.layout.row_keys)
+    survey = Survey(frozenset([ALL_TEXT]), True, plan.layout.row_keys)
     opened = open_range(part, settings, Observer(), index)
     is_part = part.end is not None and opened.kind not in ARCHIVES
     for input in map(decoded, data_files(whole(opened) if is_part else opened, scratch)):
         observer.advanced(0)
-        columns_of = READERS[input.kind].columns_of
-        if input.member not in members or not (columns := columns_of(input, survey if input.kind == "json" else None)):
+        if input.member not in members or not (columns := READERS[input.kind].columns_of(input, survey)):
             continue
-        if is_part and has_any(without_nulls(columns if input.kind == "json" else columns_of(input, survey)), required):
+        if is_part and has_any(without_nulls(columns), required):
             continue
         is_table = is_part or members[input.member] > 1  # one document may well have an empty text
         plan.schema.check_file(without(columns, required) if is_table else columns, input.name)
