@@ -83,12 +83,14 @@ def test_a_source_that_changes_at_any_moment_never_spoils_a_rerun(kind, change, 
             patch.setattr(owner, name, with_events(getattr(owner, name)))
         patch.setattr(fingerprints, "_SETTLE_NS", 0)  # so that hashes are remembered, as those of older files are
         source.write_bytes(content)
-        assert selected(source, root / "first", workspace=root / "rehearsal", deduplicate=deduplicate) == TEXTS
+        patch.setenv("TOKENMILL_WORKSPACE", str(root / "rehearsal"))
+        assert selected(source, root / "first", deduplicate=deduplicate) == TEXTS
         turn = len(passed) + int(moment * len(passed))
         events[turn] = lambda: CHANGES[change](source, other)
         if undone_after:
             events[turn + undone_after] = lambda: source.write_bytes(content)
-        options = {"workspace": root / "workspace", "deduplicate": deduplicate}
+        patch.setenv("TOKENMILL_WORKSPACE", str(root / "workspace"))
+        options = {"deduplicate": deduplicate}
         try:
             assert selected(source, root / "out", **options) == TEXTS
         except TokenmillError as error:

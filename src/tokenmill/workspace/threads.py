@@ -1,6 +1,9 @@
 """A pool of threads that a stopped run can leave behind. Python waits at its exit for those of its own pool."""
 
+import atexit
 import threading
+import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import partial
@@ -8,6 +11,7 @@ from queue import SimpleQueue
 from typing import Any
 
 STOP_SECONDS = 2  # a compiled loop cannot be interrupted, and Ctrl-C should not have to wait for a long one
+_ending: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class DaemonPool(Executor):
@@ -30,6 +34,7 @@ class DaemonPool(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_cancelled |= cancel_futures
         self._calls.put(None)
+        _ending.update(self._threads)
         for thread in self._threads if wait else []:
             thread.join()
 
@@ -44,3 +49,11 @@ class DaemonPool(Executor):
                 except BaseException as error:
                     future.set_exception(error)
         self._calls.put(None)  # for the next thread
+
+
+@atexit.register
+def _let_threads_end() -> None:
+    """A thread that is still closing its DuckDB connection when Python ends would abort the process."""
+    deadline = time.monotonic() + STOP_SECONDS
+    for thread in list(_ending):
+        thread.join(max(0, deadline - time.monotonic()))

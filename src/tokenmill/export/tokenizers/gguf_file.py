@@ -3,6 +3,7 @@
 import re
 import tempfile
 import unicodedata
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def _is_cut_by_gpt_4o(text: str) -> bool:
 
 
 # The patterns that llama.cpp only approximates: the tokens that show it, the text that differs, and why.
-_APPROXIMATED = {
+_APPROXIMATED: dict[str, tuple[Callable[[str], object], str, str]] = {
     "gpt-4o": (
         _is_cut_by_gpt_4o,
         "Text with capitals outside A to Z inside a word, or with combining marks such as Indic vowel signs",
