@@ -7,8 +7,6 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import pyarrow as pa
-
 from tests.texts import sample_texts
 from tokenmill.selection.examples import make_examples
 from tokenmill.tokenizer.chat.template import ChatTemplate, TemplateSource
@@ -159,7 +157,7 @@ def by_transformers(source, messages, tools):
 
 def example_of(**row):
     """What selection makes of a row whose columns are named for their roles."""
-    made = make_examples({role: pa.array([json.dumps(value)]) for role, value in row.items()})
+    made = make_examples({role: [value] for role, value in row.items()})
     if made.causes:
         raise BadExample(made.causes[0])
     if made.dropped:

@@ -188,6 +188,7 @@ def test_a_message_or_a_part_opts_out_of_the_loss(flag):
         (assistant([{"type": "document", "source": {"data": "x"}}]), "no text, reasoning, tool call or result"),
         (assistant([{"type": "text", "body": "x"}]), "no text, reasoning, tool call or result"),
         (assistant([parts("a")[0] | {"note": "x"}]), 'unknown key "note"'),
+        (assistant("", tool_calls='{"name": "f", "args": ' + "[" * 220 + "]" * 220 + "}"), "nested too deeply"),
         (user("q") | {"tool_calls": [CALL]}, "its role is user"),
         (assistant("", tool_calls=[{"arguments": {}}]), "has no name"),
     ],

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic_core import to_json
 
 from tokenmill.buffers import offsets_of
 from tokenmill.errors import TokenmillError
@@ -24,7 +23,7 @@ from tokenmill.formats.strings import as_mask
 class Picked(NamedTuple):
     texts: pa.Array | None  # None for examples, and before a query
     kept: dict[str, pa.Array]
-    examples: dict[str, pa.Array]  # JSON text by role
+    examples: dict[str, list[Any]]  # by role
 
 
 def parse_table(rows: pa.Table, layout: Layout, name: str, cells: bool = False) -> Parsed:
@@ -39,7 +38,7 @@ def parse_table(rows: pa.Table, layout: Layout, name: str, cells: bool = False) 
         with _naming(path, name):
             parts.append(texts_at(whole_array(rows[str(path[0])]), names_in(path)[1:], not choice.guessed))
     examples = {
-        role: example_json([json_types.value_at(value, path[1:]) for value in python_values(rows[str(path[0])])])
+        role: [json_types.value_at(value, path[1:]) for value in python_values(rows[str(path[0])])]
         for role, path in choice.examples
         if role != "label"
     }
@@ -50,7 +49,7 @@ def parse_bare(texts: pa.Array, layout: Layout) -> Parsed:
     """For a file that has texts and no columns. They are its documents, and its column `text`."""
     nulls = pa.nulls(len(texts), pa.string())
     typed = {field.name: conform(texts if field.name == "text" else nulls, field.type) for field in layout.schema}
-    examples = {role: nulls for role, _ in layout.choice.examples if role != "label"}
+    examples = {role: [None] * len(texts) for role, _ in layout.choice.examples if role != "label"}
     return Parsed(texts if layout.choice.texts else None, pa.table(typed), examples)
 
 
@@ -67,15 +66,8 @@ def finish(parsed: Parsed, choice: ColumnChoice) -> Picked:
         return Picked(parsed.texts, kept, {})
     others = {role: _field(parsed.table, path) for role, path in choice.examples if role == "label"}
     others |= {} if parsed.texts is None else {"text": parsed.texts}
-    examples = {role: example_json(python_values(values)) for role, values in others.items()}
+    examples = {role: python_values(values) for role, values in others.items()}
     return Picked(None, kept, parsed.examples | examples)
-
-
-def example_json(values: list[Any]) -> pa.Array:
-    try:  # four times as fast as `json`
-        return pa.array([None if value is None else to_json(value, fallback=str) for value in values], pa.string())
-    except ValueError:  # it is nested too deeply for that, and will make a malformed example
-        return pa.array(map(json_types.to_json, values), pa.string())
 
 
 def texts_at(values: pa.Array, names: Sequence[str], join_lists: bool) -> pa.Array:

@@ -98,7 +98,7 @@ class Parsed(NamedTuple):
 
     texts: pa.Array | None  # None if no text column is chosen
     table: pa.Table  # the columns of `Layout.schema`
-    examples: dict[str, pa.Array]  # JSON text by role, except for the roles "text" and "label"
+    examples: dict[str, list[Any]]  # by role, except for the roles "text" and "label"
 
 
 @dataclass(slots=True)
@@ -127,7 +127,7 @@ def join_parsed(parts: Sequence[Parsed]) -> Parsed:
     if len(parts) == 1:
         return parts[0]
     texts = None if parts[0].texts is None else pa.concat_arrays([part.texts for part in parts])
-    examples = {role: pa.concat_arrays([part.examples[role] for part in parts]) for role in parts[0].examples}
+    examples = {role: [value for part in parts for value in part.examples[role]] for role in parts[0].examples}
     return Parsed(texts, pa.concat_tables([part.table for part in parts]), examples)
 
 

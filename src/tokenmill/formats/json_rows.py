@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from tokenmill.buffers import offsets_of
 from tokenmill.formats import json_types
-from tokenmill.formats.arrays import conform, example_json, join_texts, parse_bare, texts_at, whole_array
+from tokenmill.formats.arrays import conform, join_texts, parse_bare, texts_at, whole_array
 from tokenmill.formats.decoding import NOT_UTF8
 from tokenmill.formats.inputs import Chunk, Malformed, Parsed, join_parsed
 from tokenmill.formats.json_types import DECODER, WrongShape
@@ -230,4 +230,4 @@ class _RowBuilder:
             field.name: conform(pa.array(next(columns), json_types.json_type(field.type)), field.type)
             for field in self._layout.schema
         }
-        return Parsed(texts, pa.table(typed), {role: example_json(next(columns)) for role, _ in self._examples})
+        return Parsed(texts, pa.table(typed), {role: next(columns) for role, _ in self._examples})

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import from_json, to_json
 
+from tokenmill.formats import json_types
 from tokenmill.tokenizer.chat.messages import first_role, is_learned, read_messages, read_system
 from tokenmill.tokenizer.chat.tools import read_tools
 from tokenmill.tokenizer.chat.values import (
@@ -37,6 +38,8 @@ Example = dict[str, Any]
 ANSWERS = ("chosen", "rejected")
 _MAIN_ROLES = ("chat", "chosen", "prompt", "text")
 _STRUCTURE = frozenset({"role", "type", "id", "tool_call_id", "name", "label", "label_name"})  # keys that say nothing
+_SAFE_DEPTH = 150  # the parser takes 200 levels
+_TOO_DEEP = "it is nested too deeply"
 _LARGEST_LABEL = 2**63 - 1
 
 
@@ -59,34 +62,35 @@ class ExampleTexts(NamedTuple):
         return pc.binary_join_element_wise(self.input, self.answer, "\0")
 
 
-def make_examples(columns: Mapping[str, pa.Array], label_names: Sequence[str] = ()) -> MadeExamples:
-    """`columns` maps each role to its values as JSON text. `label_names` are the classes of a numbered label."""
+def make_examples(columns: Mapping[str, Sequence[Any]], label_names: Sequence[str] = ()) -> MadeExamples:
+    """`columns` has the values of each role. `label_names` are the classes of a label that the source has numbered."""
     main = next(role for role in _MAIN_ROLES if role in columns)
-    fields = [_join(f',"{role}":', columns[role].cast(pa.string())).fill_null("") for role in columns if role != main]
-    rows = _join(f'{{"{main}":', columns[main].cast(pa.string()).fill_null("null"), *fields, "}")
-    texts = rows.cast(pa.binary()).to_pylist()
+    others = {role: values for role, values in columns.items() if role != main and values.count(None) < len(values)}
+    texts: list[bytes | str | None] = []
     dropped: dict[str, list[int]] = {}
     causes = {}
-    for position, text in enumerate(texts):
+    for position, value in enumerate(columns[main]):
+        row = {main: value}
+        for role, values in others.items():
+            if values[position] is not None:
+                row[role] = values[position]
         try:
-            row = parse_example(text)
-            if row[main] is None:
+            if value is None:
                 raise LeftOut("null")
             example = _MAKERS[main](row) if main != "text" else _texts(row, columns)
-            texts[position] = to_json(example | _label(row.get("label"), label_names) if "label" in row else example)
-        except BadExample as error:
-            dropped.setdefault("malformed", []).append(position)
-            causes[position] = str(error)
-        except LeftOut as reason:
-            dropped.setdefault(str(reason), []).append(position)
+            texts.append(_written(example | _label(row["label"], label_names) if "label" in row else example))
+            continue
+        except LeftOut as error:
+            reason = str(error)
+        except (BadExample, RecursionError) as error:
+            reason, causes[position] = "malformed", str(error) if isinstance(error, BadExample) else _TOO_DEEP
+        dropped.setdefault(reason, []).append(position)
+        texts.append(json_types.to_json(row))
     return MadeExamples(pa.array(texts, pa.string()), dropped, causes)
 
 
 def parse_example(text: bytes) -> Example:
-    try:
-        return from_json(text, cache_strings="keys")  # three times as fast as `json`
-    except ValueError as error:  # we wrote it, so only its depth or a huge number can be at fault
-        raise BadExample(f"it cannot be parsed ({error})") from None
+    return from_json(text, cache_strings="keys")  # three times as fast as `json`
 
 
 def example_texts(examples: pa.Array) -> ExampleTexts:
@@ -112,8 +116,14 @@ def shared_start(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
     return length - 1 if length and chosen[length - 1] == " " else length
 
 
-def _join(*parts: str | pa.Array) -> pa.Array:
-    return pc.binary_join_element_wise(*parts, "")
+def _written(example: Example) -> bytes:
+    try:
+        text = to_json(example, fallback=str)
+        if text.count(b"{") + text.count(b"[") > _SAFE_DEPTH:
+            parse_example(text)
+    except ValueError:
+        raise BadExample(_TOO_DEEP) from None
+    return text
 
 
 def _chat(row: Example) -> Example:
@@ -228,7 +238,9 @@ def _beside_texts(row: Example) -> Example:
 
 
 def _for_template(row: Example) -> Example:
-    variables = unwrapped(row.get("chat_template_kwargs")) or {}
+    variables = row.get("chat_template_kwargs") or {}
+    if isinstance(variables, str):
+        variables = parsed(variables, "its chat_template_kwargs") or {}
     if not isinstance(variables, dict):
         raise BadExample(f"its chat_template_kwargs are {shown(variables)}, not an object")
     variables = {name: value for name, value in variables.items() if value is not None}
@@ -243,7 +255,9 @@ def _label(value: Any, names: Sequence[str]) -> Example:
         raise BadExample(f"its label is {shown(value)}, not one class or one number. Use --keep for such a column")
     if not names:
         return {"label": value}
-    return {"label": value, "label_name": names[value]} if value in range(len(names)) else {}  # -1 is no class
+    return (
+        {"label": value, "label_name": names[value]} if type(value) is int and 0 <= value < len(names) else {}
+    )  # -1 is no class
 
 
 def _texts_of(example: Example) -> tuple[str, str, str]:

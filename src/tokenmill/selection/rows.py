@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -41,7 +42,7 @@ class Rows:
     texts: pa.Array | None  # joined, and perhaps null or empty; None for examples
     kept: dict[str, pa.Array]
     table: pa.Table  # the top-level columns that a condition or query names; it may have no columns
-    examples: dict[str, pa.Array]  # JSON text by role
+    examples: dict[str, list[Any]]  # by role
     inputs: list[Input]  # the first `counts[0]` rows come from `inputs[0]`, and so on
     counts: np.ndarray
     numbers: np.ndarray  # from 0 at the start of each row's range or archive member
@@ -148,9 +149,10 @@ def _has_text(parsed: Parsed, plan: ShardPlan) -> np.ndarray:
     required = plan.schema.required
     if parsed.examples:
         columns = [parsed.examples[role] for role, path in plan.layout.choice.examples if path in required]
+        filled = [np.array([value is not None for value in column], bool) for column in columns]
     else:
-        columns = [whole_array(parsed.table[path[0]]) for path in required]
-    return reduce(np.logical_or, (as_flags(column.is_valid()) for column in columns), np.array(not columns))
+        filled = [as_flags(whole_array(parsed.table[path[0]]).is_valid()) for path in required]
+    return reduce(np.logical_or, filled, np.array(not filled))
 
 
 def _track_missing_text(chunks: Sequence[Chunk], has_text: np.ndarray, without_text: dict[int, Counter[str]]) -> None:

@@ -128,8 +128,8 @@ class _ShardWork:
         examples, positions, labels, size = [], [], [], 0
         for position, text in enumerate(texts):
             check_stop()
+            row = parse_example(text)
             try:
-                row = parse_example(text)
                 example = read(row, prefix, notices)
                 if planned:
                     if (label := planned.number_of(row)) is None and self._rules.needs_label:

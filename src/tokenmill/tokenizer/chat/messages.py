@@ -36,7 +36,7 @@ _LEARNS = re.compile(
     r"(is|do|use|has|should|compute|calculate|step)?(weight|train(ing|able|on)?|learn(able)?|loss(weight|mask|scale)?)"
 )
 _DOES_NOT_LEARN = re.compile(r"(is)?masked|(no|skip|ignore|mask)(loss|train(ing)?)")
-_SPEAKS_OF_LOSS = re.compile(r"loss|weight|(?<!cons)train|mask|learn|supervis|ignore|^labels?$")
+_SPEAKS_OF_LOSS = re.compile(r"(?<!g)loss|weight|(?<!s)train|istrain|mask|learn|supervis|ignore|^labels?$")
 _SWITCHES = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 
 

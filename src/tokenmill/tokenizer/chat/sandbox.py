@@ -98,7 +98,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if handed_out is None:
             return value
         if (plain := getattr(obj, attribute, self)) is self:
-            if type(obj) is dict and obj.get(attribute, self) is value:
+            if type(obj) is dict and super().getattr({attribute: self}, attribute) is self:
                 self._fields.add(attribute)
         elif type(plain) is type(value) and plain == value:  # it was neither refused nor wrapped
             handed_out.add(attribute)

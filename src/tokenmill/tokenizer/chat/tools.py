@@ -38,9 +38,11 @@ def _call(given: Any, what: str) -> dict[str, Any]:
 
 def read_tools(value: Any) -> Tools:
     tools = []
-    for tool in map(unwrapped, listed(value, "its tools")):
+    for tool in map(unwrapped, listed(value, "its column of tools")):
         if not isinstance(tool, dict):
-            raise BadExample(f"its tools are {shown(value)}, not a list of JSON schemas")
+            raise BadExample(
+                f"its tools are {shown(value)}, not a list of JSON schemas. To do without, leave them out with --query"
+            )
         declared = tool.get("functionDeclarations") or tool.get("function_declarations")  # Gemini groups them
         tools += (read_tools(declared) or []) if declared else [_tool(without_nulls(tool))]
     return tools or None  # some templates announce tools even for an empty list

@@ -21,7 +21,7 @@ _BOOKKEEPING = re.compile(
     r"|annotations|citations|logprobs|usage|content_type"
 )
 
-json_text = json.JSONEncoder(ensure_ascii=False).encode
+json_text = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class BadExample(Exception):
@@ -64,7 +64,8 @@ def listed(value: Any, what: str) -> list[Any]:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json_text(value)
+    """A date or a decimal, from a table, is written without quotes."""
+    return json_text(value) if isinstance(value, list | dict | int | float) else str(value)
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
