@@ -17,7 +17,7 @@ from tokenmill.cleaning.normalizing import Normalizer, WordHashes
 from tokenmill.cleaning.scanning import ODD_FACTOR
 from tokenmill.cleaning.word_runs import HAN, LEAST_WORDS, RUN_WORDS, UNSPACED
 from tokenmill.errors import TokenmillError
-from tokenmill.kernels.intrinsics import mix
+from tokenmill.kernels.intrinsics import mix, prefetch
 from tokenmill.kernels.jit import borrowing, inlined, inner
 from tokenmill.kernels.strings import CODE_POINTS, Strings, signed, strings_of_arrow, strings_of_texts, unsigned
 from tokenmill.units import format_bytes
@@ -27,6 +27,7 @@ from tokenmill.units import format_bytes
 _WORD, _HAN, _LETTER = 12, 7, 3
 _START, _RUN = LEAST_WORDS * _WORD, RUN_WORDS * _WORD
 _POWERS = np.array([pow(int(ODD_FACTOR), power, 2**64) for power in range(_START // _LETTER)], np.uint64)
+_AHEAD = 16  # how many words earlier a bit is fetched
 _LARGEST_COUNTED = 3000  # takes in the years
 _FILTER_BITS_PER_RUN = 64
 _BUILDING_BYTES_PER_RUN = 64
@@ -80,7 +81,8 @@ class BenchmarkIndex:
     def hits(self, texts: Strings) -> np.ndarray:
         """A row for each text and benchmark that share a run: their numbers."""
         found = np.zeros((texts.size, self._benchmarks), np.bool_)
-        _search(self._normalizer.words(texts), _weights(), self._index, found)
+        words = self._normalizer.words(texts)
+        _search(words, _weights(), self._index, np.empty(np.diff(words.offsets).max(initial=0), np.int64), found)
         return np.argwhere(found)
 
 
@@ -161,42 +163,46 @@ def _has_bit(value: int, bits: np.ndarray) -> bool:
 
 
 @borrowing
-def _search(words: WordHashes, weights: np.ndarray, index: _Index, found: np.ndarray) -> None:
+def _search(words: WordHashes, weights: np.ndarray, index: _Index, starts: np.ndarray, found: np.ndarray) -> None:
     for text in range(len(found)):
-        end, limit, weight, rolling = words.offsets[text], words.offsets[text + 1], 0, unsigned(0)
-        for first in range(words.offsets[text], limit):
-            while weight < _START and end < limit:
-                rolling = _with_word(rolling, words.hashes, end)
-                weight, end = weight + weights[unsigned(words.characters[unsigned(end)])], end + 1
-            if weight < _START:
-                break
-            if _has_bit(mix(signed(rolling), 0), index.bits):
-                _note_runs(words, weights, index, rolling, weight, end, limit, found[text])
-            rolling -= unsigned(words.hashes[unsigned(first)]) * _POWERS[unsigned(end - first - 1)]
-            weight -= weights[unsigned(words.characters[unsigned(first)])]
+        first, limit = words.offsets[text], words.offsets[text + 1]
+        count = _hash_starts(words, weights, first, limit, starts)
+        for place in range(count):
+            prefetch(index.bits, starts[unsigned(min(place + _AHEAD, count - 1))] >> 3 & len(index.bits) - 1)
+            if _has_bit(starts[unsigned(place)], index.bits):
+                _note_runs(words, weights, index, first + place, limit, found[text])
+
+
+@inlined
+def _hash_starts(words: WordHashes, weights: np.ndarray, first: int, limit: int, starts: np.ndarray) -> int:
+    """For each word that has enough others after it, the hash of the first words of a run that began there."""
+    count, weight, rolling = 0, 0, unsigned(0)
+    for end in range(first, limit):
+        rolling = _with_word(rolling, words.hashes, end)
+        weight += weights[unsigned(words.characters[unsigned(end)])]
+        while weight >= _START:
+            oldest = unsigned(first + count)
+            starts[unsigned(count)] = mix(signed(rolling), 0)
+            rolling -= unsigned(words.hashes[oldest]) * _POWERS[unsigned(end - first - count)]
+            weight, count = weight - weights[unsigned(words.characters[oldest])], count + 1
+    return count
 
 
 @inner
 def _note_runs(
-    words: WordHashes,
-    weights: np.ndarray,
-    index: _Index,
-    rolling: int,
-    weight: int,
-    end: int,
-    limit: int,
-    found: np.ndarray,
+    words: WordHashes, weights: np.ndarray, index: _Index, first: int, limit: int, found: np.ndarray
 ) -> None:
-    """Look up the words that `rolling` stands for, and then each longer run that begins with them."""
-    while True:
-        run, above = mix(signed(rolling), 0), len(index.runs)
-        place = 0 if _has_bit(run, index.bits) else above
-        while place < above:
-            middle = (place + above) // 2
-            place, above = (middle + 1, above) if index.runs[middle] < run else (place, middle)
-        while place < len(index.runs) and index.runs[place] == run:
-            found[index.owners[place]], place = True, place + 1
-        if weight >= _RUN or end == limit:
+    """Look up each run that begins with this word."""
+    weight, rolling = 0, unsigned(0)
+    for end in range(first, limit):
+        rolling, weight = _with_word(rolling, words.hashes, end), weight + weights[words.characters[end]]
+        run = mix(signed(rolling), 0)
+        if weight >= _START and _has_bit(run, index.bits):
+            place, above = 0, len(index.runs)
+            while place < above:
+                middle = (place + above) // 2
+                place, above = (middle + 1, above) if index.runs[middle] < run else (place, middle)
+            while place < len(index.runs) and index.runs[place] == run:
+                found[index.owners[place]], place = True, place + 1
+        if weight >= _RUN:
             return
-        rolling = _with_word(rolling, words.hashes, end)
-        weight, end = weight + weights[words.characters[end]], end + 1
