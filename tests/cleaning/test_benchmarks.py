@@ -85,6 +85,7 @@ def test_a_run_is_about_as_much_text_in_a_script_without_spaces(tmp_path, script
         assert clean(tmp_path, texts, decontaminate=iter([long, short, tiny])).texts() == texts[:2]
 
 
+@pytest.mark.filterwarnings("ignore:.*gave no document")
 @pytest.mark.parametrize(
     "content", ["", '{"text": ""}\n{"text": null}\n', '{"question": "What is two and two?", "answer": "It is four."}']
 )

@@ -1,6 +1,7 @@
 """The clean stage as users meet it: its rules, its cache and its refusals."""
 
 import sys
+from pathlib import Path
 
 import pytest
 from py3langid import langid
@@ -10,6 +11,7 @@ from tests.selection.selecting import jsonl, write
 from tests.texts import sample_texts
 from tokenmill import Source, TokenmillError, TokenmillWarning
 from tokenmill.cleaning import language, measuring
+from tokenmill.flows.job_files import read_job
 
 GERMAN = "Der Hund läuft über die Wiese, und die Kinder spielen mit ihm, bis es am Abend dunkel wird. "
 ENGLISH = "The dog runs across the meadow, and the children play with it until it gets dark in the evening. "
@@ -102,6 +104,15 @@ def test_later_rules_and_stages_see_the_text_that_c4_leaves(tmp_path):
     assert cleaned.rows() == [{"text": text, "score": len(text)} for text in (document(1), document(2))]
     assert cleaned.dropped == {"null": 1, "empty": 1, "too_few_sentences": 1, "duplicate": 1}
     assert [row["row"] for row in cleaned.report["provenance"]["sources"][0]["examples"]] == [2, 5]
+
+
+def test_finewebs_recipe_runs_as_it_is_written_and_on_a_source_with_urls(tmp_path):
+    job = read_job(Path(__file__).parents[2] / "deployments/fineweb.yaml")
+    recipe = {name: job[name] for name in ("block_domains", "language", "quality", "near_duplicates", "mask")}
+    kept = clean(tmp_path, *(Source(**source) for source in job["sources"]), **recipe).texts()
+    assert 300 < len(kept) < 412 and any("<IP_ADDRESS>" in text for text in kept)
+    pages = jsonl({"text": kept[0], "url": url} for url in ("https://www.spam.example/", "https://example.org/"))
+    assert clean(tmp_path, write(tmp_path / "pages.jsonl", pages), **recipe).dropped == {"blocked_domain": 1}
 
 
 def test_a_row_counts_for_the_first_rule_that_drops_it(tmp_path):
