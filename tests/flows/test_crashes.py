@@ -36,8 +36,9 @@ def out(known, tmp_path):
 
 
 def finished_steps(workspace):
-    """Without the looks at a file's columns, which planning stores and which are no tasks of the run."""
-    records = {path: path.read_bytes() for path in workspace.glob("*/*/record.json") if path.parts[-3] != "partial"}
+    """Without the looks at a file's columns and the notes of `publish`, which are no tasks of the run."""
+    paths = (path for path in workspace.glob("*/*/record.json") if path.parts[-3] not in ("partial", "publish"))
+    records = {path: path.read_bytes() for path in paths}
     return {path: record for path, record in records.items() if "planner" not in json.loads(record)["timing"]["worker"]}
 
 
