@@ -28,6 +28,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.chat.dialect import find_dialect
 from tokenmill.tokenizer.chat.messages import read_messages
 from tokenmill.tokenizer.chat.outlines import Outlines
+from tokenmill.tokenizer.chat.proof import left_out
 from tokenmill.tokenizer.chat.sandbox import Renderer
 from tokenmill.tokenizer.chat.spans import SpanFinder
 from tokenmill.tokenizer.chat.values import BadExample
@@ -74,6 +75,8 @@ def test_every_template_in_trl_gives_its_text_and_its_twins_mask(name):
         marked = twin and by_transformers(source_of(twin), messages, tools)
         if not marked or marked[0] != text:
             continue
+        if any(piece.reasoning_of is None for piece in left_out(finder.render, messages, tools, text)):
+            continue  # it is refused
         if name in ("laguna", "laguna_v2") and "thought" in text:
             continue  # their twins leave the reasoning out of the loss
         theirs = places(marked[1])
@@ -237,6 +240,6 @@ def test_a_template_without_masks_still_serves_for_all_the_loss():
 
 
 def test_a_chat_whose_spans_cannot_be_proved_is_refused():
-    source = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ '!' if m.content | length > 50 }}<end>{% endfor %}"
+    source = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ '!' if m.content | length == 50 }}<end>{% endfor %}"
     with pytest.raises(BadExample, match="cannot be told from the rest"):
         learned(source, [user("q"), assistant("long " * 10)])

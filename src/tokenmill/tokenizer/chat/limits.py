@@ -208,5 +208,5 @@ def _is_free(node: nodes.Node) -> bool:
     return is_target or all(isinstance(child, nodes.Const) for child in node.iter_child_nodes())
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
