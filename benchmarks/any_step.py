@@ -36,7 +36,7 @@ def write_dataset(folder: Path, rows: int) -> Path:
         pq.write_table(pa.table({"text": column}), folder / f"{name}.parquet")
         sources.append(tokenmill.Source(folder / f"{name}.parquet", share=share))
     quiet: dict[str, Any] = {"workspace": folder / "workspace", "progress": False}
-    tokenizer = tokenmill.train(texts.to_pylist(), vocab_size=262, **quiet)
+    tokenizer = tokenmill.train(iter(texts.to_pylist()), vocab_size=262, **quiet)
     tokenmill.tokenize(sources, tokenizer, folder / "out", **quiet)
     return folder / "out"
 

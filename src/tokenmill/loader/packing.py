@@ -26,7 +26,7 @@ from tokenmill.loader.schedule import (
 # Given the first row and the end, what those rows of an epoch hold.
 RowReader = Callable[[int, int], PackedRows]
 
-_PLANNED_TOKENS = 1 << 22  # are planned at a time, to pay NumPy's overhead once for many steps
+_PLANNED_TOKENS = 1 << 22  # a pass plans up to this many at a time, to pay NumPy's overhead once for many steps
 
 
 class Packing:
@@ -78,7 +78,9 @@ class Packing:
         def read(first_row: int, stop_row: int) -> PackedRows:
             nonlocal planned, spans, firsts
             if first_row not in planned or stop_row > planned.stop:
-                planned = range(first_row, min(max(stop_row, first_row + _PLANNED_TOKENS // self._width), total))
+                most = _PLANNED_TOKENS // self._width
+                ahead = min(4 * len(planned), most) if planned.start <= first_row < planned.stop + most else 0
+                planned = range(first_row, min(max(stop_row, first_row + ahead), total))
                 spans, rows = plan(planned)
                 firsts = rows.searchsorted(np.arange(len(planned) + 1))
             ours = slice(firsts[first_row - planned.start], firsts[stop_row - planned.start])
