@@ -45,7 +45,7 @@ FORMS = {
     "ShareGPT": {
         "system": "Be brief.",
         "chat": [
-            {"from": "human", "value": "Rain?"},
+            {"from": " Human ", "value": "Rain?"},
             {"from": "gpt", "value": "I will look."},
             {"from": "function_call", "value": json.dumps(CALL)},
             {"from": "observation", "value": "None today"},

@@ -100,7 +100,7 @@ def _messages(given: Any, what: str) -> list[Message]:
         fields, name = {"content": [fields]}, "assistant" if fields["type"] in _CALLS else "tool"
     if not isinstance(name, str):
         raise BadExample(f'{what} has no role. It needs "role" and "content", or "from" and "value"')
-    if (role := _ROLES.get(name := name.lower())) is None:
+    if (role := _ROLES.get(name := name.strip().lower())) is None:
         raise BadExample(f"{what} has the unknown role {shown(name)}. Roles: system, user, assistant, tool")
     weight = _take_weight(fields, what)
     content = take(fields, "content", "value", "parts", "text", "refusal")
