@@ -240,6 +240,8 @@ def test_a_template_without_masks_still_serves_for_all_the_loss():
 
 
 def test_a_chat_whose_spans_cannot_be_proved_is_refused():
-    source = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ '!' if m.content | length == 50 }}<end>{% endfor %}"
+    source = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ '!' if m.content | length == 50 }}<end>{% endfor %}"
+    )
     with pytest.raises(BadExample, match="cannot be told from the rest"):
         learned(source, [user("q"), assistant("long " * 10)])
