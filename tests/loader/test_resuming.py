@@ -75,6 +75,18 @@ def test_lightning_goes_on_under_another_mix_without_a_repeat(tmp_path, sources,
     assert len(np.unique(before + after)) == 60
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_lightning_sizes_its_schedule_by_the_resumed_run_and_refuses_another_order(tmp_path):
+    dataset, options = write_dataset(tmp_path, numbered(12, most=4)), {"batch_size": 1, "max_length": 4, "pack": True}
+    whole = fit(tmp_path, tokenmill.data_loader(dataset, add_eos=False, **options), True, max_epochs=2)
+    module = Recorder(estimates=True)
+    trainer = lightning.Trainer(accelerator="cpu", barebones=True, max_epochs=2)
+    trainer.fit(module, tokenmill.data_loader(dataset, **options), ckpt_path=tmp_path / "step-2.ckpt")
+    assert module.seen == whole[2:] and trainer.estimated_stepping_batches == len(whole)
+    with pytest.raises(tokenmill.TokenmillError, match="seed was 0"):
+        fit(tmp_path, tokenmill.data_loader(dataset, seed=1, **options), True, "step-2", max_epochs=2)
+
+
 class Trainer(tokenmill.TrainerMixin, transformers.Trainer):
     def compute_loss(self, model, inputs, **options):
         self.seen.append(inputs["input_ids"].tolist())

@@ -124,10 +124,14 @@ def checkpointed_state(trainer: Any, loader: object) -> dict[str, Any] | None:
 
     It never does so after `estimated_stepping_batches` was read, or from a checkpoint of an epoch's end.
     """
-    states = getattr(trainer.fit_loop, "_combined_loader_states_to_load", None)
-    if not states or trainer.train_dataloader is None or not getattr(trainer.fit_loop, "is_resuming", True):
+    loop = trainer.fit_loop
+    states = loop._combined_loader_states_to_load if getattr(loop, "is_resuming", True) else None
+    if not states:  # the optimizers are made before the loop is restored, and may ask for the number of steps
+        loops = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {})
+        states = loops.get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
+    if not states or trainer.train_dataloader is None:
         return None
-    stateful = [own for own in trainer.fit_loop._combined_loader.flattened if hasattr(own, "load_state_dict")]
+    stateful = [own for own in loop._combined_loader.flattened if hasattr(own, "load_state_dict")]
     return next((state for own, state in zip(stateful, states, strict=False) if own is loader), None)
 
 

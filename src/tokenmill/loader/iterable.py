@@ -226,7 +226,6 @@ class Loader(IterableDataset):
                 check_model(trainer.lightning_module, run_it=False)
             self._lightning_id = id(trainer)
         if (state := checkpointed_state(trainer, self)) and state is not self._loaded:
-            self._loaded = state
             # Between two epochs, a run may turn to other data.
             with suppress(*(() if trainer.fit_loop.restarting else (TokenmillError,))):
                 self.load_state_dict(state)
