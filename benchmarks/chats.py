@@ -22,7 +22,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from tokenmill.workspace.budget import machine_cores
+from tokenmill.core.workspace.budget import machine_cores
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CORPUS = Path(__file__).parents[1] / "data/corpora/prose.parquet"

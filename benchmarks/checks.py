@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
-from tokenmill.dataset.layout import split_files
+from tokenmill.core.workspace.keys import make_key
 from tokenmill.tokenizer.byte_level import spell_bytes
-from tokenmill.workspace.keys import make_key
+from tokenmill.tokens.dataset.layout import split_files
 
 
 def fingerprint(out: Path, kind: str) -> dict[str, Any]:

@@ -122,8 +122,8 @@ def recipe(folder: Path, peers_every: int) -> dict[str, Any]:
 
 def our_verdicts(texts: pa.Array, thresholds: Any, stop_words: Sequence[str]) -> list[tuple[str | None, str | None]]:
     """For each document the reason for dropping it, or else the text that stays."""
-    from tokenmill.cleaning.quality import RULES, Signals, first_broken_rules, removes_lines
-    from tokenmill.cleaning.quality_steps import start_editing, start_measuring
+    from tokenmill.corpus.cleaning.quality.quality_steps import start_editing, start_measuring
+    from tokenmill.corpus.cleaning.quality.rules import RULES, Signals, first_broken_rules, removes_lines
 
     counts, *lengths = start_measuring(thresholds, stop_words)(texts)
     broken = first_broken_rules(Signals(counts.T, *lengths), thresholds)
@@ -134,7 +134,7 @@ def our_verdicts(texts: pa.Array, thresholds: Any, stop_words: Sequence[str]) ->
 def decisions(corpus: Path, every: int, first: int, quality: list[str]) -> dict[str, Any]:
     """`fineweb` begins with all of `gopher`, so equal reasons for it mean equal decisions for both."""
     from benchmarks.cleaning_peers import filters, verdict_of
-    from tokenmill.cleaning.quality import ENGLISH_STOP_WORDS, thresholds_of
+    from tokenmill.corpus.cleaning.quality.rules import ENGLISH_STOP_WORDS, thresholds_of
 
     texts = [text.replace("\r\n", "\n") for text in texts_of(corpus)[first::every] if text]
     results = {}
@@ -154,7 +154,7 @@ def decisions(corpus: Path, every: int, first: int, quality: list[str]) -> dict[
 
 def write_documents(folder: Path, documents: int, one_cluster: bool) -> None:
     """Random words. A tenth of the documents are an earlier one of any file, with another last word."""
-    from tokenmill.kernels.strings import offsets_of_lengths
+    from tokenmill.core.kernels.strings import offsets_of_lengths
 
     random, stock = np.random.default_rng(0), []
     for start in range(0, documents, _FILE_ROWS):

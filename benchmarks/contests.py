@@ -14,8 +14,8 @@ from benchmarks.inputs import Corpora, Unavailable
 from benchmarks.processes import Failed, Server, TimedOut, measure, prefect_server
 from benchmarks.results import Row
 from benchmarks.suites import Contest, Entry
+from tokenmill.core.workspace.keys import hash_file
 from tokenmill.units import format_bytes
-from tokenmill.workspace.keys import hash_file
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import tokenmill
 from benchmarks.checks import id_columns
 from benchmarks.inputs import Corpora, Unavailable
 from benchmarks.suites import HUB_TOKENIZERS, PRESETS, REAL_CORPORA
-from tokenmill.dataset.layout import split_files
+from tokenmill.tokens.dataset.layout import split_files
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -16,8 +16,8 @@ from tokenizers import Tokenizer
 
 import tokenmill
 from benchmarks.queries import PROSE
-from tokenmill.dataset.documents import Documents
-from tokenmill.provenance.outputs import Output
+from tokenmill.output.provenance.outputs import Output
+from tokenmill.tokens.dataset.stored_split import Documents
 
 # None of them is in the corpus, so every row is scanned and none is printed.
 TEXTS = {"word": "zqxj", "common letters": "the the the then", "sentence": "It was the best of all the times that " * 4}

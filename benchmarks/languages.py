@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.make_corpus import documents, read_files, unpack
-from tokenmill.cleaning.language import VARIETIES, identify, language_codes
+from tokenmill.corpus.cleaning.language import VARIETIES, identify, language_codes
 
 _MODEL_CODES = {"nb": "no"}
 _MIXED = 0.1

@@ -20,9 +20,9 @@ import psutil
 import pyarrow as pa
 
 import tokenmill
-from tokenmill.dataset.layout import TokenInfo, dataset_files, ids_type
+from tokenmill.core.places.local_outputs import publish
+from tokenmill.tokens.dataset.layout import TokenInfo, dataset_files, ids_type
 from tokenmill.units import MB
-from tokenmill.workspace.publish import publish
 
 BATCH_SIZE, MAX_LENGTH, VOCAB_SIZE = 32, 1024, 32768
 CHUNK_ROWS, SHARD_ROWS = 8192, 500_000

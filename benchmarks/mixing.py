@@ -16,8 +16,8 @@ import pyarrow as pa
 
 import tokenmill
 from benchmarks.loader import CHUNK_ROWS, MAX_LENGTH, SHARD_ROWS, STARTS, VOCAB_SIZE, watched_first_batch
-from tokenmill.dataset.layout import SourceInfo, TokenInfo, dataset_files, ids_type
-from tokenmill.workspace.publish import publish
+from tokenmill.core.places.local_outputs import publish
+from tokenmill.tokens.dataset.layout import SourceInfo, TokenInfo, dataset_files, ids_type
 
 # Each source's part of the rows, its median length, and its share. The ids of source n are n + 1, modulo 3.
 SOURCES = {"web": (0.8, 200, 0.6), "code": (0.1, 500, 0.3), "wiki": (0.1, 120, 0.1)}

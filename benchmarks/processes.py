@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from benchmarks import checks
-from tokenmill.workspace.budget import machine_memory
+from tokenmill.core.workspace.budget import machine_memory
 
 _ROOT = Path(__file__).parents[1]
 _SAMPLE_SECONDS = 0.05

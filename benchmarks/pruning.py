@@ -18,7 +18,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tokenmill
-from tokenmill.report.sections import pruning as report_section
+from tokenmill.output.report.sections import pruning as report_section
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 CORPUS_BYTES = 5_000_000

@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tokenmill.workspace.budget import machine_memory
-from tokenmill.workspace.files import write_atomically
+from tokenmill.core.workspace.budget import machine_memory
+from tokenmill.core.workspace.files import write_atomically
 
 Row = dict[str, Any]
 

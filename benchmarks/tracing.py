@@ -15,16 +15,16 @@ import pyarrow.parquet as pq
 
 import tokenmill
 from benchmarks.queries import PROSE, timed, write_inputs
-from tokenmill.provenance.recording import Recorder
-from tokenmill.selection import select, shard_building
-from tokenmill.selection.reading import ShardReader
+from tokenmill.corpus.selection import selecting, shard_building
+from tokenmill.corpus.selection.shard_reader import ShardReader
+from tokenmill.output.provenance.recording import Recorder
 from tokenmill.tasks import publish
 
 TRACING = [
     (shard_building._StepLog, "add"),
     (shard_building._StepLog, "save"),
     (ShardReader, "save"),
-    (select, "logged_rows"),
+    (selecting, "logged_rows"),
     (Recorder, "__init__"),
     (Recorder, "facts"),
     (publish, "save_local_trace"),

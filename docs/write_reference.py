@@ -13,8 +13,8 @@ from pydantic.fields import FieldInfo
 
 import tokenmill
 from tokenmill import api
+from tokenmill.cli.job_options import GROUPS, own_fields, shown_default
 from tokenmill.cli.main import COMMANDS
-from tokenmill.cli.options import GROUPS, own_fields, shown_default
 from tokenmill.job import Job, Source, unused_settings
 from tokenmill.settings import ClusterSettings, SourceDefaults
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tokenmill.memory import importing
+from tokenmill.core.collector import importing
 from tokenmill.tasks import Plan, Results
 
 if TYPE_CHECKING:
-    from tokenmill.workspace.run import Run
+    from tokenmill.core.workspace.run import Run
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ STAGES = tuple(stage.name for stage in CHAIN)
 
 
 def run_chain(run: Run, plan: Plan, *before_stage: Callable[[str], None]) -> Results:
+    from tokenmill.core.workspace.source_files import blaming_changes
     from tokenmill.tasks.select import check_rows, source_files
-    from tokenmill.workspace.inputs import blaming_changes
 
     for warning in plan.warnings:
         run.warn(warning)

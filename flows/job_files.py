@@ -10,11 +10,11 @@ from typing import Any
 
 import yaml
 
+from tokenmill.corpus.formats.file_types import known_format
+from tokenmill.corpus.sources.secrets import is_url, without_secrets
 from tokenmill.errors import TokenmillError, TokenmillWarning
-from tokenmill.formats.file_types import known_format
 from tokenmill.job import Job, Source, idle_settings, make_job
 from tokenmill.settings import TrainSettings, names_function
-from tokenmill.sources.secrets import is_url, without_secrets
 from tokenmill.tokenizer.presets import PRESETS
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -3,22 +3,22 @@
 import os
 from typing import Any
 
-from tokenmill.counting.weights import check_weights
-from tokenmill.encoding.examples.settings import check_examples
+from tokenmill.core.workspace.budget import plan_budget
+from tokenmill.core.workspace.store import Workspace
+from tokenmill.corpus.selection.selecting import check_selection
+from tokenmill.corpus.selection.user_functions import JobFunctions, UserFunction
+from tokenmill.corpus.sources.folders import local_listing
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.job_files import is_local
 from tokenmill.job import Job, Source, idle_settings, work_of
-from tokenmill.publishing.destinations import check_out
-from tokenmill.selection.select import check_selection
-from tokenmill.selection.user_functions import JobFunctions, UserFunction
+from tokenmill.learning.counting.weights import check_weights
+from tokenmill.output.publishing.destinations import check_out
 from tokenmill.settings import CleanSettings, names_function
-from tokenmill.sources.folders import local_listing
 from tokenmill.tasks import Plan
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.loading import load_base, load_trained
+from tokenmill.tokens.fine_tuning.kinds import check_examples
 from tokenmill.units import MB
-from tokenmill.workspace.budget import plan_budget
-from tokenmill.workspace.store import Workspace
 
 PREFECT_BYTES = 100 * MB  # what importing Prefect and running a flow add to this process
 
@@ -124,8 +124,8 @@ def _with_cleaning(
     """The sources as cleaning needs them, and those that `decontaminate` names."""
     if not any(source.model_fields_set & set(CleanSettings.model_fields) for source in sources):
         return sources, []
-    from tokenmill.cleaning.benchmarks import benchmark_sources
-    from tokenmill.cleaning.settings import prepare_cleaning
+    from tokenmill.corpus.cleaning.benchmarks import benchmark_sources
+    from tokenmill.corpus.cleaning.checks import prepare_cleaning
 
     benchmarks = [benchmark for source in sources for benchmark in benchmark_sources(source)]
     return prepare_cleaning(sources, memory, hub_token), benchmarks
@@ -137,11 +137,11 @@ def _base(work: set[str], job: Job, like: Any, tokenizer: Any) -> Base | None:
     base = load_base(like) if "train" in work else load_trained(tokenizer)
     if work == {"tokenize"}:
         return base
-    from tokenmill.training.preparing import prepare_base
+    from tokenmill.learning.preparing import prepare_base
 
     base = prepare_base(base, job, pruning=work == {"prune"})
     if job.superwords:
-        from tokenmill.training.superwords.phases import check_superwords
+        from tokenmill.learning.superwords.training import check_superwords
 
         check_superwords(base, min(job.vocab_size), job.superwords)
     return base

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from tokenmill.corpus.sources.secrets import without_secrets
 from tokenmill.job import Job, unused_settings
 from tokenmill.settings import RunSettings
-from tokenmill.sources.secrets import without_secrets
 from tokenmill.wording import printable, shorten
 
 _MOST_TAGS = 12

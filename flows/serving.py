@@ -23,12 +23,12 @@ from prefect.runner import Runner
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
+from tokenmill.core.workspace.files import explain_os_errors
+from tokenmill.core.workspace.keys import make_key
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.pipeline import run
 from tokenmill.runners.dead_runs import LOOK_SECONDS, OPEN_STATES, end_run, is_alive, report_dead_runs
 from tokenmill.runners.server import history_folder, make_history_folder
-from tokenmill.workspace.files import explain_os_errors
-from tokenmill.workspace.keys import make_key
 
 _DESCRIPTION = "Served by tokenmill from the job file "
 _STOP_SECONDS = 10

@@ -14,14 +14,15 @@ from prefect.settings import get_current_settings
 from prefect.states import Cancelled
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from tokenmill.core.progress.listeners import Display
+from tokenmill.core.workspace.run import Run
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import run_chain
-from tokenmill.flows.listeners import Listeners, RunCancelled, prefect_listener
 from tokenmill.flows.plan import make_plan
+from tokenmill.flows.prefect_listener import Listeners, RunCancelled, prefect_listener
 from tokenmill.flows.run_names import run_name, run_tags
 from tokenmill.job import Job
-from tokenmill.progress.listeners import Display
-from tokenmill.report.markdown import artifacts
+from tokenmill.output.report.markdown import artifacts
 from tokenmill.runners.clusters import connect
 from tokenmill.runners.dead_runs import RunLock
 from tokenmill.runners.environment import reach_loopback_directly
@@ -29,7 +30,6 @@ from tokenmill.runners.executor import TaskExecutor, TaskGraph
 from tokenmill.runners.server import history_folder, running_ui
 from tokenmill.tasks import Plan
 from tokenmill.tasks.publish import PublishResult
-from tokenmill.workspace.run import Run
 
 _STORED_SOURCES = 100
 _DESCRIPTIONS = {

@@ -17,7 +17,7 @@ from tokenmill.runners.lifeline import when_parent_lets_go
 from tokenmill.units import MB
 
 if TYPE_CHECKING:
-    from tokenmill.progress.displays import Display
+    from tokenmill.core.progress.displays import Display
     from tokenmill.tasks import Plan
     from tokenmill.tokenizer.base import Base
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
+    from tokenmill.core.places.replacement import Outputs
+    from tokenmill.core.workspace.budget import Budget
+    from tokenmill.core.workspace.store import Workspace
+    from tokenmill.corpus.selection.drops import Drops
+    from tokenmill.corpus.selection.shards import Corpus
     from tokenmill.job import Job, Source
-    from tokenmill.selection.drops import Drops
-    from tokenmill.selection.shards import Corpus
     from tokenmill.tokenizer.base import Base
-    from tokenmill.workspace.budget import Budget
-    from tokenmill.workspace.replacement import Outputs
-    from tokenmill.workspace.store import Workspace
 
 
 @dataclass(frozen=True)

@@ -10,25 +10,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.cleaning import measuring, quality_steps
-from tokenmill.cleaning.benchmarks import Benchmarks, benchmark_sources, index_benchmarks
-from tokenmill.cleaning.domains import block_list_step
-from tokenmill.cleaning.figures import benchmark_figures, source_figures
-from tokenmill.cleaning.judging import Fact, judge_step
-from tokenmill.cleaning.measuring import SIZES_NAME, Texts
-from tokenmill.cleaning.quality import RULES, Thresholds, stop_words_for, thresholds_for
-from tokenmill.cleaning.rewriting import Change, Edit, rewrite_step, rewritten
-from tokenmill.cleaning.scores import score_shards, with_scores
-from tokenmill.cleaning.settings import keeps_score, rules_of
+from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.steps import Step
+from tokenmill.corpus.cleaning import measuring
+from tokenmill.corpus.cleaning.benchmarks import Benchmarks, benchmark_sources, index_benchmarks
+from tokenmill.corpus.cleaning.checks import keeps_score, rules_of
+from tokenmill.corpus.cleaning.domains import block_list_step
+from tokenmill.corpus.cleaning.figures import benchmark_figures, source_figures
+from tokenmill.corpus.cleaning.judging import Fact, judge_step
+from tokenmill.corpus.cleaning.measuring import SIZES_NAME, Texts
+from tokenmill.corpus.cleaning.quality import quality_steps
+from tokenmill.corpus.cleaning.quality.rules import RULES, Thresholds, stop_words_for, thresholds_for
+from tokenmill.corpus.cleaning.rewriting import Change, Edit, rewrite_step, rewritten
+from tokenmill.corpus.cleaning.scores import score_shards, with_scores
+from tokenmill.corpus.formats.column_names import URL
+from tokenmill.corpus.selection.drops import Drops
+from tokenmill.corpus.selection.shards import Corpus, Shard, drops_of
 from tokenmill.errors import TokenmillError
-from tokenmill.formats.column_names import URL
 from tokenmill.job import Source
-from tokenmill.selection.drops import Drops
-from tokenmill.selection.shards import Corpus, Shard, drops_of
 from tokenmill.tasks import CorpusResult, Plan, Results
-from tokenmill.workspace.records import Record
-from tokenmill.workspace.run import Run
-from tokenmill.workspace.steps import Step
 
 _REASONS = ("blocked_domain", "language", *(rule.reason for rule in RULES), "contaminated", "score")
 
@@ -162,7 +163,7 @@ class _Cleaning:
         """What the numbers stand for that were measured of its dropped documents."""
         names = {}
         if self._sources[shard.source].language:
-            from tokenmill.cleaning.language import language_codes
+            from tokenmill.corpus.cleaning.language import language_codes
 
             names["language"] = language_codes()
         if shard.source in self._benchmarks:

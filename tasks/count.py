@@ -6,14 +6,14 @@ from typing import Any
 
 import tokenizers
 
-from tokenmill.counting.shards import WORDS_VERSION, count_shard, shared_counter, splitting_rules, warm_up
+from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.run import Run
+from tokenmill.corpus.selection.shards import Shard, drops_of
 from tokenmill.errors import TokenmillError
-from tokenmill.selection.shards import Shard, drops_of
-from tokenmill.splitting.tiers import Splitting
+from tokenmill.learning.counting.counter import WORDS_VERSION, count_shard, shared_counter, splitting_rules, warm_up
 from tokenmill.tasks import Plan, Results, StageResult
-from tokenmill.workspace.keys import make_key
-from tokenmill.workspace.records import Record
-from tokenmill.workspace.run import Run
+from tokenmill.tokenizer.words.tiers import Splitting
 
 __all__ = ["CountResult", "perform", "warm_up"]
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.source_files import SourceFile, stamp_of
+from tokenmill.corpus.sources.fetching import FetchedFiles, download, source_label
+from tokenmill.corpus.sources.folders import local_listing
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
-from tokenmill.publishing.destinations import check_inputs
-from tokenmill.sources.download import FetchedFiles, download, source_label
-from tokenmill.sources.folders import local_listing
+from tokenmill.output.publishing.destinations import check_inputs
 from tokenmill.tasks import Plan, Results, StageResult
-from tokenmill.workspace.inputs import SourceFile, stamp_of
-from tokenmill.workspace.run import Run
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import partial
 
+from tokenmill.core.workspace.run import Run
 from tokenmill.errors import TokenmillError
-from tokenmill.report.comparison import Quality
-from tokenmill.report.quality import RUN_SAMPLE_BYTES, measure_quality
+from tokenmill.output.report.comparison import Quality
+from tokenmill.output.report.evaluation import RUN_SAMPLE_BYTES, measure_quality
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.download import DownloadResult
 from tokenmill.tasks.train import TrainResult
-from tokenmill.workspace.run import Run
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.cleaning.masking import MASKS_VERSION, Masker
-from tokenmill.cleaning.rewriting import Change, Edit, rewrite_step, rewritten
-from tokenmill.selection.examples import map_texts
-from tokenmill.selection.shards import Corpus, Shard, drops_of
+from tokenmill.core.workspace.run import Run
+from tokenmill.corpus.cleaning.masking import MASKS_VERSION, AddressMasker
+from tokenmill.corpus.cleaning.rewriting import Change, Edit, rewrite_step, rewritten
+from tokenmill.corpus.examples.canonical import map_texts
+from tokenmill.corpus.selection.shards import Corpus, Shard, drops_of
 from tokenmill.tasks import CorpusResult, Plan, Results
-from tokenmill.workspace.run import Run
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def perform(run: Run, plan: Plan, earlier: Results) -> MaskResult:
 
 
 def _masking(kinds: Sequence[str], are_examples: bool, facts: dict[str, Any]) -> Change:
-    masker = Masker(kinds)
+    masker = AddressMasker(kinds)
     facts["replaced"] = masker.counts
 
     def change(batch: pa.RecordBatch) -> pa.RecordBatch:

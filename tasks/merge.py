@@ -5,17 +5,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenmill.counting.merging import CountFile, TableLimit, add_counts, split_chunks, write_table
-from tokenmill.counting.table import CHUNKS_NAME, TABLE_NAME, WORDS_NAME
-from tokenmill.counting.weights import weights_of_shares, whole_weights
+from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.steps import Step, Work
+from tokenmill.learning.counting.merging import CountFile, TableLimit, add_counts, split_chunks, write_table
+from tokenmill.learning.counting.table import CHUNKS_NAME, TABLE_NAME, WORDS_NAME
+from tokenmill.learning.counting.weights import weights_of_shares, whole_weights
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.count import CountResult
 from tokenmill.units import MB
 from tokenmill.wording import counted
-from tokenmill.workspace.keys import make_key
-from tokenmill.workspace.records import Record
-from tokenmill.workspace.run import Run
-from tokenmill.workspace.steps import Step, Work
 
 _FILES_PER_STEP = 16
 _SPLIT_BYTES, _MOST_SPLIT_PARTS = 4 * MB, 64

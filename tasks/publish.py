@@ -6,20 +6,19 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from tokenmill.provenance.local import report_key, save_local_trace, save_report
-from tokenmill.provenance.recording import Recorder
-from tokenmill.provenance.trace import TOKENIZER_FILE, trace_files
-from tokenmill.publishing.destinations import publish
-from tokenmill.report.report import build_report, report_outputs
-from tokenmill.report.summary import Report
-from tokenmill.selection.accounting import RowTotals, totals_by_source
-from tokenmill.selection.drops import content_of
-from tokenmill.selection.select import shard_outputs
+from tokenmill.core.places.replacement import Outputs
+from tokenmill.core.workspace.run import Run
+from tokenmill.corpus.selection.drops import RowTotals, content_of, totals_by_source
+from tokenmill.corpus.selection.selecting import shard_outputs
+from tokenmill.output.provenance.local import report_key, save_local_trace, save_report
+from tokenmill.output.provenance.recording import Recorder
+from tokenmill.output.provenance.trace import TOKENIZER_FILE, trace_files
+from tokenmill.output.publishing.destinations import publish
+from tokenmill.output.report.report_json import build_report, report_outputs
+from tokenmill.output.report.summary import Report
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.download import DownloadResult
 from tokenmill.tasks.select import SelectResult, check_rows, described_files
-from tokenmill.workspace.replacement import Outputs
-from tokenmill.workspace.run import Run
 
 
 @dataclass(frozen=True)

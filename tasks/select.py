@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.source_files import SourceFile
+from tokenmill.corpus.selection.drops import DropLog, Drops, RowLog, RowTotals, totals_by_source
+from tokenmill.corpus.selection.origins import RunWriter
+from tokenmill.corpus.selection.selecting import SelectedShards, select_documents
+from tokenmill.corpus.selection.shards import Corpus
 from tokenmill.errors import TokenmillError
-from tokenmill.selection.accounting import RowTotals, totals_by_source
-from tokenmill.selection.drops import DropLog, Drops, RowLog
-from tokenmill.selection.origins import RunWriter
-from tokenmill.selection.select import SelectedShards, select_documents
-from tokenmill.selection.shards import Corpus
 from tokenmill.tasks import CorpusResult, Plan, Results
 from tokenmill.tasks.download import DownloadResult
-from tokenmill.workspace.inputs import SourceFile
-from tokenmill.workspace.run import Run
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tokenmill.cleaning.hashes import Screen
-from tokenmill.cleaning.splits import make_splits
+from tokenmill.core.workspace.run import Run
+from tokenmill.corpus.splits.dividing import make_splits
+from tokenmill.corpus.splits.hashes import Screen
 from tokenmill.job import Source
 from tokenmill.tasks import CorpusResult, Plan, Results
-from tokenmill.workspace.run import Run
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,6 @@ def perform(run: Run, plan: Plan, earlier: Results) -> SplitResult:
 def _screen(plan: Plan, source: Source) -> Screen | None:
     if not (source.example_columns and plan.tokenizes):
         return None
-    from tokenmill.encoding.examples.screening import screen_for
+    from tokenmill.tokens.fine_tuning.screening import screen_for
 
     return screen_for(plan.job, plan.base, source)

@@ -11,24 +11,30 @@ from typing import Any
 
 import tokenizers
 
-from tokenmill.counting.shards import WORDS_VERSION
-from tokenmill.dataset.class_labels import with_classes
-from tokenmill.dataset.layout import DATASET_FORMAT, SourceInfo, TokenInfo, dataset_files
-from tokenmill.dataset.mixing import repeats_warnings, source_figures
-from tokenmill.encoding.examples.settings import kind_of
-from tokenmill.encoding.markers import Layout, ids_by_token, plan_layout
-from tokenmill.encoding.shards import ENCODING_VERSION, TOKENS_NAME, release_encoder, tokenize_shard, warm_up
+from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.run import Run
+from tokenmill.corpus.formats.class_labels import with_classes
+from tokenmill.corpus.selection.shards import Shard, drops_of
 from tokenmill.errors import TokenmillError
-from tokenmill.publishing.destinations import located, published, read_output
-from tokenmill.selection.shards import Shard, drops_of
+from tokenmill.learning.counting.counter import WORDS_VERSION
+from tokenmill.output.publishing.destinations import located, published, read_output
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.select import SelectResult
 from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.configuration import complete_settings
 from tokenmill.tokenizer.saving import CONFIG_NAME, TOKENIZER_NAME, tokenizer_files
-from tokenmill.tokenizer.settings import complete_settings
-from tokenmill.workspace.keys import make_key
-from tokenmill.workspace.records import Record
-from tokenmill.workspace.run import Run
+from tokenmill.tokens.dataset.layout import DATASET_FORMAT, SourceInfo, TokenInfo, dataset_files
+from tokenmill.tokens.dataset.mixing import repeats_warnings, source_figures
+from tokenmill.tokens.encoding.document_shards import (
+    ENCODING_VERSION,
+    TOKENS_NAME,
+    release_encoder,
+    tokenize_shard,
+    warm_up,
+)
+from tokenmill.tokens.encoding.markers import IdLayout, ids_by_token, plan_layout
+from tokenmill.tokens.fine_tuning.kinds import kind_of
 
 __all__ = ["TokenizeResult", "perform", "warm_up"]
 
@@ -90,14 +96,13 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
 
 
 def _tokenize_examples(
-    run: Run, plan: Plan, shards: list[Shard], layout: Layout, info: TokenInfo, key: str
+    run: Run, plan: Plan, shards: list[Shard], layout: IdLayout, info: TokenInfo, key: str
 ) -> tuple[list[Record], TokenInfo, Base, dict[str, Any]]:
     """The shards' records, what the loader must know of the examples, the tokenizer to save, and their figures."""
-    from tokenmill.encoding.examples.labels import settle_labels, survey_labels
-    from tokenmill.encoding.examples.lengths import summary_of
-    from tokenmill.encoding.examples.notices import notices_of
-    from tokenmill.encoding.examples.plan import EXAMPLES_VERSION, as_trained, plan_examples
-    from tokenmill.encoding.examples.shards import SourceRules, release_tools, tokenize_examples
+    from tokenmill.tokens.fine_tuning.example_layout import EXAMPLES_VERSION, as_trained, plan_examples
+    from tokenmill.tokens.fine_tuning.example_shards import SourceRules, release_tools, tokenize_examples
+    from tokenmill.tokens.fine_tuning.labels import settle_labels, survey_labels
+    from tokenmill.tokens.fine_tuning.lengths import notices_of, summary_of
 
     base, kinds = plan.tokenizer, {kind_of(source) for source in plan.sources}
     examples = plan_examples("chat" if "chat" in kinds else kinds.pop(), base, layout, plan.job, info.eos_id)

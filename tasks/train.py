@@ -8,24 +8,24 @@ from typing import Any
 
 import tokenizers
 
+from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.steps import Step
 from tokenmill.job import Job
-from tokenmill.tasks import Plan, Results, StageResult
-from tokenmill.tasks.count import CountResult
-from tokenmill.tasks.merge import MergeResult
-from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.saving import ID_MAP_NAME, NEW_TOKENS_NAME, tokenizer_files
-from tokenmill.training.families import Limits, TrainingResources
-from tokenmill.training.trainer import (
+from tokenmill.learning.families import Limits, TrainingResources
+from tokenmill.learning.trainer import (
     EXTENDED_NAME,
     TRAINING_VERSION,
     extend_base,
     train_sizes,
     warm_up,
 )
-from tokenmill.workspace.keys import make_key
-from tokenmill.workspace.records import Record
-from tokenmill.workspace.run import Run
-from tokenmill.workspace.steps import Step
+from tokenmill.tasks import Plan, Results, StageResult
+from tokenmill.tasks.count import CountResult
+from tokenmill.tasks.merge import MergeResult
+from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.saving import ID_MAP_NAME, NEW_TOKENS_NAME, tokenizer_files
 
 __all__ = ["TrainResult", "perform", "warm_up"]
 
@@ -68,8 +68,8 @@ def _train(run: Run, job: Job, base: Base, words: MergeResult) -> TrainResult:
 
 def _train_superwords(run: Run, job: Job, base: Base, counted: CountResult, words: MergeResult) -> TrainResult:
     """Each size has its own point at which the merges begin to span words, so each is trained anew."""
-    from tokenmill.training.superwords.phases import SUPERWORDS_VERSION, train_superwords
-    from tokenmill.training.superwords.sample import take_sample
+    from tokenmill.learning.superwords.sample import take_sample
+    from tokenmill.learning.superwords.training import SUPERWORDS_VERSION, train_superwords
 
     sizes = [(shard, record.timing.bytes) for shard, record in counted.counts]
     sample, keys = take_sample(run, sizes, words.weights, job.seed)
@@ -96,8 +96,8 @@ def _extend(run: Run, job: Job, base: Base, words: MergeResult) -> TrainResult:
 
 def _prune(run: Run, plan: Plan, earlier: Results) -> TrainResult:
     """The base, cut down to the job's size. Its outputs map the old ids to the new."""
-    from tokenmill.training.pruning.cost import measure_cost
-    from tokenmill.training.pruning.step import PRUNED_NAME, PRUNING_VERSION, prune_base
+    from tokenmill.learning.pruning.cost import measure_cost
+    from tokenmill.learning.pruning.pruning_step import PRUNED_NAME, PRUNING_VERSION, prune_base
 
     job, base, words, corpus = plan.job, plan.tokenizer, earlier.of(MergeResult), earlier.corpus
     [size] = job.vocab_size

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tests.texts import sample_texts
-from tokenmill.selection.examples import make_examples
+from tokenmill.corpus.examples.canonical import make_examples
+from tokenmill.corpus.examples.values import BadExample, Chat, LeftOut
 from tokenmill.tokenizer.chat.template import ChatTemplate, TemplateSource
-from tokenmill.tokenizer.chat.values import BadExample, Chat, LeftOut
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))

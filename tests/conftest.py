@@ -27,8 +27,8 @@ def workspace(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def run(workspace):
-    from tokenmill.workspace.budget import plan_budget
-    from tokenmill.workspace.run import Run
-    from tokenmill.workspace.store import Workspace
+    from tokenmill.core.workspace.budget import plan_budget
+    from tokenmill.core.workspace.run import Run
+    from tokenmill.core.workspace.store import Workspace
 
     return Run(Workspace.open(workspace), plan_budget(None, 2))

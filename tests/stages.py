@@ -2,8 +2,8 @@
 
 from importlib import import_module
 
+from tokenmill.corpus.sources.arguments import listed_sources
 from tokenmill.job import make_job
-from tokenmill.sources.arguments import listed_sources
 from tokenmill.tasks import Plan, Results
 from tokenmill.tasks.select import check_rows
 

@@ -51,8 +51,8 @@ def test_each_preset_gives_outputs_that_open_and_agree_for_any_means(like, tmp_p
 
 @pytest.mark.parametrize("like", PRESETS)
 def test_an_untrained_base_can_warm_up_the_kernels(like):
-    from tokenmill.encoding.cache import _emit
-    from tokenmill.splitting.scanners import _scan
+    from tokenmill.tokenizer.words.scanners import _scan
+    from tokenmill.tokens.encoding.id_cache import _emit
 
     count.warm_up(load_base(like))
     tokenize.warm_up(load_base(like))

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import tokenmill
 from tests.texts import SAMPLE
-from tokenmill import Source, options
+from tokenmill import Source, keywords
 from tokenmill.flows.job_files import read_job
 from tokenmill.job import Job, make_job, unused_settings
 from tokenmill.settings import SourceDefaults
@@ -37,7 +37,7 @@ def test_a_signature_shows_every_setting_that_has_an_effect(flow):
 
 
 def test_a_source_shows_its_settings():
-    assert set(options.SourceOptions.__annotations__) == set(SourceDefaults.model_fields)
+    assert set(keywords.SourceOptions.__annotations__) == set(SourceDefaults.model_fields)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_tokenizing_never_replaces_a_tokenizer_that_was_trained_there(texts, tmp
 
 def test_the_functions_import_no_prefect_or_pandas_and_export_stays_a_function(tmp_path):
     program = (
-        f"import sys, tokenmill, tokenmill.export.datasets;"
+        f"import sys, tokenmill, tokenmill.trainers.exports.datasets;"
         f"tokenmill.run({str(SAMPLE)!r}, {str(tmp_path)!r}, vocab_size=300);"
         "assert callable(tokenmill.export) and not {'prefect', 'pandas'} & set(sys.modules)"
     )

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tokenmill.memory import no_collections
+from tokenmill.core.collector import no_collections
 
 
 def test_the_collector_comes_back_when_the_last_of_two_overlapping_blocks_ends():

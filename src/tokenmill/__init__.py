@@ -3,17 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tokenmill.core.collector import importing
 from tokenmill.errors import TokenmillError, TokenmillWarning
-from tokenmill.memory import importing
 
 if TYPE_CHECKING:
     from tokenmill.api import extend, prune, run, select, tokenize, train
-    from tokenmill.export.dispatch import export
     from tokenmill.job import Source
-    from tokenmill.loader.lightning import DataModule as DataModule
-    from tokenmill.loader.loader import data_loader
-    from tokenmill.loader.trainer import TrainerMixin as TrainerMixin
-    from tokenmill.models.adapting import adapt_model
+    from tokenmill.trainers.embeddings.adapting import adapt_model
+    from tokenmill.trainers.exports.dispatch import export
+    from tokenmill.trainers.loader.data_loader import data_loader
+    from tokenmill.trainers.loader.lightning import DataModule as DataModule
+    from tokenmill.trainers.loader.trainer_mixin import TrainerMixin as TrainerMixin
 
 # DataModule and TrainerMixin are public too, but `from tokenmill import *` must work without PyTorch.
 __all__ = [
@@ -31,18 +31,14 @@ __all__ = [
     "train",
 ]
 
-# Importing a subpackage binds its name here, once. Doing so now keeps it from hiding the function `export` later.
-import_module("tokenmill.export")
-del globals()["export"]
-
 # Loaded on first use, so that `import tokenmill` and `tokenmill --help` cost nothing.
 _HOMES = {
-    "DataModule": "loader.lightning",
+    "DataModule": "trainers.loader.lightning",
     "Source": "job",
-    "TrainerMixin": "loader.trainer",
-    "adapt_model": "models.adapting",
-    "data_loader": "loader.loader",
-    "export": "export.dispatch",
+    "TrainerMixin": "trainers.loader.trainer_mixin",
+    "adapt_model": "trainers.embeddings.adapting",
+    "data_loader": "trainers.loader.data_loader",
+    "export": "trainers.exports.dispatch",
     "extend": "api",
     "prune": "api",
     "run": "api",

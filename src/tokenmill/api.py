@@ -15,20 +15,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from tokenmill.core.collector import importing
+from tokenmill.core.progress.displays import function_listener
+from tokenmill.core.workspace.run import Run
+from tokenmill.corpus.selection.drops import RowTotals
+from tokenmill.corpus.sources.arguments import listed_sources
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import run_chain
 from tokenmill.flows.plan import make_plan
 from tokenmill.flows.warming import second_compiler
 from tokenmill.job import make_job
-from tokenmill.memory import importing
-from tokenmill.options import ExtendOptions, Folder, RunOptions, SelectOptions, TokenizeOptions, TrainOptions
-from tokenmill.progress.displays import function_listener
-from tokenmill.publishing.destinations import located
-from tokenmill.selection.accounting import RowTotals
-from tokenmill.sources.arguments import listed_sources
+from tokenmill.keywords import ExtendOptions, Folder, RunOptions, SelectOptions, TokenizeOptions, TrainOptions
+from tokenmill.output.publishing.destinations import located
 from tokenmill.tasks import Plan, Results
 from tokenmill.tokenizer.loading import to_transformers
-from tokenmill.workspace.run import Run
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -18,7 +18,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.wording import shorten
 
 if TYPE_CHECKING:
-    from tokenmill.options import SourceOptions
+    from tokenmill.keywords import SourceOptions
 
 from tokenmill.settings import (
     CleanSettings,

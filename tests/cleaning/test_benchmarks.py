@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tests.cleaning.corpora import HAN, clean, document, words
 from tests.selection.selecting import jsonl, write
 from tokenmill import Source, TokenmillError, TokenmillWarning
-from tokenmill.cleaning.overlap import BenchmarkIndex, write_index
-from tokenmill.kernels.strings import strings_of_texts
+from tokenmill.core.kernels.strings import strings_of_texts
+from tokenmill.corpus.cleaning.overlap import BenchmarkIndex, write_index
 
 THAI = [chr(code) for code in range(0xE01, 0xE2F)]
 

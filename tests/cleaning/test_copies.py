@@ -9,9 +9,9 @@ import pytest
 
 from tests.cleaning.corpora import HAN, clean, document, pair, save
 from tokenmill import Source, TokenmillError
-from tokenmill.cleaning import clusters, copies, hashes
-from tokenmill.cleaning.bands import bands_for
 from tokenmill.cli.main import main
+from tokenmill.corpus.cleaning.bands import bands_for
+from tokenmill.corpus.splits import copies, hashes, near_copies
 
 
 def share_found(folder, jaccard, count, threshold=True, **script):
@@ -68,9 +68,9 @@ def test_shards_workers_and_memory_change_nothing(tmp_path, monkeypatch):
     expected = whole.texts(), whole.texts("validation"), whole.dropped
     assert whole.dropped["duplicate"] >= 150 and whole.dropped["near_duplicate"] > 100
     for module, name, value in [
-        (clusters, "_KEYS_AT_ONCE", 64),
-        (clusters, "_WINDOW_DOCUMENTS", 33),
-        (clusters, "_SLOT_BYTES", 10**6),
+        (near_copies, "_KEYS_AT_ONCE", 64),
+        (near_copies, "_WINDOW_DOCUMENTS", 33),
+        (near_copies, "_SLOT_BYTES", 10**6),
         (copies, "_BYTES_PER_DOCUMENT", 10**9),
         (hashes, "_SORT_BYTES_PER_DOCUMENT", 10**6),
     ]:

@@ -12,11 +12,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.texts import sample_texts
-from tokenmill.cleaning.automata import Pattern, automata_of, match_length
-from tokenmill.cleaning.character_flags import prepared, set_flags
-from tokenmill.cleaning.english_words import count_sentences, room_to_split, split_words, splitter_for
-from tokenmill.cleaning.spacy_rules import spacy_rules
-from tokenmill.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import borrowing
+from tokenmill.corpus.cleaning.quality.automata import Pattern, automata_of, match_length
+from tokenmill.corpus.cleaning.quality.character_flags import prepared, set_flags
+from tokenmill.corpus.cleaning.quality.english_words import count_sentences, room_to_split, split_words, splitter_for
+from tokenmill.corpus.cleaning.quality.spacy_rules import spacy_rules
 
 PIECES = [
     *"...,,,::;;!?()()[]{}<>_#*&'''\"’‘“”`-—–~/=+^@%$§€°…。·😀©|\\",

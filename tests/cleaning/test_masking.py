@@ -7,7 +7,7 @@ from datasets import load_from_disk
 import tokenmill
 from tests.cleaning.corpora import clean, document
 from tests.selection.selecting import jsonl, write
-from tokenmill.cleaning.masking import Masker
+from tokenmill.corpus.cleaning.masking import AddressMasker
 
 # What stands between « and » is an address.
 EMAILS = [
@@ -36,14 +36,14 @@ IPS = [
     [("email", "<EMAIL>", text) for text in EMAILS] + [("ip", "<IP_ADDRESS>", text) for text in IPS],
 )
 def test_addresses_are_replaced_and_their_look_alikes_stay(kind, placeholder, marked):
-    masker, parts = Masker([kind]), marked.replace("»", "«").split("«")
+    masker, parts = AddressMasker([kind]), marked.replace("»", "«").split("«")
     assert masker(pa.array(["".join(parts), None])).to_pylist() == [placeholder.join(parts[::2]), None]
     assert masker.counts == {kind: len(parts) // 2}
 
 
 @pytest.mark.parametrize("unit", ["a", "a@", "@a.", "1.", "1.2.3.4 ", ":", "f:", "version 1.2 to ", "%40"])
 def test_a_long_text_of_one_shape_is_masked_alike_throughout(unit):
-    (masked,) = Masker(["email", "ip"])(pa.array([f"{unit * 20_000} ann@example.org or 10.0.0.1"])).to_pylist()
+    (masked,) = AddressMasker(["email", "ip"])(pa.array([f"{unit * 20_000} ann@example.org or 10.0.0.1"])).to_pylist()
     assert masked.endswith(" <EMAIL> or <IP_ADDRESS>")
 
 

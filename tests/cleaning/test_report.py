@@ -7,8 +7,8 @@ import pytest
 
 from tests.cleaning.corpora import clean, document, words
 from tokenmill.cli.main import main
-from tokenmill.report.sections import cleaning
-from tokenmill.report.summary import NO_ADVICE
+from tokenmill.output.report.sections import cleaning
+from tokenmill.output.report.summary import NO_ADVICE
 
 MARKUP = "<script>alert(1)</script>"
 

@@ -10,10 +10,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.texts import sample_texts
-from tokenmill.cleaning.bands import HASHES, bands_for
-from tokenmill.cleaning.normalizing import _MOST_GROWTH, _UNSPACED, Normalizer, _replacement
-from tokenmill.cleaning.signatures import _FACTORS, _SCRAMBLE, signatures_of
-from tokenmill.kernels.strings import strings_of_texts
+from tokenmill.core.kernels.strings import strings_of_texts
+from tokenmill.corpus.cleaning.bands import HASHES, bands_for
+from tokenmill.corpus.cleaning.normalizing import _MOST_GROWTH, _UNSPACED, Normalizer, _replacement
+from tokenmill.corpus.cleaning.signatures import _FACTORS, _SCRAMBLE, signatures_of
 
 NORMALIZER = Normalizer()
 PIECES = [*"aB é É e\u0301İẞΣ1 90٣１.,٫-'—≠한\n\t\xa0\u2003\0𝐀語かが", "averyveryverylongword", " " * 31]

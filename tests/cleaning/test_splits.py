@@ -5,8 +5,8 @@ import pytest
 
 from tests.selection.selecting import jsonl, parquet, select, write
 from tokenmill import TokenmillError
-from tokenmill.cleaning import hashes
-from tokenmill.selection.select import shard_outputs
+from tokenmill.corpus.selection.selecting import shard_outputs
+from tokenmill.corpus.splits import hashes
 
 DISTINCT = [f"document {number}" for number in range(1000)]
 

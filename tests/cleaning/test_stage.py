@@ -10,7 +10,7 @@ from tests.cleaning.corpora import clean, document, lengths, save, words
 from tests.selection.selecting import jsonl, write
 from tests.texts import sample_texts
 from tokenmill import Source, TokenmillError, TokenmillWarning
-from tokenmill.cleaning import language, measuring
+from tokenmill.corpus.cleaning import language, measuring
 from tokenmill.flows.job_files import read_job
 
 GERMAN = "Der Hund läuft über die Wiese, und die Kinder spielen mit ihm, bis es am Abend dunkel wird. "

@@ -12,15 +12,15 @@ import tokenmill
 from tests.pipelines import tokenizer_with
 from tests.stages import perform, plan_of
 from tests.texts import SAMPLE, sample_texts
-from tokenmill.counting.merging import TableLimit
-from tokenmill.counting.summing import CountSummer
-from tokenmill.counting.table import TABLE_NAME, read_table
+from tokenmill.core.workspace.budget import Budget
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.steps import StepContext
+from tokenmill.core.workspace.store import Workspace
+from tokenmill.learning.counting.merging import TableLimit
+from tokenmill.learning.counting.summing import CountSummer
+from tokenmill.learning.counting.table import TABLE_NAME, read_table
 from tokenmill.tokenizer.loading import load_base
 from tokenmill.units import GB, MB
-from tokenmill.workspace.budget import Budget
-from tokenmill.workspace.run import Run
-from tokenmill.workspace.steps import StepContext
-from tokenmill.workspace.store import Workspace
 
 
 def merged(run, sources, like="gpt2", **settings):
@@ -130,7 +130,7 @@ def test_counts_that_are_added_up_in_parts_give_the_same_table(run, monkeypatch,
     whole = table_of(run, [SAMPLE], like)
     monkeypatch.setattr("tokenmill.tasks.merge._FILES_PER_STEP", 3)
     monkeypatch.setattr("tokenmill.tasks.merge._SPLIT_BYTES", 10_000)
-    monkeypatch.setattr("tokenmill.counting.table._BATCH_BYTES", 5000)
+    monkeypatch.setattr("tokenmill.learning.counting.table._BATCH_BYTES", 5000)
     assert table_of(run, [SAMPLE], like, shard_size="150KB") == whole
     labels = [record.label for record in run.log.stages["merge"].records]
     assert any(label.startswith("add words, group 2") for label in labels)
@@ -139,7 +139,9 @@ def test_counts_that_are_added_up_in_parts_give_the_same_table(run, monkeypatch,
 
 def test_counts_that_outgrow_the_table_in_memory_give_the_same_file(run, monkeypatch):
     in_memory = merged(run, [SAMPLE]).files[TABLE_NAME].hash
-    monkeypatch.setattr("tokenmill.counting.summing.ChunkTable.outgrows", lambda table, *_: table.size > 20_000)
+    monkeypatch.setattr(
+        "tokenmill.learning.counting.summing.ChunkTable.outgrows", lambda table, *_: table.size > 20_000
+    )
     assert merged(run, [SAMPLE], shard_size="500KB").files[TABLE_NAME].hash == in_memory
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 import tokenmill
 from tests.pipelines import tokenizer_with
 from tests.texts import SAMPLE, sample_texts
-from tokenmill.encoding.cache import IdCache
+from tokenmill.tokens.encoding.id_cache import IdCache
 
 TEXTS = ["one two three", "two<eos>three", "one<eos>"]
 

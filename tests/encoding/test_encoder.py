@@ -12,13 +12,13 @@ from tokenizers import AddedToken, Tokenizer, models, processors, trainers
 from benchmarks.suites import HUB_TOKENIZERS
 from tests.pipelines import PIPELINES, UNSPLIT_PIPELINES, tokenizer_with
 from tests.texts import awkward_texts, sample_texts, shuffled_awkward_texts
-from tokenmill.encoding.markers import plan_layout
-from tokenmill.encoding.shards import ShardEncoder
+from tokenmill.core.kernels.strings import strings_of_texts
 from tokenmill.job import Job
-from tokenmill.kernels.strings import strings_of_texts
-from tokenmill.splitting import chunker
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.loading import load_trained
+from tokenmill.tokenizer.words import chunker
+from tokenmill.tokens.encoding.document_shards import ShardEncoder
+from tokenmill.tokens.encoding.markers import plan_layout
 from tokenmill.units import GB
 
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]

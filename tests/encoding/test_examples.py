@@ -26,11 +26,11 @@ from tests.chats import (
 )
 from tests.texts import awkward_texts, sample_texts
 from tokenmill import Source, TokenmillError
-from tokenmill.dataset.layout import read_info
-from tokenmill.encoding.examples.masks import TokenMasks
-from tokenmill.encoding.examples.ragged import Ragged
-from tokenmill.kernels.strings import strings_of_texts
+from tokenmill.core.kernels.strings import strings_of_texts
 from tokenmill.tokenizer.loading import load_trained
+from tokenmill.tokens.dataset.layout import read_info
+from tokenmill.tokens.fine_tuning.loss_masks import TokenMasks
+from tokenmill.tokens.fine_tuning.ragged import Ragged
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model learns to end its turn")
 

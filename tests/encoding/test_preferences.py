@@ -10,7 +10,7 @@ import tokenmill
 from tests.chats import WEATHER, assistant, calling, chat_tokenizer, source_of, system, user, write_rows
 from tests.texts import sample_texts
 from tokenmill import TokenmillError
-from tokenmill.dataset.layout import PREFERENCE_COLUMNS, read_info
+from tokenmill.tokens.dataset.layout import PREFERENCE_COLUMNS, read_info
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model learns to end its turn")
 

@@ -7,7 +7,7 @@ _PRELOADED = (
     VICTIMS,
     "tokenmill.api",
     "tokenmill.flows.commands",
-    "tokenmill.report.terminal",
+    "tokenmill.output.report.terminal",
     "duckdb",
     "pandas",
 )

@@ -168,7 +168,7 @@ def ui(env):
 @contextmanager
 def holding_a_step(workspace, stage, finished_workspace):
     """Make a run wait at one step of `stage`, by taking its lock. An earlier run of the job tells its key."""
-    from tokenmill.workspace.store import Workspace
+    from tokenmill.core.workspace.store import Workspace
 
     with Workspace.open(workspace).locked(f"{stage}-{min(Path(finished_workspace, stage).iterdir()).name}") as held:
         assert held

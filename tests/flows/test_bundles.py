@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.runners.bundles import SINGLE_STEPS, bundles
+from tokenmill.runners.executor import SINGLE_STEPS, bundles
 from tokenmill.units import GB, MB
 
 

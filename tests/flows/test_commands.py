@@ -28,7 +28,7 @@ from tests.flows.support import (
     write_corpus,
 )
 from tests.sources.web import refusing_url, web  # noqa: F401
-from tokenmill.workspace.budget import machine_cores
+from tokenmill.core.workspace.budget import machine_cores
 
 SMALL = ("--vocab-size", 400)
 TEXTS = [" ".join(json.loads(line)["text"].split())[:300].strip() for line in SAMPLE.read_bytes().splitlines()[::12]]

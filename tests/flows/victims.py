@@ -52,7 +52,7 @@ def commands_at_once(first, second):
 
 
 def command_with_bundles(*words):
-    with patch("tokenmill.runners.bundles.SINGLE_STEPS", 1), patch("tokenmill.runners.bundles._SMALLEST_SHARE", 4):
+    with patch("tokenmill.runners.executor.SINGLE_STEPS", 1), patch("tokenmill.runners.executor._SMALLEST_SHARE", 4):
         return main([str(word) for word in words])
 
 

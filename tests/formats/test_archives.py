@@ -11,7 +11,7 @@ import pytest
 
 from tests.selection.selecting import parquet, select, texts, write
 from tokenmill import TokenmillError
-from tokenmill.formats import archives
+from tokenmill.corpus.formats import archives
 
 COMPRESSORS = {
     "gz": gzip.compress,

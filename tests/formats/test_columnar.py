@@ -6,9 +6,8 @@ import pytest
 
 from tests.selection.selecting import parquet, select, texts, write
 from tokenmill import TokenmillError
-from tokenmill.formats import parquet_pages
-from tokenmill.selection import file_ranges, planning
-from tokenmill.selection.reading import ShardReader
+from tokenmill.corpus.selection import file_ranges, planning
+from tokenmill.corpus.selection.shard_reader import ShardReader
 
 TEXTS = ["one", None, "été", "", "last"]
 KINDS = [pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.dictionary(pa.int32(), pa.string())]
@@ -60,7 +59,7 @@ def test_a_mid_size_file_gives_balanced_shards(tmp_path, monkeypatch, rows_per_g
         monkeypatch.setattr(module, "LEAST_SHARD_BYTES", 1_000_000)
     monkeypatch.setattr(planning, "BATCH_BYTES", 100_000)
     monkeypatch.setattr(planning.parquet, "BATCH_BYTES", 100_000)
-    monkeypatch.setattr("tokenmill.selection.rows.BATCH_BYTES", 100_000)
+    monkeypatch.setattr("tokenmill.corpus.selection.rows.BATCH_BYTES", 100_000)
     documents = [hashlib.md5(b"%d" % number).hexdigest() * 500 for number in range(800)]
     selected = select(parquet(tmp_path / "a.parquet", {"text": documents}, row_group_size=rows_per_group))
     sizes = [shard.text_bytes for shard in selected.corpus.training]
@@ -112,7 +111,7 @@ def test_a_file_without_rows_adds_nothing(tmp_path):
 @pytest.mark.parametrize("kind", ["sorted", "copies", "lists"])
 def test_long_rows_after_short_ones_are_decoded_a_few_at_a_time(tmp_path, monkeypatch, kind, options):
     for name, size in {"_STEP_BYTES": 240_000, "_HAZARD_STEP_BYTES": 40_000, "_WORST_BYTES": 640_000}.items():
-        monkeypatch.setattr(parquet_pages, name, size)
+        monkeypatch.setattr(f"tokenmill.corpus.formats.parquet.{name}", size)
     monkeypatch.setattr(planning.parquet, "BATCH_BYTES", 30_000)
     rows = [f"short {n}" for n in range(20_000)] + [f"{n * (kind != 'copies')}" + "x" * 5000 for n in range(1400)]
     rows = [[text] for text in rows] if kind == "lists" else rows

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from tests.selection.selecting import select, texts, write
 from tokenmill import TokenmillError
-from tokenmill.formats import csv_files
-from tokenmill.formats.csv_quotes import Quotes, Syntax, last_regular_row_end
-from tokenmill.formats.lines import last_line_end
+from tokenmill.corpus.formats import csv_files
+from tokenmill.corpus.formats.csv_dialect import Quotes, Syntax, last_regular_row_end
+from tokenmill.corpus.formats.lines import last_line_end
 
 
 def as_csv(rows, **dialect):
@@ -166,7 +166,7 @@ def test_a_very_wide_header(tmp_path, monkeypatch, name):
     header = ",".join([*(f"a long name for feature {number}" for number in range(5000)), name])
     path = write(tmp_path / "a.csv", header + "\n" + ("1," * 5000 + "hello\n") * 3)
     assert texts(path) == ["hello"] * 3
-    monkeypatch.setattr("tokenmill.formats.csv_dialect._MAX_HEADER_BYTES", 130_000)
+    monkeypatch.setattr("tokenmill.corpus.formats.csv_dialect._MAX_HEADER_BYTES", 130_000)
     with pytest.raises(TokenmillError, match="header of .*a.csv is over .* the limit"):
         select(path, column=name)
 

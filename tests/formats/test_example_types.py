@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset
 
 from tests.selection.selecting import jsonl, select, write
-from tokenmill.formats.arrays import python_values
+from tokenmill.corpus.formats.arrays import python_values
 
 
 def chat(arguments, question="Go."):

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from tests.selection.selecting import jsonl, select, texts, write
 from tokenmill import TokenmillError
-from tokenmill.formats import json_files, json_rows, json_types
-from tokenmill.formats.inputs import Input
-from tokenmill.formats.json_values import ARRAY, SEQUENCE, Values, values
-from tokenmill.formats.layout import ColumnChoice, Layout, Survey
-from tokenmill.formats.schemas import type_of
+from tokenmill.corpus.formats import json_files, json_rows, json_types
+from tokenmill.corpus.formats.column_choice import ColumnChoice, FileLayout, Survey
+from tokenmill.corpus.formats.inputs import Input
+from tokenmill.corpus.formats.json_values import ARRAY, SEQUENCE, Values, values
+from tokenmill.corpus.formats.schemas import type_of
 from tokenmill.job import Job
 
 ROWS = [{"id": 1, "text": "one"}, {"id": 2, "text": "two"}]
@@ -238,7 +238,7 @@ SHAPES = st.recursive(
 def test_arrow_reads_nested_rows_as_python_does(shapes, path, is_kept):
     rows, leaves = [{"c": shape} for shape in shapes], {}
     json_types.add_leaves(rows, (), leaves)
-    layout = Layout(ColumnChoice((("c", *path),)), pa.schema(type_of(leaves) if is_kept else []))
+    layout = FileLayout(ColumnChoice((("c", *path),)), pa.schema(type_of(leaves) if is_kept else []))
     if (fast := json_rows._by_arrow(pa.array(map(json.dumps, rows)), layout)) is not None:
         builder = json_rows._RowBuilder(layout)
         assert [builder.add(json.dumps(row).encode()) for row in rows] == [([None], 0)] * len(rows)

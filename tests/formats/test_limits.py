@@ -7,8 +7,8 @@ import pytest
 
 from tests.selection.selecting import parquet, select, texts, write
 from tokenmill import TokenmillError
-from tokenmill.formats import columnar, lines
-from tokenmill.selection import documents, reading
+from tokenmill.corpus.formats import columnar, lines
+from tokenmill.corpus.selection import documents, shard_reader
 
 LINE = 'Some words, "quoted" and not, that fill a line of a very long document, and then the next one too.\n'
 SPELLINGS = {
@@ -43,7 +43,7 @@ def test_a_huge_document_is_read_whole(tmp_path, name, megabytes):
 
 @pytest.mark.parametrize("name", [*SPELLINGS, "a.parquet"])
 def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, name):
-    for module in (documents, reading, lines):
+    for module in (documents, shard_reader, lines):
         monkeypatch.setattr(module, "MAX_DOCUMENT_BYTES", 1_000_000)
     with pytest.raises(TokenmillError, match=f"{name}, (line|row) [123].* is over .* the limit for one document"):
         texts(save(tmp_path / name, ["first", "word " * 1_500_000, "last"]), **settings_for(name))

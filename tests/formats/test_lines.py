@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.formats import csv_files, json_values, text
-from tokenmill.formats.csv_quotes import Syntax
-from tokenmill.formats.inputs import Input
-from tokenmill.formats.lines import blocks, last_byte, last_line_end
+from tokenmill.corpus.formats import csv_files, json_values, text
+from tokenmill.corpus.formats.csv_dialect import Syntax
+from tokenmill.corpus.formats.inputs import Input
+from tokenmill.corpus.formats.lines import blocks, last_byte, last_line_end
 from tokenmill.settings import SelectSettings
 
 

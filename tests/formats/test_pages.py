@@ -13,7 +13,7 @@ from resiliparse.extract.html2text import extract_plain_text
 import tokenmill
 from tests.selection.selecting import select, texts, write
 from tokenmill import TokenmillError
-from tokenmill.formats.extraction import MAX_PAGE_BYTES
+from tokenmill.corpus.formats.extraction import MAX_PAGE_BYTES
 
 DATE = "2024-05-01T10:00:00Z"
 TEXT = "Otters hold hands while they sleep, so that none drifts away."

@@ -6,9 +6,9 @@ import os
 import pytest
 
 from tests.selection.selecting import select, write
-from tokenmill.formats import small_files
-from tokenmill.formats.small_files import SMALL_FILE_BYTES, read_ahead
-from tokenmill.workspace.inputs import SourceFile
+from tokenmill.core.workspace.source_files import SourceFile
+from tokenmill.corpus.formats import small_files
+from tokenmill.corpus.formats.small_files import SMALL_FILE_BYTES, read_ahead
 
 
 @pytest.fixture(autouse=True)

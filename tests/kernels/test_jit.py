@@ -4,11 +4,11 @@ import sys
 import numpy as np
 from numba.core import caching
 
-from tokenmill.kernels import jit
+from tokenmill.core.kernels import jit
 
 USE = """
 import sys, numpy as np
-from tokenmill.kernels.strings import gather
+from tokenmill.core.kernels.strings import gather
 assert bytes(gather(np.frombuffer(b"abc", np.uint8), np.array([1]), np.array([3])).data) == b"bc"
 print("numba.np.linalg" in sys.modules)
 """

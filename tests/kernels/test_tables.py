@@ -8,12 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.encoding.models.ranks import NO_RANK, make_ranks, rank_of
-from tokenmill.kernels.strings import offsets_of_lengths, strings
-from tokenmill.kernels.trie import ABSENT, longest_match, make_trie
-from tokenmill.splitting import chunk_table as chunks
-from tokenmill.splitting.chunk_table import ChunkTable
-from tokenmill.splitting.recent_chunks import RECENT_BYTES, recall
+from tokenmill.core.kernels.strings import offsets_of_lengths, strings
+from tokenmill.core.kernels.trie import ABSENT, longest_match, make_trie
+from tokenmill.tokenizer.algorithms.bpe import NO_RANK, make_ranks, rank_of
+from tokenmill.tokenizer.words import chunk_table as chunks
+from tokenmill.tokenizer.words.chunk_table import RECENT_BYTES, ChunkTable, recall
 
 compiled = cache(numba.njit)  # a part of a kernel has no entry from Python
 

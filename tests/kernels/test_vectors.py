@@ -9,14 +9,14 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
-from tokenmill.kernels.vectors import LANES, TABLE_SIZE, bit_mask, look_up
+from tokenmill.core.kernels.vectors import LANES, TABLE_SIZE, bit_mask, look_up
 
 CHECK = """
 from tests.texts import sample_texts, shuffled_awkward_texts
-from tokenmill.kernels.strings import strings_of_texts
-from tokenmill.splitting import families
-from tokenmill.splitting.chunk_table import ChunkTable
-from tokenmill.splitting.segments import chunker_and_scanner
+from tokenmill.core.kernels.strings import strings_of_texts
+from tokenmill.tokenizer.words import families
+from tokenmill.tokenizer.words.chunk_table import ChunkTable
+from tokenmill.tokenizer.words.segments import chunker_and_scanner
 
 chunker, _ = chunker_and_scanner(families.o200k(composes=False))
 table = ChunkTable()

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.dataset.layout import SourceInfo, TokenInfo, dataset_files, ids_type
-from tokenmill.workspace.keys import hash_file
-from tokenmill.workspace.publish import publish
+from tokenmill.core.places.local_outputs import publish
+from tokenmill.core.workspace.keys import hash_file
+from tokenmill.tokens.dataset.layout import SourceInfo, TokenInfo, dataset_files, ids_type
 
 EOS, BOS, PAD, MASK, UNK = range(5)
 FIRST_ID = 5

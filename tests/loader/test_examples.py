@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import tokenmill
 from tests.loader.samples import BOS, EOS, LIKE_BERT, PAD, log_normal, numbered, numbers, tiny_model, write_dataset
 from tokenmill import TokenmillError, TokenmillWarning, data_loader
-from tokenmill.dataset.class_labels import with_classes
-from tokenmill.loader.best_fit import assign_rows
+from tokenmill.corpus.formats.class_labels import with_classes
+from tokenmill.trainers.loader.whole_packing import assign_rows
 
 NO = -100
 

@@ -15,7 +15,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 import tokenmill
 from tests.loader.samples import tiny_model
 from tokenmill import TokenmillError, data_loader
-from tokenmill.loader.leaks import _miniature
+from tokenmill.trainers.loader.leaks import _miniature
 
 ROWS = datasets.Dataset.from_dict({"input_ids": [list(range(n, 2 * n + 3)) for n in range(3, 10)]})
 PACKED = {"batch_size": 3, "max_length": 16, "pack": True}

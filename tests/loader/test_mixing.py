@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 import tokenmill
 from tests.loader.samples import log_normal, numbered, sequences, write_dataset, write_sources
 from tokenmill import TokenmillError, TokenmillWarning, data_loader
-from tokenmill.dataset.mixing import Mix, Phase
-from tokenmill.loader.drawing import Draws, balanced
-from tokenmill.loader.epochs import PaddedEpochs
-from tokenmill.loader.options import Options
-from tokenmill.loader.rows import Counts
-from tokenmill.loader.schedule import places_of_items, take_turns
+from tokenmill.tokens.dataset.mixing import Mix, Phase
+from tokenmill.trainers.loader.document_rows import Counts
+from tokenmill.trainers.loader.drawing import Draws, balanced
+from tokenmill.trainers.loader.epochs import PaddedEpochs
+from tokenmill.trainers.loader.options import Options
+from tokenmill.trainers.loader.schedule import places_of_items, take_turns
 
 # Code is long and has a heavy tail, web is more than an epoch needs, and wiki is short of its share.
 LENGTHS = {"web": log_normal(3000, 30), "code": log_normal(300, 80, 1.3, seed=1), "wiki": log_normal(400, 12, 0.6)}
@@ -186,7 +186,7 @@ def test_a_source_with_a_share_and_no_rows_is_named(tmp_path):
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("epoch_tokens", [None, 30_000])
 def test_an_export_holds_whole_documents_in_the_shares(dataset, tmp_path, monkeypatch, shuffle, epoch_tokens):
-    monkeypatch.setattr(import_module("tokenmill.export.datasets"), "_DRAWN_AT_ONCE", 1000)
+    monkeypatch.setattr(import_module("tokenmill.trainers.exports.datasets"), "_DRAWN_AT_ONCE", 1000)
     options = {"shuffle": shuffle, "epoch_tokens": epoch_tokens, "add_eos": False}
     files = tokenmill.export(dataset, tmp_path, format="nanotron", tokenizer_name="org/tiny", **options)
     tokens, ends = np.fromfile(files[0], "<u2"), np.fromfile(files[1], "<u8").astype(int)
@@ -245,7 +245,7 @@ def test_every_mixed_plan_holds_its_draw_within_the_limits(sources, size, world_
     lengths, options = np.array(list(chain(*sources)), np.uint8), Options(shuffle=shuffle, **size)
     mix = Mix(list("abc")[: len(sources)], [Phase([1 / len(sources)] * len(sources), epoch_tokens)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.loader.drawing._BALANCED_ROWS", 16)
+        patch.setattr("tokenmill.trainers.loader.drawing._BALANCED_ROWS", 16)
         draws = Draws(mix, lengths, np.cumsum([0, *map(len, sources)]), options)
     epochs = PaddedEpochs(RowsOfLengths(lengths), draws, None, options)
     for epoch in (0, 3):

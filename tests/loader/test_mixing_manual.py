@@ -16,8 +16,8 @@ from tests.loader.samples import numbered, numbers, write_dataset
 from tests.sources.mock_s3 import s3, server  # noqa: F401
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.cli.main import main
-from tokenmill.dataset.layout import read_info
-from tokenmill.publishing.destinations import publish
+from tokenmill.output.publishing.destinations import publish
+from tokenmill.tokens.dataset.layout import read_info
 
 
 def run_job(path, **changes):

@@ -12,9 +12,8 @@ from torch.utils.data import DataLoader
 
 from tests.loader.samples import numbered, numbers, write_dataset
 from tokenmill import TokenmillError, data_loader
-from tokenmill.loader.cutting import Plan
-from tokenmill.loader.options import Options
-from tokenmill.loader.steps import longest_first
+from tokenmill.trainers.loader.cutting import EpochPlan, longest_first
+from tokenmill.trainers.loader.options import Options
 
 ROWS = 203
 SIZES = [{"batch_size": 8}, {"max_tokens": 240}]
@@ -49,7 +48,7 @@ def on_ranks(dataset, world_size, **options):
 )
 def test_every_plan_covers_its_rows_within_the_limits(lengths, size, world_size, shuffle, first):
     lengths, options = np.array(lengths, np.uint8), Options(shuffle=shuffle, **size)
-    plan = Plan(lengths, options, world_size)
+    plan = EpochPlan(lengths, options, world_size)
     steps = [step.tolist() for step in plan.steps(epoch=1)]
     rows = list(chain(*steps))
     assert len(steps) == len(plan) == len(list(plan.steps(epoch=2)))
@@ -72,7 +71,7 @@ def test_every_plan_covers_its_rows_within_the_limits(lengths, size, world_size,
 @pytest.mark.parametrize("count", [3_200, 40_000])
 def test_grouping_leaves_little_padding_and_no_trend(size, count):
     lengths = np.clip(np.random.RandomState(0).lognormal(np.log(200), 1, count), 2, 1024).astype(np.uint16)
-    plan = Plan(lengths, Options(**size), 1)
+    plan = EpochPlan(lengths, Options(**size), 1)
     steps = list(plan.steps(0))
     widths = np.array([lengths[step].max() for step in steps], int)
     assert sorted(np.concatenate(steps)) == list(range(count))
@@ -83,7 +82,7 @@ def test_grouping_leaves_little_padding_and_no_trend(size, count):
 
 
 def test_sorting_by_blocks_equals_one_stable_sort(monkeypatch):
-    monkeypatch.setattr("tokenmill.loader.steps._BLOCK", 16)
+    monkeypatch.setattr("tokenmill.trainers.loader.cutting._BLOCK", 16)
     lengths = np.random.RandomState(0).randint(1, 30, 203).astype(np.uint8)
     rows, _ = longest_first(lengths, Options(max_tokens=64), 1)
     assert rows.tolist() == sorted(range(203), key=lambda row: -int(lengths[row]))
@@ -92,14 +91,14 @@ def test_sorting_by_blocks_equals_one_stable_sort(monkeypatch):
 def test_the_order_is_the_one_that_saved_states_refer_to():
     """It must never change."""
     lengths = np.array([9, 3, 7, 2, 8, 4, 6, 5, 3], np.uint8)
-    assert [step.tolist() for step in Plan(lengths, Options(batch_size=2), 1).steps(0)] == [
+    assert [step.tolist() for step in EpochPlan(lengths, Options(batch_size=2), 1).steps(0)] == [
         [8, 5],
         [3, 1],
         [4, 0],
         [7, 2],
         [6],
     ]
-    assert [step.tolist() for step in Plan(lengths, Options(max_tokens=18), 1).steps(0)] == [
+    assert [step.tolist() for step in EpochPlan(lengths, Options(max_tokens=18), 1).steps(0)] == [
         [1, 5, 7],
         [4, 0],
         [3, 8],

@@ -7,11 +7,11 @@ import pytest
 
 from tests.report.logs import HOSTILE, task
 from tokenmill import TokenmillWarning
-from tokenmill.progress.displays import Lines, function_listener, terminal_listener
+from tokenmill.core.progress.displays import Lines, function_listener, terminal_listener
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.steps import Step
+from tokenmill.core.workspace.timings import StageLog
 from tokenmill.units import MB
-from tokenmill.workspace.run import Run
-from tokenmill.workspace.steps import Step
-from tokenmill.workspace.timings import StageLog
 
 
 class Terminal(io.StringIO):

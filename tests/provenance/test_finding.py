@@ -9,7 +9,7 @@ from tests.provenance.showing import printed, select, shown
 from tests.selection.selecting import jsonl, write
 from tests.texts import sample_texts
 from tokenmill import Source, TokenmillError
-from tokenmill.provenance.outputs import Output
+from tokenmill.output.provenance.outputs import Output
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
 

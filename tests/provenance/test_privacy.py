@@ -18,7 +18,7 @@ from tests.selection.selecting import jsonl, parquet, write
 from tests.sources.mock_hub import hub  # noqa: F401
 from tests.sources.web import local_only, web  # noqa: F401
 from tokenmill.cli.main import main
-from tokenmill.provenance.privacy import distinct_ends, without_paths
+from tokenmill.output.provenance.privacy import distinct_ends, without_paths
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
 

@@ -21,10 +21,10 @@ import tokenmill
 from tests.provenance.showing import places, printed, run, select, shown
 from tests.selection.selecting import jsonl, parquet, write
 from tokenmill import Source, TokenmillError
-from tokenmill.provenance.lookup import SplitOrigins
-from tokenmill.selection import shard_building
-from tokenmill.selection.drops import DropLog
-from tokenmill.selection.origins import Subset
+from tokenmill.corpus.selection import shard_building
+from tokenmill.corpus.selection.drops import DropLog
+from tokenmill.corpus.selection.origins import Subset
+from tokenmill.output.provenance.lookup import SplitOrigins
 
 
 def as_csv(texts):

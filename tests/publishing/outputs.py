@@ -3,7 +3,7 @@
 import fnmatch
 import json
 
-from tokenmill.workspace.replacement import BLOCKER
+from tokenmill.core.places.replacement import BLOCKER
 
 
 def output(version, shards=2):

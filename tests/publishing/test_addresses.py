@@ -17,9 +17,9 @@ from tests.sources.mock_s3 import s3, server  # noqa: F401
 from tests.sources.places import create, parquet_bytes
 from tests.sources.web import local_only, web  # noqa: F401
 from tokenmill.errors import TokenmillError
-from tokenmill.publishing.bucket_store import BucketStore
-from tokenmill.publishing.destinations import check_out, local_copy, located, publish, published
-from tokenmill.publishing.hub_store import HubStore
+from tokenmill.output.publishing.bucket_store import BucketStore
+from tokenmill.output.publishing.destinations import check_out, local_copy, located, publish, published
+from tokenmill.output.publishing.hub_store import HubStore
 
 TEXTS = [f"document number {number}" for number in range(200)]
 

@@ -17,7 +17,7 @@ from tests.sources.mock_s3 import s3, server  # noqa: F401
 from tests.sources.places import create
 from tests.sources.web import local_only  # noqa: F401
 from tokenmill import TokenmillError
-from tokenmill.publishing.destinations import check_out, publish, read_output
+from tokenmill.output.publishing.destinations import check_out, publish, read_output
 
 TEXTS = [f"the kettle number {number} is on the stove" for number in range(50)]
 ZEBRAS = ["zebras graze quietly by warm lakes at dusk"] * 50

@@ -2,12 +2,12 @@
 
 import time
 
+from tokenmill.core.workspace.budget import LIBRARY_BYTES, Budget
+from tokenmill.core.workspace.records import Record, TaskTiming
+from tokenmill.core.workspace.timings import RunLog, StageLog
 from tokenmill.job import Job, make_job
-from tokenmill.report.report import build_report
+from tokenmill.output.report.report_json import build_report
 from tokenmill.units import GB, MB
-from tokenmill.workspace.budget import LIBRARY_BYTES, Budget
-from tokenmill.workspace.records import Record, TaskTiming
-from tokenmill.workspace.timings import RunLog, StageLog
 
 HOSTILE = (
     "</title></svg></style><script>window.ran=1</script><img src=x.png onerror='window.ran=1'>\"&amp; "

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.report.logs import healthy, report_of, task
-from tokenmill.splitting import chunk_table
+from tokenmill.core.workspace.budget import LIBRARY_BYTES, plan_budget
+from tokenmill.tokenizer.words import chunk_table
 from tokenmill.units import GB, MB
-from tokenmill.workspace.budget import LIBRARY_BYTES, plan_budget
 
 
 def kinds(stages, settings=None, **machine):

@@ -8,8 +8,8 @@ from playwright.sync_api import sync_playwright
 from tests.report.logs import HOSTILE, hostile_report
 from tests.report.small_tokenizers import byte_level, lowercase_words
 from tokenmill.cli.main import main
-from tokenmill.report.pages import run_page
-from tokenmill.report.summary import stage_facts
+from tokenmill.output.report.html_pages import run_page
+from tokenmill.output.report.summary import stage_facts
 
 pytestmark = pytest.mark.system
 

@@ -15,8 +15,8 @@ import tokenmill
 from tests.report.small_tokenizers import byte_level
 from tests.sources.web import Web, serving
 from tokenmill.cli.main import main
-from tokenmill.report.summary import stage_facts, stage_named
-from tokenmill.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES
+from tokenmill.core.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES
+from tokenmill.output.report.summary import stage_facts, stage_named
 
 SAMPLE = Path(__file__).parents[2] / "data" / "sample.jsonl"
 TEXTS = [json.loads(line)["text"] for line in SAMPLE.read_bytes().splitlines()]
@@ -28,7 +28,7 @@ LEAST_MEMORY = LIBRARY_BYTES + LEAST_WORKER_BYTES
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tokenmill.workspace.budget.machine_cores", lambda: 2)
+    monkeypatch.setattr("tokenmill.core.workspace.budget.machine_cores", lambda: 2)
     Path("corpus.jsonl").write_bytes(LINES)
 
 

@@ -7,19 +7,19 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.report.small_tokenizers import byte_fallback, byte_level, lowercase_words
 from tests.stages import perform, plan_of
-from tokenmill.report import quality
-from tokenmill.report.comparison import provenance, short_names, tokenizer_names, verdict
-from tokenmill.report.pages import comparison_page
-from tokenmill.report.sampling import sample_documents, spread_shards
-from tokenmill.report.tokenizer_measures import Excerpt, QualityMeter
-from tokenmill.selection.reading import ShardReader
+from tokenmill.corpus.selection.shard_reader import ShardReader
+from tokenmill.output.report import evaluation
+from tokenmill.output.report.comparison import provenance, short_names, tokenizer_names, verdict
+from tokenmill.output.report.evaluation import sample_documents, spread_shards
+from tokenmill.output.report.html_pages import comparison_page
+from tokenmill.output.report.tokenizer_measures import Excerpt, TokenizerMeter
 from tokenmill.tasks.train import TrainResult
 from tokenmill.tokenizer.loading import load_trained
 
 
 def measured(tokenizer, *texts):
     sample = [Excerpt(text, len(text.encode()), len(text.encode())) for text in texts]
-    return QualityMeter(load_trained(tokenizer)).judge([sample])["sources"][0]
+    return TokenizerMeter(load_trained(tokenizer)).judge([sample])["sources"][0]
 
 
 def pieces(measures):
@@ -71,7 +71,7 @@ def test_unknown_tokens_and_lost_text():
 
 @pytest.mark.parametrize("tokenizer", [byte_level(("Ġ", "Ã")), byte_fallback("ab "), lowercase_words("a")])
 def test_a_split_shows_all_its_text_and_tokens(tokenizer):
-    judge = QualityMeter(load_trained(tokenizer))
+    judge = TokenizerMeter(load_trained(tokenizer))
 
     @settings(max_examples=60)
     @given(st.text(st.sampled_from(" \nabAéİਪ🦙\u0301"), min_size=1, max_size=20))
@@ -158,7 +158,7 @@ def test_an_unchanged_rerun_measures_nothing(run, tmp_path, monkeypatch):
     job, corpus = selected(run, tmp_path, {"a.jsonl": ["abab"]})
     first = assessed(run, job, corpus, byte_level())
     with monkeypatch.context() as patch:
-        patch.setattr(quality, "sample_documents", None)
+        patch.setattr(evaluation, "sample_documents", None)
         assert assessed(run, job, corpus, byte_level()) == first
     assert assessed(run, job, corpus, byte_level(("a", "b"))) != first
     assert assessed(run, *selected(run, tmp_path, {"a.jsonl": ["edited"]}), byte_level()) != first

@@ -11,11 +11,11 @@ from rich.console import Console
 
 from tests.report.logs import HOSTILE, healthy, hostile_report, make_log, report_of, task
 from tokenmill.job import make_job
-from tokenmill.report.markdown import artifacts
-from tokenmill.report.pages import run_page
-from tokenmill.report.report import build_report, report_outputs
-from tokenmill.report.summary import stage_named
-from tokenmill.report.terminal import print_report
+from tokenmill.output.report.html_pages import run_page
+from tokenmill.output.report.markdown import artifacts
+from tokenmill.output.report.report_json import build_report, report_outputs
+from tokenmill.output.report.summary import stage_named
+from tokenmill.output.report.terminal import print_report
 from tokenmill.units import MB
 from tokenmill.wording import format_seconds, format_share
 
@@ -159,6 +159,6 @@ def test_figures_do_not_round_into_a_lie():
 
 
 def test_the_functions_report_without_heavy_imports():
-    code = "import sys, tokenmill.report.report, tokenmill.progress.displays; print(*sys.modules)"
+    code = "import sys, tokenmill.output.report.report_json, tokenmill.core.progress.displays; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"rich", "numpy", "pyarrow", "tokenizers", "prefect"} & set(modules)

@@ -7,17 +7,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tests.stages import perform, plan_of
-from tokenmill.selection.accounting import RowTotals
-from tokenmill.selection.reading import ShardReader
-from tokenmill.selection.select import check_selection
-from tokenmill.sources.download import FetchedFiles
+from tokenmill.core.workspace.budget import plan_budget
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.source_files import SourceFile, stamp_of
+from tokenmill.core.workspace.store import Workspace
+from tokenmill.corpus.selection.drops import RowTotals
+from tokenmill.corpus.selection.selecting import check_selection
+from tokenmill.corpus.selection.shard_reader import ShardReader
+from tokenmill.corpus.sources.fetching import FetchedFiles
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.download import DownloadResult
 from tokenmill.tasks.select import check_rows
-from tokenmill.workspace.budget import plan_budget
-from tokenmill.workspace.inputs import SourceFile, stamp_of
-from tokenmill.workspace.run import Run
-from tokenmill.workspace.store import Workspace
 
 
 @dataclass

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.selection.selecting import jsonl, parquet, select, write
-from tokenmill.sources import fingerprints
+from tokenmill.corpus.sources import fingerprints
 
 
 def keys(selected):

@@ -7,8 +7,8 @@ import pyarrow.compute as pc
 import pytest
 
 from tests.chats import WEATHER, assistant, example_of, learned, parts, rendered, system, user
-from tokenmill.selection.examples import example_texts, map_texts
-from tokenmill.tokenizer.chat.values import BadExample, LeftOut
+from tokenmill.corpus.examples.canonical import example_texts, map_texts
+from tokenmill.corpus.examples.values import BadExample, LeftOut
 
 ARGUMENTS = {"city": "Oslo", "days": 2}
 CALL = {"name": "weather", "arguments": ARGUMENTS}

@@ -10,9 +10,9 @@ import tokenmill
 from tests.provenance.showing import places, shown
 from tests.selection.selecting import jsonl, parquet, select, texts, write
 from tokenmill import Source, TokenmillError
-from tokenmill.formats.queries import check_query, query_columns
-from tokenmill.formats.strings import BATCH_BYTES
-from tokenmill.selection.querying import Query
+from tokenmill.corpus.formats.arrow_strings import BATCH_BYTES
+from tokenmill.corpus.selection.querying import Query
+from tokenmill.corpus.sql.queries import check_query, query_columns
 
 ROWS = [
     {

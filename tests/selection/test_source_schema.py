@@ -20,8 +20,8 @@ import tokenmill
 from tests.formats.test_archives import tarred, zipped
 from tests.selection.selecting import jsonl, parquet, select, texts, write
 from tokenmill import TokenmillError
-from tokenmill.formats.column_names import URL
-from tokenmill.selection import scanning
+from tokenmill.corpus.formats.column_names import URL
+from tokenmill.corpus.selection import scanning
 
 ROW = st.fixed_dictionaries(
     {"body": st.none() | st.sampled_from(["one two", 'é, "quoted"\nline', "3.10 words", "NaN?", "[x]", "}{"])},

@@ -10,9 +10,9 @@ import s3fs
 from tests.sources.mock_s3 import s3, server  # noqa: F401
 from tests.sources.places import contents, everything_said, fetch, parquet_bytes, wide_table
 from tests.sources.web import local_only  # noqa: F401
+from tokenmill.core.workspace.run import Run, execute_on_threads
+from tokenmill.corpus.sources import buckets
 from tokenmill.errors import TokenmillError
-from tokenmill.sources import buckets
-from tokenmill.workspace.run import Run, execute_on_threads
 
 
 def test_objects_prefixes_and_globs(run, s3):

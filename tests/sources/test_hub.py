@@ -15,10 +15,10 @@ import tokenmill
 from tests.sources.mock_hub import Hub, hub  # noqa: F401
 from tests.sources.places import contents, everything_said, fetch, parquet_bytes, wide_table
 from tests.sources.web import digest, local_only, refusing_url, web  # noqa: F401
+from tokenmill.core.workspace.steps import Cancelled, ProgressCallback
+from tokenmill.corpus.sources.hub_client import HubSource, hub_file
+from tokenmill.corpus.sources.transfer import fetch_step
 from tokenmill.errors import TokenmillError
-from tokenmill.sources.hub_client import HubSource, hub_file
-from tokenmill.sources.transfer import fetch_step
-from tokenmill.workspace.steps import Cancelled, ProgressCallback
 
 CARD = b"""---
 configs:

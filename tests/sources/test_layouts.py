@@ -16,8 +16,8 @@ from tests.sources.mock_s3 import s3, server  # noqa: F401
 from tests.sources.places import fetch, parquet_bytes
 from tests.sources.web import local_only, web  # noqa: F401
 from tokenmill import Source
+from tokenmill.corpus.sources import folders
 from tokenmill.errors import TokenmillError
-from tokenmill.sources import folders
 
 ROWS = parquet_bytes(pa.table({"text": ["a"]}))
 PLACES = pytest.mark.parametrize("folder", ["disk", "s3", "hub"], indirect=True)

@@ -11,9 +11,9 @@ import pytest
 
 import tokenmill
 from tests.sources.places import fetch
+from tokenmill.corpus.sources import python_objects as spool
+from tokenmill.corpus.sources.arguments import listed_sources as as_sources
 from tokenmill.errors import TokenmillError, TokenmillWarning
-from tokenmill.sources import python_objects as spool
-from tokenmill.sources.arguments import listed_sources as as_sources
 
 TEXTS = [f"ਪੰਜਾਬੀ text\nnumber {number}" for number in range(700)]
 COLUMNS = {"id": list(range(700)), "text": TEXTS, "score": [0.5] * 700}

@@ -7,7 +7,7 @@ import tokenmill
 from tests.formats.test_archives import PACKERS
 from tests.sources.places import create, fetch
 from tokenmill import Source, TokenmillError
-from tokenmill.sources.download import download
+from tokenmill.corpus.sources.fetching import download
 
 TEXTS = {
     "mill/README.md": "# Mill\n\nIt grinds.",

@@ -7,11 +7,11 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tests.chats import WEATHER, assistant, calling, learned, result, template_of, user
+from tokenmill.core.workspace.steps import Cancelled
+from tokenmill.corpus.examples.values import BadExample
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.chat import limits
 from tokenmill.tokenizer.chat.sandbox import Renderer
-from tokenmill.tokenizer.chat.values import BadExample
-from tokenmill.workspace.steps import Cancelled
 
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
 FOR_EVER = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"

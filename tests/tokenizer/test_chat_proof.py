@@ -19,7 +19,7 @@ from tests.chats import (
     tools_of,
     user,
 )
-from tokenmill.tokenizer.chat.values import BadExample
+from tokenmill.corpus.examples.values import BadExample
 
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
 CALLS = (

@@ -24,14 +24,14 @@ from tests.chats import (
     tools_of,
     user,
 )
+from tokenmill.corpus.examples.messages import read_messages
+from tokenmill.corpus.examples.values import BadExample
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.chat.dialect import find_dialect
-from tokenmill.tokenizer.chat.messages import read_messages
 from tokenmill.tokenizer.chat.outlines import Outlines
 from tokenmill.tokenizer.chat.proof import left_out
 from tokenmill.tokenizer.chat.sandbox import Renderer
 from tokenmill.tokenizer.chat.spans import SpanFinder
-from tokenmill.tokenizer.chat.values import BadExample
 
 
 @cache

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import pairwise
 
-from tokenmill.training.merges import Learned
+from tokenmill.learning.merges.training import Learned
 
 
 def reference_merges(

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.counting.table import WordTable
+from tokenmill.learning.alphabet import count_characters, table_length
+from tokenmill.learning.counting.table import WordTable
 from tokenmill.tokenizer.byte_level import spell_bytes
-from tokenmill.training.alphabet import count_characters, table_length
 
 
 @pytest.mark.kernel

@@ -8,13 +8,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import tokenmill
 from tests.training.texts import AWKWARD, FOREIGN, HELD_OUT, ids_of, never_read, spec_of, write_texts
-from tokenmill.counting.table import WordTable
 from tokenmill.errors import TokenmillError, TokenmillWarning
+from tokenmill.learning.assembling import assemble, number_tokens
+from tokenmill.learning.counting.table import WordTable
+from tokenmill.learning.extension import extend_model
+from tokenmill.learning.families import Limits, TrainingResources
+from tokenmill.learning.initial_vocabulary import BYTE_TOKENS
 from tokenmill.tokenizer.base import Base
-from tokenmill.training.assembling import assemble, number_tokens
-from tokenmill.training.extension import extend_model
-from tokenmill.training.families import Limits, TrainingResources
-from tokenmill.training.initial_vocabulary import BYTE_TOKENS
 from tokenmill.units import GB
 
 

@@ -4,10 +4,10 @@ import tracemalloc
 
 import pytest
 
-from tokenmill.counting.table import WordTable
 from tokenmill.errors import TokenmillError
+from tokenmill.learning.counting.table import WordTable
+from tokenmill.learning.families import Limits, TrainingResources, train_models
 from tokenmill.tokenizer.loading import load_base
-from tokenmill.training.families import Limits, TrainingResources, train_models
 from tokenmill.units import GB, MB
 
 ALPHABETS = {"protein": "ACDEFGHIKLMNPQRSTVWY", "DNA": "ACGT", "CJK": "".join(map(chr, range(0x4E00, 0x4E00 + 800)))}

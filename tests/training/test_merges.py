@@ -10,11 +10,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from tests.training.reference_merges import forms_of, reference_merges
 from tests.training.texts import TRAINING
-from tokenmill.counting.table import WordTable
 from tokenmill.errors import TokenmillError
+from tokenmill.learning.counting.table import WordTable
+from tokenmill.learning.merges.memory_plan import MemoryPlan
+from tokenmill.learning.merges.training import learn_merges
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, spell_bytes, unspell_bytes
-from tokenmill.training.bpe.memory_plan import MemoryPlan
-from tokenmill.training.merges import learn_merges
 from tokenmill.units import GB, MB
 
 SMALL_COUNTS = st.integers(1, 4)
@@ -28,7 +28,9 @@ def learn(words, *, byte_level=False, memory=GB, on_progress=lambda made: None, 
 
 def learn_in_little_room(words, positions, pairs, **options):
     entries = (sum(map(len, words)) + len(words) + positions) // 8 * 8 + 40
-    with mock.patch("tokenmill.training.merges.plan_memory", return_value=MemoryPlan(entries, pairs, 2 * pairs)):
+    with mock.patch(
+        "tokenmill.learning.merges.training.plan_memory", return_value=MemoryPlan(entries, pairs, 2 * pairs)
+    ):
         return learn(words, **options)
 
 

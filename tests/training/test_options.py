@@ -10,7 +10,7 @@ import pytest
 import tokenmill
 from tests.training.texts import ENGLISH, ids_of, learned_tokens, never_read, spec_of
 from tokenmill.errors import TokenmillError, TokenmillWarning
-from tokenmill.training import families
+from tokenmill.learning import families
 
 pytestmark = pytest.mark.filterwarnings("error::tokenmill.errors.TokenmillWarning")
 KINDS = ["gpt2", "gemma", "bert", "t5", "suffix", "words"]

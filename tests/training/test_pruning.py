@@ -11,11 +11,10 @@ import tokenmill
 from tests.texts import shuffled_awkward_texts
 from tests.training.texts import AWKWARD, ENGLISH, HELD_OUT, ROWS, TRAINING, ids_of, spec_of, write_texts
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.counting.table import WordTable
+from tokenmill.learning.counting.table import WordTable
+from tokenmill.learning.pruning.choosing import count_tokens, prune_vocabulary
 from tokenmill.tokenizer.loading import load_trained
 from tokenmill.tokenizer.merge_trees import find_builds
-from tokenmill.training.pruning.usage import count_tokens
-from tokenmill.training.pruning.vocabulary import prune_vocabulary
 
 pytestmark = pytest.mark.filterwarnings("ignore:The base cuts combining marks")
 

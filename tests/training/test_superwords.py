@@ -12,13 +12,13 @@ from transformers import AutoTokenizer
 import tokenmill
 from tests.texts import SAMPLE, awkward_texts, sample_texts, shuffled_awkward_texts
 from tests.training.reference_merges import reference_merges
-from tokenmill.encoding.markers import plan_layout
-from tokenmill.encoding.shards import ShardEncoder
-from tokenmill.encoding.superwords import SuperwordEncoder
+from tokenmill.core.kernels.strings import strings_of_texts
 from tokenmill.job import make_job
-from tokenmill.kernels.strings import strings_of_texts
+from tokenmill.learning.superwords import sample
 from tokenmill.tokenizer.loading import load_trained
-from tokenmill.training.superwords import sample
+from tokenmill.tokens.encoding.document_shards import ShardEncoder
+from tokenmill.tokens.encoding.markers import plan_layout
+from tokenmill.tokens.encoding.superword_encoder import SuperwordEncoder
 from tokenmill.units import GB
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")

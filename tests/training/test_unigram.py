@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from tokenizers import models
 
 from tests.training.texts import TRAINING
-from tokenmill.counting.table import WordTable
 from tokenmill.errors import TokenmillError
+from tokenmill.learning.counting.table import WordTable
+from tokenmill.learning.pieces import training
+from tokenmill.learning.pieces.lattice import count_parts, expected_counts
+from tokenmill.learning.pieces.matches import STRETCH, find_matches, renumber
+from tokenmill.learning.pieces.training import Model
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, spell_bytes
-from tokenmill.training import unigram
-from tokenmill.training.pieces.lattice import count_parts, expected_counts
-from tokenmill.training.pieces.matches import STRETCH, find_matches, renumber
-from tokenmill.training.pieces.model import Model
 from tokenmill.units import GB, MB
 
 LETTERS = "ab語"
@@ -38,7 +38,7 @@ def learn(words, size, **options):
         "memory": GB,
         "on_progress": lambda done: None,
     }
-    return unigram.learn_pieces(table_of(words), size=size, **defaults | options)
+    return training.learn_pieces(table_of(words), size=size, **defaults | options)
 
 
 def model_of(counts):
@@ -125,7 +125,7 @@ def test_pieces_obey_every_option(words, size, longest, least, forbidden):
 
 
 def test_threads_and_memory_change_nothing(monkeypatch):
-    monkeypatch.setattr(unigram, "_BLOCK_BYTES", 5000)
+    monkeypatch.setattr(training, "_BLOCK_BYTES", 5000)
     words = Counter("▁" + word for text in TRAINING for word in text.split())
     size = len(set("".join(words))) + 500
     assert learn(words, size, workers=1, memory=40 * MB) == learn(words, size, workers=5)

@@ -8,13 +8,13 @@ from collections import Counter
 
 from tests.training.texts import TRAINING
 from tokenmill.tokenizer.loading import load_base
-from tokenmill.training.families import Limits, TrainingResources, train_models
-from tokenmill.training.trainer import warm_up
-from tokenmill.counting.table import WordTable
+from tokenmill.learning.families import Limits, TrainingResources, train_models
+from tokenmill.learning.trainer import warm_up
+from tokenmill.learning.counting.table import WordTable
 
 
 def loaded():
-    modules = [module for name, module in sys.modules.items() if name.startswith("tokenmill.training")]
+    modules = [module for name, module in sys.modules.items() if name.startswith("tokenmill.learning")]
     return {name: len(getattr(value, "signatures", ())) for module in modules for name, value in vars(module).items()}
 
 

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from tokenmill.workspace.keys import make_key
-from tokenmill.workspace.steps import Step
+from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.steps import Step
 
 
 def write(content, task):

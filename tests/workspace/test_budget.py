@@ -2,9 +2,9 @@ import re
 
 import pytest
 
+from tokenmill.core.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES, _cgroup_values, plan_budget
 from tokenmill.errors import TokenmillError
 from tokenmill.units import GB, MB, parse_bytes
-from tokenmill.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES, _cgroup_values, plan_budget
 
 
 @pytest.mark.parametrize("reserved", [0, 350 * MB])

@@ -16,13 +16,13 @@ from hypothesis import strategies as st
 import tokenmill
 from tests.sources.places import parquet_bytes
 from tests.workspace.steps import doing, write, writing
+from tokenmill.core.workspace import source_files
+from tokenmill.core.workspace.records import read_record
+from tokenmill.core.workspace.source_files import SourceFile, Stamp, stamp_of
+from tokenmill.core.workspace.steps import StepContext
+from tokenmill.core.workspace.store import Workspace
+from tokenmill.corpus.sources import fingerprints
 from tokenmill.errors import TokenmillError
-from tokenmill.sources import fingerprints
-from tokenmill.workspace import inputs
-from tokenmill.workspace.inputs import SourceFile, Stamp, stamp_of
-from tokenmill.workspace.records import read_record
-from tokenmill.workspace.steps import StepContext
-from tokenmill.workspace.store import Workspace
 
 TEXTS = [f"document {number:04} of the corpus" for number in range(600)]
 WRITERS = {
@@ -117,7 +117,7 @@ def test_a_file_system_that_keeps_whole_seconds_is_waited_for(monkeypatch):
     monkeypatch.setattr(time, "sleep", pauses.append)
     now = time.time_ns() // 10**9 * 10**9
     for changed in (now - 5 * 10**9, now + 3600 * 10**9, now):
-        inputs.wait_until_stamps_tell([Stamp(changed, changed, 1)])
+        source_files.wait_until_stamps_tell([Stamp(changed, changed, 1)])
     assert len(pauses) == 1 and 0 < pauses[0] <= 2
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from tests.workspace.steps import doing, write, writing
 from tokenmill.cli.main import main
+from tokenmill.core.places.local_outputs import publish
+from tokenmill.core.workspace.cleanup import list_entries, prune
+from tokenmill.core.workspace.leases import running_since
 from tokenmill.flows.chain import STAGES
-from tokenmill.workspace.leases import running_since
-from tokenmill.workspace.pruning import list_entries, prune
-from tokenmill.workspace.publish import publish
 
 DAY = 86400
 OLD, MIDDLE, NEW = writing(b"o" * 10_000, "select"), writing(b"m" * 10_000), writing(b"n" * 10_000, "tokenize")
@@ -95,7 +95,7 @@ def test_a_step_that_is_being_built_is_spared_even_without_a_lease(space):
 
 def test_what_a_killed_job_left_is_pruned(space):
     script = (
-        "import os, pathlib, sys; from tokenmill.workspace.leases import lease\n"
+        "import os, pathlib, sys; from tokenmill.core.workspace.leases import lease\n"
         "with lease(pathlib.Path(sys.argv[1])): os.kill(os.getpid(), 9)"
     )
     subprocess.run([sys.executable, "-c", script, space.root])

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.workspace.steps import doing, write, writing
+from tokenmill.core.workspace import store
+from tokenmill.core.workspace.steps import Cancelled, ProgressCallback, Step, on_stop
+from tokenmill.core.workspace.store import Workspace
 from tokenmill.errors import TokenmillError
-from tokenmill.workspace import store
-from tokenmill.workspace.steps import Cancelled, ProgressCallback, Step, on_stop
-from tokenmill.workspace.store import Workspace
 
 
 @pytest.fixture

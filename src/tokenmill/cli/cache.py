@@ -11,7 +11,7 @@ from tokenmill.flows.chain import STAGES
 from tokenmill.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
-    from tokenmill.workspace.pruning import Entry, Pruned
+    from tokenmill.core.workspace.cleanup import Entry, Removal
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
@@ -26,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from tokenmill.core.workspace.cleanup import list_entries, prune
+    from tokenmill.core.workspace.files import explain_os_errors
+    from tokenmill.core.workspace.store import Workspace, default_workspace
     from tokenmill.wording import printable
-    from tokenmill.workspace.files import explain_os_errors
-    from tokenmill.workspace.pruning import list_entries, prune
-    from tokenmill.workspace.store import Workspace, default_workspace
 
     older_than, max_size = _limits(arguments)
     root = Path(arguments.workspace or default_workspace()).expanduser().absolute()
@@ -68,7 +68,7 @@ def _parse_age(age: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
-def _print_pruned(pruned: "Pruned", dry_run: bool) -> None:
+def _print_pruned(pruned: "Removal", dry_run: bool) -> None:
     print(f"{'Would remove' if dry_run else 'Removed'} {_amount(pruned.removed)}.")
     if shared := sum(entry.shared for entry in pruned.removed):
         print(f"Of that, {format_bytes(shared)} stays on the disk as part of your outputs.")
@@ -84,7 +84,7 @@ def _amount(entries: list["Entry"]) -> str:
 
 
 def _print_table(entries: list["Entry"]) -> None:
-    from tokenmill.workspace.pruning import UNFINISHED
+    from tokenmill.core.workspace.cleanup import UNFINISHED
 
     groups = {stage: [entry for entry in entries if entry.stage == stage] for stage in (*STAGES, UNFINISHED)}
     print(f"\n{'stage':<10}{'steps':>9}{'size':>11}{'in outputs':>12}  last used")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenmill.cli.options import add_job_options, given_settings
+from tokenmill.cli.job_options import add_job_options, given_settings
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job, make_job
 from tokenmill.units import KB, parse_bytes
@@ -43,16 +43,16 @@ def main(arguments: argparse.Namespace) -> None:
         raise TokenmillError("Name the tokenizers to compare, like --tokenizer out/tokenizer --tokenizer gpt2.")
 
     from tokenmill.cli.deadline import deadline_after_interrupt
+    from tokenmill.core.progress.displays import terminal_listener
+    from tokenmill.core.workspace.run import Run
     from tokenmill.flows.chain import run_chain
     from tokenmill.flows.plan import make_plan
-    from tokenmill.progress.displays import terminal_listener
-    from tokenmill.publishing.destinations import check_out, located, publish
-    from tokenmill.report.browser import show_page
-    from tokenmill.report.pages import comparison_page
-    from tokenmill.report.quality import measure_quality
-    from tokenmill.report.terminal import print_comparison
+    from tokenmill.output.publishing.destinations import check_out, located, publish
+    from tokenmill.output.report.browser import show_page
+    from tokenmill.output.report.evaluation import measure_quality
+    from tokenmill.output.report.html_pages import comparison_page
+    from tokenmill.output.report.terminal import print_comparison
     from tokenmill.tasks.download import DownloadResult
-    from tokenmill.workspace.run import Run
 
     out = os.path.expanduser(job.out)
     check_out(out, ("compare.json", "compare.html"))
@@ -100,8 +100,8 @@ def _sample_size(text: str) -> int:
 
 def _load(name: str) -> list["Base"]:
     """The --out folder of a run with several sizes stands for each of them."""
+    from tokenmill.core.places.local_outputs import published
     from tokenmill.tokenizer.loading import load_trained
-    from tokenmill.workspace.publish import published
 
     out = Path(name).expanduser()
     found = (re.fullmatch(r"tokenizer-(\d+)/tokenizer\.json", file) for file in published(out))

@@ -16,7 +16,7 @@ import numpy as np
 from numba import types
 
 from tokenmill.cli.main import INTERRUPTED, INTERRUPTED_MESSAGE
-from tokenmill.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import borrowing
 
 _GRACE_SECONDS = 5
 _SIGINT, _SIGTERM = int(signal.SIGINT), int(signal.SIGTERM)

@@ -43,7 +43,7 @@ def _phase(text: str) -> dict[str, str | None]:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from tokenmill.export.dispatch import DatasetOptions, export
+    from tokenmill.trainers.exports.dispatch import DatasetOptions, export
     from tokenmill.units import format_bytes
     from tokenmill.wording import printable
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+from tokenmill.core.collector import importing
 from tokenmill.errors import TokenmillError, near_miss
-from tokenmill.memory import importing
 from tokenmill.wording import printable
 
 INTERRUPTED = 130

@@ -10,9 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     from tokenmill.errors import TokenmillError
-    from tokenmill.publishing.destinations import local_copy
-    from tokenmill.report.browser import read_report, show_page, whole_report
-    from tokenmill.report.terminal import print_dropped, print_report, print_warnings
+    from tokenmill.output.publishing.destinations import local_copy
+    from tokenmill.output.report.browser import read_report, show_page, whole_report
+    from tokenmill.output.report.terminal import print_dropped, print_report, print_warnings
 
     given = local_copy(arguments.out, parts=("report",))
     folder = given.parent if given.name in ("report.json", "report.html") else given

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from tokenmill.cli.main import INTERRUPTED
+from tokenmill.core.collector import importing
 from tokenmill.flows.warming import warm_up
 from tokenmill.job import Job
-from tokenmill.memory import importing
 from tokenmill.runners.environment import default_environment
 from tokenmill.runners.server import (
     SERVER_BYTES,
@@ -47,7 +47,7 @@ def run_flow(name: str, job: Job) -> None:
         server = None if api or ui else stack.enter_context(own_server(temporary=True))
         if address := server.address if server else ui:
             use_server(address)
-        from tokenmill.progress.displays import terminal_listener
+        from tokenmill.core.progress.displays import terminal_listener
 
         with ExitStack() as showing:
             listener = showing.enter_context(terminal_listener())
@@ -94,8 +94,8 @@ def _remember_interrupts(caller: "Caller") -> None:
 
 
 def _print_outcome(caller: "Caller", job: Job, ui: ServerAddress | None) -> None:
-    from tokenmill.publishing.destinations import located
-    from tokenmill.report.terminal import print_report
+    from tokenmill.output.publishing.destinations import located
+    from tokenmill.output.report.terminal import print_report
     from tokenmill.wording import printable
 
     assert caller.report

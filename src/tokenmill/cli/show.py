@@ -9,7 +9,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.wording import counted, printable
 
 if TYPE_CHECKING:
-    from tokenmill.provenance.outputs import Output, Row
+    from tokenmill.output.provenance.outputs import Output, Row
 
 _ROWS_FOR_PEOPLE = 5
 
@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     import sys
 
-    from tokenmill.provenance.outputs import Output
-    from tokenmill.provenance.printing import RowPrinter, json_line
-    from tokenmill.publishing.destinations import local_copy
+    from tokenmill.output.provenance.outputs import Output
+    from tokenmill.output.provenance.printing import RowPrinter, json_line
+    from tokenmill.output.publishing.destinations import local_copy
 
     if arguments.dropped is not None and arguments.split:
         raise TokenmillError("A dropped row belongs to no split. Remove --split, or choose rows with --source.")

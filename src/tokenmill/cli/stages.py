@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from tokenmill.cli.options import add_job_options, given_settings
+from tokenmill.cli.job_options import add_job_options, given_settings
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job, make_job
 
@@ -28,7 +28,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def job_of(arguments: argparse.Namespace) -> Job:
-    from tokenmill.sources.secrets import hide_secrets
+    from tokenmill.corpus.sources.secrets import hide_secrets
 
     settings = given_settings(arguments, arguments.command)
     if arguments.command == "run" and not arguments.config and "sources" not in settings:

@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 
+from tokenmill.core.workspace.store import Workspace
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
 from tokenmill.runners.workers import Cluster, requirements
-from tokenmill.workspace.store import Workspace
 
 # For each option, which is also the name of its module here and of its extra: the packages that it needs.
 _PACKAGES = {"dask": ["prefect-dask"], "ray": ["prefect-ray"], "slurm": ["prefect-dask", "dask-jobqueue"]}

@@ -12,10 +12,10 @@ from distributed import KilledWorker
 from distributed.client import ClosedClientError
 from prefect_dask import DaskTaskRunner
 
+from tokenmill.core.workspace.budget import machine_memory
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
 from tokenmill.runners.workers import POLL_SECONDS, RERUN_ADVICE, Cluster, Requirements, worker_budget
-from tokenmill.workspace.budget import machine_memory
 
 USABLE_SHARE = 0.8  # Dask pauses a worker above this share of its memory limit
 _CONNECT_SECONDS = 10

@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tokenmill.core.workspace.files import make_private_folder
 from tokenmill.runners.environment import reach_loopback_directly
-from tokenmill.workspace.files import make_private_folder
 
 LOOK_SECONDS = 5
 OPEN_STATES = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}

@@ -14,11 +14,11 @@ from prefect.context import TaskRunContext
 from prefect.states import Cancelled as CancelledState
 from prefect.states import Completed, Failed
 
+from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.steps import Cancelled, Step
 from tokenmill.errors import TokenmillError
 from tokenmill.units import format_bytes
 from tokenmill.wording import counted, format_seconds, printable, shorten
-from tokenmill.workspace.records import Record
-from tokenmill.workspace.steps import Cancelled, Step
 
 _LONGEST_LABEL = 100
 _LEADING_FOLDERS = re.compile(r"^((?:\w+ )?)/.*/(?=[^/]+/[^/]+$)")

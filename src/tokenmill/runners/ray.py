@@ -14,11 +14,11 @@ from prefect_ray.context import RemoteOptionsContext
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, WorkerCrashedError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tokenmill.core.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES, Budget
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
 from tokenmill.runners.workers import POLL_SECONDS, RERUN_ADVICE, Cluster, Requirements
 from tokenmill.units import format_bytes
-from tokenmill.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES, Budget
 
 _CONNECT_SECONDS = 10
 _CENSUS_SECONDS = 2

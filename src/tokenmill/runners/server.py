@@ -14,10 +14,10 @@ from typing import Any
 
 import psutil
 
+from tokenmill.core.workspace.files import explain_os_errors, make_private_folder, write_atomically
 from tokenmill.errors import TokenmillError
 from tokenmill.runners.environment import default_environment, reach_loopback_directly
 from tokenmill.units import MB
-from tokenmill.workspace.files import explain_os_errors, make_private_folder, write_atomically
 
 SERVER_BYTES = 250 * MB  # the peak of a temporary server
 ADDRESS_FORMAT = 2  # format 1 has no password
@@ -201,7 +201,7 @@ def check_answers(api: str) -> None:
     """Refuse a server that does not answer, rather than let Prefect retry and fail with a traceback."""
     from prefect import get_client
 
-    from tokenmill.sources.secrets import scrub, without_secrets
+    from tokenmill.corpus.sources.secrets import scrub, without_secrets
 
     reach_loopback_directly()
     try:

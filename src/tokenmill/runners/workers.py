@@ -19,14 +19,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
+from tokenmill.core.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES, Budget
+from tokenmill.core.workspace.files import explain_os_errors
+from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.steps import Cancelled, ProgressCallback, Step
+from tokenmill.core.workspace.store import Workspace
+from tokenmill.core.workspace.threads import STOP_SECONDS, DaemonPool
 from tokenmill.errors import TokenmillError
 from tokenmill.units import format_bytes
-from tokenmill.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES, Budget
-from tokenmill.workspace.files import explain_os_errors
-from tokenmill.workspace.records import Record
-from tokenmill.workspace.steps import Cancelled, ProgressCallback, Step
-from tokenmill.workspace.store import Workspace
-from tokenmill.workspace.threads import STOP_SECONDS, DaemonPool
 
 POLL_SECONDS = 0.2
 RERUN_ADVICE = "Finished steps are kept: run the same command to go on."

@@ -14,9 +14,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from tokenmill.tokenizer.backend import parse_backend
+from tokenmill.tokenizer.base import parse_backend
+from tokenmill.tokenizer.configuration import settings_of_object
 from tokenmill.tokenizer.saving import CONFIG_NAME, GENERIC_CLASSES
-from tokenmill.tokenizer.settings import settings_of_object
 
 Steps = dict[str, Any]
 

@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import xxhash
+from tokenizers import Tokenizer, models
 
-from tokenmill.memory import no_collections
-from tokenmill.workspace.keys import make_key
+from tokenmill.core.collector import no_collections
+from tokenmill.core.workspace.keys import make_key
+from tokenmill.errors import TokenmillError
 
 
 @dataclass(frozen=True)
@@ -80,3 +82,33 @@ def components(step: dict[str, Any] | None) -> list[dict[str, Any]]:
 def dump_spec(spec: dict[str, Any]) -> str:
     """Write a tokenizer.json with the spacing and escapes of `tokenizers`."""
     return json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
+
+
+# Making a `tokenizers` object from JSON, with Unigram's scores as they are written.
+# The parser of `tokenizers` misreads the last bit of long numbers, such as a quarter of T5's scores. Pieces that tie,
+# as in a row of dashes, then come in another order. `AutoTokenizer` hands such scores over as floats, and so do we.
+
+
+def parse_backend(text: str) -> Tokenizer:
+    backend = Tokenizer.from_str(text)
+    restore_scores(backend, text)
+    return backend
+
+
+def restore_scores(backend: Tokenizer, text: str) -> None:
+    """`backend` was parsed from `text`."""
+    if isinstance(backend.model, models.Unigram):
+        model = json.loads(text)["model"]
+        pieces = [(piece, score) for piece, score in model["vocab"]]
+        backend.model = models.Unigram(pieces, model.get("unk_id"), model.get("byte_fallback", False))
+
+
+def encoding_error(error: Exception) -> TokenmillError:
+    """What to tell the user when `tokenizers` fails on a text."""
+    if "unk" not in str(error).lower():
+        return TokenmillError(f"The tokenizer cannot encode this text: {error}.")
+    return TokenmillError(
+        "The text has a character or word that the tokenizer does not know, and the tokenizer's unknown token is "
+        f"missing from its vocabulary ({error}). Train it again with the unknown token among its special tokens, or "
+        "with `tokenmill train --like`, which includes it."
+    )

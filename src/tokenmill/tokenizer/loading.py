@@ -13,11 +13,15 @@ from tokenizers import Tokenizer
 
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.tokenizer.auto import describe_pretrained, steps_lost_by_object, unpadded_json
-from tokenmill.tokenizer.backend import restore_scores
-from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.base import Base, restore_scores
+from tokenmill.tokenizer.configuration import (
+    complete_settings,
+    keep_named_tokens,
+    settings_of_backend,
+    settings_of_object,
+)
 from tokenmill.tokenizer.presets import PRESETS, load_preset
 from tokenmill.tokenizer.saving import AS_WRITTEN, CONFIG_NAME, GENERIC_CLASSES, TOKENIZER_NAME, tokenizer_files
-from tokenmill.tokenizer.settings import complete_settings, keep_named_tokens, settings_of_backend, settings_of_object
 
 __all__ = ["load_base", "load_trained", "to_transformers", "tokenizer_files"]
 

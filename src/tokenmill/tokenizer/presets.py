@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from tokenmill.tokenizer import patterns
 from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.settings import complete_settings, named_tokens
+from tokenmill.tokenizer.configuration import complete_settings, named_tokens
 
 Preset = tuple[Tokenizer, dict[str, Any]]
 

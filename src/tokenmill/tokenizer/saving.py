@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.settings import USUAL_INPUTS, own_roles
+from tokenmill.tokenizer.configuration import USUAL_INPUTS, own_roles
 
 TOKENIZER_NAME = "tokenizer.json"
 CONFIG_NAME = "tokenizer_config.json"

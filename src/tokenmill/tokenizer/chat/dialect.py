@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
 
-from tokenmill.tokenizer.chat.messages import is_learned
-from tokenmill.tokenizer.chat.sandbox import Renderer
-from tokenmill.tokenizer.chat.values import (
+from tokenmill.corpus.examples.messages import is_learned
+from tokenmill.corpus.examples.values import (
     REASONING_KEYS,
     BadExample,
     Message,
@@ -20,6 +19,7 @@ from tokenmill.tokenizer.chat.values import (
     parsed,
     text_parts,
 )
+from tokenmill.tokenizer.chat.sandbox import Renderer
 
 _QUESTION, _ANSWER, _THOUGHT = "Trial question", "Trial answer", "Trial thought"
 _ARGUMENTS = {"trial_key": "trial value"}
@@ -39,7 +39,7 @@ TRIAL_TOOL: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ChatDialect:
     source: str  # the template's. It cannot read a role or a key that it does not name.
     takes_text: bool  # as content
     takes_parts: bool  # as content: [{"type": "text", "text": ...}]
@@ -116,7 +116,7 @@ def _as_one_text(message: Message) -> Message:
     return message | {"content": as_text(content)} if is_data else message
 
 
-def find_dialect(render: Renderer) -> Dialect:
+def find_dialect(render: Renderer) -> ChatDialect:
     def tried(question: Any, answer: Message, tools: Tools = None) -> str:
         try:
             return render([{"role": "user", "content": question}, {"role": "assistant", **answer}], tools)
@@ -154,7 +154,7 @@ def find_dialect(render: Renderer) -> Dialect:
         reasoning_as = "part"
     elif "think>" in render.source and _THOUGHT in tried(content(_QUESTION), {"content": tags}):
         reasoning_as = "tags"
-    return Dialect(
+    return ChatDialect(
         render.source,
         takes_text,
         shows(in_parts, "First", _QUESTION, _ANSWER),

@@ -14,8 +14,8 @@ from jinja2 import nodes, pass_context
 from jinja2.runtime import Context
 from jinja2.visitor import NodeTransformer
 
+from tokenmill.core.workspace.steps import check_stop
 from tokenmill.units import MB
-from tokenmill.workspace.steps import check_stop
 
 _CHARACTERS = 16 * MB  # that one rendering may make in all; each may take four bytes
 _SECONDS = 2.0  # of the thread's own CPU time
@@ -38,7 +38,7 @@ class Runaway(Exception):
     """The message says what the template does."""
 
 
-class Meter:
+class Allowance:
     """Of one rendering."""
 
     __slots__ = ("_given", "_limits", "room", "steps", "work")
@@ -63,7 +63,7 @@ class Meter:
             raise Runaway("does not come to an end")
 
 
-METER: ContextVar[Meter] = ContextVar("meter")
+METER: ContextVar[Allowance] = ContextVar("meter")
 
 
 def charge(characters: int, steps: int = 0) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tokenmill.tokenizer.chat.values import REASONING_KEYS, BadExample, Message
+from tokenmill.corpus.examples.values import REASONING_KEYS, BadExample, Message
 
 _PRIVATE_CHARACTERS = [chr(code) for code in range(0xF8F0, 0xE000, -1)]
 

@@ -13,10 +13,10 @@ from collections.abc import Hashable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from tokenmill.corpus.examples.values import REASONING_KEYS, BadExample, Message, Tools, is_text_part, json_text
 from tokenmill.tokenizer.chat.dialect import TRIAL_TOOL
 from tokenmill.tokenizer.chat.proof import Piece, left_out
 from tokenmill.tokenizer.chat.spans import Span, SpanFinder
-from tokenmill.tokenizer.chat.values import REASONING_KEYS, BadExample, Message, Tools, is_text_part, json_text
 
 _ONE = "\ue000\\d+\ue000"
 _TEXT_KEYS = frozenset({"content", *REASONING_KEYS})

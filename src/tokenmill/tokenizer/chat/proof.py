@@ -10,8 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tokenmill.tokenizer.chat.sandbox import Renderer
-from tokenmill.tokenizer.chat.values import (
+from tokenmill.corpus.examples.values import (
     REASONING_KEYS,
     BadExample,
     Message,
@@ -21,6 +20,7 @@ from tokenmill.tokenizer.chat.values import (
     is_medium,
     json_text,
 )
+from tokenmill.tokenizer.chat.sandbox import Renderer
 
 _THOUGHT = re.compile(r"(\s*<think>)(.*?)(</think>)|()(.*?\n)(</think>)", re.DOTALL)
 _THINK_TAG = re.compile("(</?think>)")

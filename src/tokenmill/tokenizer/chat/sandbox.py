@@ -14,9 +14,9 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
+from tokenmill.corpus.examples.values import BadExample, Message, Tools
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.chat import limits
-from tokenmill.tokenizer.chat.values import BadExample, Message, Tools
 
 _EDGE = "generation edge"  # with a space, so that no template has a variable of this name
 
@@ -60,7 +60,7 @@ class Renderer:
         """The text, as the template writes it out. `edge` goes on both sides of each `{% generation %}` block."""
         template, tools = self._template, tools or self.stand_in_tools
         names = {**self._names, "messages": messages, "tools": tools, "add_generation_prompt": prompt, _EDGE: edge}
-        metered = limits.METER.set(limits.Meter((messages, tools, self.variables)))
+        metered = limits.METER.set(limits.Allowance((messages, tools, self.variables)))
         try:
             # `Template.render` copies the globals twice more, which takes as long as a short chat does.
             pieces = list(template.root_render_func(template.new_context(names, shared=True)))

@@ -19,10 +19,10 @@ from itertools import accumulate, pairwise, takewhile
 from os.path import commonprefix
 from typing import NamedTuple
 
-from tokenmill.tokenizer.chat.dialect import Dialect
+from tokenmill.corpus.examples.values import BadExample, Message, Tools
+from tokenmill.tokenizer.chat.dialect import ChatDialect
 from tokenmill.tokenizer.chat.marking import Mark, Marked, Marker, markers_for
 from tokenmill.tokenizer.chat.sandbox import Renderer
-from tokenmill.tokenizer.chat.values import BadExample, Message, Tools
 
 _TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]"
 _LONGEST_TAG = 100
@@ -45,7 +45,7 @@ class Unproved(BadExample):
 
 
 class SpanFinder:
-    def __init__(self, render: Renderer, dialect: Dialect, added_tokens: Sequence[str]) -> None:
+    def __init__(self, render: Renderer, dialect: ChatDialect, added_tokens: Sequence[str]) -> None:
         self.render, self.dialect = render, dialect
         odd_tokens = [token for token in added_tokens if token.strip() and not re.fullmatch(_TAG, token)]
         tags = "|".join([*map(re.escape, sorted(odd_tokens, key=len, reverse=True)), _TAG])

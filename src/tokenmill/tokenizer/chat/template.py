@@ -11,16 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from jinja2 import TemplateSyntaxError
 
-from tokenmill.errors import TokenmillError
-from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.chat.dialect import TRIAL_TOOL, find_dialect, plainer
-from tokenmill.tokenizer.chat.marking import markers_for
-from tokenmill.tokenizer.chat.messages import is_learned
-from tokenmill.tokenizer.chat.outlines import Outlines
-from tokenmill.tokenizer.chat.proof import Piece, left_out
-from tokenmill.tokenizer.chat.sandbox import Renderer
-from tokenmill.tokenizer.chat.spans import SpanFinder, Unproved
-from tokenmill.tokenizer.chat.values import (
+from tokenmill.corpus.examples.messages import is_learned
+from tokenmill.corpus.examples.values import (
     BadExample,
     Chat,
     LeftOut,
@@ -30,7 +22,15 @@ from tokenmill.tokenizer.chat.values import (
     json_text,
     shown,
 )
-from tokenmill.tokenizer.settings import complete_settings
+from tokenmill.errors import TokenmillError
+from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.chat.dialect import TRIAL_TOOL, find_dialect, plainer
+from tokenmill.tokenizer.chat.marking import markers_for
+from tokenmill.tokenizer.chat.outlines import Outlines
+from tokenmill.tokenizer.chat.proof import Piece, left_out
+from tokenmill.tokenizer.chat.sandbox import Renderer
+from tokenmill.tokenizer.chat.spans import SpanFinder, Unproved
+from tokenmill.tokenizer.configuration import complete_settings
 
 Spans = list[tuple[int, int]]  # in characters, in order
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""What all stages stand on: the workspace, places, the kernels' tools, and progress."""

@@ -1,0 +1,138 @@
+"""A step is one cacheable piece of a stage. It knows nothing of what executes it."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+from tokenmill.core.workspace.keys import HashedFile
+from tokenmill.core.workspace.records import Facts, TaskTiming
+from tokenmill.core.workspace.source_files import SourceFile
+
+T = TypeVar("T")
+
+_LOOK_SECONDS = 0.2
+_stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)  # of the step that this thread works on
+
+
+class Cancelled(BaseException):
+    """The run has failed elsewhere or was interrupted, so this step stops too."""
+
+
+@dataclass
+class ProgressCallback:
+    """How steps in the run's own process report their progress, and learn that they must stop."""
+
+    on_bytes: Callable[[int], None] = lambda size: None
+    stop: threading.Event = field(default_factory=threading.Event)
+
+
+def check_stop() -> None:
+    """For a long loop in Python, however deep inside a step: it raises `Cancelled` once the step must stop."""
+    if (stop := _stop.get()) and stop.is_set():
+        raise Cancelled
+
+
+@contextmanager
+def on_stop(interrupt: Callable[[], object]) -> Iterator[None]:
+    """For a long call into a library. Once the step must stop, another thread calls `interrupt` until the block has
+    ended, since a library may miss one call. The block then raises `Cancelled`. Outside a step this does nothing."""
+    if (stop := _stop.get()) is None:
+        yield
+        return
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(_LOOK_SECONDS):
+            if stop.is_set():
+                interrupt()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+        if stop.is_set():
+            raise Cancelled
+
+
+class StepContext:
+    """A step while it runs: its folder, and its meters. Files left in `folder` become its result."""
+
+    def __init__(self, folder: Path, progress: ProgressCallback | None = None) -> None:
+        self.folder = folder
+        self.warnings: list[str] = []
+        self.hashes: dict[Path, str] = {}  # of the files from `create`
+        self.timing = TaskTiming(started=time.time(), worker=f"{os.getpid()}/{threading.current_thread().name}")
+        self._progress = progress or ProgressCallback()
+
+    def perform(self, work: "Work") -> dict[str, Any]:
+        token = _stop.set(self._progress.stop)
+        try:
+            return work(self)
+        finally:
+            _stop.reset(token)
+
+    def advance(self, rows: int = 0, size: int = 0) -> None:
+        """Count work done. Call it every second or so: it is also where a cancelled step stops."""
+        if self._progress.stop.is_set():
+            raise Cancelled
+        self.timing.rows += rows
+        self.timing.bytes += size
+        self._progress.on_bytes(size)
+
+    def warn(self, message: str) -> None:
+        """Stored with the result, so that a cached rerun repeats it."""
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[HashedFile]:
+        """For a large file of the result, which is hashed as it is written. Do not change it afterwards."""
+        with HashedFile(self.folder / name) as file:
+            yield file
+        self.hashes[self.folder / name] = file.digest.hexdigest()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.timing.read_seconds += time.perf_counter() - start
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.timing.write_seconds += time.perf_counter() - start
+
+    def read(self, items: Iterable[T]) -> Iterator[T]:
+        """Yield `items`, counting the wait for each as reading."""
+        start = time.perf_counter()
+        for item in items:
+            self.timing.read_seconds += time.perf_counter() - start
+            yield item
+            start = time.perf_counter()
+
+
+Work = Callable[[StepContext], Facts]
+
+
+@dataclass(frozen=True)
+class Step(Generic[Facts]):
+    """`work` fills the step's folder and returns JSON facts. It must pickle: use `partial` on a module's function."""
+
+    label: str  # for people; never holds a secret
+    key: str
+    work: Work[Facts] = field(repr=False)
+    size: int = 0  # about what `StepContext.advance` will add up to
+    unit: Literal["bytes", "tokens"] = "bytes"  # of `size`
+    after: tuple[str, ...] = ()  # the keys of the steps whose results it uses; default: the run's last batch of steps
+    inputs: tuple[SourceFile, ...] = field(default=(), repr=False)  # the users' files that it reads
+    stage: str = ""  # the run fills it in

@@ -1,0 +1,81 @@
+"""What a run measures: steps, stages and the whole. The reports are made from these alone."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from tokenmill.core.workspace.budget import Budget
+from tokenmill.core.workspace.records import Record
+
+_SAMPLE_SECONDS = 0.05
+_SAMPLES_PER_CHILD_SEARCH = 20  # listing the children reads all of /proc
+
+
+@dataclass
+class StageLog:
+    name: str
+    started: float  # seconds since the epoch
+    wall_seconds: float = 0
+    cpu_seconds: float = 0
+    peak_memory_bytes: int = 0
+    records: list[Record] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)  # JSON values, shown in the report
+    unit: str = "bytes"  # in which its steps measure their progress
+    clocks: tuple[float, float] = (0, 0)  # wall and CPU, when its time was last added up
+
+    def lap(self) -> None:
+        """Add the time that has passed. The last stage calls it early, since the report is written in that stage."""
+        (wall, cpu), self.clocks = self.clocks, _clocks()
+        self.wall_seconds += self.clocks[0] - wall
+        self.cpu_seconds += self.clocks[1] - cpu
+
+
+@dataclass
+class RunLog:
+    budget: Budget
+    started: float = field(default_factory=time.time)
+    stages: dict[str, StageLog] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def measure(stage: StageLog) -> Iterator[None]:
+    """Add the block's wall and CPU time to `stage`, and the peak memory of this process and its children."""
+    done = threading.Event()
+    sampler = threading.Thread(target=_sample_memory, args=(stage, done), daemon=True)
+    stage.clocks = _clocks()
+    sampler.start()
+    try:
+        yield
+    finally:
+        done.set()
+        sampler.join()
+        stage.lap()
+
+
+def _clocks() -> tuple[float, float]:
+    """The CPU time includes that of child processes which have ended."""
+    return time.perf_counter(), time.process_time() + sum(os.times()[2:4])
+
+
+def _sample_memory(stage: StageLog, done: threading.Event) -> None:
+    own = psutil.Process()
+    processes = [own]
+    samples = 0
+    while True:
+        if samples % _SAMPLES_PER_CHILD_SEARCH == 0:
+            processes = [own, *own.children(recursive=True)]
+        samples += 1
+        resident = 0
+        for process in processes:
+            with suppress(psutil.Error):
+                resident += process.memory_info().rss
+        stage.peak_memory_bytes = max(stage.peak_memory_bytes, resident)
+        if done.wait(_SAMPLE_SECONDS):
+            return

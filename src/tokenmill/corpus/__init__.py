@@ -1,0 +1,1 @@
+"""From sources to clean documents and examples: sources, formats, selection, cleaning, splits."""

@@ -1,0 +1,1 @@
+"""Chats, pairs and labelled texts, from any common form to the canonical one."""

@@ -1,0 +1,227 @@
+"""From source files to shards of documents."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from os.path import commonprefix
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.core.places.local_outputs import Outputs
+from tokenmill.core.workspace.cleanup import replace_earlier
+from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.source_files import SourceFile
+from tokenmill.core.workspace.steps import Step, StepContext
+from tokenmill.core.workspace.threads import DaemonPool
+from tokenmill.corpus.formats import schemas
+from tokenmill.corpus.formats.arrow_strings import text_bytes
+from tokenmill.corpus.formats.class_labels import with_classes
+from tokenmill.corpus.formats.encodings import check_encoding
+from tokenmill.corpus.formats.file_types import PAGES, format_of
+from tokenmill.corpus.formats.web_pages import check_extra
+from tokenmill.corpus.selection.documents import check_documents
+from tokenmill.corpus.selection.drops import Drops
+from tokenmill.corpus.selection.file_ranges import FileGroup, file_groups
+from tokenmill.corpus.selection.notices import report_findings
+from tokenmill.corpus.selection.planning import SELECT_VERSION, ShardPlan, plan_group
+from tokenmill.corpus.selection.scanning import Scan, look_at, survey_steps
+from tokenmill.corpus.selection.shard_building import build_shards, logged_rows
+from tokenmill.corpus.selection.shard_reader import ShardReader
+from tokenmill.corpus.selection.shard_writer import ShardWriter
+from tokenmill.corpus.selection.shards import Corpus, RowGroups, Shard, drops_of
+from tokenmill.corpus.selection.source_schema import (
+    SourceColumns,
+    SourceSchema,
+    check_reading_settings,
+    common_classes,
+    with_common_kept_types,
+)
+from tokenmill.corpus.sources.fingerprints import Hasher
+from tokenmill.corpus.sources.secrets import without_secrets
+from tokenmill.errors import TokenmillError
+from tokenmill.job import Source
+from tokenmill.settings import SelectSettings
+from tokenmill.units import TB
+
+
+@dataclass(frozen=True)
+class SelectedShards:
+    shards: list[Shard]  # in the order of the files
+    drops: list[Drops]  # all rows of the files, in their order
+    findings: dict[str, Any]  # for the report
+    schemas: dict[int, SourceSchema]  # by source
+
+
+def select_documents(run: Run, sources: Sequence[Source], files: Sequence[SourceFile]) -> SelectedShards:
+    settings = [source.selection for source in sources]
+    planned, settled = plan_selection(run, settings, files)
+    check_reading_settings(settings, settled)
+    plans = [item for item in planned if isinstance(item, ShardPlan)]
+    steps = [_build_step(plan, settings) for plan in plans]
+    for plan, step in zip(plans, steps, strict=True):
+        if plan.transform and not plan.transform.is_cached:
+            replace_earlier(run.workspace, "select", plan.transform.name, [step])
+    records = run.execute(steps)
+    findings = report_findings(run, plans, records)
+    logs = logged_rows(plans, records)
+    shards = _numbered(list(_shards(planned, zip(records, logs, strict=True))), settled)
+    built, in_place = iter(logs), (shard.in_place() for shard in shards if not shard.selected)
+    drops = [next(in_place if isinstance(item, Shard) else built) for item in planned]
+    findings["columns"] = sorted({schemas.spell(path) for schema in settled.values() for path in schema.choice.texts})
+    return SelectedShards(shards, drops, findings, settled)
+
+
+def _build_step(plan: ShardPlan, settings: list[SelectSettings]) -> Step:
+    files = tuple(part.file for part in plan.ranges)
+    return Step(plan.label, plan.key, partial(build_shards, plan, settings[files[0].source]), plan.size, inputs=files)
+
+
+def shard_outputs(run: Run, corpus: Corpus) -> tuple[Outputs, list[Drops]]:
+    """The files of `tokenmill select`. The order of their names is the order of the documents."""
+    shards = [(split, shard) for split, members in corpus.splits.items() for shard in members]
+    unwritten = [shard for _, shard in shards if not _is_written(shard)]
+    records = run.execute([_copy_step(shard) for shard in unwritten])
+    copies = iter(records)
+    paths: dict[str, list[Any]] = {split: [] for split in corpus.splits}
+    for split, shard in shards:
+        copy = None if _is_written(shard) else next(copies)
+        paths[split] += (
+            [copy.path(name) for name in sorted(copy.files) if name.endswith(".parquet")]
+            if copy
+            else [shard.parts[0].path]
+        )
+    return {
+        f"{'' if split == 'train' else f'{split}/'}part-{position:0{max(5, len(str(len(files))))}}.parquet": path
+        for split, files in paths.items()
+        for position, path in enumerate(files)
+    }, drops_of(unwritten, records)
+
+
+def check_selection(job: Source) -> None:
+    """Refuse settings that cannot work, before any file is read."""
+    name = without_secrets(job.path) if isinstance(job.path, str) and not os.path.isdir(job.path) else ""
+    if format_of(name, job.format).kind in PAGES:
+        check_extra(name or str(job.name))
+    if job.encoding:
+        check_encoding(job.encoding)
+    check_documents(job)
+    if job.min_characters and job.max_characters and job.min_characters > job.max_characters:
+        raise TokenmillError(
+            f"--min-characters {job.min_characters} is above --max-characters {job.max_characters}. Swap them."
+        )
+
+
+def plan_selection(
+    run: Run, settings: list[SelectSettings], files: Sequence[SourceFile]
+) -> tuple[list[Shard | ShardPlan], dict[int, SourceSchema]]:
+    """Settle each source's schema, and then divide the work."""
+    planners = DaemonPool(run.budget.workers, "planner")
+    hashers = DaemonPool(run.budget.workers, "hasher")
+    try:
+        hasher = Hasher(run.workspace, hashers)
+        groups = [
+            FileGroup(group, settings[source], hasher)
+            for (source, _), members in groupby(files, lambda file: (file.source, file.split))
+            for group in file_groups(list(members), settings[source].shard_size)
+        ]
+        columns = _scan_columns(run, planners, groups)
+        settled = with_common_kept_types({source: seen.settle() for source, seen in columns.items()})
+        tasks = {}
+        for source, seen in columns.items():
+            for notice in seen.notices(settled[source]):
+                run.warn(notice)
+            transform = seen.settings.transform
+            for index, group in enumerate(seen.groups):
+                layout, partitions = seen.layout_for(index, settled[source])
+                schema = replace(settled[source], layout=layout)
+                tasks[group] = planners.submit(plan_group, group, schema, partitions, transform, len(files) == 1)
+        planned = [item for group in groups for item in tasks[group].result()]
+        memory, workers = run.budget.per_worker, run.budget.workers
+        return [
+            replace(item, memory=memory, workers=workers) if isinstance(item, ShardPlan) else item for item in planned
+        ], settled
+    finally:
+        hashers.shutdown(wait=False, cancel_futures=True)
+        planners.shutdown(wait=False, cancel_futures=True)
+
+
+def _scan_columns(run: Run, planners: Executor, groups: Sequence[FileGroup]) -> dict[int, SourceColumns]:
+    by_source: dict[int, dict[FileGroup, Scan]] = {}
+    for group, look in zip(groups, planners.map(partial(look_at, run.workspace), groups), strict=True):
+        by_source.setdefault(group.files[0].source, {})[group] = look
+    columns = {
+        source: SourceColumns(list(looks), list(looks.values()), _name_of([*looks]))
+        for source, looks in by_source.items()
+    }
+    while needed := [(seen, *pair) for seen in columns.values() for pair in seen.surveys_needed().items()]:
+        steps = list(planners.map(lambda need: survey_steps(need[0].groups[need[1]], need[2]), needed))
+        records = iter(run.execute([step for own in steps for step in own]))
+        for (seen, index, _), own in zip(needed, steps, strict=True):
+            seen.add_survey(index, [Scan.from_facts(next(records).facts) for _ in own])
+    return columns
+
+
+def _name_of(groups: Sequence[FileGroup]) -> str:
+    """For messages: the only file, or the folder that holds all."""
+    first, last = groups[0].files[0].name, groups[-1].files[-1].name
+    return first if first == last else commonprefix([first, last]).rpartition("/")[0] or f"{first} and its source"
+
+
+def _shards(planned: Sequence[Shard | ShardPlan], built: Iterator[tuple[Record, Drops]]) -> Iterator[Shard]:
+    for item in planned:
+        if isinstance(item, Shard):
+            yield item
+            continue
+        record, log = next(built)
+        first_document = 0
+        files = record.facts["files"]
+        for position, file in enumerate(files):
+            kept = schemas.from_json(file["kept"])
+            part = RowGroups(record.path(file["name"]), item.label, kept=tuple(kept.names))
+            label = item.label if len(files) == 1 else f"{item.label} #{position + 1}"
+            key = make_key(SELECT_VERSION, record.files[file["name"]].hash)
+            first = item.ranges[0].file
+            shard = Shard(key, label, first.source, file["bytes"], (part,), file["rows"], kept=kept)
+            yield replace(shard, split=first.split, made_by=(record.key,), selected=log, first_document=first_document)
+            first_document += shard.rows
+
+
+def _numbered(shards: list[Shard], settled: dict[int, SourceSchema]) -> list[Shard]:
+    """Number the shards, and give all the same types and class names for the kept columns."""
+    kept = schemas.widest(shard.kept for shard in shards)
+    numbers = [field.name for field in kept if field.type == pa.int64()]
+    kept = with_classes(kept, {name: classes for name in numbers if (classes := common_classes(settled, name))})
+    return [
+        replace(shard if shard.kept == kept and not kept.metadata else shard.keeping(kept), position=position)
+        for position, shard in enumerate(shards)
+    ]
+
+
+def _is_written(shard: Shard) -> bool:
+    """Whether one of our files holds exactly this shard."""
+    if shard.mask or shard.parts[0].modified_ns is not None:
+        return False
+    return bool(pq.read_schema(shard.parts[0].path).remove(0).equals(shard.kept, bool(shard.kept.metadata)))
+
+
+def _copy_step(shard: Shard) -> Step:
+    key = make_key("copy", SELECT_VERSION, shard.key)
+    return shard.step(key, partial(_copy, shard), "write")
+
+
+def _copy(shard: Shard, context: StepContext) -> dict[str, Any]:
+    reader = ShardReader(shard, keep=True)
+    with closing(ShardWriter(context, TB)) as writer:
+        for batch in context.read(reader):
+            documents = batch.set_column(0, "text", batch.column(0).cast(pa.string()))
+            writer.write(documents.replace_schema_metadata(shard.kept.metadata))
+            context.advance(size=text_bytes(batch.column(0)))
+    return reader.save(context)

@@ -1,0 +1,158 @@
+"""Data sets on the Hugging Face Hub. `datasets` says which files make a split, and all come from one commit."""
+
+import posixpath
+import re
+import tempfile
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import dropwhile
+from typing import Any, NamedTuple
+
+from huggingface_hub import RepoFile, constants, errors
+
+from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.steps import Step, StepContext
+from tokenmill.corpus.sources.configs import CARD, changed_options, no_config, with_options
+from tokenmill.corpus.sources.folder_records import is_partition
+from tokenmill.corpus.sources.folders import missing_path
+from tokenmill.corpus.sources.hub_client import HubSource, asked, commit_of, hub_file, network_cause
+from tokenmill.corpus.sources.listings import Listing, common_folder, is_glob, literal_folder, remote_listing
+from tokenmill.corpus.sources.remote import RemoteFile, read_whole
+from tokenmill.corpus.sources.secrets import scrub
+from tokenmill.errors import TokenmillError
+from tokenmill.job import Source
+
+_LISTING_VERSION = 3
+
+
+class LoadedConfig(NamedTuple):
+    """What `load_dataset` would read."""
+
+    name: str
+    splits: dict[str, list[str]]  # the files of each, in its order
+    options: dict[str, Any]
+
+
+class NotLoadable(TokenmillError):
+    """The Hub has answered, and `load_dataset` can make nothing of the repository."""
+
+
+@dataclass(frozen=True)
+class HubFiles:
+    listing: Listing
+    commit: str
+    source: Source  # with the settings that the data set's card asks for
+
+
+def hub_files(run: Run, source: Source, repository: HubSource) -> HubFiles:
+    if repository.revision and source.hub_revision not in (None, repository.revision):
+        raise TokenmillError(
+            f'The address of {repository.id} names the revision "{repository.revision}", and hub_revision names '
+            f'"{source.hub_revision}". Remove one of them.'
+        )
+    repository = replace(repository, revision=repository.revision or source.hub_revision or "main")
+    try:
+        commit = commit_of(repository)
+    except TokenmillError as error:
+        if not repository.may_be_path or isinstance(error.__context__, errors.RevisionNotFoundError):
+            raise
+        raise TokenmillError(f"{missing_path(repository.id)} As a Hub data set: {error}") from None
+    repository = replace(repository, revision=commit, may_be_path=False)
+    key = make_key(_LISTING_VERSION, constants.ENDPOINT, repository.id, commit, repository.path, source.hub_config)
+    step = Step(f"{repository.id} (list of files)", key, partial(_list, repository, source.hub_config))
+    facts = run.execute([step])[0].facts
+    files = {path: hub_file(repository, path, **details) for path, details in facts["files"].items()}
+    if repository.path is None:
+        listing = Listing(repository.id, "", "folder", list(files), files.__getitem__, splits=facts["splits"])
+        return HubFiles(listing, commit, with_options(source, repository.id, facts["options"]))
+    return HubFiles(_by_path(repository, files, facts["card"].encode()), commit, source)
+
+
+def _by_path(repository: HubSource, files: dict[str, RemoteFile], card: bytes) -> Listing:
+    path, top = str(repository.path), f"hf://datasets/{repository.id}/"
+    root, pattern = path.rstrip("/") + "/", None
+    if path in files or (is_glob(path) and not any(name.startswith(root) for name in files)):
+        root = common_folder([path]) if path in files else literal_folder(path)
+        pattern = path.removeprefix(root)
+
+    def file(rest: str) -> RemoteFile:
+        return files[root + rest]
+
+    def read(rest: str) -> bytes:
+        name = posixpath.normpath(root + rest)
+        return card if name == CARD else read_whole(files[name]) if name in files else b""
+
+    def names_in(folder: str) -> list[str]:
+        inside = posixpath.normpath(root + folder) + "/"
+        return [name.removeprefix(inside) for name in files if name.startswith(inside)]
+
+    if path in files:
+        listing = Listing(top + path, top + root, "file", [str(pattern)], file, [CARD])
+    else:
+        names = {name.removeprefix(root) for name in files if name.startswith(root)}
+        listing = remote_listing(top + path, top + root, pattern, names, file)
+    return replace(listing, read=read, names_in=names_in, above=tuple(root.split("/")[:-1]))
+
+
+def _list(repository: HubSource, config: str | None, context: StepContext) -> dict[str, Any]:
+    """Only the folder that is needed is listed, which matters in repositories with thousands of configs."""
+    tree = partial(repository.api().list_repo_tree, repository.id, revision=repository.revision, repo_type="dataset")
+
+    def files_in(folder: str, recursive: bool) -> dict[str, dict[str, Any]]:
+        entries = asked(repository, lambda: list(tree(folder.rstrip("/") or None, recursive=recursive)))
+        return {file.path: {"size": file.size, "blob": file.blob_id} for file in entries if isinstance(file, RepoFile)}
+
+    with context.reading():
+        if repository.path:
+            parts = literal_folder(repository.path).split("/")[:-1]
+            folder = "/".join(reversed(list(dropwhile(is_partition, reversed(parts)))))  # a table's log lies above
+            files = files_in(folder, True)
+            card = (files_in("", False) if folder else files).get(CARD)
+            text = read_whole(hub_file(repository, CARD, **card)).decode(errors="replace") if card else ""
+            return {"files": files, "card": text}
+        facts = loaded_config(repository, config)._asdict()
+        listed = {path for paths in facts["splits"].values() for path in paths}
+        files = files_in(common_folder(listed), True)
+    return facts | {"files": {path: file for path, file in files.items() if path in listed}}
+
+
+def loaded_config(repository: HubSource, config: str | None) -> LoadedConfig:
+    return asked(repository, partial(_ask_datasets, repository, config))
+
+
+def _ask_datasets(repository: HubSource, config: str | None) -> LoadedConfig:
+    import datasets
+
+    try:
+        # After a failed request, `datasets` falls back on its cache, which knows no files. An empty one prevents that.
+        with tempfile.TemporaryDirectory() as empty:
+            address = f"hf://datasets/{repository.id}"
+            chosen = datasets.load_dataset_builder(
+                address, config, revision=repository.revision, token=repository.token, cache_dir=empty
+            ).config
+    except (ValueError, RuntimeError, FileNotFoundError) as error:
+        if network_cause(error):
+            raise
+        raise _builder_problem(repository, config, error) from None
+    prefix = f"{address}@{repository.revision}/"
+    if not all(url.startswith(prefix) and "::" not in url for urls in chosen.data_files.values() for url in urls):
+        raise TokenmillError(
+            f"The card of {repository.id} points inside archives or outside its repository. "
+            f"Name the files, as in {address}/FOLDER, or pass a loaded Dataset in Python."
+        )
+    splits = {str(split): [url.removeprefix(prefix) for url in urls] for split, urls in chosen.data_files.items()}
+    return LoadedConfig(chosen.name, splits, changed_options(chosen))
+
+
+def _builder_problem(repository: HubSource, config: str | None, error: Exception) -> TokenmillError:
+    message = scrub(str(error))
+    if "scripts are no longer supported" in message:
+        return NotLoadable(
+            f"{repository.id} is built by a script, which `datasets` no longer runs. If the Hub has converted it, "
+            f"use hf://datasets/{repository.id}@refs/convert/parquet/CONFIG/train."
+        )
+    if configs := re.search(r"(?:available configs|Available): \[(.*?)\]", message):
+        return no_config(repository.id, config, [configs[1].replace("'", "")])
+    cause = message.splitlines()[0].rstrip(".")
+    return NotLoadable(f"Cannot load the Hub data set {repository.id}: {cause}. Check its page.")

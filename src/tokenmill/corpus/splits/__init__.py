@@ -1,0 +1,1 @@
+"""Which copies go, and which split each row is in."""

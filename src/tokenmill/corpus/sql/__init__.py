@@ -1,0 +1,1 @@
+"""The SQL of `where` and `query`, which DuckDB runs."""

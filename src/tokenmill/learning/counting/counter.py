@@ -1,0 +1,141 @@
+"""Counting the words of a shard, in bounded memory."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.strings import Strings, gather, strings, strings_of_texts, unsigned
+from tokenmill.core.workspace.steps import StepContext
+from tokenmill.corpus.selection.shard_reader import ShardReader
+from tokenmill.corpus.selection.shards import Shard
+from tokenmill.learning.counting.table import CHUNKS_NAME, WORDS_NAME, count_writer
+from tokenmill.tokenizer.base import Base, dump_spec
+from tokenmill.tokenizer.words import pipelines
+from tokenmill.tokenizer.words.added_tokens import AddedTokens
+from tokenmill.tokenizer.words.chunk_table import ChunkTable, warm_up_growth
+from tokenmill.tokenizer.words.reference import WordFinder, groups
+from tokenmill.tokenizer.words.scanners import scan
+from tokenmill.tokenizer.words.segments import Segmenter, chunker_and_scanner
+from tokenmill.tokenizer.words.text_batches import for_each_batch
+from tokenmill.tokenizer.words.tiers import choose_splitting, splitting_pipeline
+from tokenmill.units import MB
+
+_SCANNED_AT_ONCE = 1 << 16
+
+
+class Counter:
+    """What all the shards of one base share. Threads may use it at once."""
+
+    def __init__(self, base: Base) -> None:
+        self.splitting = choose_splitting(base)
+        family = self.splitting.family
+        if family:
+            self._segmenter = Segmenter(AddedTokens(base.spec["added_tokens"]), self.splitting.opening)
+        else:
+            self._find_words = WordFinder(self.splitting.pipeline)
+        # On tier 3, the chunker is for segments that `tokenizers` leaves whole.
+        self._chunker, self._scanner = chunker_and_scanner(family or pipelines.sentencepiece(marks_spaces=False))
+
+    def chunks(self, documents: Strings, memory: int) -> Iterator[Strings]:
+        if self.splitting.family:
+            yield from self._cut(self._segmenter(documents).texts)
+            return
+        for _, texts in groups(documents, np.arange(documents.size), memory):
+            words, _ = self._find_words(texts)
+            yield from self._cut(words) if self.splitting.whole_segments else [words]
+
+    def _cut(self, segments: Strings) -> Iterator[Strings]:
+        return (block.chunks for block in self._chunker.blocks(segments))
+
+    def words(self, chunks: Strings, all_counts: np.ndarray) -> Iterator[tuple[Strings, np.ndarray, bool]]:
+        """Strings with their counts, and whether they are words. Else they are chunks for `tokenizers` to split."""
+        if not self.splitting.family:
+            yield chunks, all_counts, True
+            return
+        for first in range(0, chunks.size, _SCANNED_AT_ONCE):
+            some = strings(chunks.data, chunks.offsets[first : first + _SCANNED_AT_ONCE + 1])
+            counts, found = all_counts[first : first + some.size], scan(self._scanner, some)
+            yield found.words, np.repeat(counts, np.diff(found.firsts)), True
+            if len(left := np.flatnonzero(found.unscanned)):
+                yield gather(some.data, some.offsets[left], some.offsets[left + 1]), counts[left], False
+
+
+class Tally:
+    """The counts of one shard. When they outgrow their share of `memory`, they go to `write`, and start again."""
+
+    def __init__(self, counter: Counter, memory: int, write: Callable[[Strings, np.ndarray, bool], object]) -> None:
+        """`write` gets what `Counter.words` yields."""
+        self._counter, self._memory, self._write = counter, memory, write
+        self._table, self._counts = ChunkTable(), np.zeros(0, np.int64)
+        self.spilled_bytes = 0
+
+    def add(self, documents: Strings) -> None:
+        for chunks in self._counter.chunks(documents, self._memory):
+            if self._table.outgrows(self._memory, self._counts.nbytes):
+                self.spilled_bytes += len(self._table.chunks().data)
+                self.flush()
+            numbers = self._table.number(chunks)
+            if len(self._counts) < self._table.size:
+                self._counts = np.pad(self._counts, (0, self._table.size))
+            _count(numbers, self._counts)
+
+    def flush(self) -> None:
+        for found in self._counter.words(self._table.chunks(), self._counts[: self._table.size]):
+            self._write(*found)
+        self._table, self._counts = ChunkTable(), np.zeros(0, np.int64)
+
+
+@borrowing
+def _count(numbers: np.ndarray, counts: np.ndarray) -> None:
+    whole = len(numbers) // 4 * 4
+    for index in range(0, whole, 4):  # four loads ahead of the stores, which the next load would wait for
+        first, second = numbers[unsigned(index)], numbers[unsigned(index + 1)]
+        for number in (first, second, numbers[unsigned(index + 2)], numbers[unsigned(index + 3)]):
+            counts[unsigned(number)] += 1
+    for index in range(whole, len(numbers)):
+        counts[unsigned(numbers[index])] += 1
+
+
+# Counting the words of one shard into files of counts.
+
+WORDS_VERSION = 1  # raise it when anything in splitting/ or counting/ changes a result
+
+
+def warm_up(base: Base) -> None:
+    """Load the kernels that counting needs, or compile them."""
+    counter = shared_counter(splitting_rules(base))
+    text = " ".join(["café", *base.added_tokens[:1]])
+    warm_up_growth()
+    tally = Tally(counter, 100 * MB, lambda *found: None)
+    tally.add(strings_of_texts([text]))
+    tally.flush()
+
+
+def splitting_rules(base: Base) -> str:
+    """All of a base that its words depend on. Bases that differ only in their vocabulary share their counts."""
+    pipeline = splitting_pipeline(base)
+    added = [token | {"id": 0} for token in sorted(pipeline["added_tokens"], key=lambda token: token["content"])]
+    return dump_spec(pipeline | {"added_tokens": added, "model": {"type": base.spec["model"]["type"]}})
+
+
+@lru_cache(maxsize=2)
+def shared_counter(rules: str) -> Counter:
+    return Counter(Base("the base", rules))
+
+
+def count_shard(rules: str, memory: int, shard: Shard, context: StepContext) -> dict[str, Any]:
+    counter, reader = shared_counter(rules), ShardReader(shard)
+    with count_writer(context.folder / WORDS_NAME) as words, count_writer(context.folder / CHUNKS_NAME) as chunks:
+
+        def write(found: Strings, counts: np.ndarray, are_words: bool) -> None:
+            with context.writing():
+                (words if are_words else chunks).write(found.to_arrow(), counts)
+
+        tally = Tally(counter, memory, write)
+        for_each_batch(reader, context, lambda documents, _: tally.add(documents))
+        tally.flush()
+    context.timing.spilled_bytes = tally.spilled_bytes
+    return reader.save(context) | {"has_chunks": chunks.rows > 0}

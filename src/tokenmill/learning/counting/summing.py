@@ -1,0 +1,122 @@
+"""Adding up counts: in a hash table while they fit, and else with DuckDB, which spills to disk."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.core.kernels.strings import strings_of_arrow
+from tokenmill.core.workspace.steps import StepContext
+from tokenmill.errors import TokenmillError
+from tokenmill.learning.counting.table import TABLE_SCHEMA, count_batch
+from tokenmill.tokenizer.words.chunk_table import ChunkTable
+from tokenmill.units import MB
+
+Counts = Iterable[tuple[pa.Array, np.ndarray]]
+
+_RESULT_ROWS = 1 << 14
+_THREAD_BYTES = 250 * MB  # with less for each thread, DuckDB runs out before it can spill
+
+
+@dataclass(frozen=True)
+class CountSummer:
+    context: StepContext
+    memory: int
+    workers: int
+
+    def __call__(self, counts: Counts, divisor: int = 1) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        """Each distinct word in the order of its bytes, with its sum divided by `divisor` and rounded."""
+        table, sums, batches = ChunkTable(), np.zeros(0, np.int64), iter(counts)
+        for words, numbers in batches:
+            places = table.number(strings_of_arrow(words))
+            sums = sums if len(sums) >= table.size else np.pad(sums, (0, table.size))
+            np.add.at(sums, places, numbers)
+            if table.outgrows(self.memory, sums.nbytes):
+                break
+        else:
+            words, sums = table.chunks().to_arrow(), sums[: table.size]
+            del table
+            yield from _in_order(words, (sums + divisor // 2) // divisor)
+            return
+        so_far = _in_batches(table.chunks().to_arrow(), sums)
+        del table, sums
+        yield from self._on_disk(chain(so_far, batches), divisor)
+
+    def _on_disk(self, counts: Counts, divisor: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        import duckdb
+
+        spill = self.context.folder / "spill"
+        limit = self.memory * 2 // 3  # DuckDB goes past its limit by some
+        config: dict[str, Any] = {
+            "threads": max(1, min(self.workers, limit // _THREAD_BYTES)),
+            "memory_limit": f"{limit}B",
+            "temp_directory": str(spill),
+            "preserve_insertion_order": False,
+            "arrow_large_buffer_size": True,
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+        }
+        stream = _Stream(counts)
+        try:
+            with duckdb.connect(config=config) as connection:
+                connection.execute("SET enable_progress_bar = false")
+                total = "sum(count)" if divisor == 1 else f"(sum(count) + {divisor // 2}) // {divisor}"
+                sums = connection.from_arrow(stream.capsule()).aggregate(f"word, ({total})::BIGINT", "word")
+                for index, batch in enumerate(sums.order("word").to_arrow_reader(_RESULT_ROWS)):
+                    if index == 0:
+                        self.context.timing.spilled_bytes += sum(file.stat().st_size for file in spill.glob("*"))
+                    self.context.advance()
+                    yield batch.column(0), np.from_dlpack(batch.column(1))
+        except (duckdb.Error, OSError, pa.ArrowException) as error:
+            if stream.failure:
+                raise stream.failure from None
+            if "Out of Memory" in str(error):
+                raise TokenmillError(
+                    "The counts cannot be added up in this memory: some words are very long. "
+                    "Raise --memory, or drop the longest documents with --max-characters."
+                ) from None
+            raise
+        finally:
+            shutil.rmtree(spill, ignore_errors=True)
+
+
+def _in_order(words: pa.Array, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    """In batches of the size that DuckDB gives, so that the table's file, and the keys made from it, are the same."""
+    import pyarrow.compute as pc
+
+    order = pc.sort_indices(words)
+    for start in range(0, len(order), _RESULT_ROWS):
+        some = order.slice(start, _RESULT_ROWS)
+        yield words.take(some), sums[np.asarray(np.from_dlpack(some), np.int64)]
+
+
+def _in_batches(words: pa.Array, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    for start in range(0, len(words), _RESULT_ROWS):
+        some = words.slice(start, _RESULT_ROWS)
+        yield some, sums[start : start + len(some)]
+
+
+class _Stream:
+    """Feeds DuckDB's threads, and keeps the exception that they would reduce to its text."""
+
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+        self.failure: BaseException | None = None
+
+    def capsule(self) -> Any:
+        """A bare stream. Given a reader, DuckDB has pyarrow read ahead without a bound."""
+        return pa.RecordBatchReader.from_batches(TABLE_SCHEMA, self._batches()).__arrow_c_stream__()
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        try:
+            for words, counts in self._counts:
+                yield count_batch(words, counts)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.failure = error
+            raise

@@ -1,0 +1,214 @@
+"""Writing an output to a folder or an address, and reading one back. Clients are imported only for an address."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from tokenmill.core.places import local_outputs as folders
+from tokenmill.core.places.manifests import MANIFEST, OWN_FOLDER, Claim, source_mark
+from tokenmill.core.places.replacement import Outputs, Update
+from tokenmill.core.workspace.files import explain_os_errors
+from tokenmill.core.workspace.leases import lease
+from tokenmill.core.workspace.source_files import SourceFile
+from tokenmill.core.workspace.store import Workspace
+from tokenmill.corpus.sources.secrets import (
+    expand_references,
+    guard_client_logs,
+    is_url,
+    path_of,
+    unhide,
+    without_secrets,
+)
+from tokenmill.errors import TokenmillError
+from tokenmill.output.publishing.tokenizer_folders import keeping_dataset_whole, refuse_foreign_files
+
+if TYPE_CHECKING:
+    from tokenmill.output.publishing.uploads import Store
+
+Place = str | os.PathLike[str]
+
+_CHAINED = re.compile(r"(\w+::)+\w+://")  # fsspec's simplecache::s3://bucket
+_ONE_SLASH = re.compile(r"([a-z][a-z0-9+]+):[/\\](?![/\\])", re.I)  # a drive has one letter
+_MOST_MARKS = 10_000
+
+
+def is_address(place: Place) -> bool:
+    text = os.fspath(place)
+    if found := _ONE_SLASH.match(text):
+        raise TokenmillError(
+            f"{without_secrets(found[1] + '://' + text[found.end() :])} was given with one slash after {found[1]}:, "
+            "as pathlib.Path writes it. Pass the address as a string, with both slashes."
+        )
+    return bool(is_url(text) or _CHAINED.match(text)) and not text.lower().startswith("file://")
+
+
+def located(out: Place, name: str = "") -> Path | str:
+    """Where a file of the output is, for people and for what a function returns."""
+    if not is_address(out):
+        return _folder(out) / name
+    return f"{without_secrets(os.fspath(out)).rstrip('/')}/{name}".rstrip("/")
+
+
+def check_out(out: Place, names: Collection[str] = (), *, hub_token: str | None = None) -> None:
+    """Refuse, before any work, a place that cannot be written, or in which writing `names` would lose something."""
+    output = _Output(out, hub_token)
+    if output.store:
+        from tokenmill.output.publishing.uploads import check_store
+
+        check_store(output.store, names)
+    else:
+        folders.check_out(_folder(out), names)
+    refuse_foreign_files(output.name, names, output.claims(), output.files_in)
+
+
+def check_inputs(
+    out: Place, parts: Collection[str], inputs: Sequence[SourceFile], *, hub_token: str | None = None
+) -> None:
+    """Refuse to replace parts of the output from which the run itself reads."""
+    if is_address(out):
+        inside = {file.name: file.name for file in inputs if file.name.startswith(f"{located(out)}/")}
+    else:
+        # Links are followed only for the files that can be one of ours.
+        ours = [_folder(out) / name for name in published(out)]
+        inodes = {path.stat().st_ino for path in ours if path.exists()}
+        inside = {
+            os.path.realpath(file.path): file.name for file in inputs if file.stamp and file.stamp.inode in inodes
+        }
+    for name, part in published(out, hub_token=hub_token).items() if inside else ():
+        place = located(out, name)
+        if part in parts and (read := inside.get(place if isinstance(place, str) else os.path.realpath(place))):
+            raise TokenmillError(
+                f"This run reads {read}, and would replace it in {located(out)}. Choose another --out."
+            )
+
+
+def published(out: Place, *, hub_token: str | None = None) -> dict[str, str]:
+    """The files that tokenmill wrote there, each with its part."""
+    return {name: claim.part for name, claim in _Output(out, hub_token).claims().items()}
+
+
+def read_output(out: Place, name: str, *, hub_token: str | None = None) -> bytes | None:
+    """A small file of the output, or None if it is not there."""
+    return _Output(out, hub_token).read(name)
+
+
+def publish(
+    out: Place,
+    parts: Mapping[str, Outputs],
+    *,
+    report: Callable[[], Outputs] | None = None,
+    sources: Sequence[SourceFile] = (),
+    warn: Callable[[str], None] = lambda message: None,
+    hub_token: str | None = None,
+) -> None:
+    """Replace each named part of the output.
+
+    `report` makes the part of that name once the others have been sent. `sources` are the files behind the shards.
+    """
+    output = _Output(out, hub_token)
+    marks = sorted({source_mark(file.name) for file in sources[:_MOST_MARKS]})
+    update, ours = Update(parts, report, marks), output.claims()
+    update = keeping_dataset_whole(output.name, update, ours, output.read)
+    refuse_foreign_files(output.name, update.files, ours, output.files_in)
+    for notice in update.notices:
+        warn(notice)
+    if output.store:
+        from tokenmill.output.publishing.uploads import upload
+
+        upload(output.store, update)
+    else:
+        folders.publish(_folder(out), update)
+
+
+class _Output:
+    """What is there already, in a folder or at an address."""
+
+    def __init__(self, out: Place, hub_token: str | None) -> None:
+        self.name = str(located(out))
+        self.store = _store(out, hub_token) if is_address(out) else None
+
+    def claims(self) -> dict[str, Claim]:
+        if not self.store:
+            folders.finish_publishing(Path(self.name))
+            return dict(folders.manifest_of(Path(self.name)).claims)
+        from tokenmill.output.publishing.uploads import JOURNAL, read_claims
+
+        return read_claims(self.store, MANIFEST) | read_claims(self.store, JOURNAL)
+
+    def read(self, name: str) -> bytes | None:
+        if self.store:
+            return self.store.read(name)
+        path = Path(self.name, name)
+        return path.read_bytes() if path.is_file() else None
+
+    def files_in(self, folder: str) -> list[str]:
+        if self.store:
+            return list(self.store.files(folder))
+        return [f"{folder}/{path.name}" for path in Path(self.name, folder).glob("*")]
+
+
+@contextmanager
+def drafts_folder(out: Place) -> Iterator[Path]:
+    """A folder for files until they are published: on the disk of `out`, or in the workspace for an address."""
+    if is_address(out):
+        root = Workspace.open().root
+        with (
+            lease(root),
+            explain_os_errors(root, "$TOKENMILL_WORKSPACE"),
+            tempfile.TemporaryDirectory(prefix="spool-", dir=root / "partial") as folder,
+        ):
+            yield Path(folder)
+        return
+    drafts = _folder(out) / OWN_FOLDER / "export"
+    with explain_os_errors(_folder(out), "--out"):
+        drafts.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(drafts.with_suffix(".lock")):
+            shutil.rmtree(drafts, ignore_errors=True)  # left by a killed run
+            drafts.mkdir()
+            try:
+                yield drafts
+            finally:
+                shutil.rmtree(drafts, ignore_errors=True)
+
+
+def local_copy(place: Place, *, parts: Collection[str] | None = None, hub_token: str | None = None) -> Path:
+    """An output, or a folder of one, on this machine. An address is copied into the workspace, once for each version.
+
+    Of a whole output at an address, only the named `parts` are copied.
+    """
+    if not is_address(place):
+        for folder in (_folder(place), *_folder(place).absolute().parents[:2]):
+            folders.finish_publishing(folder)
+        return _folder(place)
+    from tokenmill.output.publishing.local_copies import copy_to_workspace
+
+    return copy_to_workspace(_store(place, hub_token, to_write=False), parts)
+
+
+def _folder(place: Place) -> Path:
+    return Path(path_of(os.fspath(place))).expanduser()
+
+
+def _store(place: Place, hub_token: str | None, to_write: bool = True) -> "Store":
+    given = unhide(os.fspath(place))
+    url, name = (re.sub(r"(?<=[^/:])/+$", "", form) for form in (expand_references(given), without_secrets(given)))
+    guard_client_logs()
+    if url.lower().startswith(("http://", "https://")):
+        raise TokenmillError(
+            f"Cannot {'write to' if to_write else 'list the files at'} {name}, which is a web address. "
+            "Use a folder, an object store such as s3://BUCKET/PATH, or hf://datasets/OWNER/NAME."
+        )
+    if url.startswith("hf://") and not url.startswith("hf://buckets/"):
+        from tokenmill.output.publishing.hub_store import HubStore
+
+        return HubStore.at(url, hub_token)
+    from tokenmill.output.publishing.bucket_store import BucketStore
+
+    return BucketStore.at(url, name, hub_token, to_write)

@@ -1,0 +1,188 @@
+"""Choosing how to split, from a tokenizer's whole configuration. What is not known to be safe goes to tier 3."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from tokenmill.tokenizer import patterns
+from tokenmill.tokenizer.base import Base, components
+from tokenmill.tokenizer.words import pipelines
+from tokenmill.tokenizer.words.pipelines import SPACE_MARK, Family
+from tokenmill.tokenizer.words.reference import WordFinder
+
+Component = dict[str, Any]
+
+_SCANNED_PATTERNS: dict[str, Callable[[bool], Family]] = {
+    patterns.GPT2: pipelines.gpt2,
+    patterns.LLAMA3: partial(pipelines.llama3, digits=3),
+    patterns.CL100K: partial(pipelines.llama3, digits=3),
+    patterns.QWEN: partial(pipelines.llama3, digits=1),
+    patterns.MULTILINGUAL: partial(pipelines.llama3, digits=3, letter=r"[\p{L}\p{M}]"),
+    patterns.O200K: pipelines.o200k,
+}
+# These look no further than one character and its marks.
+_BY_CHARACTER = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Nmt", "Precompiled", "StripAccents"}
+_DROPS_WHITESPACE = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
+_SPACE_RUNS = ({"Regex": " {2,}"}, {"Regex": " +"})
+_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
+_PREPEND_MARK = {"type": "Prepend", "prepend": SPACE_MARK}
+
+
+@dataclass(frozen=True)
+class DocumentStart:
+    """A rule that puts a space, or its mark, before a segment."""
+
+    unless: tuple[str, ...] = ()  # the segment begins with one of these
+    first_only: bool = False  # only where a document begins
+
+
+@dataclass(frozen=True)
+class Splitting:
+    tier: int
+    family: Family | None  # None on tier 3
+    # What `tokenizers` does to a chunk; on tier 3, to a document.
+    pipeline: dict[str, Any] = field(repr=False)
+    opening: DocumentStart | None = None
+    whole_segments: bool = False  # there is no pre-tokenizer that cuts: the model sees each segment whole
+    reason: str | None = None  # why the tier is not 1
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        name = self.family.name if self.family else "tokenizers"
+        return {"tier": self.tier, "splitter": name, "tier_reason": self.reason}
+
+
+def splitting_pipeline(base: Base) -> dict[str, Any]:
+    return {name: base.spec[name] for name in ("added_tokens", "normalizer", "pre_tokenizer")}
+
+
+def choose_splitting(base: Base) -> Splitting:
+    normalizers, steps = components(base.spec["normalizer"]), components(base.spec["pre_tokenizer"])
+    if _MARK_SPACES in normalizers[-1:]:  # then there is no space left to split at
+        steps = [
+            step for step in steps if step["type"] != "Split" or step["pattern"] != {"String": " "} or step["invert"]
+        ]
+    if normalizers and (late := [token for token in base.spec["added_tokens"] if token["normalized"]]):
+        return on_tier_3(base, f"its added token {late[0]['content']!r} is looked for in the normalized text")
+    for choose in (_by_pattern, _by_space_mark, _by_delimiters, _by_safe_cuts):
+        if splitting := choose(normalizers, steps):
+            return splitting
+    return on_tier_3(base, f"no cut is known to be safe for {_named(normalizers + steps)}")
+
+
+def on_tier_3(base: Base, reason: str) -> Splitting:
+    steps = components(base.spec["pre_tokenizer"])
+    whole = base.spec["model"]["type"] in ("BPE", "Unigram") and not any(map(_cuts, steps))
+    return Splitting(3, None, splitting_pipeline(base), whole_segments=whole, reason=reason)
+
+
+def _cuts(step: Component) -> bool:
+    is_gemmas = (
+        step["type"] == "Split" and step["pattern"] == {"String": " "} and step["behavior"] == "MergedWithPrevious"
+    )
+    return step.get("split", True) and step.get("use_regex", True) and not is_gemmas
+
+
+def _by_pattern(normalizers: list[Component], steps: list[Component]) -> Splitting | None:
+    if _kinds(normalizers) not in ([], ["NFC"]) or _kinds(steps) not in (["ByteLevel"], ["Split", "ByteLevel"]):
+        return None
+    to_bytes, make_family = steps[-1], _SCANNED_PATTERNS.get(_pattern_of(steps[0]))
+    if not make_family or (len(steps) == 2 and (to_bytes["use_regex"] or to_bytes["add_prefix_space"])):
+        return None
+    pipeline = _pipeline(normalizers, [*steps[:-1], to_bytes | {"add_prefix_space": False}])
+    opening = DocumentStart(unless=(" ",)) if to_bytes["add_prefix_space"] else None
+    return Splitting(1, make_family(bool(normalizers)), pipeline, opening)
+
+
+def _pattern_of(step: Component) -> str:
+    """The pattern whose matches the step makes into words, if that is what it does."""
+    if step["type"] == "ByteLevel" and step["use_regex"]:
+        return patterns.GPT2
+    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
+        return step["pattern"].get("Regex", "")
+    return ""
+
+
+def _by_space_mark(normalizers: list[Component], steps: list[Component]) -> Splitting | None:
+    if not steps and normalizers in ([_MARK_SPACES], [_PREPEND_MARK, _MARK_SPACES]):
+        opening, splits = DocumentStart() if _PREPEND_MARK in normalizers else None, False
+    elif not normalizers and _kinds(steps) == ["Metaspace"] and steps[0]["replacement"] == SPACE_MARK:
+        scheme, splits = steps[0]["prepend_scheme"], steps[0]["split"]
+        opening = None if scheme == "never" else DocumentStart((" ", SPACE_MARK), first_only=scheme == "first")
+    else:
+        return None
+    family = pipelines.metaspace() if splits else pipelines.sentencepiece(marks_spaces=True)
+    return Splitting(1, family, _pipeline([_MARK_SPACES], []), opening, whole_segments=not splits)
+
+
+def _by_delimiters(normalizers: list[Component], steps: list[Component]) -> Splitting | None:
+    if not all(step["type"] in (*_BY_CHARACTER, "Strip") or _shortens_spaces(step, " ") for step in normalizers):
+        return None
+    if _kinds(steps) in (["BertPreTokenizer"], ["WhitespaceSplit"]):
+        name, prefix = "BERT" if steps[0]["type"] == "BertPreTokenizer" else "whitespace", ""
+    elif _kinds(steps) == ["WhitespaceSplit", "Metaspace"] and steps[1]["prepend_scheme"] == "always":
+        name = prefix = steps[1]["replacement"]
+    else:
+        return None
+    pipeline = _pipeline(normalizers, steps)
+    return Splitting(1, pipelines.delimited(name, pipeline, prefix), pipeline) if _cuts_at_space(pipeline) else None
+
+
+def _by_safe_cuts(normalizers: list[Component], steps: list[Component]) -> Splitting | None:
+    """The first step that cuts at spaces decides. Those before it must stay inside a word; those after it do."""
+    cutting = next((step for step in steps if not _stays_in_word(step)), None)
+    if not cutting or any(step.get("prepend_scheme") == "first" for step in steps):
+        return None
+    drops, marks = cutting["type"] in _DROPS_WHITESPACE, cutting["type"] == "Metaspace" and cutting["split"]
+    if not (drops or marks or _pattern_of(cutting) in _SCANNED_PATTERNS):
+        return None
+    space_forms = " " + (cutting["replacement"] if marks else "")
+    if not all(_keeps_spaces(step, space_forms, drops) for step in normalizers):
+        return None
+    pipeline = _pipeline(normalizers, steps)
+    if not _cuts_at_space(pipeline):
+        return None
+    family = (pipelines.at_whitespace if drops else pipelines.before_spaces)(pipeline["normalizer"])
+    return Splitting(2, family, pipeline, reason=f"there is no compiled scanner for {_named(normalizers + steps)}")
+
+
+def _stays_in_word(step: Component) -> bool:
+    return step["type"] == "Digits" or (
+        step["type"] == "Punctuation" and step["behavior"] in ("Isolated", "Contiguous")
+    )
+
+
+def _keeps_spaces(step: Component, space_forms: str, spaces_are_dropped: bool) -> bool:
+    """Whether a normalizer treats a chunk that begins with a space as it would inside the text."""
+    if step["type"] == "Strip":
+        return spaces_are_dropped or not step["strip_left"]
+    if step["type"] == "Replace" and not _shortens_spaces(step, space_forms):
+        old, new = step["pattern"].get("String", ""), step["content"]
+        return bool(old and new) and not any(character.isspace() or character in space_forms for character in old + new)
+    return step["type"] in (*_BY_CHARACTER, "Replace")
+
+
+def _shortens_spaces(step: Component, space_forms: str) -> bool:
+    return step["type"] == "Replace" and step["pattern"] in _SPACE_RUNS and step["content"] in list(space_forms)
+
+
+def _cuts_at_space(pipeline: dict[str, Any]) -> bool:
+    """A Precompiled normalizer is a table, which could hold anything."""
+    whole, first, second = WordFinder(pipeline).lists(["a b", "a", " b"])
+    return bool(first and second) and whole == first + second
+
+
+def _pipeline(normalizers: list[Component], steps: list[Component]) -> dict[str, Any]:
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+    }
+
+
+def _kinds(steps: list[Component]) -> list[str]:
+    return [step["type"] for step in steps]
+
+
+def _named(steps: list[Component]) -> str:
+    return f"its steps ({', '.join(_kinds(steps))})" if steps else "a tokenizer without a pre-tokenizer"

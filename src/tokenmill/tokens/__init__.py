@@ -1,0 +1,1 @@
+"""From documents and examples to the ids of a dataset."""

@@ -1,0 +1,144 @@
+"""Tokenizing one shard into an Arrow stream, and checking a sample of it against `tokenizers`."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.core.kernels.strings import Strings, arrow_numbers, offsets_of_lengths, strings_of_texts
+from tokenmill.core.workspace.steps import StepContext
+from tokenmill.corpus.selection.shard_reader import ShardReader
+from tokenmill.corpus.selection.shards import Shard
+from tokenmill.job import make_job
+from tokenmill.tokenizer.base import Base, dump_spec
+from tokenmill.tokenizer.words.chunk_table import warm_up_growth
+from tokenmill.tokenizer.words.text_batches import for_each_batch
+from tokenmill.tokens.dataset.layout import ids_type
+from tokenmill.tokens.encoding.encoder import Encoded, FastEncoder, SlowEncoder, Tables, splitting_for_ids
+from tokenmill.tokens.encoding.markers import IdLayout, plan_layout
+from tokenmill.tokens.encoding.superword_encoder import SuperwordEncoder, SuperwordTables, has_superwords
+from tokenmill.units import MB
+
+ENCODING_VERSION = 2  # raise it when anything in this package changes a result
+TOKENS_NAME = "tokens.arrow"
+_CHECKED_SHARE = 0.0003  # even this shows in the time, since `tokenizers` is so much slower
+_LEAST_CHECKED_BYTES = 256
+
+CachingEncoder = FastEncoder | SuperwordEncoder
+Encode = Callable[[Strings, int], Encoded]
+
+
+class ShardEncoder:
+    """What all the shards of one tokenizer share, in one process."""
+
+    def __init__(self, base: Base, layout: IdLayout) -> None:
+        self.layout, self.splitting = layout, splitting_for_ids(base, layout)
+        self.slow = SlowEncoder(base, layout)
+        self._facts, self._idle = self.splitting.facts, SimpleQueue[CachingEncoder]()
+        self._new_encoder: Callable[[], CachingEncoder | None] = lambda: None
+        if self.splitting.family:
+            self._new_encoder = partial(FastEncoder, Tables(base, layout, self.splitting))
+        elif has_superwords(base, layout):
+            self._facts = SuperwordTables.facts
+            self._new_encoder = partial(SuperwordEncoder, SuperwordTables(base, layout))
+
+    def fast(self) -> CachingEncoder | None:
+        with suppress(Empty):
+            return self._idle.get_nowait()
+        return self._new_encoder()
+
+    def __call__(self, shard: Shard, memory: int, context: StepContext) -> dict[str, Any]:
+        facts = self._facts | {"redone": False, "cache_resets": 0}
+        if fast := self.fast():
+            fast.cache_resets = 0
+            written, sample = self._write(shard, fast, memory, context)
+            if not sample.size or _same(fast(sample, memory), self.slow(sample, memory)):
+                facts["cache_resets"] = fast.cache_resets
+                self._idle.put(fast)
+                return facts | written
+            context.warn(
+                f"{shard.label}: the compiled encoder and `tokenizers` differ on a sample, so `tokenizers` did the "
+                "shard again. Its ids are right, but this is a fault in tokenmill: please report it."
+            )
+            context.advance(-context.timing.rows, -context.timing.bytes)
+            facts["redone"] = True
+        return facts | self._write(shard, self.slow, memory, context)[0]
+
+    def _write(self, shard: Shard, encode: Encode, memory: int, context: StepContext) -> tuple[dict[str, Any], Strings]:
+        reader = ShardReader(shard, keep=True)
+        sample: list[str] = []
+        totals = dict.fromkeys(("documents", "tokens", "special_tokens_in_text"), 0)
+        schema = pa.schema([pa.field("input_ids", ids_type(self.layout.dtype)), *shard.kept], shard.kept.metadata)
+
+        def write(documents: Strings, batch: pa.RecordBatch) -> None:
+            ids, offsets, special_tokens = encode(documents, memory)
+            if self.layout.added_eos is not None:
+                ids, offsets = _ending_with(self.layout.added_eos, ids, offsets)
+            rows = pa.LargeListArray.from_arrays(arrow_numbers(offsets), arrow_numbers(ids)).cast(schema[0].type)
+            with context.writing():
+                stream.write_batch(pa.record_batch([rows, *batch.columns[1:]], schema=schema))
+            sample.append(_sample_of(documents))
+            totals["documents"] += documents.size
+            totals["tokens"] += len(ids)
+            totals["special_tokens_in_text"] += special_tokens
+
+        with context.create(TOKENS_NAME) as file, pa.ipc.new_stream(file, schema) as stream:
+            for_each_batch(reader, context, write)
+        return totals | reader.save(context), strings_of_texts(sample)
+
+
+def _sample_of(documents: Strings) -> str:
+    """From the start of the middle document on. Where it passes that one's end, the two run together."""
+    start = int(documents.offsets[documents.size // 2])
+    size = max(_LEAST_CHECKED_BYTES, int(len(documents.data) * _CHECKED_SHARE))
+    return documents.data[start : start + size].tobytes().decode(errors="ignore")
+
+
+def _same(first: Encoded, second: Encoded) -> bool:
+    return np.array_equal(first.ids, second.ids) and np.array_equal(first.offsets, second.offsets)
+
+
+def _ending_with(eos: int, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A document whose text ends with the token does not get a second one."""
+    ends, lengths = offsets[1:], np.diff(offsets)
+    lacking = lengths == 0
+    lacking[~lacking] = ids[ends[~lacking] - 1] != eos
+    return np.insert(ids, ends[lacking], eos), offsets_of_lengths(lengths + lacking)
+
+
+_shared: dict[tuple[str, IdLayout], ShardEncoder] = {}
+_sharing = threading.Lock()
+
+
+def shared_encoder(base: Base, layout: IdLayout) -> ShardEncoder:
+    """The process keeps one. A task that still has an earlier one goes on with it."""
+    with _sharing:
+        if (base.key, layout) not in _shared:
+            _shared.clear()
+            _shared[base.key, layout] = ShardEncoder(base, layout)
+        return _shared[base.key, layout]
+
+
+def release_encoder() -> None:
+    with _sharing:
+        _shared.clear()
+
+
+def warm_up(base: Base) -> None:
+    """Load the kernels that tokenizing needs, or compile them. `base` may be yet untrained."""
+    warm_up_growth()
+    model = base.spec["model"]
+    vocab = [["?", 0.0]] if model["type"] == "Unigram" else {"?": 0}
+    tiny = model | {"vocab": vocab, "merges": [], "unk_id": 0, "unk_token": "?"}
+    stand_in = Base(base.name, dump_spec(base.spec | {"model": tiny}))
+    if fast := ShardEncoder(stand_in, plan_layout(stand_in, make_job({}))[0]).fast():
+        fast(strings_of_texts([" ".join(["café", *base.added_tokens[:1]])]), 100 * MB)
+
+
+def tokenize_shard(base: Base, layout: IdLayout, memory: int, shard: Shard, context: StepContext) -> dict[str, Any]:
+    return shared_encoder(base, layout)(shard, memory, context)

@@ -1,0 +1,153 @@
+"""A dataset in the formats of other training programs."""
+
+import os
+import re
+import warnings
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError, TokenmillWarning
+from tokenmill.output.publishing.destinations import check_out, drafts_folder, local_copy, located, publish
+from tokenmill.tokens.dataset.layout import TokenInfo, read_info
+from tokenmill.tokens.dataset.mixing import Mix, MixSetting, PhasesSetting, choose_mix
+from tokenmill.tokens.dataset.shuffling import index_type, permutation
+from tokenmill.tokens.dataset.stored_split import Documents, find_dataset, split_names
+from tokenmill.trainers.exports.token_files import LLMC_FILE_TOKENS, LlmC, Megatron, Nanotron, Writer
+from tokenmill.trainers.loader.document_rows import DocumentRows
+from tokenmill.trainers.loader.drawing import Draws
+from tokenmill.trainers.loader.options import Options, whole_number
+
+_WRITERS: dict[str, type[Writer]] = {"megatron": Megatron, "nanotron": Nanotron, "llm.c": LlmC}
+_OTHER_NAMES = {"datatrove": "nanotron", "llmc": "llm.c"}
+DATASET_FORMATS = (*_WRITERS, *_OTHER_NAMES)
+_DRAWN_AT_ONCE = 1 << 18
+
+
+def export(
+    dataset_dir: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: str,
+    mix: MixSetting = None,
+    epoch_tokens: int | str | None = None,
+    phases: PhasesSetting = None,
+    shuffle: bool | None = None,
+    seed: int | None = None,
+    add_eos: bool | None = None,
+    file_tokens: int | None = None,
+    tokenizer_name: str | None = None,
+) -> list[Path | str]:
+    """Write each split of a dataset into `out`, and return the files. See `tokenmill.export`."""
+    kind = _checked_format(format, file_tokens, tokenizer_name)
+    if seed is not None and shuffle is False:
+        raise TokenmillError("seed is that of the shuffle, which is turned off. Leave one of them out.")
+    if add_eos is False and kind == "llm.c":
+        raise TokenmillError("llm.c finds the documents by the EOS before each, so that cannot be left out.")
+    seed = None if seed is None else whole_number("seed", seed)
+    check_out(out)
+    if isinstance(dataset_dir, str | os.PathLike):
+        dataset_dir = local_copy(dataset_dir, parts=("dataset", "tokenizer"))
+    dataset_dir = find_dataset(dataset_dir)
+    info, splits = read_info(dataset_dir), split_names(dataset_dir)
+    if info.kind != "documents":
+        raise TokenmillError(
+            f"{dataset_dir} holds examples, and the {kind} format has no place for their labels, so a model would "
+            "learn something else. Train on it with tokenmill.data_loader, or open it with datasets.load_from_disk."
+        )
+    if "train" not in splits and (shuffle or any(value is not None for value in (mix, epoch_tokens, phases, seed))):
+        raise TokenmillError(f"A mix or a shuffle applies to the train split, and {dataset_dir} has none.")
+    if add_eos is None:
+        add_eos = _needs_eos(info, kind)
+    if kind == "nanotron" and not tokenizer_name:
+        tokenizer_name = _loadable_tokenizer(dataset_dir)
+    writers, phase_writers = [], []
+    for split in splits:
+        documents = Documents(dataset_dir, split)
+        drawn = choose_mix(documents, mix, epoch_tokens, phases, by_default=True) if split == "train" else None
+        if len(documents):  # the readers cannot map an empty file
+            writer = _WRITERS[kind](documents, add_eos, file_tokens or LLMC_FILE_TOKENS, tokenizer_name or "")
+            if drawn:
+                phase_writers = _draw(writer, drawn, shuffle is not False, seed or 0)
+            elif split == "train" and (shuffle or seed is not None):
+                writer.order = permutation(len(documents), seed or 0, "export")
+            writers.append(writer)
+    if not writers:
+        raise TokenmillError(f"{dataset_dir} has no documents to export. Tokenize some text first.")
+    writers += phase_writers
+    names = [name for writer in writers for name in writer.names()]
+    check_out(out, names)
+    with drafts_folder(out) as drafts:
+        for writer in writers:
+            writer.write(drafts)
+        publish(out, {f"export {kind}": {name: drafts / name for name in names}})
+    if phase_writers:
+        message = (
+            f"The train files hold the phases in order. Since {kind} shuffles what it reads, each phase has files of "
+            f"its own too: train on {', then '.join(writer.split for writer in phase_writers)}."
+        )
+        warnings.warn(message, TokenmillWarning, stacklevel=3)
+    return [located(out, name) for name in names]
+
+
+def _needs_eos(info: TokenInfo, kind: str) -> bool:
+    """A tokenizer without EOS, such as BERT's, may mark its documents in another way."""
+    if info.eos_id is None and kind != "llm.c" and not info.prefix_ids + info.suffix_ids:
+        raise TokenmillError(
+            f"The tokenizer {info.tokenizer} has no EOS token, so {kind} would see no end between the documents. "
+            "Tokenize with one that has, or export them end to end with add_eos=False (--no-add-eos)."
+        )
+    return info.eos_id is not None
+
+
+def _draw(writer: Writer, mix: Mix, shuffle: bool, seed: int) -> list[Writer]:
+    """Give `writer` the documents of a loader's first epoch. Returns a writer for each phase, if there are several."""
+    options = Options(batch_size=1, add_eos=writer.added > 0, shuffle=shuffle, seed=seed)
+    rows = DocumentRows(writer.documents, options)
+    drawn = Draws(mix, rows.tokens, rows.source_bounds, options).epoch(0)
+    writer.order = np.empty(len(drawn), index_type(len(writer.documents)))
+    for start in range(0, len(drawn), _DRAWN_AT_ONCE):
+        block = slice(start, min(start + _DRAWN_AT_ONCE, len(drawn)))
+        writer.order[block] = rows.documents(drawn[block])
+    phases = list(pairwise(drawn.phase_bounds)) if len(mix.phases) > 1 else []
+    return [writer.part(f"phase{number}", slice(*span)) for number, span in enumerate(phases, 1)]
+
+
+def _checked_format(format: str, file_tokens: int | None, tokenizer_name: str | None) -> str:
+    kind = _OTHER_NAMES.get(str(format).lower(), str(format).lower())
+    if kind not in _WRITERS:
+        raise TokenmillError(f'There is no format "{format}". Choose megatron, nanotron, datatrove or llm.c.')
+    for name, value, owner in (("file_tokens", file_tokens, "llm.c"), ("tokenizer_name", tokenizer_name, "nanotron")):
+        if value is not None and kind != owner:
+            raise TokenmillError(f"{name} applies to the {owner} format only. Leave it out.")
+    if file_tokens is not None and whole_number("file_tokens", file_tokens, least=1) >= 2**31:
+        raise TokenmillError(f"An llm.c file holds at most {2**31 - 1:,} tokens. Lower file_tokens.")
+    return kind
+
+
+def _loadable_tokenizer(dataset_dir: Path) -> str:
+    """nanotron hands this name to `AutoTokenizer`, and sizes the model by what that loads."""
+    info = read_info(dataset_dir)
+    named = Path(os.path.expanduser(info.tokenizer))
+    own = [dataset_dir / info.tokenizer_folder] if info.tokenizer_folder else []
+    for folder in (*own, named.parent if named.suffix == ".json" else named, dataset_dir.parent / "tokenizer"):
+        if _vocab_size(folder / "tokenizer.json") == info.vocab_size:
+            return str(folder.resolve())
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.json)", info.tokenizer):  # not like a Hub id
+        warnings.warn(
+            f'nanotron will load the tokenizer "{info.tokenizer}", and there is no such folder. '
+            "Unless that is its Hub id, export again with --tokenizer-name.",
+            TokenmillWarning,
+            stacklevel=4,
+        )
+    return info.tokenizer
+
+
+def _vocab_size(path: Path) -> int | None:
+    from tokenizers import Tokenizer
+
+    try:
+        return max(Tokenizer.from_file(str(path)).get_vocab().values()) + 1
+    except Exception:  # tokenizers raises nothing narrower
+        return None
