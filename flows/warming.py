@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.runners.lifeline import when_parent_lets_go
+from tokenmill.core.processes import when_parent_lets_go
 from tokenmill.units import MB
 
 if TYPE_CHECKING:

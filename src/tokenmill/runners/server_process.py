@@ -17,8 +17,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from tokenmill.core.processes import when_parent_lets_go
 from tokenmill.runners.dead_runs import LOOK_SECONDS, report_dead_runs
-from tokenmill.runners.lifeline import when_parent_lets_go
 
 _SHUTDOWN_SECONDS = 5
 _SIGTERM_SECONDS = 30
