@@ -1,0 +1,152 @@
+"""What each stage hands to the report. These are JSON values, and report.json stores them as they are."""
+
+from typing import NotRequired, TypedDict
+
+
+class IterableFigures(TypedDict):
+    """A Python source, which is read on every run and by no task."""
+
+    name: str
+    bytes: int
+    seconds: float
+
+
+class DownloadFacts(TypedDict, total=False):
+    sources: list[str]
+    hub_commits: dict[str, str]
+    iterables: list[IterableFigures]
+    left_out: dict[str, int]  # files, by reason
+
+
+class UnsplittableFile(TypedDict):
+    name: str
+    bytes: int
+    seconds: float
+
+
+class SelectFacts(TypedDict):
+    unsplittable: list[UnsplittableFile]
+    columns: list[str]
+    replaced_surrogates: NotRequired[int]
+    skipped_file: NotRequired[str]
+
+
+class SplitFacts(TypedDict):
+    documents: dict[str, int]  # in each split and in the sample
+
+
+class MaskFacts(TypedDict):
+    replaced: dict[str, int]  # by the kind of address
+
+
+class CountFacts(TypedDict):
+    """How text was split into words."""
+
+    tier: int
+    splitter: str
+    tier_reason: str | None
+
+
+class MergeFacts(TypedDict):
+    words: int
+    table_bytes: int
+    reduced_share: float
+
+
+class Cost(TypedDict):
+    """The tokens of some text before and after pruning. None if a tokenizer cannot encode it."""
+
+    old_tokens: int | None
+    new_tokens: int | None
+
+
+class HeldOutCost(Cost):
+    documents: int
+    is_trial: bool
+
+
+class ScriptCost(Cost):
+    name: str
+
+
+class TrainFacts(TypedDict):
+    base: str
+    model: str
+    vocab_sizes: list[int]
+    superwords: NotRequired[int]
+    old_size: NotRequired[int]  # of a tokenizer that was extended or pruned
+    corpus_cost: NotRequired[Cost]
+    held_out_cost: NotRequired[HeldOutCost | None]
+    script_costs: NotRequired[list[ScriptCost]]
+
+
+class DatasetSource(TypedDict):
+    name: str
+    rows: int
+    tokens: int
+    share: float | None
+    epochs: float
+
+
+class ExampleFigures(TypedDict):
+    kind: str
+    count: int
+    classes: int
+    class_names: list[str]
+    learned_tokens: int | None
+    learned_share: float | None
+    lengths: dict[str, float] | None
+    target_lengths: dict[str, float] | None
+    max_lengths: list[dict[str, int]]
+
+
+class TokenizeFacts(CountFacts):
+    documents: int
+    tokens: int
+    special_tokens_in_text: int
+    redone_shards: int
+    cache_resets: int
+    dtype: str
+    sources: dict[str, list[DatasetSource]]  # by split
+    examples: NotRequired[ExampleFigures]
+
+
+class Place(TypedDict):
+    source: str
+    file: str
+    row: int
+
+
+class KeptExample(Place):
+    text: str | None
+    copies: NotRequired[int]  # that were dropped, if it stands for a cluster
+
+
+class DroppedExample(TypedDict):
+    file: str
+    row: int
+    text: str | None
+    detail: NotRequired[str]
+    value: NotRequired[float | str]
+    duplicate_of: NotRequired[Place]
+
+
+class DroppedRows(TypedDict):
+    reason: str
+    rows: int
+    limit: str | None
+    examples: list[DroppedExample]
+
+
+class SourceRows(TypedDict):
+    name: str
+    kept: dict[str, int]  # by split
+    examples: list[KeptExample]
+    dropped: list[DroppedRows]
+
+
+class ProvenanceFacts(TypedDict):
+    sources: list[SourceRows]
+    source_count: int
+    clusters: list[KeptExample]
+    local_key: NotRequired[str]  # of the whole report, in the workspace
