@@ -3,15 +3,16 @@
 from importlib import import_module
 
 from tokenmill.corpus.sources.arguments import listed_sources
+from tokenmill.flows.plan import make_plan
 from tokenmill.job import make_job
-from tokenmill.tasks import Plan, Results
+from tokenmill.tasks import Results
 from tokenmill.tasks.select import check_rows
 
 
-def plan_of(run, source, base=None, hub_token=None, **settings):
-    job = make_job({"sources": listed_sources(source), **settings})
-    sources = job.resolved_sources()
-    return Plan("train", job, sources, run.workspace, run.budget, base, True, False, hub_token=hub_token)
+def plan_of(run, source, like=None, hub_token=None, *, flow="train", **settings):
+    """It refuses what users are refused."""
+    job = make_job({"sources": listed_sources(source), "workspace": str(run.workspace.root), **settings})
+    return make_plan(flow, job, reserved=0, like=like, saves=False, hub_token=hub_token)
 
 
 def perform(run, plan, *stages, earlier=()):

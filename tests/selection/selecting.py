@@ -1,6 +1,7 @@
 """Running selection on local files, for tests."""
 
 import json
+import os
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -12,7 +13,6 @@ from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.source_files import SourceFile, stamp_of
 from tokenmill.core.workspace.store import Workspace
 from tokenmill.corpus.selection.drops import RowTotals
-from tokenmill.corpus.selection.selecting import check_selection
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.sources.fetching import FetchedFiles
 from tokenmill.tasks import Plan, Results, StageResult
@@ -63,10 +63,10 @@ class Selected:
 
 
 def select(*paths, workers=1, **settings):
+    """The job's one source is the file, or the files' folder, of which just these are listed, in this order."""
     run = Run(Workspace.open(), plan_budget(None, workers))
     files = [SourceFile(path, str(path), path.stat().st_size, 0, stamp=stamp_of(path.stat())) for path in paths]
-    plan = plan_of(run, "files", **settings)
-    check_selection(plan.sources[0])
+    plan = plan_of(run, os.path.commonpath(paths), flow="train" if "sample" in settings else "select", **settings)
     downloaded = DownloadResult(FetchedFiles(files, list(plan.sources), {}, {}), ["files"])
     return Selected(run, plan, perform(run, plan, "select", *["split"] * plan.splits, earlier=[downloaded]))
 

@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple, NotRequired
 
 import numpy as np
 import pyarrow as pa
+from typing_extensions import TypedDict
 
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.steps import StepContext
@@ -54,10 +55,30 @@ _MOST_TEXT_BYTES = 1 * MB
 _SMALL_STEP_BYTES = 2 * MB
 _EXAMPLE_CHARACTERS = 2000
 _BLOCK_BYTES = 1 * MB
-_FILES = ("verdicts", "values", "originals", "texts")
+_FILES: Final = ("verdicts", "values", "originals", "texts")
 
 Stored = Path | bytes  # a file, or the content of one that is not written yet
 Stretch = tuple[int, int, int]  # of rows that follow each other: the file's position, the first row, and their number
+
+
+class SavedDrops(TypedDict):
+    """A `DropLog` in a step's facts."""
+
+    rows: int
+    counts: list[tuple[str, int]]
+    limits: dict[str, str]
+    # The names of its files in the step's folder.
+    verdicts: NotRequired[str]
+    values: NotRequired[str]
+    originals: NotRequired[str]
+    texts: NotRequired[str]
+
+
+class DropFacts(TypedDict, total=False):
+    """The base of the facts of every step that may drop rows."""
+
+    drops: SavedDrops
+    blanks: SavedDrops  # the null and empty texts that it met in a shard that is read in place
 
 
 class DroppedText(NamedTuple):
@@ -96,11 +117,19 @@ class Drops:
     log: RowLog | None = None
 
     @classmethod
-    def load(cls, record: Record, name: str = "drops", **place: Any) -> "Drops":
-        """What `DropLog.save` stored. `place` is the source, with the shard or the log."""
-        facts = record.facts[name]
-        files: dict[str, Any] = {kind: record.path(facts[kind]) for kind in _FILES if kind in facts}
-        return cls(facts["rows"], dict(facts["counts"]), facts.get("limits", {}), **files, **place)
+    def load(
+        cls,
+        record: Record,
+        saved: SavedDrops | str,
+        source: int = 0,
+        shard: int | None = None,
+        log: RowLog | None = None,
+    ) -> "Drops":
+        """`saved` is among the record's facts."""
+        saved = record.facts[saved] if isinstance(saved, str) else saved
+        verdicts, values, originals, texts = (record.path(saved[kind]) if kind in saved else None for kind in _FILES)
+        counts, limits = dict(saved["counts"]), saved["limits"]
+        return cls(saved["rows"], counts, limits, verdicts, values, {}, originals, texts, source, shard, log)
 
     @property
     def kept(self) -> int:
@@ -180,17 +209,21 @@ class DropLog:
             texts=compressed(json.dumps(list(self._texts.items())).encode()) if self._texts else None,
         )
 
-    def save(
-        self, context: StepContext, name: str = "drops", originals: Sequence[Sequence[int]] | np.ndarray = ()
-    ) -> dict[str, Any]:
-        """Write the log into the step's folder. Returns the facts from which `Drops.load` finds it again."""
+    def save(self, context: StepContext, name: str = "drops", originals: Any = ()) -> DropFacts:
+        """Write the log into the step's folder. Returns the facts from which `drops_of` finds it again."""
+        return {name: self.save_as(context, name, originals)}
+
+    def save_as(
+        self, context: StepContext, name: str, originals: Sequence[Sequence[int]] | np.ndarray = ()
+    ) -> SavedDrops:
+        """For a step that has several logs."""
         drops = self.finish(originals)
-        facts = {"rows": drops.rows, "counts": list(drops.counts.items()), "limits": drops.limits}
+        saved: SavedDrops = {"rows": drops.rows, "counts": list(drops.counts.items()), "limits": drops.limits}
         for kind in _FILES:
             if content := getattr(drops, kind):
                 (context.folder / f"{name}.{kind}").write_bytes(content)
-                facts[kind] = f"{name}.{kind}"
-        return {name: facts}
+                saved[kind] = f"{name}.{kind}"
+        return saved
 
 
 class CompressedBuffer:

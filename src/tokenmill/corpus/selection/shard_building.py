@@ -57,7 +57,7 @@ def logged_rows(plans: Sequence[ShardPlan], records: Sequence[Record]) -> list[D
         runs, members = (record.path(name) if name in record.files else None for name in (_RUNS_NAME, _MEMBERS_NAME))
         names = tuple(part.file.name for part in plan.ranges)
         log = RowLog(names, runs or (), first_row, members)
-        logs.append(Drops.load(record, source=plan.ranges[0].file.source, log=log))
+        logs.append(Drops.load(record, record.facts["drops"], source=plan.ranges[0].file.source, log=log))
         first_row += record.facts["last_file_rows"]
     return logs
 

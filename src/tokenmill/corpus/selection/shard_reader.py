@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ from tokenmill.corpus.formats import parquet
 from tokenmill.corpus.formats.arrays import conform
 from tokenmill.corpus.formats.arrow_strings import all_utf8, as_mask, invalid_rows, slices
 from tokenmill.corpus.formats.inputs import MAX_DOCUMENT_BYTES, explain_damage, too_large
-from tokenmill.corpus.selection.drops import DropLog
+from tokenmill.corpus.selection.drops import DropFacts, DropLog
 from tokenmill.corpus.selection.origins import Origins, Place
 from tokenmill.corpus.selection.shards import RowGroups, Shard
 from tokenmill.errors import TokenmillError
@@ -66,11 +65,11 @@ class ShardReader:
         origins = Origins(self.shard.selected or self.shard.in_place(self.blanks.finish()))
         return str(origins.places(origins.entries(self.shard.first_document + self._numbers(np.array([number]))))[0])
 
-    def save(self, context: StepContext) -> dict[str, Any]:
+    def save(self, context: StepContext) -> DropFacts:
         """Store what was left out. Returns facts for the step's record, which `drops_of` reads."""
         self._drops.add(self._documents, {reason: np.array(at, np.int64) for reason, at in self._dropped.items()})
-        logs = {"blanks": self.blanks, "drops": self._drops}
-        return {name: log.save(context, name)[name] for name, log in logs.items() if log.counts}
+        facts: DropFacts = {"blanks": self.blanks.save_as(context, "blanks")} if self.blanks.counts else {}
+        return facts | self._drops.save(context) if self._drops.counts else facts
 
     def _start(self) -> None:
         self.blanks, self._drops = DropLog(), DropLog()

@@ -13,7 +13,7 @@ from tokenmill.core.workspace.records import Facts, Record
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.core.workspace.steps import Step, Work
 from tokenmill.corpus.formats import schemas
-from tokenmill.corpus.selection.drops import KEPT, Drops, RowLog, Stored, among, read_array
+from tokenmill.corpus.selection.drops import KEPT, DropFacts, Drops, RowLog, Stored, among, read_array
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Mask:
 
 @dataclass(frozen=True)
 class Shard:
-    """Some of the selected documents, in order. Read them with `reading.ShardReader`."""
+    """Some of the selected documents, in order. Read them with `ShardReader`."""
 
     key: str  # equal keys mean equal documents and kept columns
     label: str
@@ -93,17 +93,18 @@ class Shard:
         size = whole.text_bytes * rows // len(chosen) if sizes is None else int(sizes[chosen].sum())
         return replace(shard, key=make_key(whole.key, xxh3_128_hexdigest(chosen.tobytes())), rows=rows, text_bytes=size)
 
-    def without(self, record: Record, sizes: np.ndarray | None = None) -> "Shard":
+    def without(self, record: Record[DropFacts], sizes: np.ndarray | None = None) -> "Shard":
         """Without the documents that this step dropped."""
         if "drops" not in record.facts:
             return self
-        drops = Drops.load(record)
+        drops = Drops.load(record, record.facts["drops"])
         return self.masked(Mask(drops.verdicts, drops.rows), record.key, sizes)
 
-    def rewritten(self, record: Record, name: str) -> "Shard":
+    def rewritten(self, record: Record[DropFacts], name: str) -> "Shard":
         """The whole shard, as a step has changed it in its file `name`. That has a row for each document."""
         whole = self.whole
-        selected = whole.selected or whole.in_place(Drops.load(record, "blanks") if "blanks" in record.facts else None)
+        blanks = Drops.load(record, record.facts["blanks"]) if "blanks" in record.facts else None
+        selected = whole.selected or whole.in_place(blanks)
         return replace(
             whole,
             key=make_key(record.files[name].hash, schemas.to_json(self.kept)),
@@ -131,14 +132,14 @@ class Shard:
         return replace(blanks or Drops(self.whole.rows), source=self.source, shard=self.position, log=log)
 
 
-def drops_of(shards: Sequence[Shard], records: Sequence[Record]) -> list[Drops]:
+def drops_of(shards: Sequence[Shard], records: Sequence[Record[DropFacts]]) -> list[Drops]:
     """What one step on each of these shards dropped, and the null and empty texts that it met."""
     found = []
     for shard, record in zip(shards, records, strict=True):
         if "blanks" in record.facts:
-            found.append(shard.in_place(Drops.load(record, "blanks")))
+            found.append(shard.in_place(Drops.load(record, record.facts["blanks"])))
         if "drops" in record.facts:
-            found.append(Drops.load(record, source=shard.source, shard=shard.position))
+            found.append(Drops.load(record, record.facts["drops"], shard.source, shard.position))
     return found
 
 
