@@ -17,8 +17,8 @@ from tests.sources.places import contents, everything_said, fetch, parquet_bytes
 from tests.sources.web import local_only, refusing_url, web  # noqa: F401
 from tokenmill.cli import running
 from tokenmill.cli.main import main
+from tokenmill.core.places.secrets import hide_secrets
 from tokenmill.core.workspace.run import Listener, Run, execute_on_threads
-from tokenmill.corpus.sources.secrets import hide_secrets
 from tokenmill.errors import TokenmillError
 
 TEXT = random.Random(0).randbytes(100_000).hex().encode()

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tokenmill.corpus.sources.secrets import hide_secrets, scrub, unhide
+from tokenmill.core.places.secrets import hide_secrets, scrub, unhide
 from tokenmill.errors import TokenmillError
 
 
@@ -45,7 +45,7 @@ def test_harmless_sources_stay_as_they_are(source):
 
 def test_a_child_process_gets_the_url_back_with_light_imports():
     script = (
-        "import sys; from tokenmill.corpus.sources.secrets import unhide;"
+        "import sys; from tokenmill.core.places.secrets import unhide;"
         "print(unhide(sys.argv[1]), {'pyarrow', 'httpx2', 'numba', 'prefect'} & set(sys.modules))"
     )
     url = "https://example.com/a.txt?sig=sesame"

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from tokenmill.corpus.sources import remote
+from tokenmill.core.places import remote
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -5,8 +5,10 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+from tokenmill.core.places.addresses import is_hub_id
 from tokenmill.corpus.formats.file_types import known_format
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.job import Source
@@ -20,6 +22,12 @@ _LONGEST_FILE_NAME = 255
 def listed_sources(source: Any) -> list[str | Source]:
     """Names become strings, and objects become a `Source`."""
     return [item if isinstance(item, str | Source) else Source(item) for item in _listed(source)]
+
+
+def may_be_hub_data_set(name: str, folder: Path = Path()) -> bool:
+    """`data/corpus` is a mistyped path, and goes to no server, if `folder` holds a folder `data`."""
+    has_the_form = "/" in name and is_hub_id(name) and not known_format(name)
+    return has_the_form and not os.path.isdir(folder / name.partition("/")[0])
 
 
 def _listed(source: Any) -> list[Any]:

@@ -11,10 +11,7 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from tokenmill.core.workspace.keys import make_key
-from tokenmill.corpus.sources.configs import CARD
-from tokenmill.corpus.sources.listings import Listing, is_glob, literal_folder, remote_listing
-from tokenmill.corpus.sources.remote import (
+from tokenmill.core.places.remote import (
     HUB_REQUESTS,
     PLAIN_REQUESTS,
     RemoteFile,
@@ -23,7 +20,10 @@ from tokenmill.corpus.sources.remote import (
     read_whole,
     retried,
 )
-from tokenmill.corpus.sources.secrets import scrub, without_secrets
+from tokenmill.core.places.secrets import scrub, without_secrets
+from tokenmill.core.workspace.keys import make_key
+from tokenmill.corpus.sources.configs import CARD
+from tokenmill.corpus.sources.listings import Listing, is_glob, literal_folder, remote_listing
 from tokenmill.errors import TokenmillError
 from tokenmill.units import MB
 

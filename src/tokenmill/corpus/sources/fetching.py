@@ -1,7 +1,6 @@
 """From sources to files on a local disk. Clients are imported only when a source needs them."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -9,25 +8,23 @@ from functools import cache
 from pathlib import Path
 
 from tokenmill.core.collector import no_collections
+from tokenmill.core.places.addresses import Address, parse_address
+from tokenmill.core.places.remote import RemoteFile
+from tokenmill.core.places.secrets import (
+    guard_client_logs,
+    is_url,
+    without_secrets,
+)
 from tokenmill.core.workspace.records import Record, TaskTiming
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.source_files import SourceFile, wait_until_stamps_tell
-from tokenmill.corpus.formats.file_types import known_format
 from tokenmill.corpus.sources.archive_listings import chosen_members, with_members
+from tokenmill.corpus.sources.arguments import may_be_hub_data_set
 from tokenmill.corpus.sources.folders import local_listing, unreadable
 from tokenmill.corpus.sources.footers import plan_excerpts
 from tokenmill.corpus.sources.layouts import Contents, chosen_files, contents_of
 from tokenmill.corpus.sources.listings import Listing, LocalFile
 from tokenmill.corpus.sources.python_objects import has_splits, object_splits, store_object
-from tokenmill.corpus.sources.remote import RemoteFile
-from tokenmill.corpus.sources.secrets import (
-    expand_references,
-    guard_client_logs,
-    is_url,
-    path_of,
-    unhide,
-    without_secrets,
-)
 from tokenmill.corpus.sources.split_names import ALL, asked_split, has_held_out, split_in, usual
 from tokenmill.corpus.sources.transfer import fetch_files
 from tokenmill.errors import TokenmillError
@@ -63,7 +60,7 @@ class _Found:
     source: Source
     position: int
     listing: Listing | None = None
-    web_address: tuple[str, str] | None = None  # and its name; looked up later, with the others
+    web_address: Address | None = None  # looked up later, with the others
     hub_commit: tuple[str, str] | None = None
     contents: Contents | None = None
     chosen: list[tuple[str, str]] = field(default_factory=list)  # paths of the listing, each with its split
@@ -137,30 +134,24 @@ def source_label(source: Source, position: int) -> str:
 def _find(run: Run, source: Source, position: int, token: str | None) -> _Found:
     if not isinstance(given := source.path, str):
         return _Found(source, position, objects=object_splits(source, source_label(source, position)))
-    place = given if os.path.lexists(given) else path_of(expand_references(given := unhide(given)))
-    if os.path.lexists(place) or not (is_url(place) or _may_be_hub_id(place)):
+    address = Address("path", given, given) if os.path.lexists(given) else parse_address(given)
+    place = address.url
+    if os.path.lexists(place) or not (is_url(place) or may_be_hub_data_set(place)):
         with no_collections():
             return _Found(source, position, local_listing(place))
     guard_client_logs()
-    name = without_secrets(given)
-    if is_url(place) and not re.match(r"https?://|hf://(?!buckets/)", place, re.I):
+    if address.kind == "bucket":
         from tokenmill.corpus.sources.buckets import bucket_listing
 
-        return _Found(source, position, bucket_listing(place, name, token))
+        return _Found(source, position, bucket_listing(place, address.name, token))
     from tokenmill.corpus.sources.hub_client import HubSource, hub_source
 
-    if not (repository := hub_source(place) if is_url(place) else HubSource(place, may_be_path=True)):
-        return _Found(source, position, web_address=(place, name))
+    if not (repository := HubSource(place, may_be_path=True) if address.kind == "path" else hub_source(place)):
+        return _Found(source, position, web_address=address)
     from tokenmill.corpus.sources.hub import hub_files
 
     listed = hub_files(run, source, replace(repository, token=token))
     return _Found(listed.source, position, listed.listing, hub_commit=(repository.id, listed.commit))
-
-
-def _may_be_hub_id(place: str) -> bool:
-    """`data/corpus` is a mistyped path, and goes to no server, if there is a folder `data`."""
-    has_the_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", place, re.ASCII) and not known_format(place)
-    return bool(has_the_form) and not os.path.isdir(place.partition("/")[0])
 
 
 def _probe(found: list[_Found]) -> None:
@@ -170,7 +161,7 @@ def _probe(found: list[_Found]) -> None:
 
     pool = ThreadPoolExecutor(_LOOKUPS_AT_ONCE)
     try:
-        for entry, file in zip(found, pool.map(lambda entry: http_file(*entry.web_address), found), strict=True):
+        for entry, file in zip(found, pool.map(lambda entry: http_file(entry.web_address), found), strict=True):
             entry.listing = Listing(file.name, "", "file", [file.file_name], {file.file_name: file}.__getitem__)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -11,13 +11,13 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenmill.core.places.remote import RangesIgnored, RemoteFile, Unsteady, read_range
+from tokenmill.core.places.secrets import guard_client_logs
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.corpus.formats.columns import needed_columns
-from tokenmill.corpus.sources.remote import RangesIgnored, RemoteFile, Unsteady, read_range
 from tokenmill.corpus.sources.remote_columns import ColumnRanges, plan_excerpt, read_footer
-from tokenmill.corpus.sources.secrets import guard_client_logs
 from tokenmill.corpus.sources.transfer import TRANSFER_VERSION, fetch_step
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source

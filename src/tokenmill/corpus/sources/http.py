@@ -12,10 +12,11 @@ from urllib.parse import unquote, urlsplit
 
 import httpx2
 
+from tokenmill.core.places.addresses import Address
+from tokenmill.core.places.remote import PLAIN_REQUESTS, Changed, RemoteFile, Transient, Unsteady, changed, retried
+from tokenmill.core.places.secrets import scrub
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.corpus.formats.file_types import format_of, known_format
-from tokenmill.corpus.sources.remote import PLAIN_REQUESTS, Changed, RemoteFile, Transient, Unsteady, changed, retried
-from tokenmill.corpus.sources.secrets import scrub
 from tokenmill.errors import TokenmillError
 
 _PROBE_BYTES = 64
@@ -97,8 +98,8 @@ def without_version(file: RemoteFile) -> RemoteFile:
     return replace(file, version=None, ranges=None, reader=replace(file.reader, validator=None))
 
 
-def http_file(url: str, name: str) -> RemoteFile:
-    return retried(name, lambda: _probe(HttpReader(name, url)))
+def http_file(address: Address) -> RemoteFile:
+    return retried(address.name, lambda: _probe(HttpReader(address.name, address.url)))
 
 
 def raise_if_transient(response: httpx2.Response) -> None:

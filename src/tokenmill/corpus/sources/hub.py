@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import RepoFile, constants, errors
 
+from tokenmill.core.places.remote import RemoteFile, read_whole
+from tokenmill.core.places.secrets import scrub
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import Step, StepContext
@@ -18,8 +20,6 @@ from tokenmill.corpus.sources.folder_records import is_partition
 from tokenmill.corpus.sources.folders import missing_path
 from tokenmill.corpus.sources.hub_client import HubSource, asked, commit_of, hub_file, network_cause
 from tokenmill.corpus.sources.listings import Listing, common_folder, is_glob, literal_folder, remote_listing
-from tokenmill.corpus.sources.remote import RemoteFile, read_whole
-from tokenmill.corpus.sources.secrets import scrub
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
 

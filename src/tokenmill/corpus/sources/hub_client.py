@@ -12,10 +12,10 @@ from urllib.parse import unquote
 import httpx2
 from huggingface_hub import HfApi, HfFileSystem, constants, errors
 
+from tokenmill.core.places.remote import HUB_REQUESTS, LOOKUP_ATTEMPTS, RangesIgnored, RemoteFile, Transient, retried
+from tokenmill.core.places.secrets import scrub
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.corpus.sources.http import raise_if_transient
-from tokenmill.corpus.sources.remote import HUB_REQUESTS, LOOKUP_ATTEMPTS, RangesIgnored, RemoteFile, Transient, retried
-from tokenmill.corpus.sources.secrets import scrub
 from tokenmill.errors import TokenmillError
 from tokenmill.units import MB
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Literal, NamedTuple
 
+from tokenmill.core.places.remote import RemoteFile, read_whole
 from tokenmill.core.workspace.source_files import Stamp
 from tokenmill.corpus.formats.file_roles import hidden_part
-from tokenmill.corpus.sources.remote import RemoteFile, read_whole
 from tokenmill.errors import TokenmillError
 
 _BRACES = re.compile(r"(?<!\$)\{([^{}]*,[^{}]*)\}")

@@ -11,8 +11,8 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenmill.core.places.remote import RequestCost
 from tokenmill.core.workspace.steps import StepContext
-from tokenmill.corpus.sources.remote import RequestCost
 from tokenmill.errors import TokenmillError
 from tokenmill.units import KB, MB
 

@@ -11,11 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tokenmill.core.workspace.keys import make_key
-from tokenmill.core.workspace.records import Record
-from tokenmill.core.workspace.run import Run
-from tokenmill.core.workspace.steps import Cancelled, Step, StepContext
-from tokenmill.corpus.sources.remote import (
+from tokenmill.core.places.remote import (
     TRANSFER_ATTEMPTS,
     Changed,
     RemoteFile,
@@ -24,8 +20,12 @@ from tokenmill.corpus.sources.remote import (
     read_range,
     retried,
 )
+from tokenmill.core.places.secrets import guard_client_logs
+from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.steps import Cancelled, Step, StepContext
 from tokenmill.corpus.sources.remote_columns import ColumnRanges, write_excerpt
-from tokenmill.corpus.sources.secrets import guard_client_logs
 from tokenmill.errors import TokenmillError
 from tokenmill.units import format_bytes
 

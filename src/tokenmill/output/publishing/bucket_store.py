@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 from tokenmill.core.places.manifests import OWN_FOLDER
+from tokenmill.core.places.remote import LOOKUP_ATTEMPTS, TRANSFER_ATTEMPTS, RemoteFile, retried
 from tokenmill.core.places.replacement import GLOBBED, Outputs
 from tokenmill.corpus.sources.buckets import explained, open_bucket, remote_file
-from tokenmill.corpus.sources.remote import LOOKUP_ATTEMPTS, TRANSFER_ATTEMPTS, RemoteFile, retried
 from tokenmill.errors import TokenmillError
 
 T = TypeVar("T")

@@ -12,41 +12,26 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from tokenmill.core.places import local_outputs as folders
+from tokenmill.core.places.addresses import Place, is_address, path_of
 from tokenmill.core.places.manifests import MANIFEST, OWN_FOLDER, Claim, source_mark
 from tokenmill.core.places.replacement import Outputs, Update
+from tokenmill.core.places.secrets import (
+    expand_references,
+    guard_client_logs,
+    unhide,
+    without_secrets,
+)
 from tokenmill.core.workspace.files import explain_os_errors
 from tokenmill.core.workspace.leases import lease
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.core.workspace.store import Workspace
-from tokenmill.corpus.sources.secrets import (
-    expand_references,
-    guard_client_logs,
-    is_url,
-    path_of,
-    unhide,
-    without_secrets,
-)
 from tokenmill.errors import TokenmillError
 from tokenmill.output.publishing.tokenizer_folders import keeping_dataset_whole, refuse_foreign_files
 
 if TYPE_CHECKING:
     from tokenmill.output.publishing.uploads import Store
 
-Place = str | os.PathLike[str]
-
-_CHAINED = re.compile(r"(\w+::)+\w+://")  # fsspec's simplecache::s3://bucket
-_ONE_SLASH = re.compile(r"([a-z][a-z0-9+]+):[/\\](?![/\\])", re.I)  # a drive has one letter
 _MOST_MARKS = 10_000
-
-
-def is_address(place: Place) -> bool:
-    text = os.fspath(place)
-    if found := _ONE_SLASH.match(text):
-        raise TokenmillError(
-            f"{without_secrets(found[1] + '://' + text[found.end() :])} was given with one slash after {found[1]}:, "
-            "as pathlib.Path writes it. Pass the address as a string, with both slashes."
-        )
-    return bool(is_url(text) or _CHAINED.match(text)) and not text.lower().startswith("file://")
 
 
 def located(out: Place, name: str = "") -> Path | str:

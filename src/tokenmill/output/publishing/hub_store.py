@@ -10,11 +10,11 @@ from typing import ClassVar, Self, TypeVar
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, RepoFile, errors
 
 from tokenmill.core.places.manifests import MANIFEST, OWN_FOLDER
+from tokenmill.core.places.remote import TRANSFER_ATTEMPTS, RemoteFile
 from tokenmill.core.places.replacement import GLOBBED, Outputs
 from tokenmill.corpus.sources.configs import CARD
 from tokenmill.corpus.sources.hub import loaded_config
 from tokenmill.corpus.sources.hub_client import HubSource, SilentBar, asked, commit_of, hub_file, hub_source
-from tokenmill.corpus.sources.remote import TRANSFER_ATTEMPTS, RemoteFile
 from tokenmill.errors import TokenmillError
 from tokenmill.output.publishing.cards import Card
 from tokenmill.output.publishing.uploads import JOURNAL, read_claims

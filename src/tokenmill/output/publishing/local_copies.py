@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.core.places.manifests import MANIFEST, Claim, is_inside
+from tokenmill.core.places.remote import RemoteFile
 from tokenmill.core.workspace.budget import plan_budget
 from tokenmill.core.workspace.files import link_or_copy
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.core.workspace.store import Workspace
-from tokenmill.corpus.sources.remote import RemoteFile
 from tokenmill.corpus.sources.transfer import fetch_files
 from tokenmill.errors import TokenmillError
 from tokenmill.output.publishing.uploads import JOURNAL, Store, read_claims

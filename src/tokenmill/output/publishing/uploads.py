@@ -22,8 +22,8 @@ from tokenmill.core.places.manifests import (
     foreign_file,
     read_manifest,
 )
+from tokenmill.core.places.remote import RemoteFile, read_range
 from tokenmill.core.places.replacement import BLOCKER, Outputs, Replacement, Update, plan_replacement
-from tokenmill.corpus.sources.remote import RemoteFile, read_range
 from tokenmill.units import MB
 
 JOURNAL = f"{OWN_FOLDER}/upload.json"
