@@ -15,7 +15,8 @@ import tokenmill
 from tokenmill import api
 from tokenmill.cli.job_options import GROUPS, own_fields, shown_default
 from tokenmill.cli.main import COMMANDS
-from tokenmill.job import Job, Source, unused_settings
+from tokenmill.job import Job, Source
+from tokenmill.job_kinds import KINDS
 from tokenmill.settings import ClusterSettings, SourceDefaults
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -45,7 +46,7 @@ def _settings() -> Iterator[str]:
     for title, group in GROUPS.items():
         yield f"## Settings: {title}\n\n| setting | default | for | meaning |\n|---|---|---|---|"
         for name, field in own_fields(group).items():
-            flows = [flow for flow in _FLOWS if name not in unused_settings(flow)]
+            flows = [flow for flow in _FLOWS if KINDS[flow].uses(Job.marks(name))]
             used = "all" if flows == _FLOWS else ", ".join(flows)
             yield _row(
                 f"`{name}`" + " *" * (name in SourceDefaults.model_fields), _default(name, field), used, _meaning(field)
@@ -93,6 +94,7 @@ def _commands() -> Iterator[str]:
         import_module(f"tokenmill.cli.{module}").add_arguments(parser)
         takes_settings = any(action.dest == "sources" for action in parser._actions)
         own = [action for action in parser._actions if not (takes_settings and action.dest in Job.model_fields)]
+        own = [action for action in own if action.help != argparse.SUPPRESS]
         yield (
             f"### tokenmill {name}\n\n{summary[0].upper()}{summary[1:]}."
             + " It takes the settings above." * takes_settings

@@ -51,7 +51,7 @@ def run_chain(run: Run, plan: Plan, *before_stage: Callable[[str], None]) -> Res
                 prepare(stage.name)
             with run.stage(stage.name) as log, blaming_changes(source_files(results)):
                 result = perform(run, plan, results)
-                log.facts |= result.facts()
+                log.facts.update(result.facts())
             results = Results((*results.stages, result))
             check_rows(plan, results)
     return results

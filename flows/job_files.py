@@ -6,19 +6,20 @@ import warnings
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from tokenmill.corpus.formats.file_types import known_format
 from tokenmill.corpus.sources.secrets import is_url, without_secrets
 from tokenmill.errors import TokenmillError, TokenmillWarning
-from tokenmill.job import Job, Source, idle_settings, make_job
+from tokenmill.job import Job, Source, make_job
+from tokenmill.job_kinds import KINDS, idle_settings
 from tokenmill.settings import TrainSettings, names_function
 from tokenmill.tokenizer.presets import PRESETS
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_OF_TRAIN = {"like", "vocab_size"}
+Given = TypeVar("Given", Job, Source)
 
 
 class _Repeated(Exception):
@@ -45,7 +46,7 @@ class _Loader(yaml.SafeLoader):
 
 def read_job(path: str | Path) -> dict[str, Any]:
     """The settings that the file gives, checked, with absolute paths."""
-    job = make_job(_read_yaml(Path(path)), origin=str(path))
+    job = make_job({"sources": []} | _read_yaml(Path(path)), origin=str(path))
     return _anchored(job, Path(path).absolute().parent).model_dump(mode="json", exclude_unset=True)
 
 
@@ -53,19 +54,17 @@ def settings_for(flow: str, path: str | Path, options: Mapping[str, Any]) -> dic
     """One job file serves all commands: each takes its own part. Options win, but conditions add up."""
     in_file = read_job(path)
     settings = in_file | dict(options)
-    if "where" in in_file and "where" in options:
-        settings["where"] = in_file["where"] + options["where"]
+    settings |= {name: in_file[name] + options[name] for name in in_file.keys() & options if Job.marks(name).adds_up}
     job = make_job(settings)
-    idle = partial(idle_settings, flow, job, job.tokenizer is not None)
+    kind = KINDS[flow].for_job(job, job.tokenizer is not None)
+    idle = partial(idle_settings, kind, job)
     if job.sources:
         settings["sources"] = [
             given if isinstance(source, str) else _without(given, idle(source))
             for given, source in zip(settings["sources"], job.sources, strict=True)
         ]
-    # Beside a base or a size, the alphabet's limit is that of `train`, and may not fit the tokenizer to extend.
-    for_train = {"limit_alphabet"} if job.new_tokens and flow != "train" and in_file.keys() & _OF_TRAIN else set()
-    left_out = (idle(job).keys() | for_train & in_file.keys()) - options.keys()
-    if flow == "run" and (training := sorted(left_out & TrainSettings.model_fields.keys())):
+    left_out = idle(job).keys() - options.keys()
+    if KINDS[flow].adapts and (training := sorted(left_out & TrainSettings.model_fields.keys())):
         notice = f"{path} names a tokenizer, so `run` trains none. It leaves {', '.join(training)} to `train`."
         warnings.warn(notice, TokenmillWarning, stacklevel=1)
     return _without(settings, left_out)
@@ -75,41 +74,26 @@ def _without(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, A
     return {name: value for name, value in settings.items() if name not in names}
 
 
-def _anchored(job: Job, folder: Path) -> Job:
-    changes = _anchored_settings(job, folder)
-    changes["sources"] = [_anchored_source(source, folder) for source in job.sources]
-    for name in job.model_fields_set & {"out", "workspace", "chat_template"}:
-        value = getattr(job, name)
-        changes[name] = _absolute(value, folder) if value and not is_url(value) else value
-    for name in job.model_fields_set & {"like", "tokenizer"}:
-        changes[name] = getattr(job, name) and _base(getattr(job, name), folder)
-    return job.model_copy(update=changes)
+def _anchored(settings: Given, folder: Path) -> Given:
+    changes = {}
+    for name in settings.model_fields_set & set(settings.marked(lambda marks: marks.path)):
+        value, anchor = getattr(settings, name), partial(_anchored_value, settings.marks(name).path, folder)
+        if name == "path" and not isinstance(value, str):
+            raise TokenmillError(f"The path of a source cannot be {value!r}. Give one file, folder, glob or URL.")
+        changes[name] = list(map(anchor, value)) if isinstance(value, list) else anchor(value)
+    return settings.model_copy(update=changes)
 
 
-def _anchored_source(source: str | Source, folder: Path) -> str | Source:
-    if isinstance(source, str):
-        return _absolute(source, folder) if is_local(source, folder) else source
-    if not isinstance(source.path, str):
-        raise TokenmillError(f"The path of a source cannot be {source.path!r}. Give one file, folder, glob or URL.")
-    return source.model_copy(
-        update=_anchored_settings(source, folder) | {"path": _anchored_source(source.path, folder)}
-    )
-
-
-def _anchored_settings(settings: Job | Source, folder: Path) -> dict[str, Any]:
-    """The paths among the settings that a job and a source can both have."""
-    changes: dict[str, Any] = {}
-    if settings.decontaminate:
-        changes["decontaminate"] = [_anchored_source(source, folder) for source in settings.decontaminate]
-    for name in ("transform", "score"):
-        if (file := str(getattr(settings, name)).rpartition(":"))[0].endswith(".py"):
-            changes[name] = f"{_absolute(file[0], folder)}:{file[2]}"
-    if settings.score and not names_function(settings.score):
-        is_file = settings.score.endswith((".bin", ".ftz")) and settings.score.count("/") < 2
-        changes["score"] = _absolute(settings.score, folder) if is_file else _base(settings.score, folder)
-    if settings.block_domains:
-        changes["block_domains"] = _absolute(settings.block_domains, folder)
-    return changes
+def _anchored_value(kind: str | None, folder: Path, value: Any) -> Any:
+    if isinstance(value, Source):
+        return _anchored(value, folder)
+    if not isinstance(value, str) or not value or is_url(value):
+        return value
+    if kind == "function" or (kind == "scorer" and names_function(value)):
+        file, _, function = value.rpartition(":")
+        return f"{_absolute(file, folder)}:{function}" if file.endswith(".py") else value
+    is_path = is_local(value, folder) if kind == "source" else kind == "file" or _is_model_path(value, folder)
+    return _absolute(value, folder) if is_path else value
 
 
 def deployable_job(path: str | Path) -> dict[str, Any]:
@@ -125,7 +109,7 @@ def deployable_job(path: str | Path) -> dict[str, Any]:
                 f"{path}: Prefect would store the password or query of {without_secrets(source)}. "
                 "Put it in an environment variable, and write ${NAME} in its place in the URL."
             )
-    for name in settings.keys() & {"vocab_size", "new_tokens", "shard_size", "max_table_size", "memory"}:
+    for name in settings.keys() & Job.marked(lambda marks: marks.has_unit):
         if value := settings[name]:  # as text, so that Prefect's form takes 16k in its place
             settings[name] = list(map(str, value)) if isinstance(value, list) else str(value)
     return {"out": _absolute("out", Path(path).absolute().parent)} | settings
@@ -170,6 +154,7 @@ def is_local(source: str, folder: Path = Path()) -> bool:
     return not may_be_id or os.path.isdir(folder / source.partition("/")[0])
 
 
-def _base(name: str, folder: Path) -> str:
-    is_path = os.path.lexists(folder / name) or not _HUB_ID.fullmatch(name) or name.endswith(".json")
-    return _absolute(name, folder) if is_path and name not in PRESETS else name
+def _is_model_path(name: str, folder: Path) -> bool:
+    """Whether a tokenizer's or a scorer's name is a path, and neither a preset nor a Hub id."""
+    is_file = name.endswith(".json") or (name.endswith((".bin", ".ftz")) and name.count("/") < 2)
+    return name not in PRESETS and (is_file or os.path.lexists(folder / name) or not _HUB_ID.fullmatch(name))

@@ -6,11 +6,12 @@ from typing import Any
 from tokenmill.core.workspace.budget import plan_budget
 from tokenmill.core.workspace.store import Workspace
 from tokenmill.corpus.selection.selecting import check_selection
-from tokenmill.corpus.selection.user_functions import JobFunctions, UserFunction
+from tokenmill.corpus.selection.user_functions import JobFunctions
 from tokenmill.corpus.sources.folders import local_listing
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.job_files import is_local
-from tokenmill.job import Job, Source, idle_settings, work_of
+from tokenmill.job import Job, Source
+from tokenmill.job_kinds import KINDS, JobKind, idle_settings
 from tokenmill.learning.counting.weights import check_weights
 from tokenmill.output.publishing.destinations import check_out
 from tokenmill.settings import CleanSettings, names_function
@@ -40,14 +41,14 @@ def make_plan(
 ) -> Plan:
     """`reserved` is the runner's memory. `like` and `tokenizer` are objects given beside the job."""
     tokenizer = job.tokenizer if tokenizer is None else tokenizer
-    _check_settings(flow, job, tokenizer is not None)
-    work = work_of(flow, job, tokenizer is not None)
-    _refuse_idle(flow, job if like is None else job.model_copy(update={"like": like}), tokenizer is not None)
-    learns, tokenizes = bool(work - {"select", "tokenize"}), "tokenize" in work
+    kind = KINDS[flow].for_job(job, tokenizer is not None)
+    _check_settings(kind, job, tokenizer is not None)
+    _refuse_idle(kind, job if like is None else job.model_copy(update={"like": like}))
+    learns = bool(kind.learns)
     sources = _checked_sources(job)
     check_examples(job, sources, learns)
     if saves:
-        names = _REPORT + _TOKENIZER * learns + _DATASET * tokenizes + _SHARDS * (flow == "select")
+        names = _REPORT + _TOKENIZER * learns + _DATASET * kind.tokenizes + _SHARDS * kind.writes_shards
         check_out(job.out, names, hub_token=hub_token)
     budget = plan_budget(None if job.on_cluster else job.memory, job.workers, reserved)
     workspace = Workspace.open(job.workspace, job.verify)
@@ -55,18 +56,18 @@ def make_plan(
     for source in sources + benchmarks:
         if isinstance(path := source.path, str) and is_local(path) and "${" not in path and not os.path.exists(path):
             local_listing(path)  # refuses all but a glob that finds something
-    base = _base(work, job, job.like if like is None else like, tokenizer)
-    return Plan(flow, job, sources, workspace, budget, base, learns, tokenizes, saves, _notices(sources), hub_token)
+    base = _base(kind, job, job.like if like is None else like, tokenizer)
+    return Plan(kind, job, sources, workspace, budget, base, saves, _notices(sources), hub_token)
 
 
-def _check_settings(flow: str, job: Job, has_tokenizer: bool) -> None:
+def _check_settings(kind: JobKind, job: Job, has_tokenizer: bool) -> None:
     if not job.sources:
         raise TokenmillError("There is no source. Give a file, a folder, a glob, a URL or a Hub data set id.")
-    if flow == "extend" and not job.new_tokens:
+    if kind.learns == "extend" and not job.new_tokens:
         raise TokenmillError("Say how many tokens to add, like --new-tokens 8000.")
-    if flow == "prune" and ("vocab_size" not in job.model_fields_set or len(job.vocab_size) > 1):
+    if kind.learns == "prune" and ("vocab_size" not in job.model_fields_set or len(job.vocab_size) > 1):
         raise TokenmillError("Give the one size to prune to, like --vocab-size 24000.")
-    if not has_tokenizer and (flow in ("extend", "prune", "tokenize") or (flow == "run" and job.new_tokens)):
+    if kind.needs_tokenizer and not has_tokenizer:
         raise TokenmillError("Say which tokenizer, with --tokenizer: a Hub model id, a folder or a tokenizer.json.")
     if job.on_cluster:
         from tokenmill.runners.clusters import check_cluster_settings
@@ -74,9 +75,9 @@ def _check_settings(flow: str, job: Job, has_tokenizer: bool) -> None:
         check_cluster_settings(job)
 
 
-def _refuse_idle(flow: str, job: Job, has_tokenizer: bool) -> None:
+def _refuse_idle(kind: JobKind, job: Job) -> None:
     for settings in [job, *(source for source in job.sources if isinstance(source, Source))]:
-        for name, cause in idle_settings(flow, job, has_tokenizer, settings).items():
+        for name, cause in idle_settings(kind, job, settings).items():
             owner = "The" if settings is job else "A source's"
             raise TokenmillError(f"{owner} setting {name} has no effect {cause}. Remove it.")
 
@@ -98,9 +99,8 @@ def _checked_sources(job: Job) -> list[Source]:
 
 def _with_functions(source: Source, functions: JobFunctions) -> Source:
     """The source with its functions loaded, and those of its benchmarks."""
-    given = {"transform": source.transform, "score": source.score if names_function(source.score) else None}
     loaded: dict[str, Any] = {
-        name: functions.load(value, source.code_version) for name, value in given.items() if value is not None
+        name: functions.load(value, source.code_version) for name, value in _functions(source).items()
     }
     if source.decontaminate:
         loaded["decontaminate"] = [
@@ -109,12 +109,19 @@ def _with_functions(source: Source, functions: JobFunctions) -> Source:
     return source.model_copy(update=loaded)
 
 
+def _functions(source: Source) -> dict[str, Any]:
+    scorers = source.changed(lambda marks: marks.path == "scorer")
+    return source.changed(lambda marks: marks.path == "function") | {
+        name: value for name, value in scorers.items() if names_function(value)
+    }
+
+
 def _notices(sources: list[Source]) -> list[str]:
-    functions = [value for source in sources for value in (source.transform, source.score)]
+    functions = [function for source in sources for function in _functions(source).values()]
     return [
         f"The function {name} runs again in every run. To reuse its results, set code_version, like --code-version 1, "
         "and raise that whenever something outside its own file changes them."
-        for name in {value.name: None for value in functions if isinstance(value, UserFunction) and not value.is_cached}
+        for name in {function.name: None for function in functions if not function.is_cached}
     ]
 
 
@@ -131,15 +138,13 @@ def _with_cleaning(
     return prepare_cleaning(sources, memory, hub_token), benchmarks
 
 
-def _base(work: set[str], job: Job, like: Any, tokenizer: Any) -> Base | None:
-    if work == {"select"}:
-        return None
-    base = load_base(like) if "train" in work else load_trained(tokenizer)
-    if work == {"tokenize"}:
-        return base
+def _base(kind: JobKind, job: Job, like: Any, tokenizer: Any) -> Base | None:
+    if not kind.learns:
+        return load_trained(tokenizer) if kind.tokenizes else None
+    base = load_trained(tokenizer) if kind.needs_tokenizer else load_base(like)
     from tokenmill.learning.preparing import prepare_base
 
-    base = prepare_base(base, job, pruning=work == {"prune"})
+    base = prepare_base(base, job, pruning=kind.learns == "prune")
     if job.superwords:
         from tokenmill.learning.superwords.training import check_superwords
 

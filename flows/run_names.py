@@ -4,13 +4,13 @@ import re
 from typing import Any
 
 from tokenmill.corpus.sources.secrets import without_secrets
-from tokenmill.job import Job, unused_settings
+from tokenmill.job import Job
+from tokenmill.job_kinds import KINDS
 from tokenmill.settings import RunSettings
 from tokenmill.wording import printable, shorten
 
 _MOST_TAGS = 12
 _LONGEST_VALUE = 40
-_PATH_SETTINGS = ("like", "tokenizer", "out", "chat_template", "transform", "decontaminate")
 
 
 def run_name(flow: str, job: Job) -> str:
@@ -19,34 +19,27 @@ def run_name(flow: str, job: Job) -> str:
     subject = f"{names[0]} and {len(job.paths) - 1:,} more" if len(job.paths) > 2 else " and ".join(names)
     sizes = " and ".join(f"{size:,}" for size in job.vocab_size)
     tokenizer = _last_part(job.tokenizer or "")
-    if flow == "select":
-        goal = ""
-    elif flow == "train" or (flow == "run" and not job.tokenizer):
-        goal = f", {sizes} tokens like {_last_part(job.like)}"
-    elif flow == "prune":
-        goal = f", {tokenizer} down to {sizes} tokens"
-    elif job.new_tokens and flow != "tokenize":
-        goal = f", {tokenizer} plus {job.new_tokens:,} tokens"
-    else:
-        goal = f" with {tokenizer}"
+    kind = KINDS[flow].for_job(job, bool(job.tokenizer))
+    goal = {
+        "train": f", {sizes} tokens like {_last_part(job.like)}",
+        "prune": f", {tokenizer} down to {sizes} tokens",
+        "extend": f", {tokenizer} plus {job.new_tokens or 0:,} tokens",
+        None: f" with {tokenizer}" if kind.tokenizes else "",
+    }[kind.learns]
     return printable(f"{flow} {subject}{goal}")
 
 
 def run_tags(flow: str, job: Job) -> list[str]:
     """One for each setting that differs from its default and shapes the result, such as `vocab_size=4000`."""
-    left_out = unused_settings(flow) | {"sources", "shard_size"} | (set(RunSettings.model_fields) - {"out"})
-    changed = [
-        name
-        for name, field in Job.model_fields.items()
-        if name not in left_out and getattr(job, name) != field.get_default(call_default_factory=True)
-    ]
-    return ["tokenmill", *(_tag(name, getattr(job, name)) for name in changed[:_MOST_TAGS])]
+    left_out = {"sources", "shard_size"} | (set(RunSettings.model_fields) - {"out"})
+    tags = [_tag(name, value) for name, value in job.changed(KINDS[flow].uses).items() if name not in left_out]
+    return ["tokenmill", *tags[:_MOST_TAGS]]
 
 
 def _tag(name: str, value: Any) -> str:
     if value is True:
         return name
-    parts = map(_last_part if name in _PATH_SETTINGS else str, value if isinstance(value, list) else [value])
+    parts = map(_last_part if Job.marks(name).path else str, value if isinstance(value, list) else [value])
     return f"{name}={shorten(printable(','.join(parts)), _LONGEST_VALUE)}"
 
 

@@ -7,7 +7,7 @@ A module's `perform(run, plan, earlier)` plans the stage's steps, has the run ex
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tokenmill.corpus.selection.drops import Drops
     from tokenmill.corpus.selection.shards import Corpus
     from tokenmill.job import Job, Source
+    from tokenmill.job_kinds import JobKind
     from tokenmill.tokenizer.base import Base
 
 
@@ -25,17 +26,27 @@ if TYPE_CHECKING:
 class Plan:
     """All that is settled before the first stage."""
 
-    flow: str  # the name of the function, command or flow
+    kind: JobKind
     job: Job
     sources: list[Source]  # with their names and all their settings
     workspace: Workspace
     budget: Budget
     base: Base | None  # None for `select`
-    learns: bool  # whether it makes a tokenizer
-    tokenizes: bool
     saves: bool = True  # whether it writes to `job.out`
     warnings: Sequence[str] = ()
     hub_token: str | None = field(default=None, repr=False)
+
+    @property
+    def flow(self) -> str:
+        return self.kind.name
+
+    @property
+    def learns(self) -> bool:
+        return self.kind.learns is not None
+
+    @property
+    def tokenizes(self) -> bool:
+        return self.kind.tokenizes
 
     @property
     def tokenizer(self) -> Base:
@@ -57,8 +68,8 @@ class StageResult:
     drops: Sequence[Drops] = ()
     outputs: Mapping[str, Outputs] = field(default_factory=dict)  # each part of the output folder that it replaces
 
-    def facts(self) -> dict[str, Any]:
-        """JSON values for the report."""
+    def facts(self) -> Mapping[str, object]:
+        """JSON values for the report, which has a type for each stage's."""
         return {}
 
 

@@ -1,8 +1,10 @@
 import json
+import runpy
 import shutil
 import subprocess
 import sys
 import typing
+from pathlib import Path
 
 import datasets
 import pytest
@@ -12,7 +14,8 @@ import tokenmill
 from tests.texts import SAMPLE
 from tokenmill import Source, keywords
 from tokenmill.flows.job_files import read_job
-from tokenmill.job import Job, make_job, unused_settings
+from tokenmill.job import Job, make_job
+from tokenmill.job_kinds import KINDS
 from tokenmill.settings import SourceDefaults
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
@@ -33,7 +36,12 @@ def test_a_signature_shows_every_setting_that_has_an_effect(flow):
     named = set(function.__annotations__)
     [typed] = typing.get_args(function.__annotations__["options"])
     assert set(typed.__annotations__) - NOT_SETTINGS <= set(Job.model_fields)
-    assert set(Job.model_fields) - unused_settings(flow) - COMMANDS_ONLY <= named | set(typed.__annotations__)
+    assert set(Job.marked(KINDS[flow].uses)) - COMMANDS_ONLY <= named | set(typed.__annotations__)
+
+
+def test_the_keywords_are_those_of_the_fields():
+    writer = runpy.run_path(str(Path(__file__).parents[1] / "docs/write_keywords.py"))
+    assert writer["MODULE"].read_text("utf-8") == writer["keywords"](), "run: make reference"
 
 
 def test_a_source_shows_its_settings():
@@ -136,7 +144,7 @@ def test_bad_sources_are_refused_by_name(settings, message):
 
 
 def test_a_source_that_is_left_empty_is_refused_by_name(texts):
-    with pytest.raises(tokenmill.TokenmillError, match="Source wiki is empty.*too short"):
+    with pytest.raises(tokenmill.TokenmillError, match="Source wiki is empty.*too_short"):
         tokenmill.select(["web.txt", Source("wiki.csv", column="body", min_characters=50)], "out")
 
 

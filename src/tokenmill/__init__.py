@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.core.collector import importing
 from tokenmill.errors import TokenmillError, TokenmillWarning
+from tokenmill.version import VERSION
 
 if TYPE_CHECKING:
     from tokenmill.api import extend, prune, run, select, tokenize, train
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from tokenmill.trainers.loader.data_loader import data_loader
     from tokenmill.trainers.loader.lightning import DataModule as DataModule
     from tokenmill.trainers.loader.trainer_mixin import TrainerMixin as TrainerMixin
+
+__version__ = VERSION
 
 # DataModule and TrainerMixin are public too, but `from tokenmill import *` must work without PyTorch.
 __all__ = [

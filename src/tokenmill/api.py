@@ -24,8 +24,17 @@ from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import run_chain
 from tokenmill.flows.plan import make_plan
 from tokenmill.flows.warming import second_compiler
-from tokenmill.job import make_job
-from tokenmill.keywords import ExtendOptions, Folder, RunOptions, SelectOptions, TokenizeOptions, TrainOptions
+from tokenmill.job import Job, make_job
+from tokenmill.job_kinds import KINDS
+from tokenmill.keywords import (
+    ExtendOptions,
+    Folder,
+    PruneOptions,
+    RunOptions,
+    SelectOptions,
+    TokenizeOptions,
+    TrainOptions,
+)
 from tokenmill.output.publishing.destinations import located
 from tokenmill.tasks import Plan, Results
 from tokenmill.tokenizer.loading import to_transformers
@@ -119,7 +128,7 @@ def extend(
 
 
 def prune(
-    source: Any, tokenizer: Any, *, vocab_size: int | str, **options: Unpack[ExtendOptions]
+    source: Any, tokenizer: Any, *, vocab_size: int | str, **options: Unpack[PruneOptions]
 ) -> "PreTrainedTokenizerFast":
     """Cut a tokenizer down to the tokens that the source needs most, and return the result.
 
@@ -155,8 +164,12 @@ def _perform(flow: str, source: Any, options: Mapping[str, Any], **named: Any) -
     given = {name: value for name, value in {**options, **named}.items() if value is not None}
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
     progress, hub_token = given.pop("progress", None), given.pop("hub_token", None)
-    objects = {name: given.pop(name) for name in ("like", "tokenizer") if not isinstance(given.get(name, ""), str)}
-    if flow in ("run", "train", "extend", "prune"):
+    objects = {
+        name: given.pop(name)
+        for name in Job.marked(lambda marks: marks.path == "tokenizer")
+        if not isinstance(given.get(name, ""), str)
+    }
+    if KINDS[flow].learns:
         given.pop("length", None)  # as `train_new_from_iterator` takes it; our progress goes by bytes
     added = given.pop("new_special_tokens", [])
     job = make_job(given | {"sources": listed_sources(source)})

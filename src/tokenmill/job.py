@@ -20,33 +20,17 @@ from tokenmill.wording import shorten
 if TYPE_CHECKING:
     from tokenmill.keywords import SourceOptions
 
+from tokenmill.setting_types import Listed, Marks, OneOrMany, TextOrObject, Weight
 from tokenmill.settings import (
+    LEARNING,
     CleanSettings,
     HubSettings,
-    Listed,
-    OneOrMany,
     RunSettings,
     SelectSettings,
     SourceDefaults,
-    TextOrObject,
     TokenizeSettings,
     TrainSettings,
-    Weight,
-    names_function,
 )
-
-# A source that sets one of these does not inherit the job's other ways to say the same thing.
-_RIVALS = {
-    "column": {"query", "chat", "tools", "prompt", "completion", "chosen", "rejected"},
-    "query": {"column"},
-    "score": {"score_label"},
-    "min_score": {"top_score"},
-    "top_score": {"min_score"},
-    "chat": {"column", "prompt", "completion", "chosen", "rejected"},
-    "chosen": {"column", "chat", "completion"},
-    "completion": {"chosen", "rejected"},
-    "prompt": {"column", "chat", "tools"},
-}
 
 
 def _without_defaults(schema: dict[str, Any]) -> None:
@@ -70,13 +54,13 @@ class Source(SourceDefaults):
 
     model_config = ConfigDict(json_schema_extra=_without_defaults)
 
-    path: TextOrObject
+    path: Annotated[TextOrObject, Marks(path="source")]
     """A file, a folder, a glob, a URL or a Hub data set id; in Python also a data set or an iterable of texts."""
     name: Annotated[str, Field(min_length=1)] | None = None
     """Its name in reports and in a mix. Default: the last part of its path, without the suffix."""
     split: str = Field("train", pattern=r"^\w+$")
     """The split of the dataset that its documents go to."""
-    share: Weight | None = None
+    share: Annotated[Weight | None, Marks(only=(*LEARNING, "tokenize"))] = None
     """Its share of the bytes that the tokenizer trains on, and of the tokens in batches and exports."""
 
     def __init__(
@@ -105,9 +89,9 @@ class Source(SourceDefaults):
 
     @property
     def own_settings(self) -> set[str]:
-        """Those that it does not take from the job. Conditions are not among them, since they add up."""
-        own = self.model_fields_set - {"where"}
-        return own.union(*(rivals for key, rivals in _RIVALS.items() if key in own))
+        """Those that it does not take from the job."""
+        own = {name for name in self.model_fields_set if not self.marks(name).adds_up}
+        return own.union(*(self.marks(name).rivals for name in own))
 
     @property
     def selection(self) -> SelectSettings:
@@ -116,9 +100,9 @@ class Source(SourceDefaults):
 
 
 class SourceSettings(HubSettings):
-    sources: Annotated[list[str | Source], OneOrMany] = []
+    sources: Annotated[list[str | Source], OneOrMany, Marks("SOURCE", path="source")] = []
     """Files, folders, globs, URLs or Hub data set ids."""
-    shares: Annotated[list[Weight], Listed] = []
+    shares: Annotated[list[Weight], Listed, Marks("S,S", only=(*LEARNING, "tokenize"))] = []
     """One share per source, like 0.6,0.3,0.1: of the bytes for the tokenizer, and of the tokens in batches."""
 
 
@@ -147,8 +131,7 @@ class Job(RunSettings, TokenizeSettings, TrainSettings, CleanSettings, SelectSet
         resolved = []
         for source, name, share in zip(sources, names, self._shares(sources, names), strict=True):
             inherited = {key: value for key, value in defaults.items() if key not in source.own_settings}
-            if "where" in inherited:
-                inherited["where"] = self.where + source.where
+            inherited |= {key: inherited[key] + getattr(source, key) for key in inherited if self.marks(key).adds_up}
             resolved.append(source.model_copy(update=inherited | {"name": name, "share": share}))
         return resolved
 
@@ -177,44 +160,6 @@ class Job(RunSettings, TokenizeSettings, TrainSettings, CleanSettings, SelectSet
         if not (total := sum(share or 0 for share in shares)):
             raise TokenmillError("Every source has the share 0. Give at least one a share above 0.")
         return [share and share / total for share in shares]
-
-
-def unused_settings(flow: str) -> set[str]:
-    """The settings that have no effect on a flow."""
-    training, tokenizing = set(TrainSettings.model_fields), set(TokenizeSettings.model_fields)
-    return {
-        "run": set(),
-        "select": training | tokenizing | {"sample", "shares", "share"},
-        "train": tokenizing | {"new_tokens"},
-        "extend": (tokenizing - {"tokenizer"}) | {"like", "vocab_size", "superwords"},
-        "prune": (training | tokenizing) - {"tokenizer", "vocab_size", "weights", "max_table_size"},
-        "tokenize": training | {"sample"},
-    }[flow]
-
-
-def work_of(flow: str, job: Job, has_tokenizer: bool) -> set[str]:
-    """The flows whose work this one does. `run` uses a given tokenizer as it is, or extends it."""
-    if flow != "run":
-        return {flow}
-    return {"tokenize"} | ({"extend"} if job.new_tokens else set() if has_tokenizer else {"train"})
-
-
-def idle_settings(flow: str, job: Job, has_tokenizer: bool, settings: Job | Source) -> dict[str, str]:
-    """What the job, or one of its sources, sets to no effect, each with the reason."""
-    unused = set.intersection(*map(unused_settings, work_of(flow, job, has_tokenizer)))
-    idle = dict.fromkeys(unused, "on a run that is given its tokenizer" if flow == "run" else f"on {flow}")
-    sources = [source for source in job.sources if isinstance(source, Source)]
-    if settings is job and sources and len(sources) == len(job.sources):
-        overridden = set.intersection(*(source.own_settings for source in sources))
-        idle = dict.fromkeys(overridden, "because every source has its own") | idle
-    users: list[Job | Source] = [job, *sources]
-    draws = any(user.validation or (user.sample < 1 and "sample" not in unused) for user in users)
-    if not draws and (not job.superwords or "superwords" in unused):
-        idle["seed"] = "without validation, sample or superwords: rows keep their order, and the loader shuffles"
-    if not any(user.transform or names_function(user.score) for user in users):
-        idle["code_version"] = "without a transform or a scoring function"
-    fields = type(settings).model_fields
-    return {name: idle[name] for name in fields if name in idle and getattr(settings, name) != fields[name].default}
 
 
 def _short_name(path: Any) -> str:

@@ -1,4 +1,4 @@
-"""The keywords of the Python functions, so that an editor completes them. settings.py says what each one means."""
+"""The keywords of the Python functions. `make reference` writes this file from settings.py."""
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
@@ -9,11 +9,20 @@ Names = str | Sequence[str]
 
 
 class SourceOptions(TypedDict, total=False):
-    """What a `Source` may set for itself."""
-
     hub_config: str
     hub_split: str
     hub_revision: str
+    chat: str
+    tools: str
+    prompt: str
+    completion: str
+    chosen: str
+    rejected: str
+    pair: str
+    target: str
+    prefix: str
+    label: str
+    column: Names
     keep: Names
     where: Names
     query: str
@@ -32,21 +41,10 @@ class SourceOptions(TypedDict, total=False):
     seed: int
     on_error: Literal["stop", "skip"]
     shard_size: int | str
-    column: Names
-    chat: str
-    tools: str
-    prompt: str
-    completion: str
-    chosen: str
-    rejected: str
-    pair: str
-    target: str
-    prefix: str
-    label: str
     block_domains: Folder
     near_duplicates: bool | float
-    quality: Literal["gopher", "c4", "fineweb"] | str
-    quality_thresholds: Mapping[str, float | None]
+    quality: str
+    quality_thresholds: Mapping[str, Any]
     stop_words: Names
     language: Names
     decontaminate: Any
@@ -57,10 +55,7 @@ class SourceOptions(TypedDict, total=False):
     mask: Names
 
 
-class SelectOptions(SourceOptions, total=False):
-    """What every function takes."""
-
-    shares: Sequence[float]
+class CommonOptions(SourceOptions, total=False):
     workspace: Folder
     workers: int
     memory: int | str
@@ -69,30 +64,17 @@ class SelectOptions(SourceOptions, total=False):
     hub_token: str
 
 
-class _LearnOptions(SelectOptions, total=False):
+class RunOptions(CommonOptions, total=False):
+    shares: Sequence[float]
+    vocab_size: int | str | Sequence[int | str]
     special_tokens: Names
-    new_special_tokens: Sequence[Any]
-    length: int
     min_frequency: int
     max_token_length: int
+    limit_alphabet: int
     weights: Sequence[float]
     max_table_size: int | str
-    limit_alphabet: int
-
-
-class _NewVocabularyOptions(_LearnOptions, total=False):
     superwords: float
-
-
-class ExtendOptions(_LearnOptions, total=False):
-    out: Folder
-
-
-class TrainOptions(_NewVocabularyOptions, total=False):
-    out: Folder
-
-
-class TokenizeOptions(SelectOptions, total=False):
+    new_tokens: int | str
     add_special_tokens: bool
     add_eos: bool
     split_special_tokens: bool
@@ -100,8 +82,54 @@ class TokenizeOptions(SelectOptions, total=False):
     loss: Literal["assistant", "last", "all"]
     chat_template: Folder
     chat_template_kwargs: Mapping[str, Any]
+    new_special_tokens: Sequence[Any]
+    length: int
 
 
-class RunOptions(_NewVocabularyOptions, TokenizeOptions, total=False):
-    vocab_size: int | str | Sequence[int | str]
-    new_tokens: int | str
+class SelectOptions(CommonOptions, total=False):
+    pass
+
+
+class TrainOptions(CommonOptions, total=False):
+    shares: Sequence[float]
+    special_tokens: Names
+    min_frequency: int
+    max_token_length: int
+    limit_alphabet: int
+    weights: Sequence[float]
+    max_table_size: int | str
+    superwords: float
+    out: Folder
+    new_special_tokens: Sequence[Any]
+    length: int
+
+
+class ExtendOptions(CommonOptions, total=False):
+    shares: Sequence[float]
+    special_tokens: Names
+    min_frequency: int
+    max_token_length: int
+    limit_alphabet: int
+    weights: Sequence[float]
+    max_table_size: int | str
+    out: Folder
+    new_special_tokens: Sequence[Any]
+    length: int
+
+
+class PruneOptions(CommonOptions, total=False):
+    shares: Sequence[float]
+    weights: Sequence[float]
+    max_table_size: int | str
+    out: Folder
+
+
+class TokenizeOptions(CommonOptions, total=False):
+    shares: Sequence[float]
+    add_special_tokens: bool
+    add_eos: bool
+    split_special_tokens: bool
+    dtype: Literal["auto", "uint16", "int32", "int64"]
+    loss: Literal["assistant", "last", "all"]
+    chat_template: Folder
+    chat_template_kwargs: Mapping[str, Any]

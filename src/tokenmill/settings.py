@@ -1,30 +1,33 @@
 """The settings of a job, in groups. Their docstrings are the help of the commands and the reference."""
 
-import json
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationInfo,
-    WithJsonSchema,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from tokenmill.errors import near_miss
-from tokenmill.units import MB, parse_bytes, parse_vocab_size
+from tokenmill.setting_types import (
+    Activity,
+    Bytes,
+    JsonObject,
+    Listed,
+    ListedOrOff,
+    Marks,
+    MayBeOff,
+    OneOrMany,
+    Sources,
+    SwitchOrNumber,
+    TextOrFunction,
+    Thresholds,
+    VocabSize,
+    Weight,
+)
+from tokenmill.units import MB
 
 _LARGEST_NUMBER = 10**18
-_PATHS = {
-    *("sources", "path", "decontaminate", "out", "workspace", "like", "tokenizer", "chat_template", "transform"),
-    *("block_domains", "score"),
-}
+LEARNING: tuple[Activity, ...] = ("train", "extend", "prune")
+_GROWING: tuple[Activity, ...] = ("train", "extend")
 
 # In transformers these count tokens, so the nearest name would be a wrong guess.
 MISLEADING_NAMES = {
@@ -32,68 +35,6 @@ MISLEADING_NAMES = {
     "max_length": "To limit the tokens in a row, give max_length to data_loader. "
     "To drop rows that have too many characters, use max_characters.",
 }
-
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
-    return [value] if isinstance(value, int | float) else value
-
-
-def _one_or_many(value: Any) -> Any:
-    return [value] if isinstance(value, str | Mapping | BaseModel) else value
-
-
-def _sources(value: Any) -> Any:
-    """A list in which paths are text."""
-    items = value if isinstance(value, list | tuple) else [value]
-    return [os.fsdecode(item) if isinstance(item, os.PathLike) else item for item in items]
-
-
-def _named_numbers(value: Any) -> Any:
-    """A command line writes a mapping as `a=1,b=2`."""
-    if not isinstance(value, str):
-        return value
-    if not all("=" in part for part in _listed(value)):
-        raise ValueError("Write it like name=0.5,other=2.")
-    return {name.strip(): number for name, _, number in (part.partition("=") for part in _listed(value))}
-
-
-def _json_object(value: Any) -> Any:
-    """A command line writes it as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise ValueError('Write it as JSON, like {"enable_thinking": false}.') from None
-
-
-def _listed_or_off(value: Any) -> Any:
-    return [] if value in (False, "none") else _listed(value)
-
-
-def _is_off(value: Any) -> bool:
-    return value is False or (isinstance(value, str) and value.lower() in ("none", "off", "no", "false"))
-
-
-def _switch_or_number(value: Any) -> Any:
-    words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-    return (words[value.lower()] if value.lower() in words else float(value)) if isinstance(value, str) else value
-
-
-# Prefect's form would cut 16k to 16 in a field for numbers.
-_AS_TEXT = WithJsonSchema(
-    {"anyOf": [{"type": "string", "title": "With a unit"}, {"type": "integer", "title": "Plain number"}]}
-)
-Bytes = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes), _AS_TEXT]
-VocabSize = Annotated[int, Field(gt=0), BeforeValidator(parse_vocab_size), _AS_TEXT]
-Listed = BeforeValidator(_listed)
-MayBeOff = BeforeValidator(lambda value: "" if _is_off(value) else value)  # a source's way to turn the job's off
-OneOrMany = BeforeValidator(_one_or_many)
-Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Threshold = Annotated[float | None, BeforeValidator(lambda value: None if _is_off(value) else value)]
-# Python callers may give an object here. Job files and Prefect's form give text.
-TextOrObject = Annotated[Any, WithJsonSchema({"type": "string"})]
-TextOrFunction = Annotated[Any, WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]})]
 
 
 def names_function(setting: Any) -> bool:
@@ -106,6 +47,20 @@ def names_function(setting: Any) -> bool:
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+
+    @classmethod
+    def marks(cls, name: str) -> Marks:
+        return next((item for item in cls.model_fields[name].metadata if isinstance(item, Marks)), Marks())
+
+    @classmethod
+    def marked(cls, test: Callable[[Marks], object]) -> list[str]:
+        """The names of the settings whose marks pass the test."""
+        return [name for name in cls.model_fields if test(cls.marks(name))]
+
+    def changed(self, test: Callable[[Marks], object] = lambda marks: True) -> dict[str, Any]:
+        """The values of those among them that differ from their defaults."""
+        fields = type(self).model_fields
+        return {name: value for name in self.marked(test) if (value := getattr(self, name)) != fields[name].default}
 
     @model_validator(mode="before")
     @classmethod
@@ -121,93 +76,127 @@ class Settings(BaseModel):
     @classmethod
     def _refuse_absurd_values(cls, value: Any, field: ValidationInfo) -> Any:
         """Compiled code takes 64-bit numbers, and only a file's name may hold bytes that are not text."""
-        for item in value if type(value) is list and field.field_name not in _PATHS else [value]:
+        is_path = cls.marks(str(field.field_name)).path
+        for item in value if type(value) is list and not is_path else [value]:
             if type(item) is int and abs(item) > _LARGEST_NUMBER and field.field_name != "seed":
                 raise ValueError(f"The largest number is {_LARGEST_NUMBER:,}.")
-            if isinstance(item, str) and field.field_name not in _PATHS and re.search("[\ud800-\udfff]", item):
+            if isinstance(item, str) and not is_path and re.search("[\ud800-\udfff]", item):
                 raise ValueError("It is not valid text. Write it in UTF-8.")
-            if isinstance(item, str) and field.field_name in _PATHS and "\0" in item:
+            if isinstance(item, str) and is_path and "\0" in item:
                 raise ValueError("A path cannot hold a NUL character.")
         return value
 
 
 class HubSettings(Settings):
-    hub_config: str | None = None
+    hub_config: Annotated[str | None, Marks("NAME", is_shared=True)] = None
     """The config (subset) to read, of a Hub data set or of a folder with a data set's card."""
-    hub_split: str = "train"
+    hub_split: Annotated[str, Marks("NAME", is_shared=True)] = "train"
     """The one split to read, or all to read every file as one split. Default: each split keeps its name."""
-    hub_revision: str | None = None
+    hub_revision: Annotated[str | None, Marks("NAME", is_shared=True)] = None
     """The branch, tag or commit of a Hub data set."""
 
 
 class ExampleSettings(Settings):
-    chat: str | None = None
+    chat: Annotated[
+        str | None,
+        Marks("COLUMN", is_part=True, is_shared=True, rivals=("column", "prompt", "completion", "chosen", "rejected")),
+    ] = None
     """The column that holds a chat's messages; for Alpaca rows, instruction."""
-    tools: str | None = None
+    tools: Annotated[str | None, Marks("COLUMN", is_part=True, is_shared=True)] = None
     """The column that holds a chat's tools. Default: tools, if there is one."""
-    prompt: str | None = None
+    prompt: Annotated[str | None, Marks("COLUMN", is_part=True, is_shared=True, rivals=("column", "chat", "tools"))] = (
+        None
+    )
     """The column of a prompt, which the model reads but does not learn."""
-    completion: str | None = None
+    completion: Annotated[str | None, Marks("COLUMN", is_part=True, is_shared=True, rivals=("chosen", "rejected"))] = (
+        None
+    )
     """The column of the completion that the model learns after the prompt."""
-    chosen: str | None = None
+    chosen: Annotated[
+        str | None, Marks("COLUMN", is_part=True, is_shared=True, rivals=("column", "chat", "completion"))
+    ] = None
     """The column of a preference pair's better answer: a text, a message or a list of messages."""
-    rejected: str | None = None
+    rejected: Annotated[str | None, Marks("COLUMN", is_part=True, is_shared=True)] = None
     """The column of a preference pair's worse answer."""
-    pair: str | None = None
+    pair: Annotated[str | None, Marks("COLUMN", is_part=True, is_shared=True)] = None
     """The column of a pair's second text. The first is `column`."""
-    target: str | None = None
+    target: Annotated[str | None, Marks("COLUMN", is_part=True, is_shared=True)] = None
     """The column that a sequence-to-sequence model learns to write from `column`."""
-    prefix: str | None = None
+    prefix: Annotated[str | None, Marks("TEXT", decides="nothing")] = None
     """Text to put before each input that has a target, a pair or a label, like "translate: "."""
-    label: str | None = None
+    label: Annotated[str | None, Marks("COLUMN", is_part=True, is_shared=True)] = None
     """The column of each example's class or score."""
 
     @property
     def example_columns(self) -> dict[str, str]:
         """The column of each part of an example. It is empty if rows give documents."""
-        parts = ("chat", "tools", "prompt", "completion", "chosen", "rejected", "pair", "target", "label")
-        return {part: column for part in parts if (column := getattr(self, part))}
+        return {part: column for part, column in self.changed(lambda marks: marks.is_part).items() if column}
 
 
 class SelectSettings(ExampleSettings):
-    column: Annotated[list[str], OneOrMany] = []
+    column: Annotated[
+        list[str],
+        OneOrMany,
+        Marks(
+            "NAME",
+            repeats=True,
+            is_shared=True,
+            rivals=("query", "chat", "tools", "prompt", "completion", "chosen", "rejected"),
+        ),
+    ] = []
     """The text column, or several to join; nested fields like passages[].text work. Default: found if unambiguous."""
-    keep: Annotated[list[str], Listed] = []
+    keep: Annotated[list[str], Listed, Marks("NAMES", is_shared=True)] = []
     """Columns to carry into the shards and the dataset, like id,label."""
-    where: Annotated[list[str], OneOrMany] = []
+    where: Annotated[list[str], OneOrMany, Marks("SQL", repeats=True, adds_up=True, decides="drops")] = []
     """A SQL condition that rows must meet. All that are given apply: the job file's, the source's and the options'."""
-    query: str | None = None
+    query: Annotated[str | None, Marks("SQL", rivals=("column",))] = None
     """A DuckDB SELECT over the table `source` that makes the columns, row by row."""
-    transform: TextOrFunction = None
+    transform: Annotated[TextOrFunction, Marks("FILE:FUNCTION", path="function", decides="drops", is_shared=True)] = (
+        None
+    )
     """A Python function from a text to a text or None, written like clean.py:fix."""
-    code_version: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
+    code_version: Annotated[str | None, Field(coerce_numbers_to_str=True), Marks("NAME", decides="nothing")] = None
     """Cache what a transform or a scoring function gives. Change it whenever anything that they depend on changes."""
-    format: Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text", "warc", "wet", "html"] = "auto"
+    format: Annotated[
+        Literal["auto", "parquet", "arrow", "json", "csv", "tsv", "text", "warc", "wet", "html"], Marks(is_shared=True)
+    ] = "auto"
     """The format of the files. Default: what their names say."""
-    encoding: str | None = None
+    encoding: Annotated[str | None, Marks("NAME", is_shared=True)] = None
     """The encoding of text, CSV and JSON files, like shift-jis. Default: UTF-8, or what a byte-order mark says."""
-    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    delimiter: Annotated[str | None, Marks("CHARACTER", is_shared=True)] = Field(None, min_length=1, max_length=1)
     """The character between the fields of CSV files. Default: found from the first rows."""
-    column_names: Annotated[list[str], Listed] = []
+    column_names: Annotated[list[str], Listed, Marks("NAMES")] = []
     """The columns of CSV files that have no header, like label,text."""
-    document: Literal["line", "paragraph", "file"] | None = None
+    document: Annotated[Literal["line", "paragraph", "file"] | None, Marks(is_shared=True)] = None
     """What one document is in a text file. Default: a line of a .txt file, and the whole of any other."""
-    min_characters: int | None = Field(None, ge=0)
+    min_characters: Annotated[int | None, Marks(decides="drops")] = Field(None, ge=0)
     """Drop documents with fewer characters."""
-    max_characters: int | None = Field(None, gt=0)
+    max_characters: Annotated[int | None, Marks(decides="drops")] = Field(None, gt=0)
     """Drop documents with more characters."""
-    deduplicate: bool = False
+    deduplicate: Annotated[bool, Marks(decides="nothing")] = False
     """Drop exact copies of a document, across all sources; the first one stays."""
-    validation: float = Field(0, ge=0, lt=1)
+    validation: Annotated[float, Marks("SHARE", decides="nothing")] = Field(0, ge=0, lt=1)
     """The share of documents held out as the validation split, chosen by a hash of the text."""
-    sample: float = Field(1, gt=0, le=1)
+    sample: Annotated[float, Marks("SHARE", only=LEARNING, decides="nothing")] = Field(1, gt=0, le=1)
     """The share of documents that the tokenizer trains on. All are tokenized."""
-    seed: int = 0
+    seed: Annotated[int, Marks(decides="nothing")] = 0
     """The seed of the sample, of the validation split and of the text that superwords are learned from."""
-    on_error: Literal["stop", "skip"] = "stop"
+    on_error: Annotated[Literal["stop", "skip"], Marks(decides="drops", is_shared=True)] = "stop"
     """What a malformed row does: stop the run, or get counted and saved to a file."""
-    shard_size: Bytes = Field(128 * MB, json_schema_extra={"default": "128MB"})
+    shard_size: Annotated[Bytes, Marks("SIZE", has_unit=True, decides="nothing")] = Field(
+        128 * MB, json_schema_extra={"default": "128MB"}
+    )
     """The most text in one shard. It never changes a result."""
+
+    @property
+    def reading_key(self) -> dict[str, Any]:
+        """What decides the documents that a file gives, for a step's key. A loaded function stands for its own key."""
+        deciding = self.changed(lambda marks: marks.decides != "nothing")
+        return {
+            name: getattr(value, "key", value)
+            for name, value in deciding.items()
+            if name in SelectSettings.model_fields
+        }
 
     @property
     def condition(self) -> str | None:
@@ -218,35 +207,37 @@ class SelectSettings(ExampleSettings):
 
 
 class CleanSettings(Settings):
-    block_domains: Annotated[str | None, MayBeOff] = None
+    block_domains: Annotated[str | None, MayBeOff, Marks("FILE", path="file", is_shared=True)] = None
     """A file with one domain on each line. Drop rows whose url is in one of them, or in a subdomain."""
-    near_duplicates: Annotated[bool | float, BeforeValidator(_switch_or_number)] = False
+    near_duplicates: Annotated[SwitchOrNumber, Marks("SIMILARITY")] = False
     """Drop near copies of a document; the first one stays. A number, like 0.8, is the least Jaccard similarity."""
-    quality: Annotated[str | None, MayBeOff] = None
+    quality: Annotated[str | None, MayBeOff, Marks("RULES", is_shared=True)] = None
     """The rules that drop text of low quality: gopher, c4 or fineweb. A source turns the job's off with none."""
-    quality_thresholds: Annotated[dict[str, Threshold], BeforeValidator(_named_numbers)] = {}
+    quality_thresholds: Annotated[Thresholds, Marks("NAME=N,...")] = {}
     """Other thresholds for the quality rules, by name. The value off turns a rule off."""
-    stop_words: Annotated[list[str], Listed] = []
+    stop_words: Annotated[list[str], Listed, Marks("NAMES")] = []
     """The stop words of the quality rules. Default: eight English ones; another language needs its own."""
-    language: Annotated[list[str], BeforeValidator(_listed_or_off)] = []
+    language: Annotated[list[str], ListedOrOff, Marks("NAMES", is_shared=True)] = []
     """Keep only documents in these languages, like en,de."""
-    decontaminate: Annotated[list[TextOrObject], BeforeValidator(_sources)] = []
+    decontaminate: Annotated[Sources, Marks("SOURCE", repeats=True, path="source", is_shared=True)] = []
     """Drop documents that share 13 words in a row, or a whole field of 8 or more, with these sources."""
-    score: Annotated[TextOrFunction, MayBeOff] = None
+    score: Annotated[
+        TextOrFunction, MayBeOff, Marks("MODEL", path="scorer", rivals=("score_label",), is_shared=True)
+    ] = None
     """What scores each document: a fastText model (a file or a Hub id), or a function on a list, like edu.py:score."""
-    score_label: str | None = None
+    score_label: Annotated[str | None, Marks("NAME", is_shared=True)] = None
     """The fastText label whose probability is the score, like hq."""
-    min_score: float | None = Field(None, allow_inf_nan=False)
+    min_score: Annotated[float | None, Marks(rivals=("top_score",))] = Field(None, allow_inf_nan=False)
     """Drop documents with a lower score."""
-    top_score: float | None = Field(None, gt=0, le=1)
+    top_score: Annotated[float | None, Marks("SHARE", rivals=("min_score",))] = Field(None, gt=0, le=1)
     """Keep this share of each source's scored documents, the best ones, like 0.1."""
-    mask: Annotated[list[Literal["email", "ip"]], BeforeValidator(_listed_or_off)] = []
+    mask: Annotated[list[Literal["email", "ip"]], ListedOrOff, Marks("NAMES", is_shared=True)] = []
     """Replace these with a fixed placeholder each, like email,ip."""
 
     @property
     def cleans(self) -> bool:
         rules = (self.block_domains, self.language, self.quality, self.decontaminate, self.score, self.near_duplicates)
-        return any(rules) or bool(self.mask)
+        return any(rules)
 
 
 class SourceDefaults(CleanSettings, SelectSettings, HubSettings):
@@ -254,46 +245,48 @@ class SourceDefaults(CleanSettings, SelectSettings, HubSettings):
 
 
 class TrainSettings(Settings):
-    like: str = "gpt2"
+    like: Annotated[str, Marks("BASE", path="tokenizer", only=("train",), is_shared=True)] = "gpt2"
     """The base to train like: a preset, a Hub model id, a folder or a tokenizer.json."""
-    vocab_size: Annotated[list[VocabSize], Listed] = Field(
+    vocab_size: Annotated[list[VocabSize], Listed, Marks(has_unit=True, only=("train", "prune"))] = Field(
         [32768], min_length=1, json_schema_extra={"default": ["32k"]}
     )
     """The vocabulary size, or several like 16k,32k,64k (k is 1,024)."""
-    special_tokens: Annotated[list[str], OneOrMany] = []
+    special_tokens: Annotated[list[str], OneOrMany, Marks("TOKEN", repeats=True, only=_GROWING, is_shared=True)] = []
     """Special tokens to add to those of the base."""
-    min_frequency: int = Field(0, ge=0)
+    min_frequency: Annotated[int, Marks(only=_GROWING)] = Field(0, ge=0)
     """Learn no token that occurs less often."""
-    max_token_length: int | None = Field(None, gt=0)
+    max_token_length: Annotated[int | None, Marks(only=_GROWING)] = Field(None, gt=0)
     """Learn no token with more characters (bytes, for a byte-level base)."""
-    limit_alphabet: int | None = Field(None, gt=0)
+    limit_alphabet: Annotated[int | None, Marks(only=_GROWING)] = Field(None, gt=0)
     """Keep only this many of the most frequent characters."""
-    weights: Annotated[list[Weight], Listed] = []
+    weights: Annotated[list[Weight], Listed, Marks("W,W", only=LEARNING)] = []
     """One weight per source, like 1,3. It multiplies that source's word counts."""
-    max_table_size: Bytes | None = None
+    max_table_size: Annotated[Bytes | None, Marks("SIZE", has_unit=True, only=LEARNING)] = None
     """The most text in the word table; a larger one is reduced, with a warning. Default: 96MB to 200MB."""
-    superwords: float = Field(0, ge=0, lt=1)
+    superwords: Annotated[float, Marks("SHARE", only=("train",))] = Field(0, ge=0, lt=1)
     """The share of the vocabulary that may span several words (SuperBPE), like 0.2."""
-    new_tokens: VocabSize | None = None
+    new_tokens: Annotated[VocabSize | None, Marks(has_unit=True, only=("extend",))] = None
     """Extend the tokenizer by this many tokens."""
 
 
 class TokenizeSettings(Settings):
-    tokenizer: str | None = None
+    tokenizer: Annotated[
+        str | None, Marks("BASE", path="tokenizer", only=("extend", "prune", "tokenize"), is_shared=True)
+    ] = None
     """An existing tokenizer to use or extend: a Hub model id, a folder or a tokenizer.json."""
-    add_special_tokens: bool = True
+    add_special_tokens: Annotated[bool, Marks(only=("tokenize",))] = True
     """Add the tokenizer's own markers (BOS, CLS, SEP) to each document."""
-    add_eos: bool | None = None
+    add_eos: Annotated[bool | None, Marks(only=("tokenize",))] = None
     """End each document or example with exactly one EOS. Default: only an example that would not teach stopping."""
-    split_special_tokens: bool = False
+    split_special_tokens: Annotated[bool, Marks(only=("tokenize",))] = False
     """Treat a special token that a document spells out as ordinary text."""
-    dtype: Literal["auto", "uint16", "int32", "int64"] = "auto"
+    dtype: Annotated[Literal["auto", "uint16", "int32", "int64"], Marks(only=("tokenize",), is_shared=True)] = "auto"
     """The type of the ids. Default: the smallest that holds them."""
-    loss: Literal["assistant", "last", "all"] = "assistant"
+    loss: Annotated[Literal["assistant", "last", "all"], Marks(only=("tokenize",), is_shared=True)] = "assistant"
     """What the model learns of a chat: every turn of the assistant, its last turn, or everything."""
-    chat_template: str | None = None
+    chat_template: Annotated[str | None, Marks("FILE", path="file", only=("tokenize",))] = None
     """A file with a Jinja chat template. Default: the tokenizer's own."""
-    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_object)] = {}
+    chat_template_kwargs: Annotated[JsonObject, Marks("JSON", only=("tokenize",))] = {}
     """Variables for the chat template, like {"enable_thinking": false}. A column of that name wins for its row."""
 
 
@@ -304,7 +297,7 @@ class ClusterSettings(Settings):
     """How many Slurm jobs to submit."""
     cores: int | None = Field(default=None, gt=0)
     """The cores of each job. Default: 8, or as many as the partition's smallest node has."""
-    memory: Bytes | None = None
+    memory: Annotated[Bytes | None, Marks("SIZE", has_unit=True)] = None
     """The memory of each job. Default: 2 GB a core, as far as the node has it."""
     processes: int = Field(default=1, gt=0)
     """The Dask workers in each job. They share its cores and memory."""
@@ -325,25 +318,25 @@ class ClusterSettings(Settings):
 
 
 class RunSettings(Settings):
-    out: str = "out"
+    out: Annotated[str, Marks("DIR", path="file")] = "out"
     """The folder for the results, or an address like s3://bucket/tokens or hf://datasets/owner/name."""
-    workspace: str | None = None
+    workspace: Annotated[str | None, Marks("DIR", path="file")] = None
     """The cache folder. Default: $TOKENMILL_WORKSPACE, or ~/.cache/tokenmill."""
     workers: int | None = Field(None, gt=0)
     """How many shards to work on at once. Default: one per core, as far as memory allows."""
-    memory: Bytes | None = None
+    memory: Annotated[Bytes | None, Marks("SIZE", has_unit=True)] = None
     """The most memory that the run may use, like 4GB. Default: fits the machine and its cgroup."""
-    dask: str | None = None
+    dask: Annotated[str | None, Marks("ADDRESS", is_for_cluster=True)] = None
     """The address of a Dask scheduler to run the steps on. Its workers must share the workspace."""
-    ray: str | None = None
+    ray: Annotated[str | None, Marks("ADDRESS", is_for_cluster=True)] = None
     """The address of a Ray cluster to run the steps on, or auto. Its nodes must share the workspace."""
-    slurm: bool = False
+    slurm: Annotated[bool, Marks(is_for_cluster=True)] = False
     """Start Dask workers as Slurm jobs, and cancel them at the end. A job file's `cluster` section sets their size."""
-    cluster: ClusterSettings | None = None
+    cluster: Annotated[ClusterSettings | None, Marks(is_for_cluster=True)] = None
     """The Slurm jobs to start: how many, their size, their partition and their time limit. It implies `slurm`."""
     verify: bool = False
     """Hash every file again instead of trusting its size and times."""
 
     @property
     def on_cluster(self) -> bool:
-        return bool(self.dask or self.ray or self.slurm or self.cluster)
+        return any(self.changed(lambda marks: marks.is_for_cluster).values())

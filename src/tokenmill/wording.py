@@ -51,3 +51,8 @@ def format_count(number: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def install_extra(extra: str) -> str:
+    """tokenmill is in no registry, so its name there could fetch someone else's package."""
+    return f"Install it with `pip install '.[{extra}]'` in tokenmill's folder."

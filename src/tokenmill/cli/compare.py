@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sample-size", default="2MB", metavar="SIZE", help="The text to measure on, in all. Default: 2MB.")
     add("--config", metavar="JOB.yaml", help="A job file, for its sources and its validation split. Options win.")
     add("--no-open", action="store_true", help="Do not open the page in a browser.")
-    add_job_options(parser, "select")
+    add_job_options(parser, "compare")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -56,7 +55,7 @@ def main(arguments: argparse.Namespace) -> None:
 
     out = os.path.expanduser(job.out)
     check_out(out, ("compare.json", "compare.html"))
-    plan = replace(make_plan("select", job, 0, saves=False), flow="compare")
+    plan = make_plan("compare", job, 0, saves=False)
     if size * _SAMPLE_COPIES > plan.budget.working:
         raise TokenmillError(f"A sample of {arguments.sample_size} does not fit in memory. Lower --sample-size.")
     with (
@@ -82,7 +81,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _job(arguments: argparse.Namespace) -> Job:
-    settings = given_settings(arguments, "select")
+    settings = given_settings(arguments, "compare")
     if not settings.get("sources"):
         raise TokenmillError("There is no text to compare on. Give a file, a folder, a glob, a URL or a Hub data set.")
     return make_job(settings)

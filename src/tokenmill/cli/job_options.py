@@ -6,7 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tokenmill.job import Job, SourceSettings, unused_settings
+from tokenmill.job import Job, SourceSettings
+from tokenmill.job_kinds import KINDS
 from tokenmill.settings import (
     MISLEADING_NAMES,
     CleanSettings,
@@ -28,30 +29,6 @@ GROUPS: dict[str, type[Settings]] = {
     "tokenizing": TokenizeSettings,
     "running": RunSettings,
 }
-_REPEATED = ("column", "special_tokens", "decontaminate", "where")  # their values may hold commas
-_METAVARS = {
-    "BASE": ("like", "tokenizer"),
-    "DIR": ("out", "workspace"),
-    "SIZE": ("memory", "shard_size", "max_table_size"),
-    "SHARE": ("validation", "sample", "superwords", "top_score"),
-    "NAME": ("encoding", "column", "hub_config", "hub_split", "hub_revision", "score_label", "code_version"),
-    "COLUMN": ("chat", "tools", "prompt", "completion", "chosen", "rejected", "pair", "target", "label"),
-    "NAMES": ("keep", "language", "stop_words", "mask", "column_names"),
-    "CHARACTER": ("delimiter",),
-    "NAME=N,...": ("quality_thresholds",),
-    "FILE": ("chat_template", "block_domains"),
-    "JSON": ("chat_template_kwargs",),
-    "MODEL": ("score",),
-    "FILE:FUNCTION": ("transform",),
-    "RULES": ("quality",),
-    "SOURCE": ("decontaminate",),
-    "TEXT": ("prefix",),
-    "S,S": ("shares",),
-    "SQL": ("where", "query"),
-    "TOKEN": ("special_tokens",),
-    "W,W": ("weights",),
-    "ADDRESS": ("dask", "ray"),
-}
 
 
 def add_job_options(parser: argparse.ArgumentParser, command: str) -> None:
@@ -60,7 +37,7 @@ def add_job_options(parser: argparse.ArgumentParser, command: str) -> None:
         for name, field in own_fields(settings).items():
             if name == "sources":
                 group.add_argument("sources", nargs="*", metavar="SOURCE", help=field.description)
-            elif name not in unused_settings(command) | {"cluster"}:  # a section of a job file
+            elif name != "cluster" and KINDS[command].uses(Job.marks(name)):  # `cluster` is a section of a job file
                 group.add_argument(f"--{name.replace('_', '-')}", **_option(name, field))
     for name, remedy in MISLEADING_NAMES.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=partial(_refuse, remedy), help=argparse.SUPPRESS)
@@ -87,23 +64,23 @@ def given_settings(arguments: argparse.Namespace, flow: str) -> dict[str, Any]:
 
 
 def _option(name: str, field: FieldInfo) -> dict[str, Any]:
-    text = (field.description or "").replace("%", "%%")
+    text, marks = (field.description or "").replace("%", "%%"), Job.marks(name)
     if field.annotation in (bool, bool | None):
         return {"action": argparse.BooleanOptionalAction, "help": text + " Default: on." * bool(field.default)}
-    if name == "near_duplicates":
-        return {"nargs": "?", "const": True, "metavar": "SIMILARITY", "help": text}
-    if name in _REPEATED:
+    if field.annotation == bool | float:
+        return {"nargs": "?", "const": True, "metavar": marks.word, "help": text}
+    if marks.repeats:
         text += " Repeat it for several."
     elif field.default and "Default:" not in text:
         text += f" Default: {shown_default(name, field.default)}."
-    option = {"help": text, "action": "append" if name in _REPEATED else "store"}
+    option = {"help": text, "action": "append" if marks.repeats else "store"}
     for kind in (field.annotation, *(get_args(field.annotation) if field.default is None else ())):
         if get_origin(kind) is Literal:
             return option | {"choices": get_args(kind)}
-    return option | {"metavar": next((word for word, names in _METAVARS.items() if name in names), "N")}
+    return option | {"metavar": marks.word}
 
 
 def shown_default(name: str, default: Any) -> str:
-    if name in _METAVARS["SIZE"]:
+    if name in Job.model_fields and Job.marks(name).word == "SIZE":
         return format_bytes(default).replace(".0 ", "")
     return ",".join(map(str, default)) if isinstance(default, list) else str(default)

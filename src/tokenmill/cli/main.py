@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 from tokenmill.core.collector import importing
 from tokenmill.errors import TokenmillError, near_miss
+from tokenmill.version import VERSION
 from tokenmill.wording import printable
 
 INTERRUPTED = 130
@@ -108,7 +110,9 @@ def _dispatch(argv: list[str]) -> int:
     module.add_arguments(parser)
     arguments, unknown = parser.parse_known_intermixed_args(argv[1:])
     if unknown:
-        parser.error(_not_known("option", unknown[0].partition("=")[0], list(parser._option_string_actions)))
+        parser.error(
+            _not_known("option", unknown[0].partition("=")[0], re.findall(r"--\w[\w-]*", parser.format_help()))
+        )
     return module.main(arguments) or 0
 
 
@@ -126,7 +130,7 @@ def _answer_without_command(argv: list[str]) -> int:
     if unknown:
         parser.error(_not_known("command", unknown[0], list(COMMANDS)))
     if arguments.version:
-        print("tokenmill", import_module("importlib.metadata").version("tokenmill"))
+        print("tokenmill", VERSION)
     else:
         parser.print_help()
     return 0
