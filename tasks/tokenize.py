@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 
 import tokenizers
 
+from tokenmill.core.places.replacement import Outputs
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.run import Run
@@ -18,11 +20,12 @@ from tokenmill.corpus.formats.class_labels import with_classes
 from tokenmill.corpus.selection.shards import Shard, drops_of
 from tokenmill.errors import TokenmillError
 from tokenmill.learning.counting.counter import WORDS_VERSION
-from tokenmill.output.publishing.destinations import located, published, read_output
+from tokenmill.output.publishing.destinations import local_copy, located, published, read_output
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.select import SelectResult
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.configuration import complete_settings
+from tokenmill.tokenizer.loading import load_trained
 from tokenmill.tokenizer.saving import CONFIG_NAME, TOKENIZER_NAME, tokenizer_files
 from tokenmill.tokens.dataset.layout import DATASET_FORMAT, SourceInfo, TokenInfo, dataset_files
 from tokenmill.tokens.dataset.mixing import repeats_warnings, source_figures
@@ -37,6 +40,9 @@ from tokenmill.tokens.encoding.markers import IdLayout, ids_by_token, plan_layou
 from tokenmill.tokens.fine_tuning.kinds import kind_of
 
 __all__ = ["TokenizeResult", "perform", "warm_up"]
+
+_TOKENIZER, _CONFIG = f"tokenizer/{TOKENIZER_NAME}", f"tokenizer/{CONFIG_NAME}"
+_ADDED_BY_JOBS = {"chat_template", "eos_token"}
 
 TokenShards = list[tuple[Shard, Record]]
 
@@ -80,7 +86,7 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
         records, info, base, examples = _tokenize_examples(run, plan, shards, layout, info, key)
     in_order = iter(records)
     splits = {name: [(shard, next(in_order)) for shard in split] for name, split in earlier.corpus.splits.items()}
-    folder, files = ("tokenizer", {}) if plan.learns else _tokenizer_copy(run, plan, base)
+    folder, parts = ("tokenizer", {}) if plan.learns else _place_tokenizer(run, plan, base)
     info = info.model_copy(
         update={
             "tokenizer": Path(base.name).name if os.path.isabs(base.name) else base.name,
@@ -91,7 +97,8 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
     for warning in repeats_warnings(info):
         run.warn(warning)
     stored = dataset_files({name: _token_files(split) for name, split in splits.items()}, info)
-    outputs = {"dataset": files | {f"dataset/{name}": content for name, content in stored.items()}}
+    dataset = {**parts.get("dataset", {}), **{f"dataset/{name}": content for name, content in stored.items()}}
+    outputs: dict[str, Outputs] = {**parts, "dataset": dataset}
     return TokenizeResult(splits, info, layout.dtype, examples, drops=drops_of(shards, records), outputs=outputs)
 
 
@@ -160,30 +167,52 @@ def _kept_classes(run: Run, earlier: Results) -> dict[str, tuple[str, ...]]:
     return classes
 
 
-def _tokenizer_copy(run: Run, plan: Plan, base: Base) -> tuple[str, dict[str, Path | bytes]]:
-    """The folder of the output that holds the dataset's tokenizer, and the files to write there.
+def _place_tokenizer(run: Run, plan: Plan, base: Base) -> tuple[str, dict[str, dict[str, bytes]]]:
+    """The folder of the output that holds the dataset's tokenizer, and the files to write there, by their part.
 
-    A tokenizer that was trained into the output, or that the user saved there, is never replaced.
+    A vocabulary that was trained into the output, or that the user saved there, is never replaced.
     """
-    out, folder, name = plan.job.out, "tokenizer", f"tokenizer/{TOKENIZER_NAME}"
-    saved = read_output(out, name, hub_token=plan.hub_token)
-    config = read_output(out, f"tokenizer/{CONFIG_NAME}", hub_token=plan.hub_token)
-    if (saved is not None or config is not None) and published(out, hub_token=plan.hub_token).get(name) != "dataset":
-        template = read_output(out, "tokenizer/chat_template.jinja", hub_token=plan.hub_token)
-        with suppress(ValueError, TypeError, KeyError):
-            settings = dict(json.loads(config or b"{}")) | ({"chat_template": template.decode()} if template else {})
-            if json.loads(saved or b"") == base.spec and _markers(complete_settings(settings)) == _markers(base.config):
-                return folder, {}
-        folder = "dataset/tokenizer"
-        run.warn(
-            f"{located(out, 'tokenizer')} holds another tokenizer, so the dataset's own is in {located(out, folder)}."
+    out, files = plan.job.out, {f"tokenizer/{name}": content for name, content in tokenizer_files(base).items()}
+    names = (_TOKENIZER, _CONFIG, "tokenizer/chat_template.jinja")
+    saved, config, template = (read_output(out, name, hub_token=plan.hub_token) for name in names)
+    part = published(out, hub_token=plan.hub_token).get(_TOKENIZER) if saved is not None else None
+    if part == "dataset" or (saved is None and config is None):
+        return "tokenizer", {"dataset": files}
+    place, has_same_ids = located(out, "tokenizer"), False
+    for there in _readings(plan, saved, config, template):
+        if not (has_same_ids := there.token_ids() == base.token_ids()):
+            break
+        if there.spec == base.spec:
+            differing = _markers(there.config).items() ^ _markers(base.config).items()
+            if not differing:
+                return "tokenizer", {}
+            if saved and part and template is None and {name for name, _ in differing} <= _ADDED_BY_JOBS:
+                # A part of its own, so that the other files of the training stay. Publishing refuses edited files.
+                return "tokenizer", {"tokenizer as trained": files | {_TOKENIZER: saved}}
+    if has_same_ids:
+        raise TokenmillError(
+            f"{place} has the vocabulary of this dataset's tokenizer, but another chat template, special token or "
+            "pipeline, so a model could be trained with it by mistake. tokenmill cannot update it without losing "
+            "something. Choose another --out, or move that folder away."
         )
-    return folder, {f"{folder}/{name}": content for name, content in tokenizer_files(base).items()}
+    run.warn(f"{place} holds another tokenizer, so the dataset's own is in {located(out, 'dataset/tokenizer')}.")
+    return "dataset/tokenizer", {"dataset": {f"dataset/{name}": content for name, content in files.items()}}
 
 
-def _markers(settings: dict[str, Any]) -> dict[str, Any]:
+def _readings(plan: Plan, saved: bytes | None, config: bytes | None, template: bytes | None) -> Iterator[Base]:
+    """The output's tokenizer as it is written and then as it loads, which may fill in fields or rebuild steps."""
+    with suppress(ValueError, TypeError, KeyError, TokenmillError):  # a damaged tokenizer is mistaken for no other
+        settings = dict(json.loads(config or b"{}")) | ({"chat_template": template.decode()} if template else {})
+        written = Base("", (saved or b"").decode(), complete_settings(settings))
+        written.token_ids()
+        yield written
+        yield load_trained(local_copy(f"{os.fspath(plan.job.out).rstrip('/')}/tokenizer", hub_token=plan.hub_token))
+
+
+def _markers(settings: Mapping[str, object]) -> dict[str, str]:
     """What a tokenizer's settings add to a text: its special tokens by role, and its chat template."""
-    return {name: value for name, value in settings.items() if value and name.endswith(("_token", "chat_template"))}
+    added = (name for name, value in settings.items() if value and name.endswith(("_token", "chat_template")))
+    return {name: json.dumps(settings[name], sort_keys=True) for name in added}
 
 
 def _sources(plan: Plan, split: str, shards: TokenShards) -> list[SourceInfo]:

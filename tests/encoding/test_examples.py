@@ -253,9 +253,46 @@ def test_a_saved_tokenizer_with_another_template_is_not_taken_for_the_datasets(t
     tokenizer.save_pretrained(tmp_path / "out/tokenizer")
     tokenized([{"messages": HELLO}], tokenizer, chat="messages")
     assert tokenized.result.tokenizer == tmp_path / "out/tokenizer"
-    with pytest.warns(tokenmill.TokenmillWarning, match="holds another tokenizer"):
+    with pytest.raises(TokenmillError, match=r"has the vocabulary of.*Choose another --out"):
         tokenized([{"messages": HELLO}], chat_tokenizer(source_of("phi3")), chat="messages")
-    assert AutoTokenizer.from_pretrained(tokenized.result.tokenizer).chat_template == source_of("phi3")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer").chat_template == source_of("mistral")
+
+
+@pytest.fixture
+def trained_there(tmp_path):
+    """The options for tokenizing chats with a tokenizer that `train` wrote into the same output."""
+    special = ["<|im_start|>", "<|im_end|>"]
+    tokenmill.train(iter(sample_texts()), vocab_size=[280, 300], special_tokens=special, out=tmp_path / "out")
+    (tmp_path / "chat.jinja").write_text(source_of("smollm2"))
+    return {"tokenizer": tmp_path / "out/tokenizer", "chat": "messages", "chat_template": tmp_path / "chat.jinja"}
+
+
+def test_a_tokenizer_that_was_trained_there_gains_the_template_and_eos(tokenized, tmp_path, trained_there):
+    folder = tmp_path / "out/tokenizer"
+    vocabulary = (folder / "tokenizer.json").read_bytes()
+    for _ in range(2):
+        (row,) = tokenized([{"messages": HELLO}], **trained_there)["train"]
+        saved = AutoTokenizer.from_pretrained(folder)
+        assert (tokenized.result.tokenizer, saved.eos_token) == (folder, "<|im_end|>")
+        assert saved.apply_chat_template(HELLO)["input_ids"] == row["input_ids"]
+    assert (folder / "tokenizer.json").read_bytes() == vocabulary
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer-280")) == 280
+    with pytest.warns(tokenmill.TokenmillWarning, match="holds another tokenizer"):
+        tokenized([{"messages": HELLO}], chat="messages")
+    assert AutoTokenizer.from_pretrained(folder).chat_template == source_of("smollm2")
+
+
+@pytest.mark.parametrize(
+    ("name", "more"), [("tokenizer_config.json", " "), ("chat_template.jinja", "Mine"), ("added_tokens.json", "{}")]
+)
+def test_a_trained_tokenizer_that_was_edited_is_not_updated(tokenized, tmp_path, trained_there, name, more):
+    with (tmp_path / "out/tokenizer" / name).open("a") as file:
+        file.write(more)
+    before = {path: path.read_bytes() for path in (tmp_path / "out/tokenizer").iterdir()}
+    with pytest.raises(TokenmillError, match=r"hoose another --out"):
+        tokenized([{"messages": HELLO}], **trained_there)
+    assert before == {path: path.read_bytes() for path in (tmp_path / "out/tokenizer").iterdir()}
+    assert not (tmp_path / "out/dataset").exists()
 
 
 def test_a_rows_variables_win_over_the_jobs(tokenized):
