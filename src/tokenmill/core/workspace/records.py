@@ -54,6 +54,10 @@ class Record(BaseModel, Generic[Facts]):
     cached: bool = False
     remote: bool = False  # made by another process, whose CPU time ours does not include
 
+    def __class_getitem__(cls, facts: object) -> type["Record"]:  # type: ignore[override]
+        """Only mypy reads the type of the facts. Pydantic would build a model for each, while modules are imported."""
+        return cls
+
     def path(self, name: str) -> Path:
         return self.folder / name
 
