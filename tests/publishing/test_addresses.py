@@ -16,10 +16,10 @@ from tests.sources.mock_hub import hub  # noqa: F401
 from tests.sources.mock_s3 import s3, server  # noqa: F401
 from tests.sources.places import create, parquet_bytes
 from tests.sources.web import local_only, web  # noqa: F401
+from tokenmill.core.places.bucket_store import BucketStore
+from tokenmill.core.places.hub_store import HubStore
 from tokenmill.errors import TokenmillError
-from tokenmill.output.publishing.bucket_store import BucketStore
 from tokenmill.output.publishing.destinations import check_out, local_copy, located, publish, published
-from tokenmill.output.publishing.hub_store import HubStore
 
 TEXTS = [f"document number {number}" for number in range(200)]
 

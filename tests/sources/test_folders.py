@@ -4,10 +4,10 @@ import datasets
 import pytest
 
 from tests.sources.places import fetch
-from tokenmill.core.places.local_outputs import publish
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.store import Workspace
 from tokenmill.errors import TokenmillError
+from tokenmill.output.publishing.destinations import publish
 
 
 @pytest.fixture(autouse=True)

@@ -15,8 +15,8 @@ import tokenmill
 from tests.sources.mock_hub import Hub, hub  # noqa: F401
 from tests.sources.places import contents, everything_said, fetch, parquet_bytes, wide_table
 from tests.sources.web import digest, local_only, refusing_url, web  # noqa: F401
+from tokenmill.core.places.hub_client import HubRepository, hub_file
 from tokenmill.core.workspace.steps import Cancelled, ProgressCallback
-from tokenmill.corpus.sources.hub_client import HubSource, hub_file
 from tokenmill.corpus.sources.transfer import fetch_step
 from tokenmill.errors import TokenmillError
 
@@ -183,7 +183,7 @@ def test_a_failed_download_is_tried_again(run, hub, web):
 def test_a_stopped_run_does_not_wait_for_a_download(run, hub):
     released, progress = threading.Event(), ProgressCallback()
     hub.on_request = lambda handler: progress.stop.set() or released.wait(30)
-    file = hub_file(HubSource("lab/news", hub.first_commit), "en/train-0.jsonl", len(TRAIN[0]), "blob")
+    file = hub_file(HubRepository("lab/news", hub.first_commit), "en/train-0.jsonl", len(TRAIN[0]), "blob")
     with pytest.raises(Cancelled):
         run.workspace.complete(replace(fetch_step(run, file, None), stage="download"), progress)
     released.set()

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests.publishing.outputs import flat, is_never_a_mix, output
-from tokenmill.core.places.local_outputs import check_out, publish, published
 from tokenmill.errors import TokenmillError
+from tokenmill.output.publishing.destinations import check_out, publish, published
 
 
 def contents(out):

@@ -4,18 +4,18 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import xxhash
 
 from tokenmill.core.workspace.keys import hash_file
 from tokenmill.core.workspace.records import read_record
 from tokenmill.core.workspace.store import RECORD_NAME
-from tokenmill.errors import TokenmillError
+from tokenmill.units import MB
 
 MANIFEST_FORMAT = 2  # in format 1, only an upload had hashes and versions, under the key "uploads"
 OWN_FOLDER = ".tokenmill"
 MANIFEST = f"{OWN_FOLDER}/manifest.json"
+SMALL_BYTES = 1 * MB  # to read such a file for its hash costs little
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Manifest:
         """The part of each file."""
         return {name: claim.part for name, claim in self.claims.items()}
 
-    def stored(self, **more: Any) -> bytes:
+    def stored(self, **more: object) -> bytes:
         contents = {name: [claim.hash, claim.version] for name, claim in self.claims.items()}
         record = {"format_version": MANIFEST_FORMAT, "files": self.files, "contents": contents, "sources": self.sources}
         return json.dumps(record | more, sort_keys=True).encode()
@@ -68,17 +68,6 @@ def content_hash(content: Path | bytes) -> str:
     ):
         return known.hash
     return hash_file(content)
-
-
-def foreign_file(path: object) -> TokenmillError:
-    return TokenmillError(f"{path} exists, and tokenmill did not write it. Move it away, or choose another --out.")
-
-
-def edited_file(path: object) -> TokenmillError:
-    return TokenmillError(
-        f"{path} has been changed since tokenmill wrote it, and this run would replace it. "
-        "Move it away or remove it, or choose another --out."
-    )
 
 
 def source_mark(path: str) -> str:

@@ -1,14 +1,19 @@
 """A file that lies elsewhere, and how to read it patiently: with retries, from where the last attempt stopped."""
 
 import random
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from tokenmill.errors import TokenmillError
 from tokenmill.units import KB, MB
+
+if TYPE_CHECKING:
+    import httpx2
 
 T = TypeVar("T")
 
@@ -17,6 +22,7 @@ LOOKUP_ATTEMPTS = 4  # the address may be mistyped, so say so soon
 TRANSFER_ATTEMPTS = 8  # in a row, without a new byte: about a minute
 _LONGEST_PAUSE_SECONDS = 900
 _PAUSE_SLICE_SECONDS = 0.2
+_TRANSIENT_STATUSES = {408, 409, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524}
 
 
 class Transient(Exception):
@@ -104,6 +110,29 @@ class Retries:
         while (left := deadline - time.monotonic()) > 0:
             self._while_waiting()
             time.sleep(min(left, _PAUSE_SLICE_SECONDS))
+
+
+def raise_if_transient(response: "httpx2.Response") -> None:
+    if response.status_code in _TRANSIENT_STATUSES:
+        raise Transient(f"the server answered {status_of(response)}", _retry_after(response.headers))
+
+
+def status_of(response: "httpx2.Response") -> str:
+    import httpx2
+
+    return f"{response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    from email.utils import parsedate_to_datetime
+
+    value = headers.get("retry-after", "").strip()
+    if value.isdigit():
+        return int(value)
+    with suppress(ValueError):
+        return parsedate_to_datetime(value).timestamp() - time.time()
+    reset = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", ""))  # how the Hub says it
+    return int(reset[1]) if reset else 0
 
 
 def retried(

@@ -3,7 +3,10 @@
 import logging
 import os
 import re
+import threading
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from urllib.parse import quote, unquote
 
 from tokenmill.errors import TokenmillError
@@ -17,11 +20,17 @@ _URL = re.compile(
 _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]*://[^\s\"<>]+", re.I)
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
 _HIDDEN = re.compile(r"\?hidden=([0-9a-f]{12})$")
-_VARIABLE = "TOKENMILL_HIDDEN_"
 # Any other query parameter may be a signature, whatever its name.
 _HARMLESS = {"dl", "download", "export", "format", "inline", "raw", "ref", "version", "versionid"}
-_CLIENT_LOGGERS = ("httpx", "httpx2", "huggingface_hub.utils._http")
+# HTTP clients log each URL in full at level INFO, also the signed ones that a redirect leads to, and at level DEBUG the
+# headers of each response.
+_SCRUBBED_LOGGERS = (
+    *("httpx", "httpx2", "huggingface_hub.utils._http"),
+    *("httpcore.http11", "httpcore.http2", "httpcore2.http11", "httpcore2.http2"),
+)
+_QUIETED_LOGGERS = ("botocore", "aiobotocore")  # these and their children log session tokens at level DEBUG
 _SHORTEST_SECRET = 6  # masking anything shorter would garble messages
+_hidden: dict[str, str] = {}  # each URL by its mark
 _expanded: set[str] = set()  # a reference may stand anywhere in a URL, also in its path
 
 
@@ -30,13 +39,13 @@ def is_url(source: str) -> bool:
 
 
 def hide_secrets(source: str) -> str:
-    """A form of `source` that is safe to show and store. This process and its children can undo it."""
+    """A form of `source` that is safe to show and store. Only this process can undo it."""
     if _HIDDEN.search(source) or (shown := without_secrets(source)) == source:
         return source
-    known = (name for name, url in os.environ.items() if name.startswith(_VARIABLE) and url == source)
-    variable = next(known, _VARIABLE + uuid.uuid4().hex[:12].upper())  # random, since a hash lets one test guesses
-    os.environ[variable] = source
-    return f"{shown.partition('?')[0]}?hidden={variable.removeprefix(_VARIABLE).lower()}"
+    known = (mark for mark, url in _hidden.items() if url == source)
+    mark = next(known, uuid.uuid4().hex[:12])  # random, since a hash lets one test guesses
+    _hidden[mark] = source
+    return f"{shown.partition('?')[0]}?hidden={mark}"
 
 
 def without_secrets(source: str) -> str:
@@ -54,7 +63,7 @@ def unhide(source: str) -> str:
     hidden = _HIDDEN.search(source) if is_url(source) else None
     if not hidden:
         return source
-    if (full := os.environ.get(_VARIABLE + hidden[1].upper())) is None:
+    if (full := _hidden.get(hidden[1])) is None:
         raise TokenmillError(
             f"The password or query of {without_secrets(source)} was known only to the process that started this job. "
             "Put it in an environment variable, and write ${NAME} in its place in the URL."
@@ -91,13 +100,37 @@ def scrub(message: str, url: str = "") -> str:
     return message
 
 
-def guard_client_logs() -> None:
-    """HTTP clients log each URL in full at level INFO, also the signed ones that a redirect leads to."""
-    for name in _CLIENT_LOGGERS:
-        logging.getLogger(name).addFilter(_scrub_record)
-    for name in ("httpcore", "httpcore2"):  # at level DEBUG these log the headers of each response
-        for protocol in ("http11", "http2"):
-            logging.getLogger(f"{name}.{protocol}").addFilter(_scrub_record)
+class _LogGuard:
+    """The loggers belong to the host program, so they are changed only while a request of ours is under way."""
+
+    def __init__(self) -> None:
+        self._lock, self._requests, self._undo = threading.RLock(), 0, ExitStack()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            self._requests += 1
+            if self._requests == 1:
+                self._change_loggers()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._requests -= 1
+                if not self._requests:
+                    self._undo.close()
+
+    def _change_loggers(self) -> None:
+        for logger in map(logging.getLogger, _SCRUBBED_LOGGERS):
+            logger.addFilter(_scrub_record)
+            self._undo.callback(logger.removeFilter, _scrub_record)
+        for logger in map(logging.getLogger, _QUIETED_LOGGERS):
+            if not logger.level and logger.isEnabledFor(logging.DEBUG):
+                logger.setLevel(logging.INFO)
+                self._undo.callback(logger.setLevel, logging.NOTSET)
+
+
+guarded_logs = _LogGuard()
 
 
 def _scrub_record(record: logging.LogRecord) -> bool:

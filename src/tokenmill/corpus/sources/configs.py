@@ -15,6 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
 
 CARD = "README.md"
+CardYaml = dict[str, Any]  # a mapping in the header of a card, such as a config or its options
 
 _HEADER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\n---", re.S)
 # Options that leave the rows and their values as they are.
@@ -34,7 +35,7 @@ class Config:
     name: str
     is_default: bool
     splits: dict[str | None, Callable[[str], object]]  # which paths each has; under None, those that go by their names
-    options: dict[str, Any]
+    options: CardYaml
 
 
 def read_configs(card: bytes, name: str) -> list[Config]:
@@ -52,7 +53,7 @@ def read_configs(card: bytes, name: str) -> list[Config]:
     return sorted(configs, key=lambda config: not config.is_default)
 
 
-def config_of(entry: dict[str, Any], is_alone: bool = False) -> Config:
+def config_of(entry: CardYaml, is_alone: bool = False) -> Config:
     name, files = str(entry.get("config_name", "default")), entry.get("data_files") or {None: "**"}
     if isinstance(files, list) and isinstance(files[0], dict):
         files = {str(split["split"]): split["path"] for split in files}
@@ -72,7 +73,7 @@ def no_config(name: str, wanted: str | None, available: Iterable[str]) -> Tokenm
     return TokenmillError(f"{name} {problem}. Choose one with --hub-config: {', '.join(available)}.")
 
 
-def changed_options(config: Any) -> dict[str, Any]:
+def changed_options(config: Any) -> CardYaml:
     """Of a `datasets.BuilderConfig`, the options that matter and are not as by default."""
     plain, names = type(config)(), {field.name for field in dataclasses.fields(config)} - _HARMLESS_OPTIONS
     options = {name: value for name in sorted(names) if (value := getattr(config, name)) != getattr(plain, name)}
@@ -81,7 +82,7 @@ def changed_options(config: Any) -> dict[str, Any]:
 
 def with_options(source: Source, name: str, options: Mapping[str, Any]) -> Source:
     """The card's options become the source's settings, unless the user has set those. Any other is refused."""
-    settings: dict[str, Any] = {}
+    settings: dict[str, object] = {}
     names = options.get("column_names") or options.get("names")
     for option, value in options.items():
         if option == "encoding" and isinstance(value, str):

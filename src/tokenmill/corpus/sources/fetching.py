@@ -11,7 +11,6 @@ from tokenmill.core.collector import no_collections
 from tokenmill.core.places.addresses import Address, parse_address
 from tokenmill.core.places.remote import RemoteFile
 from tokenmill.core.places.secrets import (
-    guard_client_logs,
     is_url,
     without_secrets,
 )
@@ -95,7 +94,7 @@ def download(
     if given is None:
         sources = [each if asked_split(each) else each.model_copy(update={"hub_split": ALL}) for each in sources]
     found = [_find(run, source, position, hub_token) for position, source in enumerate(sources)]
-    _probe([entry for entry in found if entry.web_address])
+    _probe([(entry, entry.web_address) for entry in found if entry.web_address])
     try:
         for entry in found:
             _look(entry, shards_out)
@@ -139,14 +138,13 @@ def _find(run: Run, source: Source, position: int, token: str | None) -> _Found:
     if os.path.lexists(place) or not (is_url(place) or may_be_hub_data_set(place)):
         with no_collections():
             return _Found(source, position, local_listing(place))
-    guard_client_logs()
     if address.kind == "bucket":
         from tokenmill.corpus.sources.buckets import bucket_listing
 
-        return _Found(source, position, bucket_listing(place, address.name, token))
-    from tokenmill.corpus.sources.hub_client import HubSource, hub_source
+        return _Found(source, position, bucket_listing(address, token))
+    from tokenmill.core.places.hub_client import HubRepository, hub_repository
 
-    if not (repository := HubSource(place, may_be_path=True) if address.kind == "path" else hub_source(place)):
+    if not (repository := HubRepository(place, may_be_path=True) if address.kind == "path" else hub_repository(place)):
         return _Found(source, position, web_address=address)
     from tokenmill.corpus.sources.hub import hub_files
 
@@ -154,14 +152,14 @@ def _find(run: Run, source: Source, position: int, token: str | None) -> _Found:
     return _Found(listed.source, position, listed.listing, hub_commit=(repository.id, listed.commit))
 
 
-def _probe(found: list[_Found]) -> None:
+def _probe(found: list[tuple[_Found, Address]]) -> None:
     if not found:
         return
     from tokenmill.corpus.sources.http import http_file
 
     pool = ThreadPoolExecutor(_LOOKUPS_AT_ONCE)
     try:
-        for entry, file in zip(found, pool.map(lambda entry: http_file(entry.web_address), found), strict=True):
+        for (entry, _), file in zip(found, pool.map(http_file, [address for _, address in found]), strict=True):
             entry.listing = Listing(file.name, "", "file", [file.file_name], {file.file_name: file}.__getitem__)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

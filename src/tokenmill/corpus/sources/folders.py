@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
-from tokenmill.core.places.local_outputs import finish_publishing
+from tokenmill.core.places.folder_store import finish_publishing
 from tokenmill.core.workspace.source_files import stamp_of
 from tokenmill.corpus.formats.file_roles import is_hidden
 from tokenmill.corpus.formats.file_types import known_format

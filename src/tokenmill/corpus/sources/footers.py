@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.core.places.remote import RangesIgnored, RemoteFile, Unsteady, read_range
-from tokenmill.core.places.secrets import guard_client_logs
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import Step, StepContext
@@ -68,7 +67,6 @@ def _fetch_footer(file: RemoteFile, context: StepContext) -> dict[str, Any]:
         assert file.size is not None
         return b"".join(context.read(read_range(file, max(file.size - count, 0), file.size, context.advance)))
 
-    guard_client_logs()
     with suppress(Unsteady, RangesIgnored):
         if footer := read_footer(last, file.size or 0):
             file.reader.confirm_version()

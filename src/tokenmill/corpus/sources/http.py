@@ -1,20 +1,28 @@
 """Files behind HTTP and HTTPS."""
 
 import re
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from email.message import Message
-from email.utils import parsedate_to_datetime
 from functools import cache
 from urllib.parse import unquote, urlsplit
 
 import httpx2
 
 from tokenmill.core.places.addresses import Address
-from tokenmill.core.places.remote import PLAIN_REQUESTS, Changed, RemoteFile, Transient, Unsteady, changed, retried
-from tokenmill.core.places.secrets import scrub
+from tokenmill.core.places.remote import (
+    PLAIN_REQUESTS,
+    Changed,
+    RemoteFile,
+    Transient,
+    Unsteady,
+    changed,
+    raise_if_transient,
+    retried,
+    status_of,
+)
+from tokenmill.core.places.secrets import guarded_logs, scrub
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.corpus.formats.file_types import format_of, known_format
 from tokenmill.errors import TokenmillError
@@ -23,7 +31,6 @@ _PROBE_BYTES = 64
 _STEADINESS_PROBES = 5
 _CODINGS = {"gzip", "zstd", "deflate", "br", "compress"}
 _CODING_SUFFIXES = {"gzip": ".gz", "zstd": ".zst"}
-_TRANSIENT_STATUSES = {408, 409, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524}
 _REMEDIES = {
     401: "Check the password or token.",
     403: "Check your access; a signed URL may have expired.",
@@ -102,11 +109,6 @@ def http_file(address: Address) -> RemoteFile:
     return retried(address.name, lambda: _probe(HttpReader(address.name, address.url)))
 
 
-def raise_if_transient(response: httpx2.Response) -> None:
-    if response.status_code in _TRANSIENT_STATUSES:
-        raise Transient(f"the server answered {_status(response)}", _retry_after(response.headers))
-
-
 def _probe(reader: HttpReader) -> RemoteFile:
     """Ask for the first bytes rather than for HEAD, which a signed URL does not allow."""
     with _get(reader, 0, _PROBE_BYTES) as response:
@@ -150,13 +152,14 @@ def _client() -> httpx2.Client:
 @contextmanager
 def _get(reader: HttpReader, start: int, end: int | None) -> Iterator[httpx2.Response]:
     span = {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if start or end else {}
+    headers = {"Accept-Encoding": "identity", **span}
     try:
-        with _client().stream("GET", reader.url, headers={"Accept-Encoding": "identity", **span}) as response:
+        with guarded_logs(), _client().stream("GET", reader.url, headers=headers) as response:
             raise_if_transient(response)
             if response.status_code not in (200, 203, 206, 416):
                 remedy = _REMEDIES.get(response.status_code, "Check the address and your access.")
                 raise TokenmillError(
-                    f"Cannot download {reader.name}: the server answered {_status(response)}. {remedy}"
+                    f"Cannot download {reader.name}: the server answered {status_of(response)}. {remedy}"
                 )
             yield response
     except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, httpx2.LocalProtocolError, UnicodeError):
@@ -165,10 +168,6 @@ def _get(reader: HttpReader, start: int, end: int | None) -> Iterator[httpx2.Res
         ) from None
     except httpx2.HTTPError as error:
         raise Transient(scrub(str(error) or type(error).__name__, reader.url)) from None
-
-
-def _status(response: httpx2.Response) -> str:
-    return f"{response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
 
 
 def _validator(response: httpx2.Response) -> str | None:
@@ -205,16 +204,6 @@ def _decoded(name: str, response: httpx2.Response) -> Iterator[bytes]:
         )
     response.headers["content-encoding"] = codings
     return response.iter_bytes()
-
-
-def _retry_after(headers: Mapping[str, str]) -> float:
-    value = headers.get("retry-after", "").strip()
-    if value.isdigit():
-        return int(value)
-    with suppress(ValueError):
-        return parsedate_to_datetime(value).timestamp() - time.time()
-    reset = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", ""))  # how the Hub says it
-    return int(reset[1]) if reset else 0
 
 
 def _identity(url: str) -> list[str]:

@@ -6,19 +6,19 @@ import tempfile
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import dropwhile
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
-from huggingface_hub import RepoFile, constants, errors
+from huggingface_hub import constants, errors
 
+from tokenmill.core.places.hub_client import HubRepository, asked, commit_of, files_in, hub_file, network_cause
 from tokenmill.core.places.remote import RemoteFile, read_whole
 from tokenmill.core.places.secrets import scrub
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import Step, StepContext
-from tokenmill.corpus.sources.configs import CARD, changed_options, no_config, with_options
+from tokenmill.corpus.sources.configs import CARD, CardYaml, changed_options, no_config, with_options
 from tokenmill.corpus.sources.folder_records import is_partition
 from tokenmill.corpus.sources.folders import missing_path
-from tokenmill.corpus.sources.hub_client import HubSource, asked, commit_of, hub_file, network_cause
 from tokenmill.corpus.sources.listings import Listing, common_folder, is_glob, literal_folder, remote_listing
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
@@ -31,7 +31,22 @@ class LoadedConfig(NamedTuple):
 
     name: str
     splits: dict[str, list[str]]  # the files of each, in its order
-    options: dict[str, Any]
+    options: CardYaml
+
+
+class _Blob(TypedDict):
+    size: int
+    blob: str
+
+
+class _ListFacts(TypedDict, total=False):
+    """`files`, with either the card (if the address has a path) or the fields of a `LoadedConfig`."""
+
+    files: dict[str, _Blob]
+    card: str
+    name: str
+    splits: dict[str, list[str]]
+    options: CardYaml
 
 
 class NotLoadable(TokenmillError):
@@ -45,7 +60,7 @@ class HubFiles:
     source: Source  # with the settings that the data set's card asks for
 
 
-def hub_files(run: Run, source: Source, repository: HubSource) -> HubFiles:
+def hub_files(run: Run, source: Source, repository: HubRepository) -> HubFiles:
     if repository.revision and source.hub_revision not in (None, repository.revision):
         raise TokenmillError(
             f'The address of {repository.id} names the revision "{repository.revision}", and hub_revision names '
@@ -69,7 +84,7 @@ def hub_files(run: Run, source: Source, repository: HubSource) -> HubFiles:
     return HubFiles(_by_path(repository, files, facts["card"].encode()), commit, source)
 
 
-def _by_path(repository: HubSource, files: dict[str, RemoteFile], card: bytes) -> Listing:
+def _by_path(repository: HubRepository, files: dict[str, RemoteFile], card: bytes) -> Listing:
     path, top = str(repository.path), f"hf://datasets/{repository.id}/"
     root, pattern = path.rstrip("/") + "/", None
     if path in files or (is_glob(path) and not any(name.startswith(root) for name in files)):
@@ -95,33 +110,32 @@ def _by_path(repository: HubSource, files: dict[str, RemoteFile], card: bytes) -
     return replace(listing, read=read, names_in=names_in, above=tuple(root.split("/")[:-1]))
 
 
-def _list(repository: HubSource, config: str | None, context: StepContext) -> dict[str, Any]:
+def _list(repository: HubRepository, config: str | None, context: StepContext) -> _ListFacts:
     """Only the folder that is needed is listed, which matters in repositories with thousands of configs."""
-    tree = partial(repository.api().list_repo_tree, repository.id, revision=repository.revision, repo_type="dataset")
 
-    def files_in(folder: str, recursive: bool) -> dict[str, dict[str, Any]]:
-        entries = asked(repository, lambda: list(tree(folder.rstrip("/") or None, recursive=recursive)))
-        return {file.path: {"size": file.size, "blob": file.blob_id} for file in entries if isinstance(file, RepoFile)}
+    def details(folder: str, recursive: bool) -> dict[str, _Blob]:
+        entries = asked(repository, partial(files_in, repository, folder, recursive))
+        return {file.path: {"size": file.size, "blob": file.blob_id} for file in entries}
 
     with context.reading():
         if repository.path:
             parts = literal_folder(repository.path).split("/")[:-1]
             folder = "/".join(reversed(list(dropwhile(is_partition, reversed(parts)))))  # a table's log lies above
-            files = files_in(folder, True)
-            card = (files_in("", False) if folder else files).get(CARD)
+            files = details(folder, True)
+            card = (details("", False) if folder else files).get(CARD)
             text = read_whole(hub_file(repository, CARD, **card)).decode(errors="replace") if card else ""
             return {"files": files, "card": text}
-        facts = loaded_config(repository, config)._asdict()
-        listed = {path for paths in facts["splits"].values() for path in paths}
-        files = files_in(common_folder(listed), True)
-    return facts | {"files": {path: file for path, file in files.items() if path in listed}}
+        name, splits, options = loaded_config(repository, config)
+        listed = {path for paths in splits.values() for path in paths}
+        files = {path: file for path, file in details(common_folder(listed), True).items() if path in listed}
+    return {"name": name, "splits": splits, "options": options, "files": files}
 
 
-def loaded_config(repository: HubSource, config: str | None) -> LoadedConfig:
+def loaded_config(repository: HubRepository, config: str | None) -> LoadedConfig:
     return asked(repository, partial(_ask_datasets, repository, config))
 
 
-def _ask_datasets(repository: HubSource, config: str | None) -> LoadedConfig:
+def _ask_datasets(repository: HubRepository, config: str | None) -> LoadedConfig:
     import datasets
 
     try:
@@ -145,7 +159,7 @@ def _ask_datasets(repository: HubSource, config: str | None) -> LoadedConfig:
     return LoadedConfig(chosen.name, splits, changed_options(chosen))
 
 
-def _builder_problem(repository: HubSource, config: str | None, error: Exception) -> TokenmillError:
+def _builder_problem(repository: HubRepository, config: str | None, error: Exception) -> TokenmillError:
     message = scrub(str(error))
     if "scripts are no longer supported" in message:
         return NotLoadable(

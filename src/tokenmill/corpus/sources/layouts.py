@@ -9,12 +9,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
 from tokenmill.core.places.manifests import Manifest, source_mark
 from tokenmill.corpus.formats.file_roles import Role, is_archive, role_of
 from tokenmill.corpus.formats.file_types import format_of
-from tokenmill.corpus.sources.configs import CARD, Config, no_config, read_configs, with_options
+from tokenmill.corpus.sources.configs import CARD, CardYaml, Config, no_config, read_configs, with_options
 from tokenmill.corpus.sources.folder_records import Files, by_records, manifests_of, records_of, selected_shards
 from tokenmill.corpus.sources.listings import Listing, alternatives, common_folder
 from tokenmill.corpus.sources.repositories import (
@@ -213,7 +212,7 @@ def _cards_above(listing: Listing) -> Iterator[tuple[str, list[Config]]]:
 
 def _follow_cards(contents: Contents, files: Files, cards: Mapping[str, list[Config]]) -> None:
     listing, rest = contents.listing, dict(files)
-    options: list[dict[str, Any]] = []
+    options: list[CardYaml] = []
     for folder in sorted(cards, reverse=True):  # the nearest card decides
         down = dict(listing.upward()).get(folder)
         start = "" if down else folder

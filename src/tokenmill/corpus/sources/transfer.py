@@ -20,7 +20,6 @@ from tokenmill.core.places.remote import (
     read_range,
     retried,
 )
-from tokenmill.core.places.secrets import guard_client_logs
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.run import Run
@@ -81,7 +80,6 @@ def _by_content(run: Run, record: Record) -> Record:
 
 def _download(file: RemoteFile, context: StepContext) -> dict[str, Any]:
     """The store's own client does the work. It cannot be interrupted, so it gets a thread that can be left behind."""
-    guard_client_logs()
     _check_room(file, context.folder, file.size or 0)
     scratch, arrived = context.folder / "scratch", queue.SimpleQueue[int]()
     result: Future[Path] = Future()
@@ -123,7 +121,6 @@ def _fetch(
     file: RemoteFile, excerpt: ColumnRanges | None, unfinished: Path, size: int, context: StepContext
 ) -> dict[str, Any]:
     """Leaves no file if the server's versions turn out to be unsteady."""
-    guard_client_logs()
     target = context.folder / _safe_name(file.file_name)
     if file.version is None:
         unfinished = target

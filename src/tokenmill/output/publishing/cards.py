@@ -3,16 +3,20 @@
 import glob
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from itertools import groupby
-from typing import Any
 
 import yaml
 from huggingface_hub import DatasetCard
 
+from tokenmill.core.places.hub_store import HubStore
+from tokenmill.core.places.manifests import MANIFEST
+from tokenmill.core.places.replacement import Outputs
 from tokenmill.corpus.formats.file_roles import Role, hidden_part, role_of
-from tokenmill.corpus.sources.configs import CARD, config_of
-from tokenmill.corpus.sources.hub import LoadedConfig, NotLoadable
+from tokenmill.corpus.sources.configs import CARD, CardYaml, config_of
+from tokenmill.corpus.sources.hub import LoadedConfig, NotLoadable, loaded_config
 from tokenmill.corpus.sources.listings import matcher
 from tokenmill.errors import TokenmillError
 
@@ -36,6 +40,33 @@ dataset = datasets.load_dataset("{id}"{config})
 _FILES_TEXT = "\n# {name}\n\nThese files were made with tokenmill.\n"
 
 
+class HubOutput(HubStore):
+    """A repository whose card is kept in step with its files."""
+
+    def protections(self) -> Outputs:
+        card = self._card()
+        return {f"/{CARD}": card.content()} if card.protect(()) else {}
+
+    def descriptions(self, names: Iterable[str]) -> Outputs:
+        card, names = self._card(), list(names)
+        card.protect(names)
+        card.describe(names)
+        return {f"/{CARD}": card.content()}
+
+    def _card(self) -> "Card":
+        pinned = replace(self._pinned(), path=None)
+        top = replace(self, repository=pinned, commit=pinned.revision)
+
+        @cache
+        def users_files() -> list[str]:
+            names = list(top.files("", recursive=True))
+            outputs = [name.removesuffix(MANIFEST) for name in names if name.endswith(f"/{MANIFEST}")]
+            ours = top.claims()
+            return [name for name in names if name not in ours and not name.startswith(tuple(outputs))]
+
+        return Card(top.read(CARD), pinned.id, self._path(""), users_files, partial(loaded_config, pinned))
+
+
 class Card:
     """A repository's card, as an output in `folder` changes it. The user's text, licence and data sets stay."""
 
@@ -54,7 +85,7 @@ class Card:
         except (ValueError, yaml.YAMLError):
             raise TokenmillError(f"The {CARD} of {repository} has a header that is not valid YAML. Mend it.") from None
         listed = self._card.data.get("configs") or []
-        self._configs: list[dict[str, Any]] = [config for config in listed if isinstance(config, dict)]
+        self._configs: list[CardYaml] = [config for config in listed if isinstance(config, dict)]
 
     def protect(self, names: Sequence[str]) -> bool:
         """Spell out the files of each config that would take in the output's too. Says whether there was one."""
@@ -140,14 +171,14 @@ def _folder_and_suffix(path: str) -> tuple[str, str]:
     return posixpath.dirname(path), posixpath.splitext(path)[1]
 
 
-def _is_ours(config: dict[str, Any]) -> bool:
+def _is_ours(config: CardYaml) -> bool:
     files = config.get("data_files")
     paths = [file.get("path") if isinstance(file, dict) else None for file in files] if isinstance(files, list) else []
     return bool(paths) and all(_OUR_PATH.fullmatch(str(path)) for path in paths)
 
 
-def _configs(folder: str, names: Sequence[str]) -> list[dict[str, Any]]:
-    configs: list[dict[str, Any]] = []
+def _configs(folder: str, names: Sequence[str]) -> list[CardYaml]:
+    configs: list[CardYaml] = []
     for kind, (pattern, shards) in _KINDS.items():
         paths = {
             found["split"] or "train": "/".join(filter(None, [folder, name.rpartition("/")[0], shards]))

@@ -6,30 +6,27 @@ import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from filelock import FileLock
 
-from tokenmill.core.places import local_outputs as folders
-from tokenmill.core.places.addresses import Place, is_address, path_of
-from tokenmill.core.places.manifests import MANIFEST, OWN_FOLDER, Claim, source_mark
+from tokenmill.core.places.addresses import Place, is_address, parse_address, path_of
+from tokenmill.core.places.folder_store import FolderStore, finish_publishing
+from tokenmill.core.places.manifests import OWN_FOLDER, source_mark
 from tokenmill.core.places.replacement import Outputs, Update
 from tokenmill.core.places.secrets import (
-    expand_references,
-    guard_client_logs,
-    unhide,
     without_secrets,
 )
+from tokenmill.core.places.stores import Store
+from tokenmill.core.places.uploads import RemoteStore
 from tokenmill.core.workspace.files import explain_os_errors
 from tokenmill.core.workspace.leases import lease
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.core.workspace.store import Workspace
 from tokenmill.errors import TokenmillError
 from tokenmill.output.publishing.tokenizer_folders import keeping_dataset_whole, refuse_foreign_files
-
-if TYPE_CHECKING:
-    from tokenmill.output.publishing.uploads import Store
 
 _MOST_MARKS = 10_000
 
@@ -43,14 +40,8 @@ def located(out: Place, name: str = "") -> Path | str:
 
 def check_out(out: Place, names: Collection[str] = (), *, hub_token: str | None = None) -> None:
     """Refuse, before any work, a place that cannot be written, or in which writing `names` would lose something."""
-    output = _Output(out, hub_token)
-    if output.store:
-        from tokenmill.output.publishing.uploads import check_store
-
-        check_store(output.store, names)
-    else:
-        folders.check_out(_folder(out), names)
-    refuse_foreign_files(output.name, names, output.claims(), output.files_in)
+    store = _store(out, hub_token)
+    refuse_foreign_files(store, names, store.check(names))
 
 
 def check_inputs(
@@ -76,12 +67,12 @@ def check_inputs(
 
 def published(out: Place, *, hub_token: str | None = None) -> dict[str, str]:
     """The files that tokenmill wrote there, each with its part."""
-    return {name: claim.part for name, claim in _Output(out, hub_token).claims().items()}
+    return {name: claim.part for name, claim in _store(out, hub_token).claims().items()}
 
 
 def read_output(out: Place, name: str, *, hub_token: str | None = None) -> bytes | None:
     """A small file of the output, or None if it is not there."""
-    return _Output(out, hub_token).read(name)
+    return _store(out, hub_token).read(name)
 
 
 def publish(
@@ -97,46 +88,14 @@ def publish(
 
     `report` makes the part of that name once the others have been sent. `sources` are the files behind the shards.
     """
-    output = _Output(out, hub_token)
+    store = _store(out, hub_token)
     marks = sorted({source_mark(file.name) for file in sources[:_MOST_MARKS]})
-    update, ours = Update(parts, report, marks), output.claims()
-    update = keeping_dataset_whole(output.name, update, ours, output.read)
-    refuse_foreign_files(output.name, update.files, ours, output.files_in)
+    ours = store.claims()
+    update = keeping_dataset_whole(store, Update(parts, report, marks), ours)
+    refuse_foreign_files(store, update.files, ours)
     for notice in update.notices:
         warn(notice)
-    if output.store:
-        from tokenmill.output.publishing.uploads import upload
-
-        upload(output.store, update)
-    else:
-        folders.publish(_folder(out), update)
-
-
-class _Output:
-    """What is there already, in a folder or at an address."""
-
-    def __init__(self, out: Place, hub_token: str | None) -> None:
-        self.name = str(located(out))
-        self.store = _store(out, hub_token) if is_address(out) else None
-
-    def claims(self) -> dict[str, Claim]:
-        if not self.store:
-            folders.finish_publishing(Path(self.name))
-            return dict(folders.manifest_of(Path(self.name)).claims)
-        from tokenmill.output.publishing.uploads import JOURNAL, read_claims
-
-        return read_claims(self.store, MANIFEST) | read_claims(self.store, JOURNAL)
-
-    def read(self, name: str) -> bytes | None:
-        if self.store:
-            return self.store.read(name)
-        path = Path(self.name, name)
-        return path.read_bytes() if path.is_file() else None
-
-    def files_in(self, folder: str) -> list[str]:
-        if self.store:
-            return list(self.store.files(folder))
-        return [f"{folder}/{path.name}" for path in Path(self.name, folder).glob("*")]
+    store.publish(update)
 
 
 @contextmanager
@@ -170,30 +129,34 @@ def local_copy(place: Place, *, parts: Collection[str] | None = None, hub_token:
     """
     if not is_address(place):
         for folder in (_folder(place), *_folder(place).absolute().parents[:2]):
-            folders.finish_publishing(folder)
+            finish_publishing(folder)
         return _folder(place)
     from tokenmill.output.publishing.local_copies import copy_to_workspace
 
-    return copy_to_workspace(_store(place, hub_token, to_write=False), parts)
+    return copy_to_workspace(_remote_store(place, hub_token, to_write=False), parts)
 
 
 def _folder(place: Place) -> Path:
     return Path(path_of(os.fspath(place))).expanduser()
 
 
-def _store(place: Place, hub_token: str | None, to_write: bool = True) -> "Store":
-    given = unhide(os.fspath(place))
-    url, name = (re.sub(r"(?<=[^/:])/+$", "", form) for form in (expand_references(given), without_secrets(given)))
-    guard_client_logs()
-    if url.lower().startswith(("http://", "https://")):
+def _store(out: Place, hub_token: str | None) -> Store[Any]:
+    return _remote_store(out, hub_token, to_write=True) if is_address(out) else FolderStore(_folder(out))
+
+
+def _remote_store(place: Place, hub_token: str | None, to_write: bool) -> RemoteStore:
+    address = parse_address(os.fspath(place))
+    url, name = (re.sub(r"(?<=[^/:])/+$", "", form) for form in (address.url, address.name))
+    address = replace(address, url=url, name=name)
+    if address.kind == "web":
         raise TokenmillError(
             f"Cannot {'write to' if to_write else 'list the files at'} {name}, which is a web address. "
             "Use a folder, an object store such as s3://BUCKET/PATH, or hf://datasets/OWNER/NAME."
         )
-    if url.startswith("hf://") and not url.startswith("hf://buckets/"):
-        from tokenmill.output.publishing.hub_store import HubStore
+    if address.kind == "hub":
+        from tokenmill.output.publishing.cards import HubOutput
 
-        return HubStore.at(url, hub_token)
-    from tokenmill.output.publishing.bucket_store import BucketStore
+        return HubOutput.at(address, hub_token)
+    from tokenmill.core.places.bucket_store import BucketStore
 
-    return BucketStore.at(url, name, hub_token, to_write)
+    return BucketStore.at(address, hub_token, to_write)

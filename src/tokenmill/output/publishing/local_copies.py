@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.places.manifests import MANIFEST, Claim, is_inside
-from tokenmill.core.places.remote import RemoteFile
+from tokenmill.core.places.manifests import Claim, is_inside
+from tokenmill.core.places.uploads import RemoteStore
 from tokenmill.core.workspace.budget import plan_budget
 from tokenmill.core.workspace.files import link_or_copy
 from tokenmill.core.workspace.keys import make_key
@@ -15,24 +15,20 @@ from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.core.workspace.store import Workspace
 from tokenmill.corpus.sources.transfer import fetch_files
 from tokenmill.errors import TokenmillError
-from tokenmill.output.publishing.uploads import JOURNAL, Store, read_claims
 
 _VERSION = 1
 _LEVELS = 3  # OUT/dataset/train is the deepest folder that anyone names
 
 
-def copy_to_workspace(store: Store, parts: Collection[str] | None) -> Path:
+def copy_to_workspace(store: RemoteStore, parts: Collection[str] | None) -> Path:
     """Each file is a download of its own, so a new version of the output costs only the files that changed."""
     output, folder, claims = _find_output(store)
     if claims:
         inside = {name: claim for name, claim in claims.items() if name.startswith(folder)}
         claims = inside if folder else {name: c for name, c in inside.items() if parts is None or c.part in parts}
-        listed: dict[str, RemoteFile] = {}
-        for subfolder in sorted({name.rpartition("/")[0] for name in claims}):
-            listed |= output.files(subfolder)
-        if claims.keys() - listed.keys():
+        files = output.present(claims)
+        if len(files) < len(claims):
             raise _unfinished(output)
-        files = {name: listed[name] for name in claims}
     if not claims:  # someone else's folder, such as one from save_to_disk
         folder, files = "", {name: file for name, file in store.files("", recursive=True).items() if is_inside(name)}
     if not files:
@@ -48,12 +44,12 @@ def copy_to_workspace(store: Store, parts: Collection[str] | None) -> Path:
         return run.execute([step])[0].folder / "output" / folder
 
 
-def _find_output(store: Store) -> tuple[Store, str, dict[str, Claim]]:
+def _find_output(store: RemoteStore) -> tuple[RemoteStore, str, dict[str, Claim]]:
     """The output that holds the store's folder, that folder's path in it, and the output's files."""
     output, folder = store, ""
     for _ in range(_LEVELS):
         try:
-            claims, unfinished = read_claims(output, MANIFEST), read_claims(output, JOURNAL)
+            claims, unfinished = dict(output.manifest().claims), output.unfinished()
         except TokenmillError:
             if output is store:
                 raise
@@ -75,7 +71,7 @@ def _link(copies: dict[str, Path], hashes: dict[str, str], context: StepContext)
     return {}
 
 
-def _unfinished(output: Store) -> TokenmillError:
+def _unfinished(output: RemoteStore) -> TokenmillError:
     return TokenmillError(
         f"The files at {output.name} are not those that its manifest lists: an upload is going on or was stopped, "
         "or someone has changed them. Wait for the job that writes them, or run it again."

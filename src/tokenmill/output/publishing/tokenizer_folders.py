@@ -3,11 +3,13 @@
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from tokenmill.core.places.manifests import Claim, content_hash
 from tokenmill.core.places.replacement import Update
+from tokenmill.core.places.stores import Store
 from tokenmill.errors import TokenmillError
 from tokenmill.tokens.dataset.layout import INFO_NAME
 
@@ -21,23 +23,20 @@ _LOADED = re.compile(
 )
 
 
-def refuse_foreign_files(
-    out: str, names: Iterable[str], ours: Mapping[str, Claim], files_in: Callable[[str], Iterable[str]]
-) -> None:
-    """`names` are about to be written, and `files_in` gives the names in the output of a folder's files."""
+def refuse_foreign_files(store: Store[Any], names: Iterable[str], ours: Mapping[str, Claim]) -> None:
+    """`names` are about to be written."""
     for folder in [posixpath.dirname(name) for name in names if name.endswith("/tokenizer.json")]:
-        for name in sorted([*files_in(folder), *files_in(f"{folder}/{_MORE_TEMPLATES}")]):
+        for name in sorted([*store.names_in(folder), *store.names_in(f"{folder}/{_MORE_TEMPLATES}")]):
             if name not in ours and _LOADED.fullmatch(posixpath.basename(name)):
                 raise TokenmillError(
-                    f"{out}/{name} exists, and tokenmill did not write it. It would be loaded with the new tokenizer. "
-                    "Move it away, or choose another --out."
+                    f"{store.name}/{name} exists, and tokenmill did not write it. It would be loaded with the new "
+                    "tokenizer. Move it away, or choose another --out."
                 )
 
 
-def keeping_dataset_whole(
-    out: str, update: Update, ours: Mapping[str, Claim], read: Callable[[str], bytes | None]
-) -> Update:
+def keeping_dataset_whole(store: Store[Any], update: Update, ours: Mapping[str, Claim]) -> Update:
     """If the update replaces the tokenizer of a dataset that stays, that tokenizer moves into the dataset's folder."""
+    out, read = store.name, store.read
     if "tokenizer" not in update.parts or "dataset" in update.parts or _INFO not in ours or not (stored := read(_INFO)):
         return update
     info = json.loads(stored)

@@ -1,23 +1,30 @@
 """A data set's repository on the Hugging Face Hub, as a place for outputs."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import ClassVar, Self, TypeVar
+from typing import Self, TypeVar
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, RepoFile, errors
 
-from tokenmill.core.places.manifests import MANIFEST, OWN_FOLDER
+from tokenmill.core.places.addresses import Address
+from tokenmill.core.places.hub_client import (
+    HubRepository,
+    SilentBar,
+    asked,
+    commit_of,
+    files_in,
+    hub_file,
+    hub_repository,
+)
+from tokenmill.core.places.manifests import OWN_FOLDER
 from tokenmill.core.places.remote import TRANSFER_ATTEMPTS, RemoteFile
 from tokenmill.core.places.replacement import GLOBBED, Outputs
-from tokenmill.corpus.sources.configs import CARD
-from tokenmill.corpus.sources.hub import loaded_config
-from tokenmill.corpus.sources.hub_client import HubSource, SilentBar, asked, commit_of, hub_file, hub_source
+from tokenmill.core.places.uploads import RemoteStore
 from tokenmill.errors import TokenmillError
-from tokenmill.output.publishing.cards import Card
-from tokenmill.output.publishing.uploads import JOURNAL, read_claims
 
 T = TypeVar("T")
 
@@ -25,21 +32,21 @@ _CHANGES_PER_COMMIT = 100  # the Hub may time out on more
 
 
 @dataclass
-class HubStore:
+class HubStore(RemoteStore):
     name: str
-    repository: HubSource  # its path is our folder
+    repository: HubRepository  # its path is our folder
     commit: str | None = None  # that all reads are of, until the next write
     _sent: dict[str, CommitOperationAdd] = field(default_factory=dict, repr=False)  # ahead of the next commit
-    globbed: ClassVar[tuple[str, ...]] = (*GLOBBED, ".arrow")  # the card names the token shards by a glob
+    globbed = (*GLOBBED, ".arrow")  # the card names the token shards by a glob
     atomic_changes = _CHANGES_PER_COMMIT - 5  # the report, the card, the manifest and the journal change too
 
     @classmethod
-    def at(cls, url: str, token: str | None) -> Self:
-        repository = hub_source(url)
+    def at(cls, address: Address, token: str | None) -> Self:
+        repository = hub_repository(address.url)
         assert repository
-        return cls(url, replace(repository, revision=repository.revision or "main", token=token))
+        return cls(address.url, replace(repository, revision=repository.revision or "main", token=token))
 
-    def check_writable(self) -> None:
+    def check_writable(self, names: Collection[str]) -> None:
         api, repository = self.repository.api(), self.repository
         self._write(partial(api.create_repo, repository.id, repo_type="dataset", private=True, exist_ok=True))
         if repository.revision != "main" and not str(repository.revision).startswith("refs/"):
@@ -55,12 +62,9 @@ class HubStore:
         pinned = self._pinned()
 
         def listing() -> list[RepoFile]:
-            tree = partial(pinned.api().list_repo_tree, pinned.id, revision=pinned.revision, repo_type="dataset")
-            try:
-                entries = list(tree(self._path(folder) or None, recursive=recursive))
-            except errors.RemoteEntryNotFoundError:
-                return []
-            return [entry for entry in entries if isinstance(entry, RepoFile)]
+            with suppress(errors.RemoteEntryNotFoundError):
+                return files_in(pinned, self._path(folder), recursive)
+            return []
 
         prefix = f"{self._path('')}/".lstrip("/")
         return {
@@ -92,29 +96,6 @@ class HubStore:
         send = partial(repository.api().preupload_lfs_files, repo_type="dataset", revision=repository.revision)
         self._write(partial(send, repository.id, list(self._sent.values())), attempts=TRANSFER_ATTEMPTS)
 
-    def protections(self) -> Outputs:
-        card = self._card()
-        return {f"/{CARD}": card.content()} if card.protect(()) else {}
-
-    def descriptions(self, names: Iterable[str]) -> Outputs:
-        card, names = self._card(), list(names)
-        card.protect(names)
-        card.describe(names)
-        return {f"/{CARD}": card.content()}
-
-    def _card(self) -> Card:
-        pinned = replace(self._pinned(), path=None)
-        top = replace(self, repository=pinned, commit=pinned.revision)
-
-        @cache
-        def users_files() -> list[str]:
-            names = list(top.files("", recursive=True))
-            outputs = [name.removesuffix(MANIFEST) for name in names if name.endswith(f"/{MANIFEST}")]
-            ours = read_claims(top, MANIFEST) | read_claims(top, JOURNAL)
-            return [name for name in names if name not in ours and not name.startswith(tuple(outputs))]
-
-        return Card(top.read(CARD), pinned.id, self._path(""), users_files, partial(loaded_config, pinned))
-
     def parent(self) -> tuple[Self, str] | None:
         above, _, own_name = self._path("").rpartition("/")
         if not own_name:
@@ -127,7 +108,7 @@ class HubStore:
         """A name that starts with a slash lies at the top of the repository."""
         return (name if name.startswith("/") else f"{(self.repository.path or '').strip('/')}/{name}").strip("/")
 
-    def _pinned(self) -> HubSource:
+    def _pinned(self) -> HubRepository:
         self.commit = self.commit or commit_of(self.repository)
         return replace(self.repository, revision=self.commit)
 

@@ -2,20 +2,26 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
-from urllib.parse import unquote
 
 import httpx2
-from huggingface_hub import HfApi, HfFileSystem, constants, errors
+from huggingface_hub import HfApi, HfFileSystem, RepoFile, constants, errors, parse_hf_uri
 
-from tokenmill.core.places.remote import HUB_REQUESTS, LOOKUP_ATTEMPTS, RangesIgnored, RemoteFile, Transient, retried
-from tokenmill.core.places.secrets import scrub
+from tokenmill.core.places.remote import (
+    HUB_REQUESTS,
+    LOOKUP_ATTEMPTS,
+    RangesIgnored,
+    RemoteFile,
+    Transient,
+    raise_if_transient,
+    retried,
+)
+from tokenmill.core.places.secrets import guarded_logs, scrub
 from tokenmill.core.workspace.keys import make_key
-from tokenmill.corpus.sources.http import raise_if_transient
 from tokenmill.errors import TokenmillError
 from tokenmill.units import MB
 
@@ -24,13 +30,10 @@ Refusal = Callable[[errors.HfHubHTTPError], TokenmillError]
 
 _TIMEOUT_SECONDS = 15
 _RANGE_BYTES = 32 * MB  # the client holds a whole range in memory
-_ID = r"(?P<id>[\w.-]+/[\w.-]+)"
-_HF_URL = re.compile(rf"hf://datasets/{_ID}(?:@(?P<revision>refs/(?:convert|pr)/\w+|[^/]+))?(?:/(?P<path>.*))?")
-_WEB_PATH = re.compile(rf"/datasets/{_ID}(?:/(?:tree|blob|resolve)/(?P<revision>[^/]+)(?:/(?P<path>[^?]*))?)?/?(\?.*)?")
 
 
 @dataclass(frozen=True)
-class HubSource:
+class HubRepository:
     id: str
     revision: str | None = None
     path: str | None = None  # a file, folder or glob in the repository, in place of a config and a split
@@ -61,7 +64,7 @@ class SilentBar:
 
 @dataclass(frozen=True, repr=False)
 class HubReader:
-    source: HubSource  # at a commit, with the path of one file
+    source: HubRepository  # at a commit, with the path of one file
     size: int
     endpoint: str
 
@@ -101,27 +104,35 @@ class HubReader:
         """The files of a commit never change."""
 
 
-def hub_source(url: str) -> HubSource | None:
+def hub_repository(url: str) -> HubRepository | None:
     """The data set that an hf:// URL or the address of a Hub page names."""
+    if url.startswith(("hf://", f"{constants.ENDPOINT}/")):
+        with suppress(ValueError):
+            if (uri := parse_hf_uri(url, constants.ENDPOINT)).type == "dataset":
+                return HubRepository(uri.id, uri.revision, uri.path_in_repo or None)
     if url.startswith("hf://"):
-        if not (found := _HF_URL.fullmatch(url)):
-            raise TokenmillError(
-                f"{scrub(url)} is not a Hub data set. Write hf://datasets/OWNER/NAME, or hf://buckets/OWNER/NAME."
-            )
-        return HubSource(found["id"], unquote(found["revision"] or "") or None, found["path"] or None)
-    if url.startswith(constants.ENDPOINT) and (found := _WEB_PATH.fullmatch(url.removeprefix(constants.ENDPOINT))):
-        return HubSource(found["id"], unquote(found["revision"] or "") or None, unquote(found["path"] or "") or None)
+        raise TokenmillError(
+            f"{scrub(url)} is not a Hub data set. Write hf://datasets/OWNER/NAME, or hf://buckets/OWNER/NAME."
+        )
     return None
 
 
-def hub_file(source: HubSource, path: str, size: int, blob: str) -> RemoteFile:
+def files_in(source: HubRepository, folder: str, recursive: bool) -> list[RepoFile]:
+    """Make this request through `asked`."""
+    tree = source.api().list_repo_tree(
+        source.id, folder.rstrip("/") or None, recursive=recursive, revision=source.revision, repo_type="dataset"
+    )
+    return [entry for entry in tree if isinstance(entry, RepoFile)]
+
+
+def hub_file(source: HubRepository, path: str, size: int, blob: str) -> RemoteFile:
     """The version is the file's own hash, so that a new commit costs only the files that it changed."""
     reader = HubReader(replace(source, path=path), size, constants.ENDPOINT)
     name, version = f"hf://datasets/{source.id}/{path}", make_key("hub", blob)
     return RemoteFile(name, path.rpartition("/")[2], size, version, reader, HUB_REQUESTS, reader.download)
 
 
-def commit_of(source: HubSource) -> str:
+def commit_of(source: HubRepository) -> str:
     if re.fullmatch("[0-9a-f]{40}", str(source.revision)):  # so a pinned and cached data set needs no network
         return str(source.revision)
     ask = partial(source.api().dataset_info, source.id, revision=source.revision, timeout=_TIMEOUT_SECONDS)
@@ -129,7 +140,7 @@ def commit_of(source: HubSource) -> str:
 
 
 def asked(
-    source: HubSource,
+    source: HubRepository,
     question: Callable[[], T],
     *,
     action: str = "download",
@@ -152,9 +163,10 @@ def _filesystem(endpoint: str, token: str | None, repository: str, commit: str) 
 
 
 @contextmanager
-def _explained(source: HubSource, refusal: Refusal | None = None) -> Iterator[None]:
+def _explained(source: HubRepository, refusal: Refusal | None = None) -> Iterator[None]:
     try:
-        yield
+        with guarded_logs():
+            yield
     except (TokenmillError, Transient):
         raise
     except Exception as error:
@@ -185,7 +197,7 @@ def network_cause(error: BaseException | None) -> BaseException | None:
     return found
 
 
-def _refusal(source: HubSource, error: errors.HfHubHTTPError) -> TokenmillError:
+def _refusal(source: HubRepository, error: errors.HfHubHTTPError) -> TokenmillError:
     if isinstance(error, errors.GatedRepoError):
         return _failure(source, "is gated. Accept its terms on its Hub page, and set HF_TOKEN.")
     if isinstance(error, errors.RevisionNotFoundError):
@@ -197,5 +209,5 @@ def _refusal(source: HubSource, error: errors.HfHubHTTPError) -> TokenmillError:
     return _failure(source, "is not on the Hub, or is private. For a private one, set HF_TOKEN.")
 
 
-def _failure(source: HubSource, problem: str) -> TokenmillError:
+def _failure(source: HubRepository, problem: str) -> TokenmillError:
     return TokenmillError(f"{source.id} {problem}")
