@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.source_files import SourceFile, stamp_of
@@ -15,6 +14,7 @@ from tokenmill.corpus.sources.folders import local_listing
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
 from tokenmill.output.publishing.destinations import check_inputs
+from tokenmill.output.report.facts import DownloadFacts
 from tokenmill.tasks import Plan, Results, StageResult
 
 
@@ -23,19 +23,23 @@ class DownloadResult(StageResult):
     fetched: FetchedFiles
     labels: list[str]  # each source as the user wrote it
 
-    def facts(self) -> dict[str, Any]:
-        iterables = [
-            {"name": name, "bytes": timing.bytes, "seconds": timing.read_seconds}
-            for name, timing in self.fetched.iterables.items()
-        ]
-        facts = {"sources": self.labels, "hub_commits": self.fetched.hub_commits, "iterables": iterables}
-        facts["left_out"] = dict(Counter(reason for *_, reason in self.fetched.beside))
-        return {name: fact for name, fact in facts.items() if fact}
+    def facts(self) -> DownloadFacts:
+        facts: DownloadFacts = {"sources": self.labels}
+        if self.fetched.hub_commits:
+            facts["hub_commits"] = self.fetched.hub_commits
+        if self.fetched.iterables:
+            facts["iterables"] = [
+                {"name": name, "bytes": timing.bytes, "seconds": timing.read_seconds}
+                for name, timing in self.fetched.iterables.items()
+            ]
+        if self.fetched.beside:
+            facts["left_out"] = dict(Counter(reason for *_, reason in self.fetched.beside))
+        return facts
 
 
 def perform(run: Run, plan: Plan, earlier: Results) -> DownloadResult:
     labels = [source_label(source, position) for position, source in enumerate(plan.sources)]
-    shards_out = plan.job.out if plan.saves and plan.flow == "select" else None
+    shards_out = plan.job.out if plan.saves and plan.kind.writes_shards else None
     fetched = download(run, plan.sources, plan.hub_token, given=plan.job.sources, shards_out=shards_out)
     if plan.saves:
         written = {"report": True, "shards": shards_out, "tokenizer": plan.learns, "dataset": plan.tokenizes}

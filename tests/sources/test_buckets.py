@@ -10,8 +10,8 @@ import s3fs
 from tests.sources.mock_s3 import s3, server  # noqa: F401
 from tests.sources.places import contents, everything_said, fetch, parquet_bytes, wide_table
 from tests.sources.web import local_only  # noqa: F401
+from tokenmill.core.places import bucket_store
 from tokenmill.core.workspace.run import Run, execute_on_threads
-from tokenmill.corpus.sources import buckets
 from tokenmill.errors import TokenmillError
 
 
@@ -48,7 +48,7 @@ def test_only_the_selected_columns_are_sent_also_to_another_process(run, s3, ser
 
 def test_a_failed_block_is_retried_and_a_replaced_object_noticed(run, s3, monkeypatch):
     s3.put("blocks.txt", b"0123456789")
-    monkeypatch.setattr(buckets, "_BLOCK_BYTES", 4)
+    monkeypatch.setattr(bucket_store, "_BLOCK_BYTES", 4)
     cat_file, starts = s3fs.S3FileSystem._cat_file, []
 
     async def troubled(self, path, start, end):
@@ -99,7 +99,7 @@ def test_a_missing_client_names_its_extra(run, monkeypatch, scheme, extra):
         raise ImportError(protocol)
 
     monkeypatch.setattr(fsspec, "get_filesystem_class", missing)
-    with pytest.raises(TokenmillError, match=rf"pip install 'tokenmill\[{extra}\]'"):
+    with pytest.raises(TokenmillError, match=rf"pip install '\.\[{extra}\]'"):
         fetch(run, f"{scheme}://corpus/a.txt")
 
 

@@ -71,6 +71,7 @@ def test_a_new_commit_costs_its_new_files_and_an_old_one_no_request(run, hub):
 def test_files_folders_and_globs_at_a_revision(run, hub):
     hub.push("lab/news", {"default/train/0.txt": b"converted"}, branch="refs/convert/parquet")
     assert contents(fetch(run, "hf://datasets/lab/news/en/train-*")) == TRAIN
+    assert contents(fetch(run, f"{hub.url}/datasets/lab/news/blob/main/en%2Ftrain-1.jsonl")) == TRAIN[1:]
     assert contents(fetch(run, "hf://datasets/lab/news@refs/convert/parquet/default/train")) == [b"converted"]
     assert contents(fetch(run, f"{hub.url}/datasets/lab/news/resolve/main/en/train-1.jsonl?download=true")) == TRAIN[1:]
 

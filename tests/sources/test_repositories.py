@@ -6,8 +6,8 @@ import pytest
 import tokenmill
 from tests.formats.test_archives import PACKERS
 from tests.sources.places import create, fetch
-from tokenmill import Source, TokenmillError
-from tokenmill.corpus.sources.fetching import download
+from tests.stages import perform, plan_of
+from tokenmill import TokenmillError
 
 TEXTS = {
     "mill/README.md": "# Mill\n\nIt grinds.",
@@ -78,7 +78,7 @@ def test_a_data_set_with_its_scripts_is_no_repository(run):
     ids=range(6),
 )
 def test_small_folders_are_told_apart(run, names, document):
-    fetched = download(run, [Source(create("set", dict.fromkeys(names, b"{}")))], given=["set"])
+    fetched = perform(run, plan_of(run, create("set", dict.fromkeys(names, b"{}"))), "download").stages[0].fetched
     assert fetched.sources[0].document == document and {file.split for file in fetched.files} == {"train"}
 
 

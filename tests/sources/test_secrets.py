@@ -1,10 +1,19 @@
+# ruff: noqa: F811
+import logging
+import os
 import subprocess
 import sys
 
 import pytest
 
+import tokenmill
+from tests.sources.mock_s3 import s3, server  # noqa: F401
+from tests.sources.web import local_only, web  # noqa: F401
+from tokenmill.cli import running
+from tokenmill.cli.main import main
 from tokenmill.core.places.secrets import hide_secrets, scrub, unhide
 from tokenmill.errors import TokenmillError
+from tokenmill.output.publishing.destinations import published
 
 
 @pytest.mark.parametrize(
@@ -43,13 +52,29 @@ def test_harmless_sources_stay_as_they_are(source):
     assert hide_secrets(source) == source
 
 
-def test_a_child_process_gets_the_url_back_with_light_imports():
-    script = (
-        "import sys; from tokenmill.core.places.secrets import unhide;"
-        "print(unhide(sys.argv[1]), {'pyarrow', 'httpx2', 'numba', 'prefect'} & set(sys.modules))"
-    )
-    url = "https://example.com/a.txt?sig=sesame"
-    assert subprocess.check_output([sys.executable, "-c", script, hide_secrets(url)], text=True) == f"{url} set()\n"
+def test_hiding_needs_only_light_imports():
+    script = "import sys, tokenmill.core.places.addresses; print({'pyarrow', 'httpx2', 'numba'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("caller", ["function", "command"])
+def test_a_job_leaves_the_environment_and_the_loggers_as_they_were(web, s3, tmp_path, monkeypatch, caplog, caller):
+    def loggers():
+        names = ("httpx2", "httpcore2.http11", "huggingface_hub.utils._http", "botocore", "aiobotocore")
+        return [(logger.level, [*logger.filters]) for logger in map(logging.getLogger, names)]
+
+    caplog.set_level(logging.DEBUG)
+    url = web.add("/a.txt", b"the kettle is on").replace("//", "//me:hunter22@") + "?sig=sesame42"
+    out, before = f"s3://corpus/{caller}", loggers()
+    if caller == "command":
+        monkeypatch.setattr(running, "run_flow", lambda name, job: tokenmill.select(job.sources, out))
+        assert main(["select", url]) == 0
+    else:
+        tokenmill.select(url, out)
+    assert "part-00000.parquet" in published(out) and web.requests[-1].query == "sig=sesame42"
+    assert "HTTP Request" in caplog.text and "sesame42" not in caplog.text
+    assert not [record for record in caplog.records if record.name == "botocore.auth"]
+    assert "sesame42" not in str(os.environ) and loggers() == before
 
 
 def test_an_unrelated_process_is_told_to_use_a_reference():

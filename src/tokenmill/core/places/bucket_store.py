@@ -24,12 +24,13 @@ from tokenmill.core.places.remote import (
     changed,
     retried,
 )
+from tokenmill.core.places.remote_store import RemoteStore
 from tokenmill.core.places.replacement import Outputs
 from tokenmill.core.places.secrets import guarded_logs, scrub, without_secrets
-from tokenmill.core.places.uploads import RemoteStore
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.errors import TokenmillError
 from tokenmill.units import MB
+from tokenmill.wording import install_extra
 
 T = TypeVar("T")
 Info = Mapping[str, Any]  # what fsspec says of an object
@@ -231,7 +232,7 @@ def _check_scheme(scheme: str, url: str, name: str) -> None:
     try:
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:
-        remedy = f"Run: pip install 'tokenmill[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else str(error)
+        remedy = install_extra(_EXTRAS[scheme]) if scheme in _EXTRAS else str(error)
         raise TokenmillError(f"{name} needs a package that is not installed. {remedy}") from None
     except ValueError:
         raise TokenmillError(f"{name} starts with {scheme}://, which is not known. Use s3, gs, az or hf.") from None

@@ -109,7 +109,9 @@ def hub_repository(url: str) -> HubRepository | None:
     if url.startswith(("hf://", f"{constants.ENDPOINT}/")):
         with suppress(ValueError):
             if (uri := parse_hf_uri(url, constants.ENDPOINT)).type == "dataset":
-                return HubRepository(uri.id, uri.revision, uri.path_in_repo or None)
+                path = uri.path_in_repo if url.startswith("hf://") else uri.path_in_repo.replace("%2F", "/")
+                slash = "/" if url.endswith("/") else ""  # it says that this is a folder, and so saves a longer listing
+                return HubRepository(uri.id, uri.revision, path + slash if path else None)
     if url.startswith("hf://"):
         raise TokenmillError(
             f"{scrub(url)} is not a Hub data set. Write hf://datasets/OWNER/NAME, or hf://buckets/OWNER/NAME."

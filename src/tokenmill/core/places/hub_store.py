@@ -22,8 +22,8 @@ from tokenmill.core.places.hub_client import (
 )
 from tokenmill.core.places.manifests import OWN_FOLDER
 from tokenmill.core.places.remote import TRANSFER_ATTEMPTS, RemoteFile
+from tokenmill.core.places.remote_store import RemoteStore
 from tokenmill.core.places.replacement import GLOBBED, Outputs
-from tokenmill.core.places.uploads import RemoteStore
 from tokenmill.errors import TokenmillError
 
 T = TypeVar("T")

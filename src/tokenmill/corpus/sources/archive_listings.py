@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypedDict
 
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.run import Run
@@ -18,6 +18,11 @@ from tokenmill.corpus.sources.listings import Listing
 from tokenmill.settings import SelectSettings
 
 _VERSION = 1
+
+
+class _MemberFacts(TypedDict):
+    members: dict[str, int]  # the size of each
+    records: list[str]
 
 
 def with_members(run: Run, listing: Listing, archives: Mapping[str, SourceFile], settings: SelectSettings) -> Listing:
@@ -69,7 +74,7 @@ class _Stopping(Observer):
         self._context.advance()
 
 
-def _list(file: SourceFile, settings: SelectSettings, context: StepContext) -> dict[str, Any]:
+def _list(file: SourceFile, settings: SelectSettings, context: StepContext) -> _MemberFacts:
     """The records among the members, such as a card, are left as numbered files."""
     archive = Input(file.name, partial(open, file.path, "rb"), settings, _Stopping(context), path=file.path)
     members: dict[str, int] = {}

@@ -162,13 +162,14 @@ _COMMIT = re.compile(r"(\d{20})\.json")
 _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet")
 _ACTIONS = ("add", "remove", "metaData", "protocol", "sidecar")
 # With these, the Parquet files are still the table's rows as they are, or the log says for which file they are not.
+_DeltaJson = dict[str, Any]  # an action in the log of a table
 _HARMLESS_FEATURES = {"columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
 
 
 def live_files(table: str, log: Iterable[str], read: Callable[[str], bytes]) -> list[str]:
     """Paths inside the table. `log` has the names of the files in its _delta_log, and `read` reads one of them."""
     files: dict[tuple[str, str], Any] = {}  # a commit may add a file with a deletion vector, and remove it without
-    latest: dict[str, Any] = {}
+    latest: _DeltaJson = {}
     try:
         for action in _actions(table, sorted(log), read):
             if removed := action.get("remove"):
@@ -192,7 +193,7 @@ def live_files(table: str, log: Iterable[str], read: Callable[[str], bytes]) -> 
     return paths
 
 
-def _actions(table: str, log: list[str], read: Callable[[str], bytes]) -> Iterator[dict[str, Any]]:
+def _actions(table: str, log: list[str], read: Callable[[str], bytes]) -> Iterator[_DeltaJson]:
     """Those of the latest whole checkpoint, then those of each later commit."""
     commits = {int(found[1]): name for name in log if (found := _COMMIT.fullmatch(name))}
     checkpoints: dict[tuple[int, int], list[str]] = {}

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -60,7 +59,7 @@ def _footers(run: Run, files: list[RemoteFile]) -> dict[str | None, Path]:
     return {version: record.path(_FOOTER_NAME) for version, record in records if record.files}
 
 
-def _fetch_footer(file: RemoteFile, context: StepContext) -> dict[str, Any]:
+def _fetch_footer(file: RemoteFile, context: StepContext) -> dict[str, object]:
     """Leaves no file if there is no footer to be had. Selection then says what the file really is."""
 
     def last(count: int) -> bytes:

@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, TypedDict
 
 from tokenmill.core.places.remote import (
     TRANSFER_ATTEMPTS,
@@ -33,9 +33,17 @@ _LONGEST_NAME_BYTES = 200
 _POLL_SECONDS = 0.05
 
 
+class TransferFacts(TypedDict, total=False):
+    """Empty if the step left no file."""
+
+    remote_bytes: int | None
+    fetched_bytes: int
+    resumed_bytes: int
+
+
 def fetch_files(run: Run, wanted: Sequence[tuple[RemoteFile, ColumnRanges | None]]) -> list[Record]:
     """One record for each file, which holds its local copy: of the excerpt, or else of all of it."""
-    records = run.execute([fetch_step(run, file, excerpt) for file, excerpt in wanted])
+    records: list[Record] = [*run.execute([fetch_step(run, file, excerpt) for file, excerpt in wanted])]
     if unsteady := [position for position, record in enumerate(records) if not record.files]:
         from tokenmill.corpus.sources.http import without_version
 
@@ -49,7 +57,7 @@ def fetch_files(run: Run, wanted: Sequence[tuple[RemoteFile, ColumnRanges | None
     ]
 
 
-def fetch_step(run: Run, file: RemoteFile, excerpt: ColumnRanges | None) -> Step:
+def fetch_step(run: Run, file: RemoteFile, excerpt: ColumnRanges | None) -> Step[TransferFacts]:
     key = make_key(TRANSFER_VERSION, file.version or uuid.uuid4().hex, file.file_name, excerpt and excerpt.columns)
     if file.download and not excerpt:
         return Step(file.name, key, partial(_download, file), file.size or 0)
@@ -65,7 +73,7 @@ def adopt(run: Run, path: Path, content_hash: str, label: str) -> Record:
     return run.execute([Step(label, key, partial(_move_in, path))])[0]
 
 
-def _move_in(path: Path, context: StepContext) -> dict[str, Any]:
+def _move_in(path: Path, context: StepContext) -> dict[str, object]:
     shutil.move(path, context.folder / path.name)
     return {}
 
@@ -78,7 +86,7 @@ def _by_content(run: Run, record: Record) -> Record:
     return kept
 
 
-def _download(file: RemoteFile, context: StepContext) -> dict[str, Any]:
+def _download(file: RemoteFile, context: StepContext) -> TransferFacts:
     """The store's own client does the work. It cannot be interrupted, so it gets a thread that can be left behind."""
     _check_room(file, context.folder, file.size or 0)
     scratch, arrived = context.folder / "scratch", queue.SimpleQueue[int]()
@@ -119,7 +127,7 @@ def _download(file: RemoteFile, context: StepContext) -> dict[str, Any]:
 
 def _fetch(
     file: RemoteFile, excerpt: ColumnRanges | None, unfinished: Path, size: int, context: StepContext
-) -> dict[str, Any]:
+) -> TransferFacts:
     """Leaves no file if the server's versions turn out to be unsteady."""
     target = context.folder / _safe_name(file.file_name)
     if file.version is None:

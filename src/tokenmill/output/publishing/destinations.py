@@ -15,12 +15,12 @@ from filelock import FileLock
 from tokenmill.core.places.addresses import Place, is_address, parse_address, path_of
 from tokenmill.core.places.folder_store import FolderStore, finish_publishing
 from tokenmill.core.places.manifests import OWN_FOLDER, source_mark
+from tokenmill.core.places.remote_store import RemoteStore
 from tokenmill.core.places.replacement import Outputs, Update
 from tokenmill.core.places.secrets import (
     without_secrets,
 )
 from tokenmill.core.places.stores import Store
-from tokenmill.core.places.uploads import RemoteStore
 from tokenmill.core.workspace.files import explain_os_errors
 from tokenmill.core.workspace.leases import lease
 from tokenmill.core.workspace.source_files import SourceFile

@@ -3,10 +3,9 @@
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tokenmill.core.places.manifests import Claim, is_inside
-from tokenmill.core.places.uploads import RemoteStore
+from tokenmill.core.places.remote_store import RemoteStore
 from tokenmill.core.workspace.budget import plan_budget
 from tokenmill.core.workspace.files import link_or_copy
 from tokenmill.core.workspace.keys import make_key
@@ -64,7 +63,7 @@ def _find_output(store: RemoteStore) -> tuple[RemoteStore, str, dict[str, Claim]
     return store, "", {}
 
 
-def _link(copies: dict[str, Path], hashes: dict[str, str], context: StepContext) -> dict[str, Any]:
+def _link(copies: dict[str, Path], hashes: dict[str, str], context: StepContext) -> dict[str, object]:
     for name, copy in copies.items():
         link_or_copy(copy, target := context.folder / "output" / name)
         context.hashes[target] = hashes[name]
