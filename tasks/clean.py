@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,29 +17,37 @@ from tokenmill.corpus.cleaning import measuring
 from tokenmill.corpus.cleaning.benchmarks import Benchmarks, benchmark_sources, index_benchmarks
 from tokenmill.corpus.cleaning.checks import keeps_score, rules_of
 from tokenmill.corpus.cleaning.domains import block_list_step
-from tokenmill.corpus.cleaning.figures import benchmark_figures, source_figures
-from tokenmill.corpus.cleaning.judging import Fact, judge_step
-from tokenmill.corpus.cleaning.measuring import SIZES_NAME, Texts
+from tokenmill.corpus.cleaning.judging import (
+    JudgedFacts,
+    Measurement,
+    SourceFigures,
+    benchmark_figures,
+    judge_step,
+    source_figures,
+)
+from tokenmill.corpus.cleaning.measuring import SIZES_NAME, MeasuredFacts, Texts
 from tokenmill.corpus.cleaning.quality import quality_steps
 from tokenmill.corpus.cleaning.quality.rules import RULES, Thresholds, stop_words_for, thresholds_for
-from tokenmill.corpus.cleaning.rewriting import Change, Edit, rewrite_step, rewritten
+from tokenmill.corpus.cleaning.rewriting import Change, Edit, RewriteFacts, rewrite_step, rewritten
 from tokenmill.corpus.cleaning.scores import score_shards, with_scores
 from tokenmill.corpus.formats.column_names import URL
-from tokenmill.corpus.selection.drops import Drops
+from tokenmill.corpus.selection.drops import DropFacts, Drops
 from tokenmill.corpus.selection.shards import Corpus, Shard, drops_of
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
+from tokenmill.output.report.facts import CleanFacts
 from tokenmill.tasks import CorpusResult, Plan, Results
 
 _REASONS = ("blocked_domain", "language", *(rule.reason for rule in RULES), "contaminated", "score")
+_Facts = TypeVar("_Facts", bound=DropFacts)
 
 
 @dataclass(frozen=True)
 class CleanResult(CorpusResult):
-    figures: dict[str, Any]
-    signatures: dict[int, Record]  # by the shard's position; the split stage finds near copies with them
+    figures: CleanFacts
+    signatures: dict[int, Record[MeasuredFacts]]  # by the shard's position; the split stage finds near copies with them
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> CleanFacts:
         return self.figures
 
 
@@ -56,17 +64,17 @@ def perform(run: Run, plan: Plan, earlier: Results) -> CleanResult:
 
 
 class _Cleaning:
-    """All but scoring looks at every document, so that another threshold finds its facts stored."""
+    """All but scoring looks at every document, so that another threshold finds the measurements stored."""
 
     def __init__(self, run: Run, plan: Plan, shards: Iterable[Shard]) -> None:
         self._run, self._plan, self._sources = run, plan, plan.sources
         self.shards = {shard.position: shard for shard in sorted(shards, key=lambda shard: shard.position)}
         self.drops: list[Drops] = []
         self._benchmarks = _benchmarks_by_source(run, plan)
-        self._facts: dict[int, dict[Fact, Record]] = defaultdict(dict)  # by the shard's position
+        self._measured: dict[int, dict[Measurement, Record[MeasuredFacts]]] = defaultdict(dict)  # by shard
         self._sizes: dict[int, Path] = {}  # of each document as it is now
-        self._figures: list[dict[str, Any]] = [{"name": source.name} for source in plan.sources]
-        self._judged: dict[int, list[Mapping[str, Any]]] = defaultdict(list)  # by source
+        self._figures: list[SourceFigures] = []
+        self._judged: dict[int, list[JudgedFacts]] = defaultdict(list)  # by source
 
     def look_up_domains(self) -> None:
         """Afterwards the shards no longer carry the urls that selection kept for this."""
@@ -113,16 +121,18 @@ class _Cleaning:
 
     def judge(self) -> None:
         rules = [rules_of(source) for source in self._sources]
-        steps = {at: judge_step(self.shards[at], rules[self.shards[at].source], of) for at, of in self._facts.items()}
+        steps = {
+            at: judge_step(self.shards[at], rules[self.shards[at].source], of) for at, of in self._measured.items()
+        }
         for at, record in zip(steps, self._run.execute(list(steps.values())), strict=True):
             shard = self.shards[at]
             self.drops += [replace(drops, value_names=self._names(shard)) for drops in drops_of([shard], [record])]
             self.shards[at] = shard.without(record, np.load(self._sizes[at]))
             self._judged[shard.source].append(record.facts)
         for at, source in enumerate(self._sources):
-            self._figures[at] |= source_figures(self._run, source, rules[at], self._judged[at])
+            self._figures.append(source_figures(self._run, source, rules[at], self._judged[at]))
 
-    def sign(self) -> dict[int, Record]:
+    def sign(self) -> dict[int, Record[MeasuredFacts]]:
         """A source that keeps its own near copies can still hold the original of another's."""
         shards = self.shards.items() if any(source.near_duplicates for source in self._sources) else ()
         return self._execute({at: measuring.signature_step(self._texts(of.whole)) for at, of in shards if of.rows})
@@ -138,7 +148,7 @@ class _Cleaning:
             chosen = [(shard, scored.records[shard.position]) for shard in shards if shard.source in keeping]
             self.shards = with_scores(self._run, self.shards, chosen)
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self) -> CleanFacts:
         benchmarks = benchmark_figures(self._run, self._benchmarks, self._judged)
         return {"reasons": list(_REASONS), "sources": self._figures, "benchmarks": benchmarks}
 
@@ -148,16 +158,16 @@ class _Cleaning:
     def _texts(self, shard: Shard) -> Texts:
         return Texts(shard, bool(self._sources[shard.source].example_columns))
 
-    def _execute(self, steps: Mapping[int, Step]) -> dict[int, Record]:
+    def _execute(self, steps: Mapping[int, Step[_Facts]]) -> dict[int, Record[_Facts]]:
         """Steps that read shards, by the shards' positions."""
         records = self._run.execute(list(steps.values()))
         self.drops += drops_of([self.shards[at] for at in steps], records)
         self._sizes |= {at: record.path(SIZES_NAME) for at, record in zip(steps, records, strict=True)}
         return dict(zip(steps, records, strict=True))
 
-    def _note(self, fact: Fact, steps: Mapping[int, Step]) -> None:
+    def _note(self, kind: Measurement, steps: Mapping[int, Step[MeasuredFacts]]) -> None:
         for at, record in self._execute(steps).items():
-            self._facts[at][fact] = record
+            self._measured[at][kind] = record
 
     def _names(self, shard: Shard) -> dict[str, list[str]]:
         """What the numbers stand for that were measured of its dropped documents."""
@@ -175,7 +185,7 @@ def _keeping(shard: Shard, names: Sequence[str]) -> Shard:
     return shard.keeping(pa.schema([shard.kept.field(name) for name in names], shard.kept.metadata))
 
 
-def _removing_lines(thresholds: Thresholds, _: dict[str, Any]) -> Change:
+def _removing_lines(thresholds: Thresholds, _: RewriteFacts) -> Change:
     edit = quality_steps.start_editing(thresholds)
     return lambda batch: batch.set_column(0, "text", edit(batch.column(0)))
 
@@ -184,9 +194,9 @@ def _benchmarks_by_source(run: Run, plan: Plan) -> dict[int, Benchmarks]:
     """Sources that name the same benchmarks share them, so that an iterator is read only once."""
     indexed: dict[tuple[object, ...], Benchmarks] = {}
     by_source = {}
-    for at, (given, source) in enumerate(zip(plan.job.resolved_sources(), plan.sources, strict=True)):
+    for at, source in enumerate(plan.sources):
         if source.decontaminate:
-            named = tuple(item if isinstance(item, str) else id(item) for item in given.decontaminate)
+            named = tuple(item if isinstance(item, str) else id(item) for item in source.decontaminate)
             try:
                 indexed[named] = indexed.get(named) or index_benchmarks(run, benchmark_sources(source), plan.hub_token)
             except TokenmillError as error:

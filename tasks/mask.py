@@ -4,15 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 
 from tokenmill.core.workspace.run import Run
 from tokenmill.corpus.cleaning.masking import MASKS_VERSION, AddressMasker
-from tokenmill.corpus.cleaning.rewriting import Change, Edit, rewrite_step, rewritten
+from tokenmill.corpus.cleaning.rewriting import Change, Edit, RewriteFacts, rewrite_step, rewritten
 from tokenmill.corpus.examples.canonical import map_texts
 from tokenmill.corpus.selection.shards import Corpus, Shard, drops_of
+from tokenmill.output.report.facts import MaskFacts
 from tokenmill.tasks import CorpusResult, Plan, Results
 
 
@@ -20,7 +20,7 @@ from tokenmill.tasks import CorpusResult, Plan, Results
 class MaskResult(CorpusResult):
     replaced: dict[str, int]  # by the kind of address
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> MaskFacts:
         return {"replaced": self.replaced}
 
 
@@ -47,7 +47,7 @@ def perform(run: Run, plan: Plan, earlier: Results) -> MaskResult:
     return MaskResult(dict(replaced), corpus=Corpus.of(masked(corpus.shards), masked(corpus.training)), drops=drops)
 
 
-def _masking(kinds: Sequence[str], are_examples: bool, facts: dict[str, Any]) -> Change:
+def _masking(kinds: Sequence[str], are_examples: bool, facts: RewriteFacts) -> Change:
     masker = AddressMasker(kinds)
     facts["replaced"] = masker.counts
 

@@ -2,21 +2,22 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from tokenmill.core.workspace.run import Run
+from tokenmill.corpus.splits.copies import Cluster
 from tokenmill.corpus.splits.dividing import make_splits
 from tokenmill.corpus.splits.hashes import Screen
 from tokenmill.job import Source
+from tokenmill.output.report.facts import SplitFacts
 from tokenmill.tasks import CorpusResult, Plan, Results
 
 
 @dataclass(frozen=True)
 class SplitResult(CorpusResult):
     documents: dict[str, int]  # in each split and in the sample
-    clusters: list[dict[str, int]]  # the largest: `shard`, `document` and `copies`
+    clusters: list[Cluster]  # the largest
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> SplitFacts:
         return {"documents": self.documents}
 
 

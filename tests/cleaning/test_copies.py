@@ -10,7 +10,7 @@ import pytest
 from tests.cleaning.corpora import HAN, clean, document, pair, save
 from tokenmill import Source, TokenmillError
 from tokenmill.cli.main import main
-from tokenmill.corpus.cleaning.bands import bands_for
+from tokenmill.corpus.cleaning.matching import bands_for
 from tokenmill.corpus.splits import copies, hashes, near_copies
 
 

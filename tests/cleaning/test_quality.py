@@ -18,7 +18,7 @@ from benchmarks.cleaning_peers import filters, verdict_of
 from tests.cleaning.corpora import clean, document, words
 from tests.texts import sample_texts
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.corpus.cleaning.punctuation import PUNCTUATION, SENTENCE_ENDS
+from tokenmill.corpus.cleaning.character_sets import PUNCTUATION, SENTENCE_ENDS
 from tokenmill.corpus.cleaning.quality.quality_steps import start_editing, start_measuring
 from tokenmill.corpus.cleaning.quality.rules import ENGLISH_STOP_WORDS, thresholds_of
 from tokenmill.corpus.cleaning.quality.signal_names import Signal

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.texts import sample_texts
 from tokenmill.core.kernels.strings import strings_of_texts
-from tokenmill.corpus.cleaning.bands import HASHES, bands_for
+from tokenmill.corpus.cleaning.matching import HASHES, bands_for
 from tokenmill.corpus.cleaning.normalizing import _MOST_GROWTH, _UNSPACED, Normalizer, _replacement
 from tokenmill.corpus.cleaning.signatures import _FACTORS, _SCRAMBLE, signatures_of
 

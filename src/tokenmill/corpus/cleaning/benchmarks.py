@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.core.workspace.steps import Step, StepContext
-from tokenmill.corpus.cleaning.word_runs import LEAST_WORDS
+from tokenmill.corpus.cleaning.matching import LEAST_WORDS
 from tokenmill.corpus.formats.columns import ALL_TEXT
 from tokenmill.corpus.formats.schemas import is_list, names_in
 from tokenmill.corpus.selection.selecting import plan_selection, select_documents
@@ -39,9 +39,13 @@ class ItemCounts(TypedDict):
     short_items: int  # of which no field can be found
 
 
+class IndexFacts(TypedDict):
+    benchmarks: list[ItemCounts]
+
+
 @dataclass(frozen=True)
 class Benchmarks:
-    index: Record
+    index: Record[IndexFacts]
     counts: dict[str, ItemCounts]  # by name, in the order of their numbers in the index
 
 
@@ -89,7 +93,7 @@ def _select(run: Run, source: Source, files: Sequence[SourceFile]) -> _Benchmark
     return _Benchmark(select_documents(run, [keeping], files).shards, fields)
 
 
-def _index_step(benchmarks: Sequence[_Benchmark], memory: int) -> Step:
+def _index_step(benchmarks: Sequence[_Benchmark], memory: int) -> Step[IndexFacts]:
     shards = [shard for benchmark in benchmarks for shard in benchmark.shards]
     keys = [([shard.key for shard in benchmark.shards], benchmark.fields) for benchmark in benchmarks]
     return Step(
@@ -102,7 +106,7 @@ def _index_step(benchmarks: Sequence[_Benchmark], memory: int) -> Step:
     )
 
 
-def _index(benchmarks: Sequence[_Benchmark], memory: int, context: StepContext) -> dict[str, Any]:
+def _index(benchmarks: Sequence[_Benchmark], memory: int, context: StepContext) -> IndexFacts:
     from tokenmill.corpus.cleaning.overlap import write_index
 
     counts = write_index([_fields(each, context) for each in benchmarks], memory, context.folder)

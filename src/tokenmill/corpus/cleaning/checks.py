@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from tokenmill.corpus.cleaning.bands import LEAST_THRESHOLD
 from tokenmill.corpus.cleaning.fasttext_models import FastTextModel, find_model
 from tokenmill.corpus.cleaning.judging import Rules
+from tokenmill.corpus.cleaning.matching import LEAST_THRESHOLD
 from tokenmill.corpus.cleaning.named_files import named_file
 from tokenmill.corpus.cleaning.quality.rules import check_quality, thresholds_for
 from tokenmill.corpus.cleaning.scores import SCORE_COLUMN
 from tokenmill.corpus.formats.column_names import URL
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
+from tokenmill.wording import install_extra
 
 
 def prepare_cleaning(sources: Sequence[Source], memory: int | None, hub_token: str | None) -> list[Source]:
@@ -90,7 +91,7 @@ def _check_near_duplicates(threshold: bool | float) -> None:
 
 def _language_numbers(languages: Sequence[str]) -> list[int]:
     if not find_spec("py3langid"):
-        raise TokenmillError("--language needs py3langid. Install it with `pip install 'tokenmill[language]'`.")
+        raise TokenmillError(f"--language needs py3langid. {install_extra('language')}")
     from tokenmill.corpus.cleaning.language import VARIETIES, language_codes
 
     codes, wanted = language_codes(), [language.lower() for language in languages]

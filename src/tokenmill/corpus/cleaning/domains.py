@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -44,7 +43,7 @@ def block_list_step(run: Run, name: str) -> Step:
     return Step(f"read the block list {file.path.name}", key, partial(_store_list, file), inputs=(file,))
 
 
-def _store_list(file: SourceFile, context: StepContext) -> dict[str, Any]:
+def _store_list(file: SourceFile, context: StepContext) -> dict[str, object]:
     hashes, name = array("Q"), file.name
     for number, line in enumerate(_lines(file), 1):
         if not number % _LINES_AT_ONCE:

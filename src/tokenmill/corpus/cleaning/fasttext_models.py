@@ -6,19 +6,19 @@ import re
 import socket
 import struct
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
-from pathlib import Path
 
+from tokenmill.core.processes import start_module
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.corpus.cleaning.named_files import named_file
 from tokenmill.errors import TokenmillError
 from tokenmill.units import format_bytes
+from tokenmill.wording import install_extra
 
 _HUB_MODEL = re.compile(r"(?:hf://)?(?P<id>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+))?", re.ASCII)
 _ENDINGS = (".bin", ".ftz")
@@ -64,7 +64,7 @@ class FastTextModel:
 def find_model(setting: str, label: str | None, memory: int | None, hub_token: str | None) -> FastTextModel:
     """`setting` is a file, or a model on the Hub as OWNER/NAME or OWNER/NAME/FILE."""
     if not find_spec("fasttext"):
-        raise TokenmillError("A fastText model needs fasttext. Install it with `pip install 'tokenmill[score]'`.")
+        raise TokenmillError(f"A fastText model needs fasttext. {install_extra('score')}")
     hub = _HUB_MODEL.fullmatch(setting)
     is_path = not hub or hub["id"].endswith(_ENDINGS) or os.path.exists(setting.partition("/")[0] + "/.")
     file = named_file(_from_hub(hub["id"], hub["file"], hub_token) if hub and not is_path else setting, "--score")
@@ -195,14 +195,14 @@ class _Worker:
     @staticmethod
     def _start(model: FastTextModel) -> tuple[FastTextModel, socket.socket, subprocess.Popen[bytes]]:
         ours, theirs = socket.socketpair()
-        script = Path(__file__).with_name("fasttext_worker.py")
         with theirs:
             theirs.setblocking(True)
-            process = subprocess.Popen(
-                [sys.executable, "-P", script, model.file.path, model.label, str(theirs.fileno())],
+            process = start_module(
+                "tokenmill.corpus.cleaning.fasttext_worker",
+                *(model.file.path, model.label, theirs.fileno()),
+                variables={"OPENBLAS_NUM_THREADS": "1"},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is the run's to handle
             )
         return model, ours, process

@@ -1,4 +1,4 @@
-"""The process that holds a fastText model: python fasttext_worker.py MODEL LABEL SOCKET
+"""The process that holds a fastText model. Its arguments are MODEL, LABEL and SOCKET.
 
 fastText holds the GIL while it predicts, so threads gain nothing, and a model can take gigabytes. This process loads it
 once. For each connection that arrives on SOCKET it forks a copy, which shares the model's memory and answers lists of

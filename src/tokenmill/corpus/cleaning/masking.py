@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.corpus.cleaning.word_runs import UNSPACED
+from tokenmill.corpus.cleaning.character_sets import UNSPACED
 from tokenmill.corpus.formats.arrow_strings import as_mask
 
 MASKS_VERSION = 1

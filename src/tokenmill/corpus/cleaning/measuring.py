@@ -1,4 +1,4 @@
-"""The steps that read a shard's text. Each stores one kind of fact about every document, and knows no threshold.
+"""The steps that read a shard's text. Each stores one measurement of every document, and knows no threshold.
 
 Their kernels are imported inside the steps, so a run that finds them all cached does not load Numba for them.
 """
@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +17,15 @@ import pyarrow as pa
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.steps import Step, StepContext
-from tokenmill.corpus.cleaning.bands import SIGNATURES_NAME, SIGNED_NAME
 from tokenmill.corpus.cleaning.benchmarks import Benchmarks
 from tokenmill.corpus.cleaning.domains import BlockList
+from tokenmill.corpus.cleaning.matching import SIGNATURES_NAME, SIGNED_NAME
 from tokenmill.corpus.cleaning.quality import quality_steps
 from tokenmill.corpus.cleaning.quality.rules import Thresholds
 from tokenmill.corpus.examples.canonical import example_texts
 from tokenmill.corpus.formats.arrow_strings import offsets_of, text_bytes
 from tokenmill.corpus.formats.column_names import URL
+from tokenmill.corpus.selection.drops import DropFacts
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shards import Shard
 
@@ -34,6 +35,10 @@ _MOST_BATCH_ROWS = 1 << 15
 
 # Gives the arrays to append to the step's files, for a batch of documents and the number of the first.
 Measure = Callable[[pa.RecordBatch, int], Sequence[np.ndarray]]
+
+
+class MeasuredFacts(DropFacts):
+    documents: int
 
 
 class Texts(NamedTuple):
@@ -49,27 +54,27 @@ class Texts(NamedTuple):
         return example_texts(batch.column(0)).text if self.are_examples else batch.column(0)
 
 
-def domain_step(texts: Texts, block_list: Record) -> Step:
+def domain_step(texts: Texts, block_list: Record) -> Step[MeasuredFacts]:
     start = partial(_domains, block_list.folder)
     return _step(texts, "look up the domains of", block_list.key, start, DOMAINS_NAME, after=(block_list.key,))
 
 
-def language_step(texts: Texts) -> Step:
+def language_step(texts: Texts) -> Step[MeasuredFacts]:
     return _step(texts, "identify the languages of", version("py3langid"), _languages, LANGUAGES_NAME)
 
 
-def quality_step(texts: Texts, thresholds: Thresholds, stop_words: Sequence[str]) -> Step:
+def quality_step(texts: Texts, thresholds: Thresholds, stop_words: Sequence[str]) -> Step[MeasuredFacts]:
     key = quality_steps.measuring_key(thresholds, stop_words)
     return _step(texts, "measure", key, partial(_quality, thresholds, stop_words), *quality_steps.FILES)
 
 
-def overlap_step(texts: Texts, benchmarks: Benchmarks) -> Step:
+def overlap_step(texts: Texts, benchmarks: Benchmarks) -> Step[MeasuredFacts]:
     index = benchmarks.index
     start = partial(_overlaps, index.folder, len(benchmarks.counts))
     return _step(texts, "find benchmarks in", index.key, start, HITS_NAME, after=(index.key,))
 
 
-def signature_step(texts: Texts) -> Step:
+def signature_step(texts: Texts) -> Step[MeasuredFacts]:
     return _step(texts, "sign", None, _signatures, SIGNATURES_NAME, SIGNED_NAME)
 
 
@@ -81,14 +86,19 @@ def batches_of(reader: ShardReader, context: StepContext, most_rows: int) -> Ite
 
 
 def _step(
-    texts: Texts, verb: str, settings: Any, start: Callable[[Texts], Measure], *names: str, after: tuple[str, ...] = ()
-) -> Step:
+    texts: Texts,
+    verb: str,
+    settings: object,
+    start: Callable[[Texts], Measure],
+    *names: str,
+    after: tuple[str, ...] = (),
+) -> Step[MeasuredFacts]:
     return texts.shard.step(make_key(names, texts.key, settings), partial(_store, texts, start, names), verb, after)
 
 
 def _store(
     texts: Texts, start: Callable[[Texts], Measure], names: Sequence[str], context: StepContext
-) -> dict[str, Any]:
+) -> MeasuredFacts:
     reader, measure = ShardReader(texts.shard, keep=URL in texts.shard.kept.names), start(texts)
     sizes, count = [np.empty(0, np.uint32)], 0
     with ExitStack() as stack:
@@ -101,7 +111,7 @@ def _store(
             sizes.append(np.diff(offsets_of(batch.column(0))).astype(np.uint32))
             count += len(batch)
     np.save(context.folder / SIZES_NAME, np.concatenate(sizes))
-    return reader.save(context) | {"documents": count}
+    return {**reader.save(context), "documents": count}
 
 
 def _domains(folder: Path, _: Texts) -> Measure:

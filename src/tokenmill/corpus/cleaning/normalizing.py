@@ -17,8 +17,7 @@ from tokenmill.core.kernels.jit import borrowing, inlined
 from tokenmill.core.kernels.strings import CODE_POINTS, Strings, decode, signed, unsigned
 from tokenmill.core.kernels.vectors import LANES, translate_ascii
 from tokenmill.corpus.cleaning.byte_search import BLOCK, PADDING, find_words, hash_span, padded
-from tokenmill.corpus.cleaning.punctuation import PUNCTUATION
-from tokenmill.corpus.cleaning.word_runs import UNSPACED
+from tokenmill.corpus.cleaning.character_sets import PUNCTUATION, UNSPACED
 
 _UNSPACED = re.compile(f"[{UNSPACED}]")
 # A character's class is the length of its replacement, and this flag.

@@ -17,8 +17,9 @@ from tokenmill.core.kernels.intrinsics import mix, prefetch
 from tokenmill.core.kernels.jit import borrowing, inlined, inner
 from tokenmill.core.kernels.strings import CODE_POINTS, Strings, signed, strings_of_arrow, strings_of_texts, unsigned
 from tokenmill.corpus.cleaning.byte_search import ODD_FACTOR
+from tokenmill.corpus.cleaning.character_sets import HAN, UNSPACED
+from tokenmill.corpus.cleaning.matching import LEAST_WORDS, RUN_WORDS
 from tokenmill.corpus.cleaning.normalizing import Normalizer, WordHashes
-from tokenmill.corpus.cleaning.word_runs import HAN, LEAST_WORDS, RUN_WORDS, UNSPACED
 from tokenmill.errors import TokenmillError
 from tokenmill.units import format_bytes
 

@@ -1,14 +1,14 @@
 """The one way to change the text of a shard or to add a column: a step writes the shard anew.
 
 The new file has a row for each document, a null one for those that are dropped. So the documents keep their numbers,
-and masks and the trace stay right.
+and the splits and the trace stay right.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,7 @@ from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.corpus.cleaning.measuring import SIZES_NAME
 from tokenmill.corpus.formats.arrow_strings import as_mask, text_bytes
+from tokenmill.corpus.selection.drops import DropFacts
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shard_writer import ShardWriter
 from tokenmill.corpus.selection.shards import Shard
@@ -30,19 +31,24 @@ REWRITE_VERSION = 1
 Change = Callable[[pa.RecordBatch], pa.RecordBatch]
 
 
+class RewriteFacts(DropFacts):
+    files: list[str]  # the one that it wrote, or none if no row was left
+    replaced: NotRequired[dict[str, int]]  # by the kind of address, if the edit is `mask`
+
+
 class Edit(NamedTuple):
     verb: str
-    key: Any  # all that the change depends on
-    start: Callable[[dict[str, Any]], Change]  # is given the facts of the step, and may add to them
+    key: object  # all that the change depends on
+    start: Callable[[RewriteFacts], Change]  # is given the facts of the step, and may add to them
 
 
-def rewrite_step(views: Sequence[Shard], edit: Edit) -> Step:
+def rewrite_step(views: Sequence[Shard], edit: Edit) -> Step[RewriteFacts]:
     """`views` are of one shard, such as its parts in train and in validation."""
     key = make_key("rewrite", REWRITE_VERSION, [view.key for view in views], edit.verb, edit.key)
     return views[0].step(key, partial(_rewrite, views, edit.start), edit.verb)
 
 
-def rewritten(shard: Shard, record: Record, kept: pa.Schema | None = None) -> Shard:
+def rewritten(shard: Shard, record: Record[RewriteFacts], kept: pa.Schema | None = None) -> Shard:
     """The same documents as that step wrote them. `kept` are its columns, if it changed those."""
     if not record.facts["files"]:  # its rows have turned out to be blank
         return shard
@@ -57,8 +63,8 @@ def rewritten(shard: Shard, record: Record, kept: pa.Schema | None = None) -> Sh
     return replace(moved(shard), split=shard.split)
 
 
-def _rewrite(views: Sequence[Shard], start: Callable[[dict[str, Any]], Change], context: StepContext) -> dict[str, Any]:
-    facts: dict[str, Any] = {}
+def _rewrite(views: Sequence[Shard], start: Callable[[RewriteFacts], Change], context: StepContext) -> RewriteFacts:
+    facts: RewriteFacts = {"files": []}
     reader, change = ShardReader(views[0].whole, keep=True), start(facts)
     flags = [view.chosen() for view in views]
     chosen = None if any(of is None for of in flags) else np.logical_or.reduce(flags)  # type: ignore[arg-type]
@@ -75,7 +81,7 @@ def _rewrite(views: Sequence[Shard], start: Callable[[dict[str, Any]], Change], 
             done += len(batch)
             context.advance(len(batch), text_bytes(batch.column(0)))
     np.save(context.folder / SIZES_NAME, np.concatenate(sizes))
-    return facts | reader.save(context) | {"files": [file["name"] for file in writer.files]}
+    return {**facts, **reader.save(context), "files": [file["name"] for file in writer.files]}
 
 
 def _places(stays: np.ndarray) -> pa.Array:

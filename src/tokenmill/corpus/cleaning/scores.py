@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,8 @@ from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.corpus.cleaning.fasttext_models import FastTextModel, unload_model
 from tokenmill.corpus.cleaning.measuring import Texts, batches_of
 from tokenmill.corpus.cleaning.named_files import content_hash
-from tokenmill.corpus.cleaning.rewriting import Change, Edit, rewrite_step, rewritten
-from tokenmill.corpus.selection.drops import DropLog, Drops
+from tokenmill.corpus.cleaning.rewriting import Change, Edit, RewriteFacts, rewrite_step, rewritten
+from tokenmill.corpus.selection.drops import DropFacts, DropLog, Drops
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shards import Shard, drops_of
 from tokenmill.corpus.selection.user_functions import UserFunction, describe_failure
@@ -65,7 +65,7 @@ class ScoreFigures(TypedDict):
 
 @dataclass(frozen=True)
 class Scored:
-    records: dict[int, Record]  # of scoring, by the shard's position
+    records: dict[int, Record[DropFacts]]  # of scoring, by the shard's position
     kept: list[Shard]  # of those that have a limit
     drops: list[Drops]
     figures: dict[int, ScoreFigures]  # by source
@@ -73,7 +73,7 @@ class Scored:
 
 def score_shards(run: Run, sources: Sequence[Source], shards: Sequence[Shard]) -> Scored:
     """`shards` hold what the other rules have left of the sources that have a scorer."""
-    records: dict[int, Record] = {}
+    records: dict[int, Record[DropFacts]] = {}
     by_scorer: dict[object, list[Texts]] = {}
     for shard in shards:
         source = sources[shard.source]
@@ -86,7 +86,7 @@ def score_shards(run: Run, sources: Sequence[Source], shards: Sequence[Shard]) -
     steps = [_rank_step(sources[at], [records[shard.position] for shard in own]) for at, own in members.items()]
     figures, cuts = {}, []
     for (at, own), record in zip(members.items(), run.execute(steps), strict=True):
-        source, ranking = sources[at], cast(Ranking, record.facts)
+        source, ranking = sources[at], record.facts
         least = ranking["least"] if source.top_score else source.min_score
         figures[at] = ScoreFigures(
             scorer=source.score.name, edges=ranking["edges"], counts=ranking["counts"], least=least
@@ -101,7 +101,7 @@ def score_shards(run: Run, sources: Sequence[Source], shards: Sequence[Shard]) -
     return Scored(records, kept, drops, figures)
 
 
-def _run_scorer(run: Run, scorer: Scorer, shards: Sequence[Texts]) -> list[Record]:
+def _run_scorer(run: Run, scorer: Scorer, shards: Sequence[Texts]) -> list[Record[DropFacts]]:
     if isinstance(scorer, UserFunction):
         steps = [_score_step(texts, scorer, scorer.key) for texts in shards]
         if not scorer.is_cached:
@@ -115,12 +115,12 @@ def _run_scorer(run: Run, scorer: Scorer, shards: Sequence[Texts]) -> list[Recor
         unload_model()
 
 
-def _score_step(texts: Texts, scorer: Scorer, scorer_key: str) -> Step:
+def _score_step(texts: Texts, scorer: Scorer, scorer_key: str) -> Step[DropFacts]:
     key = make_key("score", SCORES_VERSION, texts.key, scorer_key)
     return texts.shard.step(key, partial(_score, texts, scorer), "score")
 
 
-def _score(texts: Texts, scorer: Scorer, context: StepContext) -> dict[str, Any]:
+def _score(texts: Texts, scorer: Scorer, context: StepContext) -> DropFacts:
     reader, count = ShardReader(texts.shard), 0
     is_model = isinstance(scorer, FastTextModel)
     opened = scorer.scorer(context.advance) if isinstance(scorer, FastTextModel) else nullcontext(scorer.function())
@@ -153,14 +153,14 @@ def _call(function: Callable[[list[str]], Any], name: str, texts: list[str]) -> 
     return scores.ravel()
 
 
-def _rank_step(source: Source, scored: Sequence[Record]) -> Step:
+def _rank_step(source: Source, scored: Sequence[Record]) -> Step[Ranking]:
     name, share = source.name, source.top_score
     key = make_key("rank", SCORES_VERSION, [_content(record) for record in scored], share)
     work = partial(_rank, [record.path(_SCORES_NAME) for record in scored], share)
     return Step(f"rank the scores of {name}", key, work, after=tuple(record.key for record in scored))
 
 
-def _rank(files: Sequence[Path], share: float | None, context: StepContext) -> dict[str, Any]:
+def _rank(files: Sequence[Path], share: float | None, context: StepContext) -> Ranking:
     """It holds one shard's scores at a time."""
 
     def scores() -> Iterator[np.ndarray]:
@@ -179,7 +179,7 @@ def _rank(files: Sequence[Path], share: float | None, context: StepContext) -> d
         for of in scores():
             ranking["ties"].append(min(room, int(np.count_nonzero(of == ranking["least"]))))
             room -= ranking["ties"][-1]
-    return dict(ranking)
+    return ranking
 
 
 def _nth_best(scores: Callable[[], Iterator[np.ndarray]], rank: int) -> tuple[float, int]:
@@ -200,13 +200,13 @@ def _best_first(bits: np.ndarray) -> np.ndarray:
     return np.where(bits & _SIGN, bits, bits ^ ~_SIGN)
 
 
-def _cut_step(shard: Shard, scored: Record, cut: Cut) -> Step:
+def _cut_step(shard: Shard, scored: Record, cut: Cut) -> Step[DropFacts]:
     key = make_key("cut", SCORES_VERSION, shard.key, _content(scored), cut.least, cut.limit, cut.ties)
     work = partial(_cut, shard, scored.path(_SCORES_NAME), cut)
     return Step(f"judge the scores of {shard.label}", key, work, after=(scored.key,))
 
 
-def _cut(shard: Shard, file: Path, cut: Cut, context: StepContext) -> dict[str, Any]:
+def _cut(shard: Shard, file: Path, cut: Cut, context: StepContext) -> DropFacts:
     values = _by_document(shard, file)
     goes = values < cut.least
     if cut.ties is not None:
@@ -232,7 +232,7 @@ def with_scores(run: Run, shards: Mapping[int, Shard], scored: Sequence[tuple[Sh
     return {position: widened(shard) for position, shard in shards.items()}
 
 
-def _adding(shard: Shard, scored: Record, _: dict[str, Any]) -> Change:
+def _adding(shard: Shard, scored: Record, _: RewriteFacts) -> Change:
     scores = _by_document(shard, scored.path(_SCORES_NAME))
 
     def add(batch: pa.RecordBatch) -> pa.RecordBatch:

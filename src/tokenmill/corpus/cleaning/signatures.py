@@ -12,8 +12,8 @@ from numba.extending import intrinsic
 from tokenmill.core.kernels.intrinsics import address_of, mix
 from tokenmill.core.kernels.jit import borrowing, inlined
 from tokenmill.core.kernels.strings import Strings, signed, unsigned
-from tokenmill.corpus.cleaning.bands import HASHES, SHINGLE_WORDS
 from tokenmill.corpus.cleaning.byte_search import ODD_FACTOR, spread
+from tokenmill.corpus.cleaning.matching import HASHES, SHINGLE_WORDS
 from tokenmill.corpus.cleaning.normalizing import Normalizer, WordHashes
 from tokenmill.corpus.formats.arrow_strings import as_mask
 

@@ -1,4 +1,4 @@
-"""The one step that sees the whole corpus: it decides which copies go, and writes each shard's mask.
+"""The one step that sees the whole corpus: it decides which copies go, and writes the role of each document.
 
 Documents are numbered through all shards, and only those that no other rule has dropped take part. So a document is
 never lost as the copy of one that is gone, or of an example that tokenizing will drop.
@@ -10,13 +10,13 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from tokenmill.core.workspace.steps import StepContext
-from tokenmill.corpus.cleaning.bands import Bands
-from tokenmill.corpus.selection.drops import DropLog, compressed
+from tokenmill.corpus.cleaning.matching import Bands
+from tokenmill.corpus.selection.drops import DropLog, SavedDrops, compressed
 from tokenmill.corpus.selection.shards import Shard
 from tokenmill.corpus.splits.hashes import (
     BY_INPUT,
@@ -55,7 +55,7 @@ class Choices(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ShardFacts:
+class ExaminedShard:
     """The folders of the steps that have looked at a shard."""
 
     shard: Shard  # without what earlier stages dropped
@@ -64,6 +64,19 @@ class ShardFacts:
     sizes: Path
     hashes: Path | None
     signatures: Path | None
+
+
+class Cluster(TypedDict):
+    """The document that stayed, and how many copies of it went."""
+
+    shard: int
+    document: int
+    copies: int
+
+
+class RoleFacts(TypedDict):
+    clusters: list[Cluster]  # the largest
+    copies: list[SavedDrops]  # of each shard
 
 
 def compares_texts(choices: Sequence[Choices]) -> bool:
@@ -78,7 +91,7 @@ def _may_leak(choices: Sequence[Choices]) -> bool:
     return len(draws) > 1 or (cares and any(choice.held_out for choice in choices))
 
 
-def write_masks(shards: Sequence[ShardFacts], memory: int, context: StepContext) -> dict[str, Any]:
+def assign_roles(shards: Sequence[ExaminedShard], memory: int, context: StepContext) -> RoleFacts:
     corpus = _Corpus(shards, memory, context)
     choices = [shard.choices for shard in shards]
     if compares_texts(choices):
@@ -87,18 +100,15 @@ def write_masks(shards: Sequence[ShardFacts], memory: int, context: StepContext)
         corpus.drop_held_out_inputs()
     for bands in sorted({choice.bands for choice in choices if choice.bands}):  # the strictest first
         corpus.drop_near_copies(bands)
-    facts = {"clusters": corpus.largest_clusters()}
-    for index in range(len(shards)):
-        facts |= corpus.write(index)
-    return facts
+    return {"clusters": corpus.largest_clusters(), "copies": [corpus.write(index) for index in range(len(shards))]}
 
 
 class _Corpus:
-    def __init__(self, shards: Sequence[ShardFacts], memory: int, context: StepContext) -> None:
+    def __init__(self, shards: Sequence[ExaminedShard], memory: int, context: StepContext) -> None:
         self._shards, self._context = shards, context
         self._starts = np.cumsum([0, *(len(np.load(shard.sizes / "sizes.npy", mmap_mode="r")) for shard in shards)])
         self._spans = [slice(*bounds) for bounds in pairwise(self._starts.tolist())]
-        self._positions = np.array([facts.shard.position for facts in shards])
+        self._positions = np.array([examined.shard.position for examined in shards])
         self._size = int(self._starts[-1])  # as the number of a document, it stands for none
         self._in_memory, self._spare_memory = self._size * _BYTES_PER_DOCUMENT < memory // 2, memory // 2
         self._verdicts = self._array(np.uint8)
@@ -204,12 +214,12 @@ class _Corpus:
     def _shard_of(self, documents: np.ndarray) -> np.ndarray:
         return np.asarray(self._starts.searchsorted(documents, "right") - 1)
 
-    def write(self, index: int) -> dict[str, Any]:
+    def write(self, index: int) -> SavedDrops:
         """A shard's roles and its dropped copies, named by its position."""
-        span, facts = self._spans[index], self._shards[index]
-        verdicts, name, bands = self._verdicts[span].copy(), str(facts.shard.position), facts.choices.bands
-        if len(unusable := _unusable(facts)):  # they go on to tokenizing, which says what is wrong with them
-            verdicts[unusable] = _first_verdicts(facts, len(verdicts))[unusable]
+        span, examined = self._spans[index], self._shards[index]
+        verdicts, name, bands = self._verdicts[span].copy(), str(examined.shard.position), examined.choices.bands
+        if len(unusable := _unusable(examined)):  # they go on to tokenizing, which says what is wrong with them
+            verdicts[unusable] = _first_verdicts(examined, len(verdicts))[unusable]
         if roles := compressed(verdicts.tobytes()):
             (self._context.folder / f"{name}.roles").write_bytes(roles)
         copies, originals = self._copies(span)
@@ -221,9 +231,9 @@ class _Corpus:
             )
         log = DropLog({"near_duplicate": f"near_duplicates={bands.threshold:.2g}"} if bands else {})
         log.add(len(verdicts), {reason: verdicts == code for reason, code in COPIES.items()}, values)
-        return log.save(self._context, name, self._places(originals).T)
+        return log.save_as(self._context, name, self._places(originals).T)
 
-    def largest_clusters(self) -> list[dict[str, int]]:
+    def largest_clusters(self) -> list[Cluster]:
         """The documents that stand for the most dropped copies."""
         counts = self._keepers
         counts.fill(0)
@@ -237,12 +247,12 @@ class _Corpus:
         return [{"shard": shard, "document": document, "copies": copies} for shard, document, copies in places]
 
 
-def _unusable(shard: ShardFacts) -> np.ndarray:
+def _unusable(shard: ExaminedShard) -> np.ndarray:
     file = shard.hashes and shard.hashes / UNUSABLE_NAME
     return np.load(file) if file and file.exists() else np.empty(0, np.int64)
 
 
-def _first_verdicts(shard: ShardFacts, documents: int) -> np.ndarray:
+def _first_verdicts(shard: ExaminedShard, documents: int) -> np.ndarray:
     """Those that follow from one shard alone."""
     choices = shard.choices
     verdicts = np.full(documents, VALIDATION if choices.held_out else SAMPLED, np.uint8)

@@ -1,7 +1,7 @@
 """From what is known of each shard to the splits of the corpus: copies, held-out rows and the sample.
 
-A shard's hashes depend on that shard alone, and a masked shard's key on its own mask alone, so a file
-added at the end leaves the earlier shards and all that was made from them cached.
+A shard's hashes depend on that shard alone, and the key of what stays of it on that choice alone,
+so a file added at the end leaves the earlier shards and all that was made from them cached.
 """
 
 from collections import Counter
@@ -15,15 +15,15 @@ from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import Step
-from tokenmill.corpus.cleaning.bands import bands_for
-from tokenmill.corpus.selection.drops import Drops
+from tokenmill.corpus.cleaning.matching import bands_for
+from tokenmill.corpus.selection.drops import DropFacts, Drops
 from tokenmill.corpus.selection.shards import Corpus, Mask, Shard, drops_of
-from tokenmill.corpus.splits.copies import VIEWS, Choices, ShardFacts, compares_texts, write_masks
+from tokenmill.corpus.splits.copies import VIEWS, Choices, Cluster, ExaminedShard, assign_roles, compares_texts
 from tokenmill.corpus.splits.hashes import Hashing, Screen, hash_step
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
 
-SPLITS_VERSION = 3
+SPLITS_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class Splits:
     corpus: Corpus
     drops: list[Drops]
     documents: dict[str, int]  # in each split and in the sample
-    clusters: list[dict[str, int]]  # the largest: `shard`, `document` and `copies`
+    clusters: list[Cluster]  # the largest
 
 
 def make_splits(
     run: Run,
     sources: Sequence[Source],
     corpus: Corpus,
-    signatures: Mapping[int, Record],
+    signatures: Mapping[int, Record[DropFacts]],
     screen_of: Callable[[Source], Screen | None],
 ) -> Splits:
     """`signatures` are the steps that signed the shards for near copies, by the shards' positions."""
@@ -67,8 +67,8 @@ def make_splits(
     hashed = dict(zip(steps, run.execute(list(steps.values())), strict=True))
     read = [hashed.get(shard.position) or signatures[shard.position] for shard in shards]
     records = [(hashed.get(shard.position), signatures.get(shard.position)) for shard in shards]
-    facts = [
-        ShardFacts(
+    examined = [
+        ExaminedShard(
             shard, choice, hashings[shard.source].are_examples, first.folder, *(of.folder if of else None for of in own)
         )
         for shard, choice, first, own in zip(shards, choices, read, records, strict=True)
@@ -78,17 +78,18 @@ def make_splits(
         "splits", SPLITS_VERSION, keys, choices, [(shard.position, shard.split, shard.key) for shard in shards]
     )
     after = (*(key for own in keys for key in own if key), *(key for s in shards if s.mask for key in s.made_by))
-    work = partial(write_masks, facts, run.budget.per_worker)
-    (masks,) = run.execute([Step("copies and splits", key, work, after=after)])
-    views = [_views(shard, masks, np.load(first.path("sizes.npy"))) for shard, first in zip(shards, read, strict=True)]
+    work = partial(assign_roles, examined, run.budget.per_worker)
+    (roles,) = run.execute([Step("copies and splits", key, work, after=after)])
+    views = [_views(shard, roles, np.load(first.path("sizes.npy"))) for shard, first in zip(shards, read, strict=True)]
     kept = (view[name] for view in views for name in ("train", "validation"))
     result = Corpus.of(kept, sample=(view["sample"] for view in views))
     documents = Counter({"train": 0, "validation": 0, "sample": sum(shard.rows for shard in result.training)})
     documents.update({name: sum(shard.rows for shard in split) for name, split in result.splits.items()})
     drawn = sum(view["validation"].rows for view, choice in zip(views, choices, strict=True) if not choice.held_out)
     _check_draws(run, documents, drawn, any(choice.validation for choice in choices))
-    copies = [Drops.load(masks, str(shard.position), source=shard.source, shard=shard.position) for shard in shards]
-    return Splits(result, drops_of(shards, read) + copies, dict(documents), masks.facts["clusters"])
+    saved = zip(shards, roles.facts["copies"], strict=True)
+    copies = [Drops.load(roles, own, shard.source, shard.position) for shard, own in saved]
+    return Splits(result, drops_of(shards, read) + copies, dict(documents), roles.facts["clusters"])
 
 
 def _choices(source: Source, shard: Shard) -> Choices:
@@ -99,11 +100,11 @@ def _choices(source: Source, shard: Shard) -> Choices:
     return Choices(source.deduplicate, float(source.validation), float(source.sample), source.seed, bands)
 
 
-def _views(shard: Shard, masks: Record, sizes: np.ndarray) -> dict[str, Shard]:
+def _views(shard: Shard, record: Record, sizes: np.ndarray) -> dict[str, Shard]:
     """What the shard gives to train, to the sample, and to validation or the split that it was given as."""
     name = f"{shard.position}.roles"
-    stored = masks.path(name) if name in masks.files else None
-    views = {view: shard.masked(Mask(stored, len(sizes), roles), masks.key, sizes) for view, roles in VIEWS.items()}
+    stored = record.path(name) if name in record.files else None
+    views = {view: shard.masked(Mask(stored, len(sizes), roles), record.key, sizes) for view, roles in VIEWS.items()}
     if shard.split == "train":
         views["validation"] = replace(views["validation"], split="validation")
     return views

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.corpus.cleaning.masking import MASKS_VERSION, AddressMasker
 from tokenmill.corpus.examples.canonical import example_texts
 from tokenmill.corpus.formats.arrow_strings import offsets_of, text_bytes
+from tokenmill.corpus.selection.drops import DropFacts
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shards import Shard
 
@@ -53,26 +54,24 @@ class Hashing(NamedTuple):
 
     for_copies: bool
     are_examples: bool = False
-    masks: tuple[str, ...] = ()
+    mask: tuple[str, ...] = ()
     screen: Screen | None = None
 
     @property
     def has_inputs(self) -> bool:
-        return self.are_examples or bool(self.masks)
+        return self.are_examples or bool(self.mask)
 
 
-def hash_step(shard: Shard, hashing: Hashing) -> Step:
-    masks, screen = (
-        hashing.masks and (MASKS_VERSION, hashing.masks),
-        hashing.screen and (hashing.screen.key, shard.split),
-    )
-    key = make_key("hashes", HASHES_VERSION, shard.key, hashing.for_copies, hashing.are_examples, masks, screen)
+def hash_step(shard: Shard, hashing: Hashing) -> Step[DropFacts]:
+    mask = hashing.mask and (MASKS_VERSION, hashing.mask)
+    screen = hashing.screen and (hashing.screen.key, shard.split)
+    key = make_key("hashes", HASHES_VERSION, shard.key, hashing.for_copies, hashing.are_examples, mask, screen)
     return shard.step(key, partial(_hash_documents, shard, hashing), "hash")
 
 
-def _hash_documents(shard: Shard, hashing: Hashing, context: StepContext) -> dict[str, Any]:
+def _hash_documents(shard: Shard, hashing: Hashing, context: StepContext) -> DropFacts:
     """Store each document's size and the hash of its input; for finding copies also the documents sorted by hash."""
-    reader, masker = ShardReader(shard), AddressMasker(hashing.masks)
+    reader, masker = ShardReader(shard), AddressMasker(hashing.mask)
     by_text, sizes, unusable = np.empty((2, shard.rows), np.uint64), np.empty(shard.rows, np.uint32), []
     by_input, count = np.empty_like(by_text) if hashing.has_inputs else by_text, 0
     for batch in context.read(reader):
@@ -151,7 +150,7 @@ def _linked(documents: np.ndarray, firsts: np.ndarray) -> np.ndarray:
     return documents[:, starts]
 
 
-def _staying_between(file: Path, start: int, verdicts: np.ndarray, lowest: Any, highest: Any) -> np.ndarray:
+def _staying_between(file: Path, start: int, verdicts: np.ndarray, lowest: np.uint64, highest: np.uint64) -> np.ndarray:
     """Of a shard's documents, those with a hash in one range: its halves, and their numbers in the corpus."""
     stored = np.load(file, mmap_mode="r")
     part = np.array(stored[:, stored[0].searchsorted(lowest) : stored[0].searchsorted(highest, "right")])

@@ -17,7 +17,7 @@ from tokenmill.core.kernels.intrinsics import load_eight, mix, prefetch
 from tokenmill.core.kernels.jit import borrowing, inlined
 from tokenmill.core.kernels.strings import signed, unsigned
 from tokenmill.core.workspace.steps import StepContext
-from tokenmill.corpus.cleaning.bands import HASHES, SIGNATURES_NAME, SIGNED_NAME, Bands
+from tokenmill.corpus.cleaning.matching import HASHES, SIGNATURES_NAME, SIGNED_NAME, Bands
 from tokenmill.corpus.splits.hashes import stays
 
 _KEYS_AT_ONCE = 1 << 16

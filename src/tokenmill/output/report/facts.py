@@ -1,6 +1,11 @@
 """What each stage hands to the report. These are JSON values, and report.json stores them as they are."""
 
-from typing import NotRequired, TypedDict
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NotRequired, TypedDict
+
+if TYPE_CHECKING:  # a job that does not clean does not import these
+    from tokenmill.corpus.cleaning.judging import BenchmarkFigures, SourceFigures
 
 
 class IterableFigures(TypedDict):
@@ -29,6 +34,12 @@ class SelectFacts(TypedDict):
     columns: list[str]
     replaced_surrogates: NotRequired[int]
     skipped_file: NotRequired[str]
+
+
+class CleanFacts(TypedDict):
+    reasons: list[str]  # in the order in which they apply
+    sources: list[SourceFigures]
+    benchmarks: dict[str, BenchmarkFigures]
 
 
 class SplitFacts(TypedDict):

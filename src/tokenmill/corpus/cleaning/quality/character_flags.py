@@ -11,7 +11,7 @@ from tokenmill.core.kernels.jit import inlined, inner
 from tokenmill.core.kernels.strings import Strings, decode, signed, strings_of_arrow, unsigned
 from tokenmill.core.kernels.vectors import LANES, translate_ascii
 from tokenmill.corpus.cleaning.byte_search import BLOCK, load_first, padded
-from tokenmill.corpus.cleaning.punctuation import PUNCTUATION, SENTENCE_ENDS
+from tokenmill.corpus.cleaning.character_sets import PUNCTUATION, SENTENCE_ENDS
 
 # Every byte of a character has SPACE or SENTENCE_END. Only its first has the other flags.
 START, SPACE, LETTER, NOT_PUNCTUATION, LINE_BREAK, SYMBOL, SENTENCE_END, NOT_A_TO_Z = (1 << bit for bit in range(8))

@@ -4,11 +4,11 @@ The kernels are imported when they are needed, so a run that finds its measureme
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +32,40 @@ FILES = ("signals.bin", "lines.bin", "left_lines.bin")
 _DOCUMENTS_AT_ONCE = 1 << 16
 
 
-def measuring_key(thresholds: Thresholds, stop_words: Sequence[str]) -> list[Any]:
+class QualityCounts(TypedDict):
+    """Of the documents of one shard that come as far as the quality rules."""
+
+    judged: int
+    dropped: int
+    failing: dict[str, int]  # by the rule's reason
+    histograms: dict[str, list[int]]  # by the signal's meaning
+
+
+class RuleFigures(TypedDict):
+    reason: str
+    threshold: str
+    limit: float
+    is_minimum: bool
+    failing: int  # also the documents that an earlier rule dropped
+
+
+class SignalFigures(TypedDict):
+    name: str
+    edges: list[float]
+    counts: list[int]
+    rules: list[RuleFigures]
+
+
+class QualityFigures(TypedDict):
+    """Of one source, for the report."""
+
+    judged: int
+    dropped: int
+    signals: list[SignalFigures]
+    rules: str
+
+
+def measuring_key(thresholds: Thresholds, stop_words: Sequence[str]) -> list[object]:
     return [SIGNALS_VERSION, LINES_VERSION, version("spacy"), list(stop_words), list(line_rules_of(thresholds))]
 
 
@@ -56,7 +89,7 @@ def start_editing(thresholds: Thresholds) -> Callable[[pa.Array], pa.Array]:
 
 def judge_quality(
     folder: Path, documents: int, thresholds: Thresholds, is_open: np.ndarray, context: StepContext
-) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+) -> tuple[np.ndarray, np.ndarray, QualityCounts]:
     """For each open document, the place in RULES of the rule that drops it or -1, and the value that the rule saw.
 
     The figures are of the open documents too: those that come as far as these rules.
@@ -75,7 +108,7 @@ def judge_quality(
         for rule, limit in active_rules(thresholds):
             failing[rule.reason] += int(np.count_nonzero(rule.drops(values[rule.meaning], limit) & chosen))
             np.copyto(seen[span], values[rule.meaning], where=broken[span] == RULES.index(rule))
-    facts = {
+    facts: QualityCounts = {
         "judged": int(np.count_nonzero(is_open)),
         "dropped": int(np.count_nonzero(broken >= 0)),
         "failing": dict(failing),
@@ -94,9 +127,8 @@ def _stored_signals(folder: Path, documents: int) -> Iterator[tuple[slice, Signa
             yield slice(start, start + counts.shape[1]), Signals(counts, lengths, left_lengths)
 
 
-def quality_figures(thresholds: Thresholds, shards: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """From the facts of `judge_quality`. A rule's `failing` also counts the documents that an earlier rule dropped."""
-    signals = [
+def quality_figures(rule_set: str, thresholds: Thresholds, shards: Sequence[QualityCounts]) -> QualityFigures:
+    signals: list[SignalFigures] = [
         {
             "name": meaning,
             "edges": edges.round(6).tolist(),
@@ -115,4 +147,5 @@ def quality_figures(thresholds: Thresholds, shards: Sequence[Mapping[str, Any]])
         }
         for meaning, edges in histogram_edges(thresholds).items()
     ]
-    return {name: sum(shard[name] for shard in shards) for name in ("judged", "dropped")} | {"signals": signals}
+    judged, dropped = sum(shard["judged"] for shard in shards), sum(shard["dropped"] for shard in shards)
+    return {"judged": judged, "dropped": dropped, "signals": signals, "rules": rule_set}

@@ -15,6 +15,7 @@ import numpy as np
 from tokenmill.corpus.cleaning.quality.signal_names import LONGEST_LINE, LineRules, Signal
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
+from tokenmill.wording import install_extra
 
 ENGLISH_STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
 SHORT_LINE_LENGTH = "short_line_length"
@@ -211,7 +212,7 @@ def check_quality(sources: Sequence[Source]) -> None:
                     f"Set --quality to one of {', '.join(fitting)}, or remove it."
                 )
     if used and not find_spec("spacy"):
-        raise TokenmillError("--quality needs spaCy. Install it with `pip install 'tokenmill[quality]'`.")
+        raise TokenmillError(f"--quality needs spaCy. {install_extra('quality')}")
 
 
 def _check_language(source: Source, thresholds: Thresholds) -> None:

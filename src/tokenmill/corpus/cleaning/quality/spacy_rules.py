@@ -4,11 +4,10 @@ A process of its own reads them: here, importing spaCy would also import PyTorch
 """
 
 import json
-import os
-import subprocess
 import sys
 from typing import Any, NamedTuple
 
+from tokenmill.core.processes import ask_module
 from tokenmill.errors import TokenmillError
 
 
@@ -23,15 +22,13 @@ class SpacyRules(NamedTuple):
 
 
 def spacy_rules() -> SpacyRules:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    child = subprocess.run([sys.executable, "-P", "-m", __name__], capture_output=True, env=environment)
-    if child.returncode:
-        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    try:
+        return SpacyRules(*ask_module(__name__))
+    except ChildProcessError as cause:
         raise TokenmillError(
             f"The quality rules need spaCy, which does not load: {cause}\n"
             "Install it again with `pip install --force-reinstall 'spacy<4'`."
-        )
-    return SpacyRules(*json.loads(child.stdout.splitlines()[-1]))
+        ) from None
 
 
 def _read_rules() -> SpacyRules:

@@ -1,8 +1,9 @@
-"""How a Jaccard threshold cuts a signature into bands. Documents that agree in a whole band are near copies."""
+"""How much text makes a match: with a benchmark, and between near copies. Unlike the kernels, this needs no Numba."""
 
 from typing import NamedTuple
 
 # Kernels compile these values in. Because this file names tokenmill.core.kernels, an edit to it compiles them again.
+RUN_WORDS, LEAST_WORDS = 13, 8  # a benchmark matches by so many words in a row, or by a whole field of so many
 HASHES = 112
 SHINGLE_WORDS = 5
 LEAST_THRESHOLD = 0.3
@@ -12,6 +13,8 @@ _AGREEMENT = 0.62
 
 
 class Bands(NamedTuple):
+    """How a Jaccard threshold cuts a signature. Documents that agree in a whole band are near copies."""
+
     number: int
     width: int
 

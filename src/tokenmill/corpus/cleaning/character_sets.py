@@ -1,10 +1,19 @@
-"""The characters that count as punctuation. The sets are datatrove's, since each decision must equal its own."""
+"""The scripts that have no spaces between words, and the characters that count as punctuation."""
+
+# Kernels compile these values in. Because this file names tokenmill.core.kernels, an edit to it compiles them again.
+
+# As ranges for a character class of a regular expression.
+HAN = "\u3005-\u3007\u3400-\u4dbf\u4e00-\ua48f\uf900-\ufaff\U00020000-\U0003ffff"  # and Yi
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Bopomofo.
+UNSPACED = HAN + "\u0e00-\u109f\u1780-\u17ff\u3040-\u312f\u31f0-\u31ff\uff66-\uff9f"
 
 
 def _characters(ranges: str) -> frozenset[str]:
     bounds = [[int(code, 16) for code in span.split("-")] for span in ranges.split()]
     return frozenset(chr(code) for span in bounds for code in range(span[0], span[-1] + 1))
 
+
+# Both sets are datatrove's, since each decision must equal its own.
 
 # ASCII's signs, the control characters, and common quotation marks and CJK signs.
 PUNCTUATION = _characters(
