@@ -5,8 +5,8 @@ from functools import partial
 
 from tokenmill.core.workspace.run import Run
 from tokenmill.errors import TokenmillError
-from tokenmill.output.report.comparison import Quality
 from tokenmill.output.report.evaluation import RUN_SAMPLE_BYTES, measure_quality
+from tokenmill.output.report.facts import Quality
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.download import DownloadResult
 from tokenmill.tasks.train import TrainResult

@@ -2,7 +2,7 @@
 
 import posixpath
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128_hexdigest
 
@@ -14,11 +14,15 @@ from tokenmill.output.provenance.local import report_key, save_local_trace, save
 from tokenmill.output.provenance.recording import Recorder
 from tokenmill.output.provenance.trace import TOKENIZER_FILE, trace_files
 from tokenmill.output.publishing.destinations import publish
+from tokenmill.output.report.facts import Quality, RowFigures, RunRows
+from tokenmill.output.report.layout import Report
 from tokenmill.output.report.report_json import build_report, report_outputs
-from tokenmill.output.report.summary import Report
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.download import DownloadResult
 from tokenmill.tasks.select import SelectResult, check_rows, described_files
+
+if TYPE_CHECKING:
+    from tokenmill.corpus.splits.copies import Cluster
 
 
 @dataclass(frozen=True)
@@ -40,21 +44,25 @@ def perform(run: Run, plan: Plan, earlier: Results) -> PublishResult:
     key = save_local_trace(run.workspace, recorder.local)
     trace = replace(recorder.trace, tokenizer_hash=_tokenizer_hash(plan, results, parts), local_key=key)
     parts[traced] = {**trace_files(trace, traced), **parts[traced]}
-    provenance = recorder.facts(_clusters(plan, results)) | {"local_key": report_key(plan.job.out)}
-    report: Report = {}
+    provenance = recorder.facts(_clusters(plan, results))
+    provenance["local_key"] = report_key(plan.job.out)
+    report: Report | None = None
 
     def report_files() -> Outputs:
         """Called when all else is in place, so the report has the time that this took."""
+        nonlocal report
         run.log.stages["publish"].lap()
-        report.update(build_report(run.log, plan.job, _totals(plan, results)), provenance=provenance)
+        report = build_report(run.log, plan.job, _run_rows(plan, results), _quality(plan, results))
+        report["provenance"] = provenance
         save_report(run.workspace, provenance["local_key"], report)
         return report_outputs(report, has_rows=traced != "tokenizer")
 
     publish(plan.job.out, parts, report=report_files, sources=fetched.files, warn=run.warn, hub_token=plan.hub_token)
+    assert report, "publishing asks for the report"
     return PublishResult(report, drops=own.drops, outputs=own.outputs)
 
 
-def _clusters(plan: Plan, results: Results) -> list[dict[str, int]]:
+def _clusters(plan: Plan, results: Results) -> list["Cluster"]:
     if not plan.splits:
         return []
     from tokenmill.tasks.split import SplitResult
@@ -73,23 +81,23 @@ def _tokenizer_hash(plan: Plan, results: Results, parts: dict[str, Outputs]) -> 
     return next((xxh3_128_hexdigest(content_of(files[name])) for files in parts.values() if name in files), None)
 
 
-def _totals(plan: Plan, results: Results) -> dict[str, dict[str, Any]]:
+def _run_rows(plan: Plan, results: Results) -> RunRows:
     drops = results.drops
     by_source = zip(plan.sources, totals_by_source(drops, len(plan.sources)), strict=True)
-    totals: dict[str, dict[str, Any]] = {
-        "select": {
-            "files": described_files(results),
-            "rows": _figures(RowTotals.of(drops)),
-            "rows_by_source": [{"name": source.name} | _figures(rows) for source, rows in by_source],
-        }
+    return {
+        "files": described_files(results),
+        "rows": _figures(RowTotals.of(drops)),
+        "rows_by_source": [{"name": str(source.name), **_figures(rows)} for source, rows in by_source],
     }
-    if plan.learns:
-        from tokenmill.tasks.evaluate import EvaluateResult
-
-        if quality := results.of(EvaluateResult).quality:
-            totals["train"] = {"quality": quality}
-    return totals
 
 
-def _figures(rows: RowTotals) -> dict[str, Any]:
+def _quality(plan: Plan, results: Results) -> Quality | None:
+    if not plan.learns:
+        return None
+    from tokenmill.tasks.evaluate import EvaluateResult
+
+    return results.of(EvaluateResult).quality
+
+
+def _figures(rows: RowTotals) -> RowFigures:
     return {"read": rows.read, "kept": rows.kept, "dropped": rows.dropped}

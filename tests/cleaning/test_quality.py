@@ -243,5 +243,5 @@ def test_rules_that_do_not_fit_are_refused_before_any_file_is_read(tmp_path, set
 
 def test_a_missing_extra_is_refused_before_any_file_is_read(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "spacy", None)
-    with pytest.raises(TokenmillError, match=r"tokenmill\[quality\]"):
+    with pytest.raises(TokenmillError, match=r"\.\[quality\]"):
         clean(tmp_path, str(tmp_path / "missing.txt"), quality="gopher")

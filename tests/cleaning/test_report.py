@@ -7,7 +7,7 @@ import pytest
 
 from tests.cleaning.corpora import clean, document, words
 from tokenmill.cli.main import main
-from tokenmill.output.report.sections import cleaning
+from tokenmill.output.report import cleaning_section
 from tokenmill.output.report.summary import NO_ADVICE
 
 MARKUP = "<script>alert(1)</script>"
@@ -22,7 +22,7 @@ def cleaned(tmp_path):
 
 
 def test_the_funnel_leads_from_the_rows_read_to_the_rows_kept(cleaned):
-    assert cleaning.funnel(cleaned.report) == [
+    assert cleaning_section.funnel(cleaned.report) == [
         ("rows read", 0, 325, ""),
         ("null", 1, 324, ""),
         ("gopher_short_doc", 120, 204, "min_doc_words=50"),
@@ -53,7 +53,10 @@ def test_each_signal_has_a_histogram_of_all_documents_and_its_thresholds(cleaned
 
 
 def test_the_largest_cluster_is_shown_as_text(cleaned):
-    assert [(cluster["row"], cluster["copies"]) for cluster in cleaning.clusters(cleaned.report)] == [(321, 2), (1, 1)]
+    assert [(cluster["row"], cluster["copies"]) for cluster in cleaning_section.clusters(cleaned.report)] == [
+        (321, 2),
+        (1, 1),
+    ]
     page = (cleaned.out / "report.html").read_text()
     assert MARKUP not in page and "&lt;script&gt;" in page.partition("The largest clusters")[2]
 

@@ -186,5 +186,5 @@ def test_bad_settings_are_refused_before_any_work(tmp_path, workspace, settings,
 )
 def test_a_missing_extra_is_named(tmp_path, monkeypatch, module, extra, settings):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(TokenmillError, match=rf"pip install 'tokenmill\[{extra}\]'"):
+    with pytest.raises(TokenmillError, match=rf"pip install '\.\[{extra}\]'"):
         clean(tmp_path, [ENGLISH], **settings)

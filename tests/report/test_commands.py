@@ -6,8 +6,8 @@ import pytest
 from tests.report.logs import healthy, make_log
 from tests.report.small_tokenizers import byte_level
 from tokenmill.cli.main import main
-from tokenmill.core.places.local_outputs import publish
 from tokenmill.job import make_job
+from tokenmill.output.publishing.destinations import publish
 from tokenmill.output.report.report_json import build_report, report_outputs
 
 BOTH = ["--tokenizer", "bytes.json", "--tokenizer", "pairs.json", "--no-open"]

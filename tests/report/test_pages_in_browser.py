@@ -9,7 +9,7 @@ from tests.report.logs import HOSTILE, hostile_report
 from tests.report.small_tokenizers import byte_level, lowercase_words
 from tokenmill.cli.main import main
 from tokenmill.output.report.html_pages import run_page
-from tokenmill.output.report.summary import stage_facts
+from tokenmill.output.report.layout import facts_of
 
 pytestmark = pytest.mark.system
 
@@ -34,7 +34,7 @@ def pages(tmp_path, monkeypatch):
     tokenizers = ["--tokenizer", "<b>bytes.json", "--tokenizer", "<i>words.json"]
     assert main(["compare", f"{HOSTILE_NAME}.jsonl", *tokenizers, "--no-open"]) == 0
     report = hostile_report()
-    stage_facts(report, "train")["quality"] = json.loads((tmp_path / "out/compare.json").read_text())
+    facts_of(report)["train"]["quality"] = json.loads((tmp_path / "out/compare.json").read_text())
     (tmp_path / "out/report.html").write_text(run_page(report), "utf-8")
     return tmp_path / "out"
 

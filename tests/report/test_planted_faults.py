@@ -16,7 +16,7 @@ from tests.report.small_tokenizers import byte_level
 from tests.sources.web import Web, serving
 from tokenmill.cli.main import main
 from tokenmill.core.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES
-from tokenmill.output.report.summary import stage_facts, stage_named
+from tokenmill.output.report.layout import facts_of, stage_named
 
 SAMPLE = Path(__file__).parents[2] / "data" / "sample.jsonl"
 TEXTS = [json.loads(line)["text"] for line in SAMPLE.read_bytes().splitlines()]
@@ -118,7 +118,7 @@ def test_a_tier_3_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pairs, pre_tokenizers.ByteLevel(use_regex=False)])
     report = report_after(tokenmill.tokenize, TEXTS[:20], tokenizer=tokenizer)
     advice = only_advice(report, "tier_3")
-    assert stage_facts(report, "tokenize")["tier_reason"].rstrip(".") in advice["finding"]
+    assert facts_of(report)["tokenize"]["tier_reason"].rstrip(".") in advice["finding"]
     assert "--tokenizer" in advice["remedy"]
 
 

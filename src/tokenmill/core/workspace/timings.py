@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import psutil
 
@@ -25,9 +24,10 @@ class StageLog:
     cpu_seconds: float = 0
     peak_memory_bytes: int = 0
     records: list[Record] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)  # JSON values, shown in the report
+    facts: dict[str, object] = field(default_factory=dict)  # JSON values; report/facts.py has their types
     unit: str = "bytes"  # in which its steps measure their progress
     clocks: tuple[float, float] = (0, 0)  # wall and CPU, when its time was last added up
+    compile_seconds: float = 0
 
     def lap(self) -> None:
         """Add the time that has passed. The last stage calls it early, since the report is written in that stage."""
@@ -67,15 +67,30 @@ def _clocks() -> tuple[float, float]:
 def _sample_memory(stage: StageLog, done: threading.Event) -> None:
     own = psutil.Process()
     processes = [own]
+    forks: dict[int, int] = {}
     samples = 0
     while True:
         if samples % _SAMPLES_PER_CHILD_SEARCH == 0:
             processes = [own, *own.children(recursive=True)]
+            forks = _forks(processes[1:])
         samples += 1
-        resident = 0
+        resident = {}
         for process in processes:
             with suppress(psutil.Error):
-                resident += process.memory_info().rss
-        stage.peak_memory_bytes = max(stage.peak_memory_bytes, resident)
+                resident[process.pid] = process.memory_info().rss
+        shared = sum(min(resident.get(fork, 0), resident.get(parent, 0)) for fork, parent in forks.items())
+        stage.peak_memory_bytes = max(stage.peak_memory_bytes, sum(resident.values()) - shared)
         if done.wait(_SAMPLE_SECONDS):
             return
+
+
+def _forks(children: list[psutil.Process]) -> dict[int, int]:
+    """The parent of each child that is a copy of another child, and so shares its memory, such as a fastText model.
+
+    The system could tell which pages are shared, but only by going through all of them for each sample.
+    """
+    commands, parents = {}, {}
+    for child in children:
+        with suppress(psutil.Error):
+            commands[child.pid], parents[child.pid] = child.cmdline(), child.ppid()
+    return {child: parent for child, parent in parents.items() if commands.get(parent) == commands[child]}

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 
+from tokenmill.core.places.addresses import split_hub_path
 from tokenmill.core.processes import start_module
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.corpus.cleaning.named_files import named_file
@@ -20,7 +21,6 @@ from tokenmill.errors import TokenmillError
 from tokenmill.units import format_bytes
 from tokenmill.wording import install_extra
 
-_HUB_MODEL = re.compile(r"(?:hf://)?(?P<id>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+))?", re.ASCII)
 _ENDINGS = (".bin", ".ftz")
 _MAGIC, _NEWEST_FORMAT, _SUPERVISED, _CENTROIDS = 793712314, 12, 3, 256
 _PREFIX = "__label__"
@@ -65,9 +65,9 @@ def find_model(setting: str, label: str | None, memory: int | None, hub_token: s
     """`setting` is a file, or a model on the Hub as OWNER/NAME or OWNER/NAME/FILE."""
     if not find_spec("fasttext"):
         raise TokenmillError(f"A fastText model needs fasttext. {install_extra('score')}")
-    hub = _HUB_MODEL.fullmatch(setting)
-    is_path = not hub or hub["id"].endswith(_ENDINGS) or os.path.exists(setting.partition("/")[0] + "/.")
-    file = named_file(_from_hub(hub["id"], hub["file"], hub_token) if hub and not is_path else setting, "--score")
+    hub = split_hub_path(setting)
+    is_path = not hub or hub[0].endswith(_ENDINGS) or os.path.exists(setting.partition("/")[0] + "/.")
+    file = named_file(_from_hub(*hub, hub_token) if hub and not is_path else setting, "--score")
     if memory and file.size > memory:
         raise TokenmillError(
             f"{setting} takes {format_bytes(file.size)}, and the run has {format_bytes(memory)} for data. "
@@ -86,7 +86,7 @@ def unload_model() -> None:
     _worker.stop()
 
 
-def _from_hub(model: str, name: str | None, token: str | None) -> str:
+def _from_hub(model: str, name: str, token: str | None) -> str:
     from huggingface_hub import HfApi
 
     hub = HfApi(token=token)

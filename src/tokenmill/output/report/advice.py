@@ -6,12 +6,14 @@ stretches everything. So balance is judged by bytes, and waiting by the CPU time
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
+from typing import Literal
 
 from tokenmill.core.workspace.budget import LEAST_WORKER_BYTES, Budget
 from tokenmill.job import Job
+from tokenmill.output.report.layout import Advice, Report, StageFigures, facts_of
 from tokenmill.output.report.stage_figures import ratio, task_seconds
+from tokenmill.output.report.summary import word_splitting
 from tokenmill.units import GB, MB, format_bytes
 from tokenmill.wording import counted, format_rate, format_seconds, format_share
 
@@ -29,26 +31,23 @@ _OVERSIZE = 2  # times --shard-size
 _MANY_TASKS = 100
 _AMPLE_WORKER_BYTES = 5 << 29  # a worker's table of words grows no further with more
 
+_Wait = Literal["read_seconds", "write_seconds"]
 
-@dataclass(frozen=True)
-class Advice:
-    kind: str
-    stage: str | None
-    title: str
-    finding: str
-    remedy: str
+
+def make_advice(kind: str, stage: str | None, title: str, finding: str, remedy: str) -> Advice:
+    return Advice(kind=kind, stage=stage, title=title, finding=finding, remedy=remedy)
 
 
 @dataclass(frozen=True)
 class _Evidence:
-    stages: dict[str, dict[str, Any]]  # only those that did work in this run
-    iterables: list[dict[str, Any]]  # Python sources, which are read on every run and by no task
+    stages: dict[str, StageFigures]  # only those that did work in this run
+    report: Report
     seconds: float
     trains_anew: bool  # rather than extending a tokenizer, or using it as it is
     job: Job
     budget: Budget
 
-    def among(self, *names: str) -> list[dict[str, Any]]:
+    def among(self, *names: str) -> list[StageFigures]:
         return [self.stages[name] for name in names if name in self.stages]
 
     def costs(self, seconds: float, least: float) -> bool:
@@ -59,11 +58,11 @@ class _Evidence:
         return 1 - ratio(total / min(self.budget.workers, self.budget.cores), largest) if largest else 0
 
 
-def advise(stages: list[dict[str, Any]], job: Job, budget: Budget) -> list[dict[str, Any]]:
+def advise(report: Report, job: Job, budget: Budget) -> list[Advice]:
+    stages = report["stages"]
     worked = {stage["name"]: stage for stage in stages if stage["tasks"] > stage["cached"]}
-    iterables = [source for stage in stages for source in stage["facts"].get("iterables", ())]
     trains_anew = any(stage["name"] == "count" for stage in stages) and not job.new_tokens
-    evidence = _Evidence(worked, iterables, sum(stage["wall_seconds"] for stage in stages), trains_anew, job, budget)
+    evidence = _Evidence(worked, report, sum(stage["wall_seconds"] for stage in stages), trains_anew, job, budget)
     rules = (
         _slow_source,
         _slow_iterable,
@@ -75,7 +74,7 @@ def advise(stages: list[dict[str, Any]], job: Job, budget: Budget) -> list[dict[
         _idle_cores,
         _tiny_shards,
     )
-    return [asdict(advice) for rule in rules for advice in rule(evidence)]
+    return [advice for rule in rules for advice in rule(evidence)]
 
 
 def _slow_source(run: _Evidence) -> Iterator[Advice]:
@@ -83,7 +82,7 @@ def _slow_source(run: _Evidence) -> Iterator[Advice]:
         if not _waited(run, stage, "read_seconds"):
             continue
         slowest = max(stage["task_list"], key=lambda task: task["read_seconds"])
-        yield Advice(
+        yield make_advice(
             "slow_source",
             stage["name"],
             "The source is slow",
@@ -97,10 +96,10 @@ def _slow_source(run: _Evidence) -> Iterator[Advice]:
 
 
 def _slow_iterable(run: _Evidence) -> Iterator[Advice]:
-    for source in run.iterables:
+    for source in facts_of(run.report).get("download", {}).get("iterables", ()):
         rate = ratio(source["bytes"], source["seconds"])
         if run.costs(source["seconds"], _LEAST_WAIT_SECONDS) and rate < _SLOW_BYTES_PER_SECOND:
-            yield Advice(
+            yield make_advice(
                 "slow_source",
                 "download",
                 "The source is slow",
@@ -112,11 +111,13 @@ def _slow_iterable(run: _Evidence) -> Iterator[Advice]:
 
 
 def _slow_disk(run: _Evidence) -> Iterator[Advice]:
-    waits = [(stage, "write_seconds", "writing") for stage in run.stages.values()]
+    waits: list[tuple[StageFigures, _Wait, str]] = [
+        (stage, "write_seconds", "writing") for stage in run.stages.values()
+    ]
     waits += [(stage, "read_seconds", "reading") for stage in run.among("clean", "mask", "count", "merge", "tokenize")]
     for stage, figure, verb in waits:
         if _waited(run, stage, figure):
-            yield Advice(
+            yield make_advice(
                 "slow_disk",
                 stage["name"],
                 "The disk is slow",
@@ -127,7 +128,7 @@ def _slow_disk(run: _Evidence) -> Iterator[Advice]:
             return
 
 
-def _waited(run: _Evidence, stage: dict[str, Any], figure: str) -> bool:
+def _waited(run: _Evidence, stage: StageFigures, figure: _Wait) -> bool:
     """Reading and writing include decoding and encoding, so they are a wait only if no core was wanted meanwhile.
 
     Tasks that queue for a core, or take turns at the interpreter's lock, use little CPU each and yet are not waiting.
@@ -143,7 +144,7 @@ def _waited(run: _Evidence, stage: dict[str, Any], figure: str) -> bool:
     )
 
 
-def _share_of_tasks(stage: dict[str, Any], figure: str) -> str:
+def _share_of_tasks(stage: StageFigures, figure: _Wait) -> str:
     return format_share(min(ratio(stage[figure], task_seconds(stage)), 1))
 
 
@@ -151,7 +152,8 @@ def _unsplittable(run: _Evidence) -> Iterator[Advice]:
     for stage in run.among("select"):
         # A file that was selected by an earlier run took longer than any task of this one, or does not matter.
         longest = max(task["wall_seconds"] for task in stage["task_list"])
-        files = [file for file in stage["facts"].get("unsplittable", ()) if file["seconds"] <= longest + 0.01]
+        unsplittable = facts_of(run.report)["select"].get("unsplittable", ())
+        files = [file for file in unsplittable if file["seconds"] <= longest + 0.01]
         if not files:
             continue
         file = max(files, key=lambda file: file["seconds"])
@@ -159,7 +161,7 @@ def _unsplittable(run: _Evidence) -> Iterator[Advice]:
         oversize = file["bytes"] >= _OVERSIZE * run.job.shard_size
         costly = file["bytes"] >= _LARGE_FILE_BYTES and run.costs(idle * file["seconds"], _LEAST_IDLE_SECONDS)
         if idle >= _LEAST_IDLE_SHARE and (oversize or costly):
-            yield Advice(
+            yield make_advice(
                 "unsplittable_file",
                 "select",
                 "One file cannot be split",
@@ -190,7 +192,7 @@ def _giant_shard(run: _Evidence) -> Iterator[Advice]:
         remedy = f"Use --shard-size {size}MB, so that every worker gets several shards. A document is never cut."
     else:
         return
-    yield Advice(
+    yield make_advice(
         "giant_shard",
         stage["name"],
         "One shard is much too large",
@@ -202,13 +204,14 @@ def _giant_shard(run: _Evidence) -> Iterator[Advice]:
 
 
 def _tier_3(run: _Evidence) -> Iterator[Advice]:
-    slow = [stage for stage in run.among("count", "tokenize") if stage["facts"].get("tier") == 3]
+    splitting = word_splitting(run.report)
+    slow = run.among(*(name for name, facts in splitting.items() if facts["tier"] == 3))
     if not slow:
         return
     stage = max(slow, key=lambda stage: stage["wall_seconds"])
-    reason = (stage["facts"].get("tier_reason") or "").rstrip(".")
+    reason = (splitting[stage["name"]].get("tier_reason") or "").rstrip(".")
     option = "--like" if run.trains_anew else "--tokenizer"
-    yield Advice(
+    yield make_advice(
         "tier_3",
         stage["name"],
         "This tokenizer takes the slowest path",
@@ -231,12 +234,13 @@ def _memory(run: _Evidence) -> Iterator[Advice]:
             continue
         if stage["spilled_bytes"]:
             signs.append(f"the {stage['name']} stage spilled {format_bytes(stage['spilled_bytes'])} to disk")
-        if resets := stage["facts"].get("cache_resets"):
+        resets = facts_of(run.report)["tokenize"].get("cache_resets") if stage["name"] == "tokenize" else 0
+        if resets:
             signs.append(f"the {stage['name']} stage had to empty its word cache {counted(resets, 'time')}")
         if stage["spilled_bytes"] or resets:
             enough = max(enough, 2 * budget.total)
     if signs and run.stages:
-        yield Advice(
+        yield make_advice(
             "tight_memory",
             None,
             "Memory is tight",
@@ -256,7 +260,7 @@ def _idle_cores(run: _Evidence) -> Iterator[Advice]:
     ]
     seconds = sum(stage["wall_seconds"] for stage in bound)
     if run.costs(seconds * (1 - workers / cores), _LEAST_WAIT_SECONDS):
-        yield Advice(
+        yield make_advice(
             "idle_cores",
             None,
             "Cores were left idle",
@@ -276,7 +280,7 @@ def _tiny_shards(run: _Evidence) -> Iterator[Advice]:
             and between >= _MOSTLY * stage["wall_seconds"]
             and run.costs(between, _LEAST_WAIT_SECONDS)
         ):
-            yield Advice(
+            yield make_advice(
                 "tiny_shards",
                 stage["name"],
                 "The shards are too small",

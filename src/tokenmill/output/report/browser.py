@@ -10,16 +10,16 @@ from tokenmill.core.workspace.files import explain_os_errors, write_atomically
 from tokenmill.errors import TokenmillError
 from tokenmill.output.provenance.local import report_folder
 from tokenmill.output.report.html_pages import run_page
-from tokenmill.output.report.report_json import REPORT_FORMAT
+from tokenmill.output.report.layout import REPORT_FORMAT, Report
 from tokenmill.output.report.sections import notes
-from tokenmill.output.report.summary import Report, headline, stage_rows
+from tokenmill.output.report.summary import headline, stage_rows
 from tokenmill.wording import printable
 
 
 def read_report(folder: Path) -> Report:
     path = folder / "report.json"
     try:
-        report = json.loads(path.read_bytes())
+        report: Report = json.loads(path.read_bytes())
         if (version := report["format_version"]) != REPORT_FORMAT:
             raise TokenmillError(
                 f"{path} has format {version}, and this tokenmill reads format {REPORT_FORMAT}. "
@@ -39,7 +39,7 @@ def whole_report(shared: Report) -> tuple[Report, Path] | None:
     """The report with all that the output leaves out, and a page of it. Only the machine that ran the job has it."""
     if folder := report_folder(shared.get("provenance", {}).get("local_key")):
         report = read_report(folder)
-        if all(report[name] == shared[name] for name in ("started", "wall_seconds")):
+        if (report["started"], report["wall_seconds"]) == (shared["started"], shared["wall_seconds"]):
             with explain_os_errors(folder, "--workspace"):
                 write_atomically(folder / "report.html", run_page(report).encode())
             return report, folder / "report.html"

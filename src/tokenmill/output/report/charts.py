@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from markupsafe import Markup, escape
 
-from tokenmill.output.report.comparison import Quality, groups, short_names
-from tokenmill.output.report.summary import Report
+from tokenmill.output.report.comparison import groups, short_names
+from tokenmill.output.report.facts import Quality
+from tokenmill.output.report.layout import Activity, Report, StageFigures, TaskFigures
 from tokenmill.units import format_bytes
 from tokenmill.wording import format_seconds, printable
 
@@ -59,7 +60,7 @@ def timeline(report: Report) -> Markup:
     return _svg("When each stage and task ran", top + _AXIS_HEIGHT, axis, rows)
 
 
-def _stage_row(stage: dict[str, Any], scale: float, colour: str) -> tuple[Content, float]:
+def _stage_row(stage: StageFigures, scale: float, colour: str) -> tuple[Content, float]:
     tasks = stage["task_list"]
     if activity := stage["activity"]:
         height: float = _MOST_ROW / 2
@@ -87,7 +88,7 @@ def _stage_row(stage: dict[str, Any], scale: float, colour: str) -> tuple[Conten
     return (_label(stage["name"], -12, height / 2 + 4, "end"), band, marks), height
 
 
-def _lanes(tasks: list[dict[str, Any]]) -> list[int]:
+def _lanes(tasks: list[TaskFigures]) -> list[int]:
     free_from: list[float] = []
     lanes = []
     for task in tasks:
@@ -98,7 +99,7 @@ def _lanes(tasks: list[dict[str, Any]]) -> list[int]:
     return lanes
 
 
-def _task_bar(task: dict[str, Any], scale: float, top: float, height: float, colour: str) -> Markup:
+def _task_bar(task: TaskFigures, scale: float, top: float, height: float, colour: str) -> Markup:
     size = f", {format_bytes(task['bytes'])}" if task["bytes"] else ""
     return tag(
         "rect",
@@ -112,7 +113,7 @@ def _task_bar(task: dict[str, Any], scale: float, top: float, height: float, col
     )
 
 
-def _activity_area(activity: dict[str, Any], scale: float, height: float, colour: str) -> Markup:
+def _activity_area(activity: Activity, scale: float, height: float, colour: str) -> Markup:
     most, step = max(activity["running"]) or 1, activity["step_seconds"] * scale
     outline = "".join(f"V{height * (1 - running / most):.1f}h{step:.3f}" for running in activity["running"])
     path = f"M{activity['start_seconds'] * scale:.1f} {height}{outline}V{height}z"

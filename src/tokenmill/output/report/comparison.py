@@ -2,13 +2,13 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Final
 
+from tokenmill.output.report.facts import Extent, Measures, Quality
 from tokenmill.units import format_bytes
 from tokenmill.wording import counted, format_share, shorten
-
-Quality = dict[str, Any]
 
 MEASURES = {
     "Bytes/token": "UTF-8 bytes of text per token. Higher is better: the same text costs fewer tokens.",
@@ -25,17 +25,17 @@ _LEAST_ROUND_TRIP_SHARE = 0.99
 _GENERIC_NAMES = ("", "tokenizer", "tokenizer.json")
 
 
-def is_lossy(measures: dict[str, Any]) -> bool:
+def is_lossy(measures: Measures) -> bool:
     """One unknown token can stand for a whole sentence, so such a tokenizer's few tokens are no merit."""
     return measures["unknown_share"] >= _LOSSY_UNKNOWN_SHARE
 
 
-def changes_text(measures: dict[str, Any]) -> bool:
+def changes_text(measures: Measures) -> bool:
     """Dropping capitals, accents or spaces saves tokens too."""
     return measures["round_trip_share"] < _LEAST_ROUND_TRIP_SHARE
 
 
-def is_best(measures: dict[str, Any], group: list[dict[str, Any]]) -> bool:
+def is_best(measures: Measures, group: Sequence[Measures]) -> bool:
     fair = [other["bytes_per_token"] for other in group if not is_lossy(other)]
     return not (is_lossy(measures) or changes_text(measures)) and measures["bytes_per_token"] == max(fair) > min(fair)
 
@@ -72,10 +72,10 @@ def provenance(quality: Quality) -> str:
     return f"Measured on {size} of training text, which flatters a tokenizer. Use --validation 0.01 to hold text out."
 
 
-def groups(quality: Quality) -> list[tuple[str, str, list[dict[str, Any]]]]:
+def groups(quality: Quality) -> list[tuple[str, str, Sequence[Measures]]]:
     """For each source, after all of them together: its name, the size of its sample, and each tokenizer's measures."""
     tokenizers = quality["tokenizers"]
-    found = [
+    found: list[tuple[str, str, Sequence[Measures]]] = [
         (source["name"], _extent(source), [tokenizer["sources"][index] for tokenizer in tokenizers])
         for index, source in enumerate(quality["sources"])
     ]
@@ -114,8 +114,8 @@ def _fitted(names: list[str], most: int) -> list[str]:
     return fitted
 
 
-def measure_cells(measures: dict[str, Any]) -> list[str]:
-    shares = ("unknown_share", "byte_fallback_share", "round_trip_share", "unused_share")
+def measure_cells(measures: Measures) -> list[str]:
+    shares: Final = ("unknown_share", "byte_fallback_share", "round_trip_share", "unused_share")
     return [
         f"{measures['bytes_per_token']:.2f}",
         f"{measures['tokens_per_word']:.2f}",
@@ -124,5 +124,5 @@ def measure_cells(measures: dict[str, Any]) -> list[str]:
     ]
 
 
-def _extent(sample: dict[str, Any]) -> str:
+def _extent(sample: Extent) -> str:
     return f"{format_bytes(sample['bytes'])} from {counted(sample['documents'], 'document')}"

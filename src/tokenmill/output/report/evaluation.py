@@ -5,30 +5,36 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
 import tokenizers as tokenizers_library
 
 from tokenmill.core.buffers import offsets_of
+from tokenmill.core.places.secrets import without_secrets
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shards import Shard
-from tokenmill.corpus.sources.secrets import without_secrets
 from tokenmill.output.provenance.privacy import distinct_ends, without_paths
-from tokenmill.output.report.comparison import Quality
+from tokenmill.output.report.facts import Quality, SampleExtent, TokenizerMeasures
 from tokenmill.output.report.tokenizer_measures import Excerpt, TokenizerMeter, cut_at_space
 from tokenmill.tokenizer.base import Base
 from tokenmill.units import KB
+from tokenmill.version import VERSION
 from tokenmill.wording import shorten
 
 QUALITY_FORMAT = 1
 RUN_SAMPLE_BYTES = 250 * KB
 _MOST_SOURCES = 8  # more, as from a shell's glob, are measured as one
 _ALL = -1
+
+
+class _Measured(TypedDict):
+    sources: list[SampleExtent]
+    tokenizers: list[TokenizerMeasures]
 
 
 def measure_quality(
@@ -61,11 +67,15 @@ def measure_quality(
         return None
     return {
         "format_version": QUALITY_FORMAT,
+        "tokenmill_version": VERSION,
         "held_out": held_out,
-        "overall": {name: sum(source[name] for source in facts["sources"]) for name in ("documents", "bytes")},
-        "sources": [{"name": _source_name(names, source["position"])} | source for source in facts["sources"]],
+        "overall": {
+            "documents": sum(source["documents"] for source in facts["sources"]),
+            "bytes": sum(source["bytes"] for source in facts["sources"]),
+        },
+        "sources": [{"name": _source_name(names, source["position"]), **source} for source in facts["sources"]],
         "tokenizers": [
-            {"name": name} | measures
+            {"name": name, **measures}
             for name, measures in zip(
                 distinct_ends([tokenizer.name for tokenizer in tokenizers]), facts["tokenizers"], strict=True
             )
@@ -80,9 +90,7 @@ def _by_source(shards: Sequence[Shard]) -> dict[int, list[Shard]]:
     return groups if len(groups) <= _MOST_SOURCES else {_ALL: list(shards)}
 
 
-def _measure(
-    shards: dict[int, list[Shard]], tokenizers: Sequence[Base], size: int, context: StepContext
-) -> dict[str, Any]:
+def _measure(shards: dict[int, list[Shard]], tokenizers: Sequence[Base], size: int, context: StepContext) -> _Measured:
     samples = {source: sample for source, group in shards.items() if (sample := sample_documents(group, size))}
     return {
         "sources": [
@@ -108,7 +116,7 @@ _LEAST_SHARDS, _MOST_SHARDS = 4, 64
 _LEAST_DOCUMENTS = 100
 _LEAST_EXCERPT_BYTES = 1000
 _REACH = 32  # bytes read for each byte taken
-_MASKED_REACH = 2  # a masked shard's documents are few among those that are read to find them
+_SPARSE_REACH = 2  # where a shard has only some of its rows, far more are read to find them
 
 
 def spread_shards(shards: Sequence[Shard], size: int) -> list[Shard]:
@@ -128,7 +136,7 @@ def sample_documents(shards: Sequence[Shard], size: int) -> list[Excerpt]:
 
 
 def _from_shard(shard: Shard, quota: float, longest: int) -> Iterator[Excerpt]:
-    reach = max(min(shard.text_bytes, quota * (_MASKED_REACH if shard.mask else _REACH)), 1)
+    reach = max(min(shard.text_bytes, quota * (_SPARSE_REACH if shard.mask else _REACH)), 1)
     seen = taken = 0
     with closing(_texts(shard)) as batches:
         for texts in batches:

@@ -122,6 +122,83 @@ class TokenizeFacts(CountFacts):
     examples: NotRequired[ExampleFigures]
 
 
+class Measures(TypedDict):
+    """Of one tokenizer on a sample. `comparison.MEASURES` says what they mean."""
+
+    tokens: int
+    bytes_per_token: float
+    tokens_per_word: float
+    unknown_share: float
+    byte_fallback_share: float
+    round_trip_share: float
+    unused_share: float
+    length_percentiles: dict[str, int]
+
+
+class Piece(TypedDict):
+    text: str
+    tokens: int
+    unknown: bool
+
+
+class SourceMeasures(Measures):
+    split: list[Piece]  # of a short passage
+
+
+class TokenizerMeasures(TypedDict):
+    vocab_size: int
+    pipeline: str  # equal for tokenizers that split text alike
+    overall: Measures
+    sources: list[SourceMeasures]
+
+
+class MeasuredTokenizer(TokenizerMeasures):
+    name: str
+
+
+class Extent(TypedDict):
+    documents: int
+    bytes: int
+
+
+class SampleExtent(Extent):
+    position: int  # of its source
+
+
+class MeasuredSource(SampleExtent):
+    name: str
+
+
+class Quality(TypedDict):
+    """What `evaluate` measures, and all of compare.json."""
+
+    format_version: int
+    tokenmill_version: NotRequired[str]
+    held_out: bool | None
+    overall: Extent
+    sources: list[MeasuredSource]
+    tokenizers: list[MeasuredTokenizer]
+    split: NotRequired[str | None]  # that `compare` measured on, unless it was train
+
+
+class RowFigures(TypedDict):
+    read: int
+    kept: int
+    dropped: dict[str, int]  # by reason
+
+
+class SourceRowFigures(RowFigures):
+    name: str
+
+
+class RunRows(TypedDict, total=False):
+    """What became of the rows in all stages together. `publish` adds them up."""
+
+    files: str
+    rows: RowFigures
+    rows_by_source: list[SourceRowFigures]
+
+
 class Place(TypedDict):
     source: str
     file: str

@@ -1,25 +1,26 @@
 """The HTML pages, from the Jinja templates in templates/."""
 
 import re
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 from jinja2 import Environment, FileSystemBytecodeCache, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tokenmill import wording
-from tokenmill.output.report import charts, comparison, sections, summary
+from tokenmill.output.report import charts, cleaning_section, comparison, sections, summary
+from tokenmill.output.report.facts import Quality
+from tokenmill.output.report.layout import Report, facts_of, stage_named
 from tokenmill.output.report.stage_figures import ratio
 from tokenmill.units import format_bytes
 
 
-def run_page(report: summary.Report) -> str:
-    facts = partial(summary.stage_facts, report)
-    return _environment().get_template("report.html").render(report=report, facts=facts, sections=sections.modules())
+def run_page(report: Report) -> str:
+    template = _environment().get_template("report.html")
+    return template.render(report=report, facts=facts_of(report), version=report.get("tokenmill_version"))
 
 
-def comparison_page(quality: comparison.Quality) -> str:
-    return _environment().get_template("compare.html").render(quality=quality)
+def comparison_page(quality: Quality) -> str:
+    return _environment().get_template("compare.html").render(quality=quality, version=quality.get("tokenmill_version"))
 
 
 @cache
@@ -38,7 +39,9 @@ def _environment() -> Environment:
         "charts": charts,
         "comparison": comparison,
         "summary": summary,
-        "notes": sections.notes,
+        "cleaning": cleaning_section,
+        "sections": sections,
+        "stage_named": stage_named,
         "ratio": ratio,
         "zip": zip,
     }
@@ -54,5 +57,5 @@ def _environment() -> Environment:
     return environment
 
 
-def _printable(value: Any) -> Any:
+def _printable(value: object) -> object:
     return wording.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

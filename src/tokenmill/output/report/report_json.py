@@ -3,54 +3,58 @@
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import count
-from typing import Any
+from typing import Any, Final, cast
 
 from tokenmill.core.places.replacement import Outputs
+from tokenmill.core.places.secrets import without_secrets
 from tokenmill.core.workspace.timings import RunLog
-from tokenmill.corpus.sources.secrets import without_secrets
 from tokenmill.job import Job
 from tokenmill.output.provenance.privacy import without_paths
-from tokenmill.output.report import sections
+from tokenmill.output.report import cleaning_section
 from tokenmill.output.report.advice import advise
+from tokenmill.output.report.facts import DroppedExample, ProvenanceFacts, Quality, RunRows
 from tokenmill.output.report.html_pages import run_page
+from tokenmill.output.report.layout import REPORT_FORMAT, AnyStageFacts, Report, facts_of
 from tokenmill.output.report.stage_figures import stage_figures
-from tokenmill.output.report.summary import Report
 from tokenmill.settings import ClusterSettings
+from tokenmill.version import VERSION
 
-REPORT_FORMAT = 1
 _MOST_ITEMS = 50
 
 
-def build_report(log: RunLog, job: Job, totals: Mapping[str, dict[str, Any]] | None = None) -> Report:
-    """`totals` are figures of the whole run, by the stage among whose facts the report's format lists them."""
+def build_report(log: RunLog, job: Job, rows: RunRows | None = None, quality: Quality | None = None) -> Report:
+    """The report's format lists the `rows` of the whole run under `select`, and the `quality` under `train`."""
     seconds = max(time.time() - log.started, sum(stage.wall_seconds for stage in log.stages.values()))
-    stages = [stage_figures(stage, log.started, seconds) for stage in log.stages.values()]
-    advice = advise(stages, job, log.budget)
-    for stage in stages:
-        facts = stage["facts"] | (totals or {}).get(stage["name"], {})
-        stage["facts"] = {name: _bounded(fact) for name, fact in facts.items()}
-    sources = _source_names(log, job)
+    added: dict[str, Mapping[str, object]] = {"select": rows or {}, "train": {"quality": quality} if quality else {}}
+    stages = [
+        stage_figures(stage, log.started, seconds, {**stage.facts, **added.get(stage.name, {})})
+        for stage in log.stages.values()
+    ]
     more_warnings = len(log.warnings) - _MOST_ITEMS
     report: Report = {
         "format_version": REPORT_FORMAT,
+        "tokenmill_version": VERSION,
         "started": datetime.fromtimestamp(log.started, UTC).isoformat(timespec="seconds"),
         "wall_seconds": round(seconds, 4),
         "cpu_seconds": round(sum(stage["cpu_seconds"] for stage in stages), 4),
         "peak_memory_bytes": max((stage["peak_memory_bytes"] for stage in stages), default=0),
         "slowest_stage": max(stages, key=lambda stage: stage["wall_seconds"])["name"] if stages else None,
-        "advice": advice,
+        "advice": [],
         "warnings": log.warnings[:_MOST_ITEMS] + ([f"And {more_warnings:,} more."] if more_warnings > 0 else []),
-        "sources": [without_secrets(source) for source in sources[:_MOST_ITEMS]],
-        "source_count": len(sources),
+        "sources": [],
+        "source_count": 0,
         "settings": _settings(job),
         "budget": {"memory_bytes": log.budget.total, "workers": log.budget.workers, "cores": log.budget.cores},
         "stages": stages,
     }
-    advisers = (section.advice for section in sections.modules().values() if hasattr(section, "advice"))
-    advice += [asdict(found) for adviser in advisers for found in adviser(report)]
+    sources = facts_of(report).get("download", {}).get("sources", job.paths)
+    report["sources"], report["source_count"] = [*map(without_secrets, sources[:_MOST_ITEMS])], len(sources)
+    report["advice"] += advise(report, job, log.budget)
+    for stage in stages:  # after the advice, which must see every file and source
+        stage["facts"] = cast(AnyStageFacts, {name: _bounded(fact) for name, fact in stage["facts"].items()})
+    report["advice"] += cleaning_section.advice(report)
     return report
 
 
@@ -60,12 +64,7 @@ def report_outputs(report: Report, has_rows: bool = False) -> Outputs:
     return {"report.json": json.dumps(report).encode(), "report.html": run_page(report).encode()}
 
 
-def _source_names(log: RunLog, job: Job) -> list[str]:
-    download = log.stages.get("download")
-    return download.facts.get("sources", job.paths) if download else job.paths
-
-
-def _settings(job: Job) -> dict[str, Any]:
+def _settings(job: Job) -> dict[str, object]:
     """Those that differ from the defaults."""
     defaults = {name: field.default for name, field in Job.model_fields.items() if name != "sources"}
     return {name: _shown(value) for name, default in defaults.items() if (value := getattr(job, name)) != default}
@@ -93,37 +92,35 @@ def _bounded(value: Any) -> Any:
 
 NOT_SHARED = "(not shared)"
 
-# Numbers and switches are shared. Of the settings that hold text, only these are, so a new one is private by default.
-_SHARED_SETTINGS = {
-    *("chat", "tools", "prompt", "completion", "chosen", "rejected", "pair", "target", "label", "column", "keep"),
-    *("format", "encoding", "delimiter", "document", "on_error", "hub_config", "hub_split", "hub_revision"),
-    *("transform", "block_domains", "quality", "language", "decontaminate", "score", "score_label", "mask"),
-    *("like", "tokenizer", "special_tokens", "dtype", "loss"),
-}
 _OF_DROPPED_ROWS = ("file", "row", "value", "duplicate_of")
-_QUOTED = "text"  # the key of what a report quotes from a row
+_QUOTED: Final = "text"  # the key of what a report quotes from a row
 
 
 def shared(report: Report, has_rows: bool) -> Report:
     """It quotes only rows that the output has. Of a warning it keeps the first line: the others may quote anything."""
+    # Numbers and switches are shared. A setting that holds text is private unless its field is marked.
+    marked = Job.marked(lambda marks: marks.is_shared)
     settings = {
-        name: value if name in _SHARED_SETTINGS or _is_numeric(value) else NOT_SHARED
+        name: value if name in marked or _is_numeric(value) else NOT_SHARED
         for name, value in report["settings"].items()
     }
     warnings = [message.partition("\n")[0] for message in report["warnings"]]
     copy: Report = _without_paths(report | {"settings": settings, "warnings": warnings})
-    provenance = copy.get("provenance", {"sources": [], "clusters": []})
+    provenance = copy.get("provenance") or ProvenanceFacts(sources=[], source_count=0, clusters=[])
     for reason in (reason for source in provenance["sources"] for reason in source["dropped"]):
-        places = ({name: row[name] for name in _OF_DROPPED_ROWS if name in row} for row in reason["examples"])
-        reason["examples"] = [place | {_QUOTED: None} for place in places]
+        reason["examples"] = [*map(_place_alone, reason["examples"])]
     if not has_rows:
         for example in (*provenance["clusters"], *(row for own in provenance["sources"] for row in own["examples"])):
             example[_QUOTED] = None
-        for stage in copy["stages"]:
-            for tokenizer in stage["facts"].get("quality", {}).get("tokenizers", ()):
-                for source in tokenizer["sources"]:
-                    source["split"] = []
+        for tokenizer in facts_of(copy).get("train", {}).get("quality", {}).get("tokenizers", ()):
+            for source in tokenizer["sources"]:
+                source["split"] = []
     return copy | {"is_shared": True}
+
+
+def _place_alone(row: DroppedExample) -> DroppedExample:
+    place = {name: value for name, value in row.items() if name in _OF_DROPPED_ROWS}
+    return cast(DroppedExample, place | {_QUOTED: None})
 
 
 def _is_numeric(value: Any) -> bool:

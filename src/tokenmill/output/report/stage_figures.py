@@ -2,10 +2,12 @@
 
 import re
 from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping
+from typing import cast
 
 from tokenmill.core.workspace.records import Record, TaskTiming
 from tokenmill.core.workspace.timings import StageLog
+from tokenmill.output.report.layout import Activity, AnyStageFacts, StageFigures, TaskFigures
 from tokenmill.wording import shorten
 
 MOST_LISTED_TASKS = 200
@@ -17,7 +19,7 @@ _SCRAP_SHARE = 0.1  # of the mean task's bytes
 _ACTIVITY_STEPS = 100
 
 
-def stage_figures(stage: StageLog, run_started: float, run_seconds: float) -> dict[str, Any]:
+def stage_figures(stage: StageLog, run_started: float, run_seconds: float, facts: Mapping[str, object]) -> StageFigures:
     slowest_first = sorted((r for r in stage.records if not r.cached), key=lambda r: -r.timing.wall_seconds)
     timings = [record.timing for record in slowest_first]
     in_bytes = stage.unit == "bytes"
@@ -29,6 +31,7 @@ def stage_figures(stage: StageLog, run_started: float, run_seconds: float) -> di
     cpu = max(stage.cpu_seconds, sum(timing.cpu_seconds for timing in timings))
     listed = sorted(slowest_first[:MOST_LISTED_TASKS], key=lambda record: record.timing.started)
     stragglers = _stragglers(slowest_first) if in_bytes else []
+    compiling = {"compile_seconds": round(stage.compile_seconds, 4)} if stage.compile_seconds else {}
     return {
         "name": stage.name,
         "start_seconds": round(stage.started - run_started, 4),
@@ -50,7 +53,7 @@ def stage_figures(stage: StageLog, run_started: float, run_seconds: float) -> di
         "stragglers": [_task(record, run_started, in_bytes) for record in stragglers],
         "task_list": [_task(record, run_started, in_bytes) for record in listed],
         "activity": _activity(timings, run_started) if len(timings) > len(listed) else None,
-        "facts": stage.facts,
+        "facts": cast(AnyStageFacts, {**facts, **compiling}),
     }
 
 
@@ -58,7 +61,7 @@ def ratio(part: float, whole: float) -> float:
     return part / whole if whole else 0
 
 
-def task_seconds(stage: dict[str, Any]) -> float:
+def task_seconds(stage: StageFigures) -> float:
     """The time of a stage's tasks, added up over the workers."""
     return stage["read_seconds"] + stage["compute_seconds"] + stage["write_seconds"]
 
@@ -82,7 +85,7 @@ def _slow_among(slowest_first: list[Record]) -> list[Record]:
     return [record for record in slowest_first[:_MOST_STRAGGLERS] if record.timing.wall_seconds >= least]
 
 
-def _task(record: Record, run_started: float, in_bytes: bool) -> dict[str, Any]:
+def _task(record: Record, run_started: float, in_bytes: bool) -> TaskFigures:
     timing = record.timing
     return {
         "label": shorten(record.label, _LONGEST_LABEL),
@@ -98,8 +101,7 @@ def _task(record: Record, run_started: float, in_bytes: bool) -> dict[str, Any]:
     }
 
 
-def _activity(timings: list[TaskTiming], run_started: float) -> dict[str, Any]:
-    """The mean number of running tasks in equal steps of time, for a stage with too many tasks to list."""
+def _activity(timings: list[TaskTiming], run_started: float) -> Activity:
     first = min(timing.started for timing in timings)
     step = max(timing.started + timing.wall_seconds - first for timing in timings) / _ACTIVITY_STEPS or 1e-6
     running = [0.0] * (_ACTIVITY_STEPS + 1)

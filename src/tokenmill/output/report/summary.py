@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
+from tokenmill.output.report.facts import CountFacts
+from tokenmill.output.report.layout import Report, StageFigures, facts_of, stage_named
 from tokenmill.output.report.stage_figures import ratio, task_seconds
 from tokenmill.units import MB, format_bytes
 from tokenmill.wording import counted, format_count, format_seconds, format_share
-
-Report = dict[str, Any]
 
 STAGE_COLUMNS = ("Stage", "Time", "Share", "Tasks", "Cached", "MB/s", "Cores", "Read", "Compute", "Write", "Memory")
 NO_ADVICE = "The measurements show nothing to change."
@@ -21,14 +20,6 @@ _MOST_REASONS = 6
 _LEAST_OTHER_SHARE = 0.02
 _LEAST_QUEUED_SHARE = 0.25
 _LEAST_DELAY_SECONDS = 1
-
-
-def stage_named(report: Report, name: str) -> dict[str, Any] | None:
-    return next((stage for stage in report["stages"] if stage["name"] == name), None)
-
-
-def stage_facts(report: Report, name: str) -> dict[str, Any]:
-    return stage["facts"] if (stage := stage_named(report, name)) else {}
 
 
 def all_cached(report: Report) -> bool:
@@ -68,7 +59,7 @@ def stage_rows(report: Report) -> list[list[str]]:
     return [[row.get(column, "") for column in STAGE_COLUMNS] for row in rows]
 
 
-def _stage_cells(stage: dict[str, Any]) -> dict[str, str]:
+def _stage_cells(stage: StageFigures) -> dict[str, str]:
     cells = {
         "Stage": stage["name"],
         "Time": format_seconds(stage["wall_seconds"]),
@@ -86,9 +77,10 @@ def _stage_cells(stage: dict[str, Any]) -> dict[str, str]:
     return cells
 
 
-def task_shares(stage: dict[str, Any]) -> list[float]:
+def task_shares(stage: StageFigures) -> list[float]:
     """Of reading, computing and writing in the time of the stage's tasks."""
-    return [ratio(stage[f"{part}_seconds"], task_seconds(stage)) for part in ("read", "compute", "write")]
+    parts = stage["read_seconds"], stage["compute_seconds"], stage["write_seconds"]
+    return [ratio(seconds, task_seconds(stage)) for seconds in parts]
 
 
 def totals(report: Report) -> Iterator[tuple[str, str, str]]:
@@ -97,18 +89,18 @@ def totals(report: Report) -> Iterator[tuple[str, str, str]]:
     yield "Wall time", format_seconds(seconds), f"{format_seconds(report['cpu_seconds'])} of CPU"
     yield "Cores used", f"{ratio(report['cpu_seconds'], seconds):.1f}", f"with {counted(budget['workers'], 'worker')}"
     yield "Peak memory", format_bytes(report["peak_memory_bytes"]), f"of {format_bytes(budget['memory_bytes'])}"
-    if rows := stage_facts(report, "select").get("rows"):
+    if rows := facts_of(report).get("select", {}).get("rows"):
         yield "Documents", format_count(rows["kept"]), f"{format_count(rows['read'] - rows['kept'])} rows dropped"
-    if "tokens" in (dataset := stage_facts(report, "tokenize")):
+    if (dataset := facts_of(report).get("tokenize")) and "tokens" in dataset:
         yield "Tokens", format_count(dataset["tokens"]), f"as {dataset['dtype']}"
-    if quality := stage_facts(report, "train").get("quality"):
+    if quality := facts_of(report).get("train", {}).get("quality"):
         last = quality["tokenizers"][-1]
         yield "Bytes per token", f"{last['overall']['bytes_per_token']:.2f}", f"at size {last['vocab_size']:,}"
 
 
 def settings(report: Report) -> Iterator[tuple[str, str]]:
     for name, value in report["settings"].items():
-        if name in ("memory", "shard_size", "max_table_size"):
+        if name in ("memory", "shard_size", "max_table_size") and isinstance(value, int):
             value = format_bytes(value)
         yield name, ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
@@ -128,7 +120,7 @@ def delays(report: Report) -> list[tuple[str, str]]:
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
-    if rows := stage_facts(report, "select").get("rows"):
+    if rows := facts_of(report).get("select", {}).get("rows"):
         dropped = {reason: number for reason, number in rows["dropped"].items() if number}
         largest = Counter(dropped).most_common(_MOST_REASONS)
         reasons = ", ".join(f"{number:,} {reason}" for reason, number in largest)
@@ -138,13 +130,17 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "Rows", f"{sums} ({reasons})" if reasons else sums
 
 
+def word_splitting(report: Report) -> dict[str, CountFacts]:
+    """By the stages that split text into words."""
+    stages = {"count": facts_of(report).get("count"), "tokenize": facts_of(report).get("tokenize")}
+    return {name: facts for name, facts in stages.items() if facts and facts.get("tier")}
+
+
 def _tiers(report: Report) -> Iterator[tuple[str, str]]:
     tiers = {}
-    for name in ("count", "tokenize"):
-        facts = stage_facts(report, name)
-        if tier := facts.get("tier"):
-            reason = f": {facts['tier_reason'].rstrip('.')}" if facts.get("tier_reason") else ""
-            tiers[name] = f"by {_SPLITTERS[tier]}{reason}"
+    for name, facts in word_splitting(report).items():
+        reason = (facts.get("tier_reason") or "").rstrip(".")
+        tiers[name] = f"by {_SPLITTERS[facts['tier']]}{f': {reason}' if reason else ''}"
     if len(set(tiers.values())) == 1:
         yield "Split into words", next(iter(tiers.values()))
     else:
@@ -152,15 +148,14 @@ def _tiers(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def _words(report: Report) -> Iterator[tuple[str, str]]:
-    facts = stage_facts(report, "merge")
-    if "words" in facts:
+    if (facts := facts_of(report).get("merge")) and "words" in facts:
         share = facts.get("reduced_share")
         reduced = f", reduced in a way that affects {format_share(share, 1)} of the text" if share else ""
         yield "Words", f"{facts['words']:,} distinct, in a table of {format_bytes(facts['table_bytes'])}{reduced}"
 
 
 def _quality(report: Report) -> Iterator[tuple[str, str]]:
-    if quality := stage_facts(report, "train").get("quality"):
+    if quality := facts_of(report).get("train", {}).get("quality"):
         sizes = ", ".join(
             f"{tokenizer['overall']['bytes_per_token']:.2f} at size {tokenizer['vocab_size']:,}"
             for tokenizer in quality["tokenizers"]
@@ -169,8 +164,8 @@ def _quality(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def _tokens(report: Report) -> Iterator[tuple[str, str]]:
-    facts = stage_facts(report, "tokenize")
-    if "tokens" not in facts:
+    facts = facts_of(report).get("tokenize")
+    if not facts or "tokens" not in facts:
         return
     parts = [f"{counted(facts['tokens'], 'token')} in {counted(facts['documents'], 'document')}, as {facts['dtype']}"]
     if special := facts.get("special_tokens_in_text"):

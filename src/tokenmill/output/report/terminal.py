@@ -10,15 +10,16 @@ from rich.text import Text
 
 from tokenmill.output.report.comparison import (
     MEASURE_COLUMNS,
-    Quality,
     groups,
     measure_cells,
     provenance,
     short_names,
     verdict,
 )
+from tokenmill.output.report.facts import Quality
+from tokenmill.output.report.layout import Report
 from tokenmill.output.report.sections import notes
-from tokenmill.output.report.summary import STAGE_COLUMNS, Report, headline, stage_rows, warnings
+from tokenmill.output.report.summary import STAGE_COLUMNS, headline, stage_rows, warnings
 from tokenmill.wording import printable
 
 _LOG_WIDTH = 120
@@ -59,7 +60,7 @@ def print_dropped(report: Report) -> None:
     for reason in sorted(reasons, key=lambda reason: -reason["rows"])[:_MOST_EXAMPLES]:
         if row := next((row for row in reason["examples"] if row["text"]), None):
             place = printable(f"Dropped as {reason['reason']} ({row['file']}, row {row['row']}): ")
-            _stdout().print(Text.assemble((place, "dim"), printable(row["text"])), soft_wrap=True)
+            _stdout().print(Text.assemble((place, "dim"), printable(row["text"] or "")), soft_wrap=True)
 
 
 def print_comparison(quality: Quality, console: Console | None = None) -> None:

@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.errors import TokenmillError
+from tokenmill.output.report.facts import Measures, Piece, TokenizerMeasures
 from tokenmill.output.report.stage_figures import ratio
 from tokenmill.tokenizer.base import Base, parse_backend
 from tokenmill.tokenizer.byte_level import unspell_bytes
@@ -50,7 +50,7 @@ class TokenizerMeter:
         self._byte_level = base.byte_level
         self._byte_fallback = bool(base.spec["model"].get("byte_fallback"))
 
-    def judge(self, samples: Sequence[Sequence[Excerpt]]) -> dict[str, Any]:
+    def judge(self, samples: Sequence[Sequence[Excerpt]]) -> TokenizerMeasures:
         """Measures for each sample, and for all together."""
         try:
             tallies = [self._tally(sample) for sample in samples]
@@ -64,7 +64,7 @@ class TokenizerMeter:
             "pipeline": make_key(spec["normalizer"], spec["pre_tokenizer"], spec["model"].get("type")),
             "overall": self._measures(overall, raw_bytes),
             "sources": [
-                self._measures(tally, raw_bytes) | {"split": self._split(_passage(sample))}
+                {**self._measures(tally, raw_bytes), "split": self._split(_passage(sample))}
                 for tally, sample in zip(tallies, samples, strict=True)
             ],
         }
@@ -84,7 +84,7 @@ class TokenizerMeter:
                 tally.lengths.append(round(len(ids) * ratio(excerpt.document_size, excerpt.size)))
         return tally
 
-    def _measures(self, tally: _Tally, raw_bytes: set[int]) -> dict[str, Any]:
+    def _measures(self, tally: _Tally, raw_bytes: set[int]) -> Measures:
         tokens, lengths = tally.ids.total(), sorted(tally.lengths)
         learned = self._vocab_size - len(self._added)
         unknown = 0 if self._unknown is None else tally.ids[self._unknown]
@@ -111,10 +111,10 @@ class TokenizerMeter:
             return True
         return False
 
-    def _split(self, text: str) -> list[dict[str, Any]]:
+    def _split(self, text: str) -> list[Piece]:
         """Pieces that add up to `text`. Tokens that share a character share a piece; dropped text has no token."""
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        pieces: list[dict[str, Any]] = []
+        pieces: list[Piece] = []
         shown = 0
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if not pieces or (start >= shown and end > shown):

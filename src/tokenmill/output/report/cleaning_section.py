@@ -1,15 +1,22 @@
 """What cleaning dropped: a funnel, the histograms of signals and scores, languages, benchmarks and clusters."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from markupsafe import Markup
 
-from tokenmill.output.report.advice import Advice
+from tokenmill.output.report.advice import make_advice
 from tokenmill.output.report.charts import BLUE, GREY, RED, tag
-from tokenmill.output.report.summary import Report, stage_facts, stage_named
+from tokenmill.output.report.facts import KeptExample
+from tokenmill.output.report.layout import Advice, Report, facts_of, stage_named
 from tokenmill.wording import counted, format_seconds, format_share
+
+if TYPE_CHECKING:
+    from tokenmill.corpus.cleaning.judging import SourceFigures
+    from tokenmill.corpus.cleaning.scores import ScoreFigures
 
 _WIDTH, _HEIGHT, _MARGIN, _TOP, _BOTTOM = 300, 112, 14, 16, 92
 _LISTED = 5
@@ -25,9 +32,14 @@ class FunnelRow(NamedTuple):
     limit: str = ""
 
 
+class _Limit(TypedDict):
+    limit: float
+    is_minimum: bool
+
+
 def notes(report: Report) -> Iterator[tuple[str, str]]:
-    yield from _masks(report)
-    facts = stage_facts(report, "clean")
+    yield from _replaced_addresses(report)
+    facts = facts_of(report).get("clean", {})
     if without_host := sum(source.get("without_host", 0) for source in facts.get("sources", ())):
         yield "Domains", f"the block list cannot apply to {counted(without_host, 'row')} whose url names no host"
     found: dict[str, int] = {}
@@ -49,8 +61,8 @@ def notes(report: Report) -> Iterator[tuple[str, str]]:
         )
 
 
-def _masks(report: Report) -> Iterator[tuple[str, str]]:
-    if replaced := stage_facts(report, "mask").get("replaced"):
+def _replaced_addresses(report: Report) -> Iterator[tuple[str, str]]:
+    if replaced := facts_of(report).get("mask", {}).get("replaced"):
         counts = [f"{n:,} {_ADDRESSES[kind]} address{'' if n == 1 else 'es'}" for kind, n in replaced.items()]
         yield "Masks", f"replaced {' and '.join(counts)}"
 
@@ -60,7 +72,7 @@ def advice(report: Report) -> Iterator[Advice]:
     stage = stage_named(report, "clean")
     if not stage:
         return
-    for source in stage["facts"].get("sources", ()):
+    for source in facts_of(report)["clean"].get("sources", ()):
         yield from _one_rule_dominates(source)
     identifying = [task for task in stage["task_list"] if task["label"].startswith("identify ")]
     seconds = sum(task["wall_seconds"] for task in identifying)
@@ -69,7 +81,7 @@ def advice(report: Report) -> Iterator[Advice]:
         and stage["name"] == report["slowest_stage"]
         and 2 * seconds >= sum(task["wall_seconds"] for task in stage["task_list"])
     ):
-        yield Advice(
+        yield make_advice(
             "slow_language",
             "clean",
             "Finding the languages took most of the time",
@@ -81,11 +93,11 @@ def advice(report: Report) -> Iterator[Advice]:
 
 def _most_rows_dropped(report: Report) -> Iterator[Advice]:
     """That may be just what was wanted, but only a look at the rows can tell."""
-    for source in stage_facts(report, "select").get("rows_by_source", ()):
+    for source in facts_of(report).get("select", {}).get("rows_by_source", ()):
         dropped = {reason: rows for reason, rows in source["dropped"].items() if reason not in _NO_TEXT}
         if sum(dropped.values()) > source["kept"]:
             reason, rows = max(dropped.items(), key=lambda item: item[1])
-            yield Advice(
+            yield make_advice(
                 "most_rows_dropped",
                 None,
                 f"Most rows of {source['name']} were dropped",
@@ -96,14 +108,14 @@ def _most_rows_dropped(report: Report) -> Iterator[Advice]:
             )
 
 
-def _one_rule_dominates(source: dict[str, Any]) -> Iterator[Advice]:
+def _one_rule_dominates(source: SourceFigures) -> Iterator[Advice]:
     """For one rule that does nearly all of the dropping. Rules that drop most of a source have their own advice."""
     quality = source.get("quality")
     if not quality or quality["dropped"] < 100 or not 0.25 <= quality["dropped"] / quality["judged"] <= 0.5:
         return
     worst = max((rule for signal in quality["signals"] for rule in signal["rules"]), key=lambda rule: rule["failing"])
     if worst["failing"] >= 0.8 * quality["dropped"]:
-        yield Advice(
+        yield make_advice(
             "one_rule_dominates",
             "clean",
             f"One quality rule drops much of {source['name']}",
@@ -116,15 +128,16 @@ def _one_rule_dominates(source: dict[str, Any]) -> Iterator[Advice]:
 
 def funnel(report: Report) -> list[FunnelRow]:
     """The reasons in the order in which they apply: selection's, then cleaning's, then those of tokenizing."""
-    rows = stage_facts(report, "select")["rows"]
-    order = [*stage_facts(report, "clean")["reasons"], "duplicate", "held_out_input", "near_duplicate"]
+    rows = facts_of(report)["select"]["rows"]
+    order = [*facts_of(report)["clean"]["reasons"], "duplicate", "held_out_input", "near_duplicate"]
     reasons = list(rows["dropped"])
     first = next((at for at, reason in enumerate(reasons) if reason in order), len(reasons))
     later = [reason for reason in reasons[first:] if reason not in order]
     limits: dict[str, dict[str, None]] = {}
     for source in report.get("provenance", {}).get("sources", ()):
-        for reason in filter(lambda reason: reason.get("limit"), source["dropped"]):
-            limits.setdefault(reason["reason"], {})[reason["limit"]] = None
+        for dropped in source["dropped"]:
+            if limit := dropped.get("limit"):
+                limits.setdefault(dropped["reason"], {})[limit] = None
     funnel = [FunnelRow("rows read", 0, rows["read"])]
     for reason in (*reasons[:first], *(reason for reason in order if reason in reasons), *later):
         count = rows["dropped"][reason]
@@ -132,19 +145,19 @@ def funnel(report: Report) -> list[FunnelRow]:
     return [*funnel, FunnelRow("rows kept", 0, rows["kept"])]
 
 
-def score_signal(score: dict[str, Any]) -> dict[str, Any]:
-    """In the form of a quality signal. A limit beyond all scores has no place in the chart."""
-    is_shown = score["least"] is not None and score["edges"][0] <= score["least"] <= score["edges"][-1]
-    return score | {"name": "score", "rules": [{"limit": score["least"], "is_minimum": True}] if is_shown else []}
+def score_histogram(score: ScoreFigures) -> Markup:
+    """A limit beyond all scores has no place in the chart."""
+    least, edges = score["least"], score["edges"]
+    rules = [_Limit(limit=least, is_minimum=True)] if least is not None and edges[0] <= least <= edges[-1] else []
+    return histogram("score", edges, score["counts"], rules)
 
 
-def clusters(report: Report) -> list[dict[str, Any]]:
+def clusters(report: Report) -> list[KeptExample]:
     return list(report.get("provenance", {}).get("clusters", ()))
 
 
-def histogram(signal: dict[str, Any]) -> Markup:
+def histogram(name: str, edges: Sequence[float], counts: Sequence[int], rules: Sequence[_Limit]) -> Markup:
     """Bars beyond a threshold are red. Heights go by the square root, so that the rare values near one show."""
-    edges, counts, rules = signal["edges"], signal["counts"], signal["rules"]
     grows = edges[-1] - edges[-2] > 2 * (edges[1] - edges[0])  # as the bins of a count of words do
     scale = math.log if grows else float
     span = (_WIDTH - 2 * _MARGIN) / (scale(edges[-1]) - scale(edges[0]))
@@ -167,7 +180,7 @@ def histogram(signal: dict[str, Any]) -> Markup:
         marks.append(tag("text", _number(rule["limit"]), x=at, y=_TOP - 5, text_anchor="middle", fill=RED))
     for edge, anchor in ((edges[0], "start"), (edges[len(edges) // 2], "middle"), (edges[-1], "end")):
         marks.append(tag("text", _number(edge), x=x(edge), y=_HEIGHT - 5, text_anchor=anchor, fill=GREY))
-    description = f"How many documents have each value of: {signal['name']}"
+    description = f"How many documents have each value of: {name}"
     return tag("svg", marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=description, font_size=11)
 
 
