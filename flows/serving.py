@@ -25,15 +25,24 @@ from pydantic import ValidationError
 
 from tokenmill.core.workspace.files import explain_os_errors
 from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.threads import POLL_SECONDS
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.pipeline import run
+from tokenmill.flows.session import PipelineFlow, pipeline_flow
 from tokenmill.runners.dead_runs import LOOK_SECONDS, OPEN_STATES, end_run, is_alive, report_dead_runs
+from tokenmill.runners.environment import reach_loopback_directly
 from tokenmill.runners.server import history_folder, make_history_folder
 
 _DESCRIPTION = "Served by tokenmill from the job file "
-_STOP_SECONDS = 10
+_RUNNER_STOP_SECONDS = 10
 _KILL_SECONDS = 4  # a run whose function holds the GIL never hears of SIGTERM
-_POLL_SECONDS = 0.2
+
+
+class _ServedFlow(PipelineFlow):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Prefect starts a process for each run, and unpickles the flow there. That process is ours to set up."""
+        reach_loopback_directly()
+        vars(self).update(state)
 
 
 def parse_schedule(cron: str | None, timezone: str) -> CronSchedule | None:
@@ -88,7 +97,7 @@ def serve(
     """Prefect's runner gets a thread, so that the signals stay ours: it would wait for its run without a limit."""
     runner = Runner(name=name, pause_on_shutdown=False)
     deployment_id = runner.add_flow(
-        run,
+        pipeline_flow(run.fn, _ServedFlow),
         name,
         schedules=[schedule] if schedule else None,
         parameters={"job": settings},
@@ -104,16 +113,16 @@ def serve(
         polling = threading.Thread(target=copy_context().run, args=(_poll, runner), daemon=True)
         polling.start()
         while polling.is_alive() and not runner.started:  # until then it cannot be stopped
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
         looked = time.monotonic()
         while polling.is_alive() and not is_stopped():
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
             if time.monotonic() - looked > LOOK_SECONDS:
                 report_dead_runs(history_folder(), client)
                 looked = time.monotonic()
         stopping = threading.Thread(target=copy_context().run, args=(_stop, runner, client, deployment_id), daemon=True)
         stopping.start()
-        stopping.join(3 * _STOP_SECONDS)  # a server that is gone would be asked again and again
+        stopping.join(3 * _RUNNER_STOP_SECONDS)  # a server that is gone would be asked again and again
     if not is_stopped():
         raise TokenmillError("The Prefect server stopped answering, so no more runs can start. Serve the job again.")
 
@@ -126,7 +135,7 @@ def _poll(runner: Runner) -> None:
 def _stop(runner: Runner, client: SyncPrefectClient, deployment_id: UUID) -> None:
     _end_processes()
     with suppress(Exception):
-        runner.execute_in_background(runner.astop).result(_STOP_SECONDS)
+        runner.execute_in_background(runner.astop).result(_RUNNER_STOP_SECONDS)
     _end_processes()  # the runner may have started another meanwhile
     with suppress(Exception):
         client.pause_deployment(deployment_id)
@@ -154,7 +163,7 @@ def _end_leftover_runs(client: SyncPrefectClient, deployment_id: UUID) -> None:
 
 
 def _job_file_of(client: SyncPrefectClient, name: str) -> Path | None:
-    """None also for a deployment that does not say, as those of earlier versions do not."""
+    """None also for a deployment that `serve` has not made, which does not say."""
     try:
         description = client.read_deployment_by_name(f"{run.name}/{name}").description or ""
     except ObjectNotFound:

@@ -17,7 +17,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from tokenmill.core.progress.listeners import Display
 from tokenmill.core.workspace.run import Run
 from tokenmill.errors import TokenmillError
-from tokenmill.flows.chain import run_chain
+from tokenmill.flows.chain import STAGES, run_chain
 from tokenmill.flows.plan import make_plan
 from tokenmill.flows.prefect_listener import Listeners, RunCancelled, prefect_listener
 from tokenmill.flows.run_names import run_name, run_tags
@@ -25,20 +25,18 @@ from tokenmill.job import Job
 from tokenmill.output.report.markdown import artifacts
 from tokenmill.runners.clusters import connect
 from tokenmill.runners.dead_runs import RunLock
-from tokenmill.runners.environment import reach_loopback_directly
 from tokenmill.runners.executor import TaskExecutor, TaskGraph
 from tokenmill.runners.server import history_folder, running_ui
 from tokenmill.tasks import Plan
 from tokenmill.tasks.publish import PublishResult
 
+_OUTPUT_STAGE = STAGES[-1]
 _STORED_SOURCES = 100
 _DESCRIPTIONS = {
     "tokenmill-stages": "Where the time and the memory went.",
     "tokenmill-timeline": "When each stage and task ran.",
     "tokenmill-advice": "What to change, and the run's warnings.",
 }
-
-reach_loopback_directly()
 
 
 @dataclass
@@ -78,8 +76,8 @@ class PipelineFlow(Flow[[Job], Any]):
         return stored
 
 
-def pipeline_flow(function: Callable[[Job], Any]) -> Flow[[Job], Any]:
-    return PipelineFlow(function, name=f"tokenmill-{function.__name__}", flow_run_name=_name, persist_result=False)
+def pipeline_flow(function: Callable[[Job], Any], kind: type[PipelineFlow] = PipelineFlow) -> Flow[[Job], Any]:
+    return kind(function, name=f"tokenmill-{function.__name__}", flow_run_name=_name, persist_result=False)
 
 
 def run_in_prefect(flow: str, job: Job) -> State | None:
@@ -109,7 +107,7 @@ def _run_stages(caller: Caller, plan: Plan) -> None:
     def last_look(stage: str) -> None:
         """A Cancel leaves the output as it was, so one that comes later is too late."""
         nonlocal is_publishing
-        if stage == "publish":
+        if stage == _OUTPUT_STAGE:
             in_prefect.ask_for_cancel()
             check_stop()
             is_publishing = True
@@ -126,7 +124,7 @@ def _run_stages(caller: Caller, plan: Plan) -> None:
         if plan.job.on_cluster:
             with waiting("Connecting to the cluster"):
                 cluster = stack.enter_context(connect(plan.job, plan.workspace))
-        executor = TaskExecutor(caller.graph, check_stop, waiting, cluster, plan.job.workers)
+        executor = TaskExecutor(caller.graph, _OUTPUT_STAGE, check_stop, waiting, cluster, plan.job.workers)
         listener = Listeners(*filter(None, [caller.display, in_prefect, executor]))
         run = stack.enter_context(Run(plan.workspace, cluster.budget if cluster else plan.budget, executor, listener))
         caller.report = run_chain(run, plan, last_look).of(PublishResult).report

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.core.processes import when_parent_lets_go
+from tokenmill.core.processes import start_module, when_parent_lets_go
 from tokenmill.units import MB
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def _at_first_compilation(call: Callable[[], None]) -> Any:
 def _compiling(stages: list[str], base: "Base") -> Iterator[subprocess.Popen[bytes]]:
     """The process ends when its standard input closes, which also happens when this one is killed."""
     quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-P", "-m", __name__], bufsize=0, stdin=subprocess.PIPE, **quiet) as process:
+    with start_module(__name__, bufsize=0, stdin=subprocess.PIPE, **quiet) as process:
         assert process.stdin
         with suppress(BrokenPipeError):
             process.stdin.write(pickle.dumps((stages, base)))

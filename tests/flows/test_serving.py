@@ -23,6 +23,7 @@ from tests.flows.support import (
     matching,
     write_corpus,
 )
+from tests.sources.web import refusing_url
 from tokenmill.job import Job
 
 pytestmark = pytest.mark.slow
@@ -81,7 +82,7 @@ def test_a_job_goes_on_after_a_reboot_a_restart_and_a_killed_run(env, workspace,
             [child] = matching(served.process.children(), lambda child: "spawn_main" in " ".join(child.cmdline()))
             child.kill()
             eventually(lambda: has_crashed(served.server, killed), 120)
-    with serving(job, env, workspace) as served:
+    with refusing_url() as url, serving(job, env | {"ALL_PROXY": url.replace("http", "socks")}, workspace) as served:
         run = served.start(name="my-own-name")
         eventually(lambda: served.server.state_of(run) not in ("SCHEDULED", "PENDING", "RUNNING"))
         run = served.server.last_run()

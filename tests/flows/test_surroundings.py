@@ -1,7 +1,8 @@
-"""Commands under a proxy, and with a very long command line."""
+"""Commands under a proxy, without telemetry, and with a very long command line."""
 
 import json
 
+import psutil
 import pytest
 
 from tests.flows.support import task_count, write_corpus
@@ -16,6 +17,12 @@ def test_a_proxy_is_not_asked_for_a_server_on_this_machine(server, forked, tmp_p
         run = server.run_of(forked.command("select", "corpus", cwd=tmp_path, env=env))
     assert run["state_name"] == "Completed" and server.finished_tasks(run, task_count(tmp_path / "out"))
     assert server.of_run("logs", run)
+
+
+def test_the_server_sends_no_telemetry(server):
+    [process] = psutil.Process(server.pid).children()
+    assert "PREFECT_SERVER_ANALYTICS_ENABLED" not in server.env
+    assert process.environ()["PREFECT_SERVER_ANALYTICS_ENABLED"] == "false"
 
 
 @pytest.mark.slow

@@ -11,7 +11,8 @@ from unittest.mock import patch
 import tokenmill
 from tokenmill.cli.main import main
 from tokenmill.errors import TokenmillError
-from tokenmill.runners.server import running_ui, use_server
+from tokenmill.runners.environment import use_server
+from tokenmill.runners.server import running_ui
 
 _CHANGES = ("os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir")
 
@@ -61,7 +62,8 @@ def select_in_a_flow(settings):
 
     from tokenmill.flows.pipeline import select
 
-    use_server(running_ui())
+    ui = running_ui()
+    use_server(ui.api, ui.password)
     flow(lambda: select(settings), name="outer")()
 
 

@@ -67,10 +67,10 @@ def _answer(request):
 
 
 def _serve(modules):
-    from tokenmill.cli.running import configure_prefect
+    from tokenmill.cli.running import configure_libraries
     from tokenmill.tokenizer.loading import load_base
 
-    configure_prefect()
+    configure_libraries()
 
     for name in ("count", "train", "tokenize"):
         import_module(f"tokenmill.tasks.{name}").warm_up(load_base("gpt2"))

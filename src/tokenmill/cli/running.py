@@ -8,17 +8,16 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from tokenmill.cli.main import INTERRUPTED
-from tokenmill.core.collector import importing
+from tokenmill.core.collector import no_collections
 from tokenmill.flows.warming import warm_up
 from tokenmill.job import Job
-from tokenmill.runners.environment import default_environment
+from tokenmill.runners.environment import default_environment, reach_loopback_directly, set_library_defaults, use_server
 from tokenmill.runners.server import (
     SERVER_BYTES,
     ServerAddress,
     check_answers,
     own_server,
     running_ui,
-    use_server,
     users_api,
 )
 
@@ -32,13 +31,14 @@ _CLIENT_DEFAULTS = {
 _SWITCH_SECONDS = 0.0002
 
 
-def configure_prefect() -> None:
-    """Prefect reads these settings when it is imported."""
+def configure_libraries() -> None:
+    """Before they are imported."""
+    set_library_defaults()
     default_environment(_CLIENT_DEFAULTS)
 
 
 def run_flow(name: str, job: Job) -> None:
-    configure_prefect()
+    configure_libraries()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.setswitchinterval(_SWITCH_SECONDS)
     with ExitStack() as whole, ExitStack() as stack:
@@ -46,12 +46,12 @@ def run_flow(name: str, job: Job) -> None:
         ui = None if api else running_ui()
         server = None if api or ui else stack.enter_context(own_server(temporary=True))
         if address := server.address if server else ui:
-            use_server(address)
+            use_server(address.api, address.password)
         from tokenmill.core.progress.displays import terminal_listener
 
         with ExitStack() as showing:
             listener = showing.enter_context(terminal_listener())
-            with importing():
+            with no_collections():
                 from tokenmill.cli.deadline import deadline_after_interrupt
                 from tokenmill.flows.plan import PREFECT_BYTES, make_plan
 
@@ -61,6 +61,7 @@ def run_flow(name: str, job: Job) -> None:
                     from tokenmill.flows.commands import call_flow, recorded
                     from tokenmill.flows.session import Caller
                 gc.freeze()  # they stay to the end of the command
+            reach_loopback_directly()
             if api:
                 check_answers(api)
             warm_up(plan, listener)

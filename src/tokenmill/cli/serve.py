@@ -27,7 +27,8 @@ def main(arguments: argparse.Namespace) -> None:
     from tokenmill.flows.job_files import deployable_job
     from tokenmill.flows.plan import make_plan
     from tokenmill.job import make_job
-    from tokenmill.runners.server import check_answers, running_ui, use_server, users_api
+    from tokenmill.runners.environment import reach_loopback_directly, set_library_defaults, use_server
+    from tokenmill.runners.server import check_answers, running_ui, users_api
     from tokenmill.wording import printable
 
     job_file, settings = Path(arguments.job).resolve(), deployable_job(arguments.job)
@@ -35,8 +36,10 @@ def main(arguments: argparse.Namespace) -> None:
     if len(json.dumps(settings)) > _MOST_PARAMETER_BYTES:
         raise TokenmillError(f"{arguments.job} lists more than Prefect can store. Name a folder or a glob instead.")
     print("Loading Prefect", file=sys.stderr, flush=True)
+    set_library_defaults()
     from tokenmill.flows.serving import claimed_name, parse_schedule, serve
 
+    reach_loopback_directly()
     schedule = parse_schedule(arguments.cron, arguments.timezone)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
@@ -46,7 +49,7 @@ def main(arguments: argparse.Namespace) -> None:
             address = running_ui() or stack.enter_context(ui_server(arguments.port)).address
             print(f"The Prefect UI is at {address.url}", flush=True)
             print("`tokenmill ui` prints its password.", file=sys.stderr)  # what a service prints goes to a log
-            use_server(address)
+            use_server(address.api, address.password)
 
         name = stack.enter_context(claimed_name(job_file, arguments.name))
         signals: list[int] = []

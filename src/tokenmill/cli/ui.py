@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import TokenmillError
+from tokenmill.runners.environment import set_library_defaults
 
 if TYPE_CHECKING:
     from tokenmill.runners.server import OwnServer, ServerAddress
@@ -39,6 +40,7 @@ def add_port(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from tokenmill.runners.server import history_folder, running_ui, users_api
 
+    set_library_defaults()
     if users_api():
         print("Warning: PREFECT_API_URL is set, so new runs go to that server and not to this one.", file=sys.stderr)
     if address := running_ui():

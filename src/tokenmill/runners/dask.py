@@ -13,9 +13,10 @@ from distributed.client import ClosedClientError
 from prefect_dask import DaskTaskRunner
 
 from tokenmill.core.workspace.budget import machine_memory
+from tokenmill.core.workspace.threads import POLL_SECONDS
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
-from tokenmill.runners.workers import POLL_SECONDS, RERUN_ADVICE, Cluster, Requirements, worker_budget
+from tokenmill.runners.workers import RERUN_ADVICE, Cluster, Requirements, worker_budget
 
 USABLE_SHARE = 0.8  # Dask pauses a worker above this share of its memory limit
 _CONNECT_SECONDS = 10

@@ -5,7 +5,6 @@ reboot. So a file that nobody has locked stands for a dead run. tokenmill's own 
 such files. On any other server a run starts a watchdog, `python -m tokenmill.runners.dead_runs`, which does the same.
 """
 
-import os
 import subprocess
 import sys
 import time
@@ -14,8 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tokenmill.core.processes import start_module
 from tokenmill.core.workspace.files import make_private_folder
-from tokenmill.runners.environment import reach_loopback_directly
+from tokenmill.runners.environment import NO_TELEMETRY, reach_loopback_directly
 
 LOOK_SECONDS = 5
 OPEN_STATES = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
@@ -40,12 +40,14 @@ class RunLock:
 
     def start_watchdog(self, environment: Mapping[str, str]) -> None:
         """It wakes when its input closes. It has none of our output pipes, which it would keep open."""
-        self._watchdog = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, self._path.parents[1], self._path.stem],
+        self._watchdog = start_module(
+            __name__,
+            self._path.parents[1],
+            self._path.stem,
+            variables={**NO_TELEMETRY, **environment},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env={**os.environ, **environment},
             start_new_session=True,
         )
 

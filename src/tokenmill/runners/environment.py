@@ -1,13 +1,18 @@
-"""How Prefect is set up in a process. It reads most settings once, when it is imported."""
+"""How the libraries are set up in a process that is ours: a command, or one that it starts.
+
+All of this changes the whole process. So the functions and the flows, which run in users' programs, call none of it.
+"""
 
 import os
+import sys
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 from urllib.parse import urlsplit
 
+PASSWORD_SETTING = "PREFECT_API_AUTH_STRING"
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_NO_TELEMETRY = {
+NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
@@ -15,14 +20,27 @@ _NO_TELEMETRY = {
 }
 
 
-def switch_off_telemetry() -> None:
-    default_environment(_NO_TELEMETRY)
+def set_library_defaults() -> None:
+    """Call it before Prefect and Arrow are imported, which is when they read these."""
+    default_environment(NO_TELEMETRY)
+    if sys.platform == "linux":  # Arrow's own allocator holds some 50 MB more there, and is no faster for us
+        default_environment({"ARROW_DEFAULT_MEMORY_POOL": "system"})
 
 
 def default_environment(defaults: dict[str, str]) -> None:
     """Set the variables that the user has not set."""
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+
+
+def use_server(api: str, password: str | None) -> None:
+    """Point this process and its children at one of our servers."""
+    os.environ["PREFECT_API_URL"] = api
+    if password:
+        os.environ[PASSWORD_SETTING] = password
+    default_environment({"PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED": "false"})
+    if "prefect.context" in sys.modules:
+        sys.modules["prefect.context"].refresh_global_settings_context()
 
 
 @cache

@@ -16,10 +16,10 @@ from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.run import Listener
 from tokenmill.core.workspace.steps import ProgressCallback, Step
 from tokenmill.core.workspace.store import Workspace
-from tokenmill.core.workspace.threads import STOP_SECONDS
+from tokenmill.core.workspace.threads import POLL_SECONDS, STOP_SECONDS
 from tokenmill.core.workspace.timings import StageLog
 from tokenmill.runners.prefect_tasks import StepBatch, task_of
-from tokenmill.runners.workers import POLL_SECONDS, Threads, Workers
+from tokenmill.runners.workers import Threads, Workers
 from tokenmill.units import MB
 
 EDGES_PER_BATCH = 256  # or FEWEST_EDGES for each task, if that is more
@@ -69,6 +69,7 @@ class TaskExecutor(Listener):
     def __init__(
         self,
         graph: TaskGraph,
+        output_stage: str,
         check_stop: Callable[[], None],
         waiting: Callable[[str], AbstractContextManager[None]],
         cluster: Workers | None = None,
@@ -76,13 +77,14 @@ class TaskExecutor(Listener):
     ) -> None:
         self._graph, self._check_stop, self._waiting = graph, check_stop, waiting
         self._cluster, self._most_at_once = cluster, most_at_once or _MOST_TASKS_AT_ONCE
+        self._output_stage = output_stage  # it has no steps, but writes in the flow's own process
         self._running: set[Future[Any]] = set()
 
     def stage_finished(self, stage: StageLog) -> None:
         self._check_stop()
         if stage.name not in self._graph.stages:
             with self._task_runner() as runner:
-                self._submit(runner, StepBatch(stage.name, [], list), 1)
+                self._submit(runner, StepBatch(stage.name, [], list, writes=stage.name == self._output_stage), 1)
                 while self._running:
                     self._wait_a_moment()
 
@@ -158,7 +160,7 @@ class TaskExecutor(Listener):
         ended, self._running = wait(self._running, POLL_SECONDS, FIRST_COMPLETED)
         self._check_stop()
         for future in ended:
-            future.result().result(_sync=True)  # raises what the task has failed with
+            future.result().result()  # raises what the task has failed with
 
     def _planned_slots(self, pool: Workers) -> int:
         return min(max(self._slots(pool), pool.expected_slots), self._most_at_once)

@@ -27,13 +27,16 @@ _LEADING_FOLDERS = re.compile(r"^((?:\w+ )?)/.*/(?=[^/]+/[^/]+$)")
 class StepBatch:
     """A task's one parameter. It is a plain class, since Prefect walks through and copies any that it knows."""
 
-    def __init__(self, stage: str, steps: Sequence[Step], complete: Callable[[], list[Record]]) -> None:
+    def __init__(
+        self, stage: str, steps: Sequence[Step], complete: Callable[[], list[Record]], writes: bool = False
+    ) -> None:
         self.stage, self.steps, self.complete = stage, steps, complete
+        self.writes = writes  # the output, which takes no steps
 
     @property
     def name(self) -> str:
         if not self.steps:
-            return "publish the output" if self.stage == "publish" else f"{self.stage} (nothing to do)"
+            return f"{self.stage} the output" if self.writes else f"{self.stage} (nothing to do)"
         label = shorten(_LEADING_FOLDERS.sub(r"\1…/", printable(self.steps[0].label)), _LONGEST_LABEL)
         others = f" and {counted(len(self.steps) - 1, 'other')}" if len(self.steps) > 1 else ""
         return f"{self.stage} {label.removeprefix(f'{self.stage} ')}{others}"
@@ -52,7 +55,7 @@ def task_of(stage: str) -> Task[Any, State]:
 
 
 def complete_steps(batch: StepBatch) -> State:
-    if not batch.steps and batch.stage == "publish":  # it writes in the flow's own process
+    if batch.writes:
         return Completed(name="Written")
     if not batch.steps:
         return Completed(name="Skipped", message="The files are used as they are.")

@@ -15,9 +15,10 @@ from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, WorkerCr
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tokenmill.core.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES, Budget
+from tokenmill.core.workspace.threads import POLL_SECONDS
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
-from tokenmill.runners.workers import POLL_SECONDS, RERUN_ADVICE, Cluster, Requirements
+from tokenmill.runners.workers import RERUN_ADVICE, Cluster, Requirements
 from tokenmill.units import format_bytes
 
 _CONNECT_SECONDS = 10

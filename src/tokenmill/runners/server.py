@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,16 +13,16 @@ from typing import Any
 
 import psutil
 
+from tokenmill.core.processes import start_module
 from tokenmill.core.workspace.files import explain_os_errors, make_private_folder, write_atomically
 from tokenmill.errors import TokenmillError
-from tokenmill.runners.environment import default_environment, reach_loopback_directly
+from tokenmill.runners.environment import NO_TELEMETRY, PASSWORD_SETTING
 from tokenmill.units import MB
 
 SERVER_BYTES = 250 * MB  # the peak of a temporary server
 ADDRESS_FORMAT = 2  # format 1 has no password
-PASSWORD_SETTING = "PREFECT_API_AUTH_STRING"
 _SERVER_PASSWORD_SETTING = "PREFECT_SERVER_API_AUTH_STRING"
-_STOP_SECONDS = 60
+_EXIT_SECONDS = 60
 _SERVER_DEFAULTS = {
     "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
     # One write for each event falls behind a run of many short tasks.
@@ -89,32 +88,28 @@ class OwnServer:
 def own_server(temporary: bool, port: int = 0) -> Iterator[OwnServer]:
     """Start a server, and return before it is ready. It cannot outlive this process, however that ends."""
     folder, password = make_history_folder(), users_password() or f"tokenmill:{secrets.token_urlsafe(18)}"
-    settings = _SERVER_DEFAULTS | (_TEMPORARY_DEFAULTS if temporary else {})
-    settings["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
-    inherited = {name: value for name, value in os.environ.items() if not _FOREIGN.match(name)}
+    defaults = NO_TELEMETRY | _SERVER_DEFAULTS | (_TEMPORARY_DEFAULTS if temporary else {})
+    defaults["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
+    variables: dict[str, str | None] = {name: value for name, value in defaults.items() if name not in os.environ}
+    variables |= dict.fromkeys(filter(_FOREIGN.match, os.environ))
     is_new = not (folder / "prefect-version").exists()
     with explain_os_errors(folder, "PREFECT_HOME"), open(folder / "server.log", "wb") as log:
-        process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "tokenmill.runners.server_process",
-                "temporary" if temporary else "ui",
-                str(port),
-            ],
+        process = start_module(
+            "tokenmill.runners.server_process",
+            "temporary" if temporary else "ui",
+            port,
+            variables=variables | {"PREFECT_HOME": str(folder), _SERVER_PASSWORD_SETTING: password},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
             cwd=folder,
-            env=settings | inherited | {"PREFECT_HOME": str(folder), _SERVER_PASSWORD_SETTING: password},
             start_new_session=True,  # Ctrl-C must not reach it before it has recorded the end of the run
         )
     try:
         yield OwnServer(process, ServerAddress(f"http://127.0.0.1:{_next_line(process)}", password), is_new)
     finally:
         try:
-            process.communicate(timeout=_STOP_SECONDS)
+            process.communicate(timeout=_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()
@@ -187,23 +182,12 @@ def _holds(path: Path, clue: bytes) -> bool:
         return False
 
 
-def use_server(address: ServerAddress) -> None:
-    """Point this process and its children at one of our servers."""
-    os.environ["PREFECT_API_URL"] = address.api
-    if address.password:
-        os.environ[PASSWORD_SETTING] = address.password
-    default_environment({"PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED": "false"})
-    if "prefect.context" in sys.modules:
-        sys.modules["prefect.context"].refresh_global_settings_context()
-
-
 def check_answers(api: str) -> None:
     """Refuse a server that does not answer, rather than let Prefect retry and fail with a traceback."""
     from prefect import get_client
 
     from tokenmill.corpus.sources.secrets import scrub, without_secrets
 
-    reach_loopback_directly()
     try:
         with get_client(sync_client=True) as client:
             client.hello()

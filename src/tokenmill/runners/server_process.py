@@ -22,7 +22,6 @@ from tokenmill.runners.dead_runs import LOOK_SECONDS, report_dead_runs
 
 _SHUTDOWN_SECONDS = 5
 _SIGTERM_SECONDS = 30
-_RECORD_SECONDS = 0.1
 
 
 class Shutdown:
@@ -71,21 +70,11 @@ def _tell(line: str) -> None:
 
 async def _serve(listener: socket.socket, shutdown: Shutdown, temporary: bool) -> None:
     import uvicorn
-    from prefect.settings import Settings
-
-    from tokenmill.runners.lazy_routes import LazyRoutes
-
-    lazy_routes = LazyRoutes() if temporary else None
-    # Prefect hashes all its settings to tell one app from another, which takes 0.3 s. This process has only one.
-    Settings.hash_key = lambda self: ""  # type: ignore[method-assign]
     from prefect.server.api.server import create_app
 
-    if temporary:
-        _record_tasks_soon()
     home = Path(os.environ["PREFECT_HOME"])
     await _prepare_database(home, shutdown)
-    app: Any = create_app(ephemeral=temporary, final=False)
-    app = lazy_routes.around(app) if lazy_routes else app
+    app = create_app(ephemeral=temporary)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=1))
     server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]
     shutdown.server = server
@@ -100,16 +89,6 @@ async def _serve(listener: socket.socket, shutdown: Shutdown, temporary: bool) -
         threading.Thread(target=_look_after_runs, args=(home, listener.getsockname()[1]), daemon=True).start()
     await serving
     os._exit(0)  # all is written, and taking the modules apart would keep the user waiting
-
-
-def _record_tasks_soon() -> None:
-    """A command waits until its last task is recorded. Prefect's own setting is rounded down to whole seconds, and at
-    zero the server never sleeps.
-    """
-    from prefect.server.services import task_run_recorder
-
-    consumer: Any = task_run_recorder.consumer
-    task_run_recorder.consumer = lambda **given: consumer(**given | {"flush_every": _RECORD_SECONDS})
 
 
 def _look_after_runs(history: Path, port: int) -> None:

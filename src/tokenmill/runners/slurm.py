@@ -20,7 +20,7 @@ from dask_jobqueue import SLURMCluster
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
 from tokenmill.runners.dask import USABLE_SHARE, DaskCluster, dask_client
-from tokenmill.runners.server import PASSWORD_SETTING
+from tokenmill.runners.environment import PASSWORD_SETTING
 from tokenmill.runners.workers import RERUN_ADVICE, Cluster, Requirements, worker_budget
 from tokenmill.settings import ClusterSettings
 from tokenmill.units import GB

@@ -24,11 +24,10 @@ from tokenmill.core.workspace.files import explain_os_errors
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.steps import Cancelled, ProgressCallback, Step
 from tokenmill.core.workspace.store import Workspace
-from tokenmill.core.workspace.threads import STOP_SECONDS, DaemonPool
+from tokenmill.core.workspace.threads import POLL_SECONDS, STOP_SECONDS, DaemonPool
 from tokenmill.errors import TokenmillError
 from tokenmill.units import format_bytes
 
-POLL_SECONDS = 0.2
 RERUN_ADVICE = "Finished steps are kept: run the same command to go on."
 _REPORT_SECONDS = 1
 

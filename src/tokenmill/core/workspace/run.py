@@ -14,11 +14,8 @@ from tokenmill.core.workspace.leases import lease
 from tokenmill.core.workspace.records import Facts, Record
 from tokenmill.core.workspace.steps import ProgressCallback, Step
 from tokenmill.core.workspace.store import Workspace
-from tokenmill.core.workspace.threads import STOP_SECONDS, DaemonPool
+from tokenmill.core.workspace.threads import POLL_SECONDS, STOP_SECONDS, DaemonPool
 from tokenmill.core.workspace.timings import RunLog, StageLog, measure
-
-# Python acts on Ctrl-C only in the main thread, and a signal does not always end its wait.
-_WAKE_SECONDS = 0.2
 
 
 class Listener:
@@ -66,7 +63,7 @@ def execute_on_threads(
             future.add_done_callback(ended.put)
         while futures:
             try:
-                future = ended.get(timeout=_WAKE_SECONDS)
+                future = ended.get(timeout=POLL_SECONDS)
             except Empty:
                 continue
             done(futures.pop(future), future.result())

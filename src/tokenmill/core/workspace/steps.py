@@ -13,10 +13,10 @@ from typing import Any, Generic, Literal, TypeVar
 from tokenmill.core.workspace.keys import HashedFile
 from tokenmill.core.workspace.records import Facts, TaskTiming
 from tokenmill.core.workspace.source_files import SourceFile
+from tokenmill.core.workspace.threads import POLL_SECONDS
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 0.2
 _stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)  # of the step that this thread works on
 
 
@@ -48,7 +48,7 @@ def on_stop(interrupt: Callable[[], object]) -> Iterator[None]:
     ended = threading.Event()
 
     def watch() -> None:
-        while not ended.wait(_LOOK_SECONDS):
+        while not ended.wait(POLL_SECONDS):
             if stop.is_set():
                 interrupt()
 

@@ -10,6 +10,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+# No wait is longer than this without a look at whether to stop. Python acts on Ctrl-C only in the main thread, and a
+# signal does not always end that thread's wait.
+POLL_SECONDS = 0.2
 STOP_SECONDS = 2  # a compiled loop cannot be interrupted, and Ctrl-C should not have to wait for a long one
 _ending: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
