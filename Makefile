@@ -18,6 +18,7 @@ test-system: .venv/test.installed
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m 'system or slow' $(ARGS)
 
 reference: .venv/run.installed
+	$(BIN)/python docs/write_keywords.py
 	$(BIN)/python docs/write_reference.py
 
 lint: .venv/test.installed

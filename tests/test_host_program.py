@@ -25,6 +25,7 @@ def state():
 
     clients = httpx.Client, httpx.AsyncClient, httpx2.Client, PrefectHttpxSyncClient, PrefectHttpxAsyncClient
     loggers = {"root": logging.root, **logging.root.manager.loggerDict}
+    loggers = {name: logger for name, logger in loggers.items() if not name.startswith("prefect")}  # it sets them up
     return {
         **{f"variable {name}": value for name, value in os.environ.items()},
         **{f"client {client}": dict(vars(client)) for client in clients},

@@ -15,7 +15,6 @@ from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,6 +26,7 @@ from tokenmill.core.workspace.store import Workspace
 from tokenmill.core.workspace.threads import POLL_SECONDS, STOP_SECONDS, DaemonPool
 from tokenmill.errors import TokenmillError
 from tokenmill.units import format_bytes
+from tokenmill.version import VERSION
 
 RERUN_ADVICE = "Finished steps are kept: run the same command to go on."
 _REPORT_SECONDS = 1
@@ -83,8 +83,8 @@ class Requirements:
     def fault(self) -> str | None:
         """What is wrong with the process that calls this, if anything."""
         worker = f"The worker on {socket.gethostname()}"
-        if (own := version("tokenmill")) != self.release:
-            return f"{worker} has tokenmill {own}, and this machine has {self.release}. Install one version on all."
+        if self.release != VERSION:
+            return f"{worker} has tokenmill {VERSION}, and this machine has {self.release}. Install one version on all."
         if not self.folder.exists():
             return (
                 f"{worker} cannot see the workspace {self.workspace}. "
@@ -108,7 +108,7 @@ def requirements(workspace: Workspace, sources: Sequence[str]) -> Iterator[Requi
     try:
         # One path for each folder is proof enough, and a shell's glob may have given thousands.
         paths = {os.path.dirname(path): path for path in map(os.path.abspath, filter(os.path.exists, sources))}
-        yield Requirements(workspace.root, folder, list(paths.values()), version("tokenmill"))
+        yield Requirements(workspace.root, folder, list(paths.values()), VERSION)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
