@@ -8,10 +8,10 @@ import pytest
 
 from tests.workspace.steps import doing, write, writing
 from tokenmill.cli.main import main
-from tokenmill.core.places.local_outputs import publish
 from tokenmill.core.workspace.cleanup import list_entries, prune
 from tokenmill.core.workspace.leases import running_since
 from tokenmill.flows.chain import STAGES
+from tokenmill.output.publishing.destinations import publish
 
 DAY = 86400
 OLD, MIDDLE, NEW = writing(b"o" * 10_000, "select"), writing(b"m" * 10_000), writing(b"n" * 10_000, "tokenize")

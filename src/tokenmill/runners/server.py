@@ -186,7 +186,7 @@ def check_answers(api: str) -> None:
     """Refuse a server that does not answer, rather than let Prefect retry and fail with a traceback."""
     from prefect import get_client
 
-    from tokenmill.corpus.sources.secrets import scrub, without_secrets
+    from tokenmill.core.places.secrets import scrub, without_secrets
 
     try:
         with get_client(sync_client=True) as client:
