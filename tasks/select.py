@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from tokenmill.corpus.selection.origins import RunWriter
 from tokenmill.corpus.selection.selecting import SelectedShards, select_documents
 from tokenmill.corpus.selection.shards import Corpus
 from tokenmill.errors import TokenmillError
+from tokenmill.output.report.facts import SelectFacts
 from tokenmill.tasks import CorpusResult, Plan, Results
 from tokenmill.tasks.download import DownloadResult
 
@@ -22,8 +22,8 @@ from tokenmill.tasks.download import DownloadResult
 class SelectResult(CorpusResult):
     selected: SelectedShards
 
-    def facts(self) -> dict[str, Any]:
-        return self.selected.findings
+    def facts(self) -> SelectFacts:
+        return {**self.selected.findings, "columns": self.selected.text_columns}
 
 
 def perform(run: Run, plan: Plan, earlier: Results) -> SelectResult:

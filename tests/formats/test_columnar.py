@@ -94,9 +94,9 @@ def test_a_cut_file_is_named(tmp_path, name, save):
 
 def test_a_source_that_changes_during_the_run_is_refused(tmp_path):
     selected = select(path := parquet(tmp_path / "a.parquet", {"text": ["old"]}))
-    while path.stat().st_mtime_ns == selected.corpus.training[0].parts[0].modified_ns:
+    while path.stat().st_mtime_ns == selected.corpus.training[0].parts[0].listed.stamp.modified_ns:
         parquet(path, {"text": ["new"]})
-    with pytest.raises(TokenmillError, match="a.parquet changed during the run"):
+    with pytest.raises(TokenmillError, match="a.parquet changed while this run was reading it"):
         selected.texts()
 
 

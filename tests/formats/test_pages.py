@@ -156,7 +156,7 @@ def test_a_process_that_dies_is_reported(tmp_path, monkeypatch):
 
 def test_a_missing_extra_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "resiliparse", None)
-    with pytest.raises(TokenmillError, match=r"a.html needs .*tokenmill\[crawl\]"):
+    with pytest.raises(TokenmillError, match=r"a.html needs .*\.\[crawl\]"):
         select(write(tmp_path / "a.html", page()))
-    with pytest.raises(TokenmillError, match=r"needs .*tokenmill\[crawl\]"):  # before it is looked for
+    with pytest.raises(TokenmillError, match=r"needs .*\.\[crawl\]"):  # before it is looked for
         tokenmill.select(tmp_path / "later/*.warc.gz", tmp_path / "out")

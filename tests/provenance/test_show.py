@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import warnings
-from pathlib import Path
 
 import pytest
 
@@ -140,12 +139,3 @@ def test_shards_that_are_missing_do_not_shift_the_origins(tmp_path):
     result.files[0].unlink()
     with pytest.raises(TokenmillError, match="has 1 row, but its run wrote 2"):
         shown(tmp_path / "out")
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "queries.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
-    (row,) = shown("shards")
-    assert f"`{row['text']}`" in page

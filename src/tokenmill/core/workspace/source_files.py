@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tokenmill.errors import TokenmillError
 
@@ -47,26 +47,28 @@ def wait_until_stamps_tell(stamps: Sequence[Stamp]) -> None:
         time.sleep(wait / 1e9)
 
 
-def first_changed(files: Iterable[SourceFile]) -> SourceFile | None:
-    """The first of the users' files that is no longer as it was listed."""
+def change_of(file: SourceFile, strictly: bool = True) -> Literal["changed", "was removed"] | None:
+    """What has become of a user's file since it was listed. None if nothing has; a download never changes.
+
+    Long after a run, do not ask `strictly`: a chmod or a restored backup keeps only the size and the time of writing.
+    """
+    if file.stamp is None:
+        return None
+    try:
+        stat = os.stat(file.path)
+    except OSError:
+        return "was removed"
+    is_same = stamp_of(stat) == file.stamp if strictly else stat.st_mtime_ns == file.stamp.modified_ns
+    return None if is_same and stat.st_size == file.size else "changed"
+
+
+def check_unchanged(files: Iterable[SourceFile], strictly: bool = True) -> None:
     for file in files:
-        if file.stamp is not None:
-            try:
-                stat = os.stat(file.path)
-            except OSError:
-                return file
-            if (stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino) != (file.size, *file.stamp):
-                return file
-    return None
-
-
-def check_unchanged(files: Iterable[SourceFile]) -> None:
-    if file := first_changed(files):
-        what = "changed" if os.path.exists(file.path) else "was removed"
-        raise TokenmillError(
-            f"{file.name} {what} while this run was reading it, so what was read since is discarded. "
-            "Run again when nothing is writing to it."
-        ) from None
+        if change := change_of(file, strictly):
+            raise TokenmillError(
+                f"{file.name} {change} while this run was reading it, so what was read since is discarded. "
+                "Run again when nothing is writing to it."
+            ) from None
 
 
 @contextmanager

@@ -32,7 +32,7 @@ from tokenmill.corpus.examples.values import (
 )
 from tokenmill.corpus.formats import json_types
 
-Example = dict[str, Any]
+Example = dict[str, Any]  # its parts by name, which hold the user's JSON
 
 ANSWERS = ("chosen", "rejected")
 _MAIN_ROLES = ("chat", "chosen", "prompt", "text")

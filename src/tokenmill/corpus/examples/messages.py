@@ -11,6 +11,7 @@ from typing import Any
 from tokenmill.corpus.examples.values import (
     REASONING_KEYS,
     BadExample,
+    Fields,
     Message,
     Tools,
     is_bookkeeping,
@@ -87,7 +88,7 @@ def first_role(value: Any) -> str | None:
     return _ROLES.get(name.lower(), name) if isinstance(name, str) else None
 
 
-def is_learned(fields: dict[str, Any]) -> bool:
+def is_learned(fields: Fields) -> bool:
     """Of a message, or a part."""
     return fields.get("weight") != 0
 
@@ -130,8 +131,8 @@ def _messages(given: Any, what: str) -> list[Message]:
 
 
 def _read_parts(
-    given: list[Any], what: str, calls: list[dict[str, Any]], thoughts: list[str], results: list[Message]
-) -> list[dict[str, Any]] | str | None:
+    given: list[Any], what: str, calls: list[Fields], thoughts: list[str], results: list[Message]
+) -> list[Fields] | str | None:
     """The content. Parts that are no content go to the three lists."""
     parts = []
     for item in given or text_parts(""):
@@ -160,7 +161,7 @@ def _read_parts(
     return parts or None
 
 
-def _result(fields: dict[str, Any], what: str) -> Message:
+def _result(fields: Fields, what: str) -> Message:
     fields = {key: value for key, value in fields.items() if key != "type"}
     call_id = take(fields, "tool_use_id", "tool_call_id", "call_id", "toolUseId", "id")
     content = take(fields, "content", "output", "response", "value")
@@ -168,7 +169,7 @@ def _result(fields: dict[str, Any], what: str) -> Message:
     return _messages(given, what)[0]
 
 
-def _kind(part: dict[str, Any]) -> Any:
+def _kind(part: Fields) -> Any:
     """Gemini and Bedrock give a part no type. Its key says what it is."""
     return part.get("type") or next((key for key in ("text", *_CALLS, *_RESULTS) if key in part), None)
 
@@ -182,7 +183,7 @@ def _holds_parts(content: Any) -> bool:
     )
 
 
-def _is_part(part: dict[str, Any]) -> bool:
+def _is_part(part: Fields) -> bool:
     if "type" not in part:
         return len(part) == 1 and _kind(part) is not None
     is_text = part["type"] in _TEXTS and any(isinstance(part.get(key), str) for key in ("text", "value", "content"))
@@ -196,7 +197,7 @@ def _thought(value: Any, what: str) -> str:
     return value
 
 
-def _take_weight(fields: dict[str, Any], what: str) -> dict[str, int]:
+def _take_weight(fields: Fields, what: str) -> dict[str, int]:
     """Remove the keys about the loss. Gives what stands for them: nothing, or a weight of 0."""
     learns = True
     for key in [key for key in fields if _SPEAKS_OF_LOSS.search(key.lower())]:
@@ -235,11 +236,11 @@ def _one_turn(first: Message, second: Message, what: str) -> Message:
 # Tool calls and tool schemas, from any common form to OpenAI's, which chat templates read.
 
 
-def read_calls(value: Any, what: str) -> list[dict[str, Any]]:
+def read_calls(value: Any, what: str) -> list[Fields]:
     return [_call(unwrapped(call), what) for call in listed(value, f"the tool call of {what}")]
 
 
-def _call(given: Any, what: str) -> dict[str, Any]:
+def _call(given: Any, what: str) -> Fields:
     call = without_nulls(given) if isinstance(given, dict) else {}
     if isinstance(inner := unwrapped(call.get("function")), dict):
         function = without_nulls(inner)
@@ -269,7 +270,7 @@ def read_tools(value: Any) -> Tools:
     return tools or None  # some templates announce tools even for an empty list
 
 
-def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+def _tool(tool: Fields) -> Fields:
     if isinstance(function := unwrapped(tool.get("function")), dict):
         function = without_nulls(function)
     elif "name" in tool:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from tokenmill.wording import shorten
 
-Message = dict[str, Any]
-Tools = list[dict[str, Any]] | None
+Fields = dict[str, Any]  # a JSON object in a chat, as its writer spelled it
+Message = Fields
+Tools = list[Fields] | None
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates look under different names
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -36,7 +37,7 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: Tools = None
     first_learned: int = 0  # the messages before this one are a prompt
-    variables: dict[str, Any] | None = None  # for the template
+    variables: Fields | None = None  # for the template
 
 
 def parsed(text: str, what: str) -> Any:
@@ -68,12 +69,12 @@ def as_text(value: Any) -> str:
     return json_text(value) if isinstance(value, list | dict | int | float) else str(value)
 
 
-def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+def without_nulls(fields: Fields) -> Fields:
     """Tables give every record the keys of all the others, with null."""
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def take(fields: dict[str, Any], *keys: str) -> Any:
+def take(fields: Fields, *keys: str) -> Any:
     """Remove and give the value under the first of the keys that has one. Another one stays, so that none is lost."""
     values = [fields.pop(key) for key in keys if key in fields and fields[key] in ("", [])]
     return next((fields.pop(key) for key in keys if key in fields), values[0] if values else None)
@@ -108,7 +109,7 @@ def is_medium(part: Any) -> bool:
     return isinstance(kind, str) and kind.removeprefix("input_").removesuffix("_url") in _MEDIA
 
 
-def text_parts(*texts: str) -> list[dict[str, Any]]:
+def text_parts(*texts: str) -> list[Fields]:
     return [{"type": "text", "text": text} for text in texts]
 
 

@@ -20,12 +20,13 @@ from tokenmill.corpus.formats.inputs import (
     MAX_DOCUMENT_BYTES,
     Chunk,
     Input,
-    Malformed,
     Parsed,
+    Unread,
     explain_damage,
     join_parsed,
     too_large,
 )
+from tokenmill.corpus.formats.json_types import JsonObject
 from tokenmill.corpus.formats.schemas import FieldPath, holds_json, is_text, leaves_of, plain
 from tokenmill.corpus.formats.text_column import with_words
 
@@ -53,7 +54,7 @@ def columns_of(input: Input, survey: Survey | None = None) -> FileColumns | None
         return columns if survey else with_words(columns, input.settings, partial(_first_texts, file, input, columns))
 
 
-def _first_texts(file: Any, input: Input, columns: FileColumns) -> list[dict[str, Any]]:
+def _first_texts(file: Any, input: Input, columns: FileColumns) -> list[JsonObject]:
     paths = [path for path, kind in columns.leaves if kind == pa.string()]
     if (
         input.kind == "parquet"
@@ -158,12 +159,12 @@ def _normalized(batch: pa.RecordBatch, own: dict[str, str], layout: FileLayout) 
     return pa.record_batch(columns)
 
 
-def _sort_out(batch: pa.RecordBatch, input: Input) -> tuple[pa.RecordBatch, list[Malformed]]:
+def _sort_out(batch: pa.RecordBatch, input: Input) -> tuple[pa.RecordBatch, list[Unread]]:
     """The rows whose text is valid, and the others."""
     invalid = invalid_rows(batch)
     malformed = []
     for row in invalid:
         texts = [column[row].as_buffer() for column in batch.columns if column.type == pa.string()]
         content = b"\t".join(text or b"" for text in texts)
-        malformed.append(Malformed(row, input.lines + row + 1, "it is not valid UTF-8", content))
+        malformed.append(Unread(row, input.lines + row + 1, "it is not valid UTF-8", content))
     return batch.take(np.delete(np.arange(len(batch)), invalid)) if invalid else batch, malformed

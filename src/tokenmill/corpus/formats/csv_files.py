@@ -24,7 +24,7 @@ from tokenmill.corpus.formats.csv_dialect import (
     settle,
 )
 from tokenmill.corpus.formats.encodings import NOT_UTF8
-from tokenmill.corpus.formats.inputs import Chunk, Input, Malformed, Parsed, explain_damage
+from tokenmill.corpus.formats.inputs import Chunk, Input, Parsed, Unread, explain_damage
 from tokenmill.corpus.formats.lines import blocks, count_lines, last_line_end, line_ends, next_line, whole
 from tokenmill.corpus.formats.schemas import Leaf
 from tokenmill.corpus.formats.text_column import with_words
@@ -156,7 +156,7 @@ class _Rows:
         return start + before[-2:].replace(b'"', b"x") + b'"' * (run % 2 or min(run, 2))
 
 
-def _tables(input: Input, dialect: CsvDialect, columns: list[str]) -> Iterator[tuple[pa.Table, list[Malformed]]]:
+def _tables(input: Input, dialect: CsvDialect, columns: list[str]) -> Iterator[tuple[pa.Table, list[Unread]]]:
     """For each block, the sound rows with all cells as text, and the malformed rows."""
     rows = _Rows(dialect.syntax)
     header_left = 0 if input.start else dialect.data_start
@@ -165,7 +165,7 @@ def _tables(input: Input, dialect: CsvDialect, columns: list[str]) -> Iterator[t
         header, block = block[:header_left], block[header_left:]
         header_left -= len(header)
         table = _parse(block, dialect, columns) if is_sound and is_utf8(block) else None
-        malformed: list[Malformed] = []
+        malformed: list[Unread] = []
         if table is None:
             block, malformed = _sort_out(block, dialect, input.lines + count_lines(header))
             table = _parse(block, dialect, columns)
@@ -205,7 +205,7 @@ def _parse(block: bytes, dialect: CsvDialect, columns: list[str]) -> pa.Table | 
         return None
 
 
-def _sort_out(block: bytes, dialect: CsvDialect, lines_before: int) -> tuple[bytes, list[Malformed]]:
+def _sort_out(block: bytes, dialect: CsvDialect, lines_before: int) -> tuple[bytes, list[Unread]]:
     """The block's sound rows, and its malformed ones."""
     quotes = Quotes(block, dialect.syntax)
     offsets = np.unique(np.concatenate(([0], quotes.row_ends(), [len(block)])))
@@ -221,7 +221,7 @@ def _sort_out(block: bytes, dialect: CsvDialect, lines_before: int) -> tuple[byt
         good.append(block[position : offsets[row]])
         position = offsets[row + 1]
         if (content := block[offsets[row] : position]).strip():
-            malformed.append(Malformed(row - blank_lines, int(lines[row]), problem, content))
+            malformed.append(Unread(row - blank_lines, int(lines[row]), problem, content))
         else:
             blank_lines += 1
     return b"".join([*good, block[position:]]), malformed

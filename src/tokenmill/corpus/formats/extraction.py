@@ -5,7 +5,6 @@ which a Dask worker may not have. Each ends when its pipe does, so none outlives
 """
 
 import io
-import os
 import pickle
 import re
 import subprocess
@@ -14,9 +13,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from itertools import accumulate
 from typing import NamedTuple
 
+from tokenmill.core.processes import start_module
 from tokenmill.errors import TokenmillError
 from tokenmill.units import MB, format_bytes
 
@@ -132,12 +133,9 @@ class Extractors:
     def _extract(self, pages: Sequence[Page], name: str) -> list[str | NoText]:
         thread = threading.get_ident()
         if thread not in self._processes:
-            self._processes[thread] = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,  # Ctrl-C is for the run, which ends them
+            # In a session of its own, since Ctrl-C is for the run, which ends them.
+            self._processes[thread] = start_module(
+                __name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
             )
         process = self._processes[thread]
         assert process.stdin and process.stdout
@@ -177,3 +175,7 @@ def serve() -> None:
         while True:
             pickle.dump([text_of(page) for page in pickle.load(sys.stdin.buffer)], sys.stdout.buffer)
             sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    import_module(__spec__.name).serve()  # under its own name, so that the run can unpickle a `NoText`

@@ -88,12 +88,14 @@ class Input:
         self.observer.noted(self, message)
 
 
-class Malformed(NamedTuple):
-    position: int  # among the rows of its chunk, malformed ones included
+class Unread(NamedTuple):
+    """A row that a reader cannot hand on: it is malformed, or it holds no document."""
+
+    position: int  # among the rows of its chunk, unread ones included
     line: int
-    reason: str
+    problem: str
     content: bytes
-    left_out: str | None = None  # the reason that it is counted under, if it is not malformed but holds no document
+    left_out: str | None = None  # the reason that it is counted under, unless it is malformed
 
 
 class Parsed(NamedTuple):
@@ -114,7 +116,7 @@ class Chunk:
     size: int
     # Both are final after `parse`.
     rows: int = 0  # the sound ones
-    malformed: Sequence[Malformed] = ()
+    unread: Sequence[Unread] = ()
 
 
 class Reader(Protocol):

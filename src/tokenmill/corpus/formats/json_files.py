@@ -18,7 +18,7 @@ from tokenmill.corpus.formats.column_names import fold
 from tokenmill.corpus.formats.inputs import Chunk, Input
 from tokenmill.corpus.formats.json_rows import BadRow
 from tokenmill.corpus.formats.json_tables import JsonTable, has_own_text, table_in
-from tokenmill.corpus.formats.json_types import storable
+from tokenmill.corpus.formats.json_types import JsonObject, storable
 from tokenmill.corpus.formats.json_values import ARRAY, LINES, JsonDialect, Values, shape_of, values
 from tokenmill.corpus.formats.lines import next_line, whole
 from tokenmill.corpus.formats.schemas import Leaf, type_of
@@ -39,7 +39,7 @@ class _Content:
     blocks: Iterator[Values]
     first: list[Values] = field(default_factory=list)  # up to two blocks, which `blocks` gives again
     bare: bool = False
-    single: dict[str, Any] | None = None  # the file's only value, if it could be a table
+    single: JsonObject | None = None  # the file's only value, if it could be a table
     table: JsonTable | None = None
 
 
@@ -114,7 +114,7 @@ def _open(input: Input, row_keys: frozenset[str], size: int) -> _Content:
     return content
 
 
-def _object_in(text: str) -> dict[str, Any] | None:
+def _object_in(text: str) -> JsonObject | None:
     with suppress(ValueError, RecursionError):
         if type(value := json.loads(text, strict=False)) is dict:
             return value
@@ -144,7 +144,7 @@ def _decoded(contents: list[bytes]) -> list[Any]:
     return rows
 
 
-def _objects(texts: pa.Array) -> list[dict[str, Any]]:
+def _objects(texts: pa.Array) -> list[JsonObject]:
     """The rows that can be parsed. The others are reported when the file is read."""
     return [row for row in _decoded(texts.view(pa.binary()).to_pylist()) if type(row) is dict]
 

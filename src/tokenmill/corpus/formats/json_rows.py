@@ -17,7 +17,7 @@ from tokenmill.corpus.formats.arrays import conform, join_texts, parse_bare, tex
 from tokenmill.corpus.formats.arrow_strings import all_utf8
 from tokenmill.corpus.formats.column_choice import ColumnChoice, FileLayout
 from tokenmill.corpus.formats.encodings import NOT_UTF8
-from tokenmill.corpus.formats.inputs import Chunk, Malformed, Parsed, join_parsed
+from tokenmill.corpus.formats.inputs import Chunk, Parsed, Unread, join_parsed
 from tokenmill.corpus.formats.json_types import DECODER, WrongShape
 from tokenmill.corpus.formats.json_values import without_deep_values
 from tokenmill.corpus.formats.schemas import holds_json, is_list, leaves, names_in, spell, type_of
@@ -156,8 +156,8 @@ def _has_nan(values: pa.Array) -> bool:
 
 
 def _parse_in_parts(chunk: Chunk, layout: FileLayout) -> Iterator[Parsed]:
-    malformed: list[Malformed] = []
-    chunk.rows, chunk.malformed = 0, malformed
+    malformed: list[Unread] = []
+    chunk.rows, chunk.unread = 0, malformed
     for start, texts in parts_of(chunk.content.texts):
         if (parsed := _by_arrow(texts, layout)) is not None:
             chunk.rows += len(texts)
@@ -172,7 +172,7 @@ def _parse_in_parts(chunk: Chunk, layout: FileLayout) -> Iterator[Parsed]:
                     chunk.rows += 1
                 else:
                     line = int(chunk.content.lines[start + position])
-                    malformed.append(Malformed(chunk.rows + len(malformed), line, problem, content))
+                    malformed.append(Unread(chunk.rows + len(malformed), line, problem, content))
         yield builder.parsed()
 
 

@@ -12,9 +12,10 @@ The rows are cut out of the file's own text, so that every value stays as it was
 import json
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenmill.corpus.formats.column_names import describes, fold, text_specs, wanted_names
+from tokenmill.corpus.formats.json_types import JsonObject
 from tokenmill.settings import SelectSettings
 
 # Keys under which programs put the rows, and keys that they put beside those.
@@ -30,14 +31,14 @@ class JsonTable(NamedTuple):
     rows: Callable[[str], list[str]]  # from the object's text to the text of each row
 
 
-def table_in(value: dict[str, Any], settings: SelectSettings) -> JsonTable | None:
+def table_in(value: JsonObject, settings: SelectSettings) -> JsonTable | None:
     """None if the object is one row."""
     if not value or any("[]" in spec and fold(spec.partition("[]")[0]) in map(fold, value) for spec in settings.column):
         return None
     return _split(value) or _column_lists(value, settings) or _labelled(value, settings) or _under_key(value, settings)
 
 
-def has_own_text(value: dict[str, Any], settings: SelectSettings) -> bool:
+def has_own_text(value: JsonObject, settings: SelectSettings) -> bool:
     """Whether the object itself has the text, or something that could be it."""
     if not wanted_names(settings).isdisjoint(map(fold, value)):
         return True
@@ -46,7 +47,7 @@ def has_own_text(value: dict[str, Any], settings: SelectSettings) -> bool:
     )
 
 
-def _split(value: dict[str, Any]) -> JsonTable | None:
+def _split(value: JsonObject) -> JsonTable | None:
     names, rows = value.get("columns"), value.get("data")
     if type(names) is not list or type(rows) is not list or not value.keys() <= {"columns", "index", "data"}:
         return None
@@ -55,7 +56,7 @@ def _split(value: dict[str, Any]) -> JsonTable | None:
     return JsonTable(("data",), lambda text: _objects(map(str, names), map(_items, _items(_members(text)["data"]))))
 
 
-def _column_lists(value: dict[str, Any], settings: SelectSettings) -> JsonTable | None:
+def _column_lists(value: JsonObject, settings: SelectSettings) -> JsonTable | None:
     if not all(type(column) is list for column in value.values()) or len(set(map(len, value.values()))) > 1:
         return None
     records = [key for key, column in value.items() if column and type(column[0]) is dict]
@@ -66,7 +67,7 @@ def _column_lists(value: dict[str, Any], settings: SelectSettings) -> JsonTable 
     )
 
 
-def _labelled(value: dict[str, Any], settings: SelectSettings) -> JsonTable | None:
+def _labelled(value: JsonObject, settings: SelectSettings) -> JsonTable | None:
     """Objects in an object, where the outer or the inner keys are the labels of the rows."""
     if not all(type(inner) is dict for inner in value.values()):
         return None
@@ -90,7 +91,7 @@ def _labelled(value: dict[str, Any], settings: SelectSettings) -> JsonTable | No
     return None
 
 
-def _under_key(value: dict[str, Any], settings: SelectSettings, depth: int = 1) -> JsonTable | None:
+def _under_key(value: JsonObject, settings: SelectSettings, depth: int = 1) -> JsonTable | None:
     wanted = wanted_names(settings)
     if not wanted.isdisjoint(map(fold, value)):
         return None

@@ -13,6 +13,8 @@ import pyarrow as pa
 
 from tokenmill.corpus.formats.schemas import FieldPath, Leaf, is_list
 
+JsonObject = dict[str, Any]  # in a user's file
+
 MAX_NESTING = 50
 MAX_FIELDS = 10_000
 TOO_DEEP = pa.binary(0)  # stands for what lies below MAX_NESTING

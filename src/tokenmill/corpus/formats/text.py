@@ -15,7 +15,7 @@ from tokenmill.corpus.formats.arrays import parse_bare
 from tokenmill.corpus.formats.arrow_strings import cut_at, invalid_rows, is_utf8, spans
 from tokenmill.corpus.formats.column_choice import FileColumns, FileLayout, Survey
 from tokenmill.corpus.formats.encodings import NOT_UTF8
-from tokenmill.corpus.formats.inputs import Chunk, Input, Malformed, Parsed
+from tokenmill.corpus.formats.inputs import Chunk, Input, Parsed, Unread
 from tokenmill.corpus.formats.lines import blocks, last_byte, last_line_end, line_ends, next_line, whole
 
 _TAIL_BYTES = 1 << 16
@@ -31,7 +31,7 @@ def dialect_of(input: Input) -> str | None:
 
 def chunks(input: Input, layout: FileLayout) -> Iterator[Chunk]:
     if input.kind == "binary":
-        yield Chunk(input, _PARSERS["file"], None, 0, malformed=[Malformed(0, 1, "it is not text", b"", "binary")])
+        yield Chunk(input, _PARSERS["file"], None, 0, unread=[Unread(0, 1, "it is not text", b"", "binary")])
         return
     if input.content and input.end is None and not input.content.startswith(codecs.BOM_UTF8) and is_utf8(input.content):
         input.observer.advanced(len(input.content))
@@ -110,7 +110,7 @@ def _valid_part(input: Input, block: bytes) -> Chunk:
     parse = _PARSERS[input.document]
     if input.document == "file":
         first = invalid_rows(cut_at(block, np.concatenate(([0], line_ends(block)))))[0]
-        return Chunk(input, parse, None, len(block), malformed=[Malformed(0, first + 1, NOT_UTF8, block)])
+        return Chunk(input, parse, None, len(block), unread=[Unread(0, first + 1, NOT_UTF8, block)])
     block = _with_feeds(block)
     starts, ends = _bounds(block, input.document)
     lines = input.lines + 1 + np.searchsorted(line_ends(block), starts, side="right")
@@ -118,8 +118,8 @@ def _valid_part(input: Input, block: bytes) -> Chunk:
     for row in invalid_rows(spans(block, starts, ends)):
         valid.append(block[position : starts[row]])
         position = ends[row] + 1
-        malformed.append(Malformed(row, int(lines[row]), NOT_UTF8, block[starts[row] : ends[row]]))
-    return Chunk(input, parse, b"".join([*valid, block[position:]]) or None, len(block), malformed=malformed)
+        malformed.append(Unread(row, int(lines[row]), NOT_UTF8, block[starts[row] : ends[row]]))
+    return Chunk(input, parse, b"".join([*valid, block[position:]]) or None, len(block), unread=malformed)
 
 
 def _parse(document: str, chunks: Sequence[Chunk], layout: FileLayout) -> Parsed:

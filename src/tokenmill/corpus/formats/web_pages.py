@@ -26,8 +26,9 @@ from tokenmill.corpus.formats.extraction import (
     text_of,
 )
 from tokenmill.corpus.formats.file_types import signature
-from tokenmill.corpus.formats.inputs import Chunk, Input, Malformed, Parsed, explain_damage
+from tokenmill.corpus.formats.inputs import Chunk, Input, Parsed, Unread, explain_damage
 from tokenmill.errors import TokenmillError
+from tokenmill.wording import install_extra
 
 _COLUMNS = ("text", "url", "date")
 _HTML = ("text/html", "application/xhtml+xml")
@@ -44,8 +45,8 @@ class _Row:
 def check_extra(name: str) -> None:
     if not (find_spec("fastwarc") and find_spec("resiliparse")):
         raise TokenmillError(
-            f"Reading the pages of {name} needs fastwarc and resiliparse. Install them with "
-            "`pip install 'tokenmill[crawl]'`. To read HTML with its tags, pass --format text."
+            f"Reading the pages of {name} needs the extra for crawls (fastwarc and resiliparse). "
+            f"{install_extra('crawl')} To read HTML with its tags, pass --format text."
         )
 
 
@@ -111,10 +112,10 @@ def _parse(chunks: Sequence[Chunk], layout: FileLayout) -> Parsed:
             text = text_of(row.text) if isinstance(row.text, Page) else row.text
             if isinstance(text, NoText):
                 detail = f"{row.url}: {text.detail}" if row.url else text.detail
-                left_out.append(Malformed(position, 0, detail, b"", text.reason))
+                left_out.append(Unread(position, 0, detail, b"", text.reason))
             else:
                 pages.append((text, row.url, row.date))
-        chunk.rows, chunk.malformed = len(chunk.content) - len(left_out), left_out
+        chunk.rows, chunk.unread = len(chunk.content) - len(left_out), left_out
     own = {name: [page[position] for page in pages] for position, name in enumerate(_COLUMNS)}
     columns = {name: pa.array(own.get(fold(name), [None] * len(pages)), pa.string()) for name in layout.choice.columns}
     return parse_table(pa.table(columns), layout, chunks[0].input.name)

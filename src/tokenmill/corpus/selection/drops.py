@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final, NamedTuple, NotRequired
+from typing import Any, Final, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
-from typing_extensions import TypedDict
 
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.steps import StepContext

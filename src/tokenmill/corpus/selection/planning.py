@@ -59,18 +59,14 @@ class ShardPlan:
 
 
 def plan_group(
-    group: FileGroup,
-    schema: SourceSchema,
-    partitions: tuple[str, ...],
-    transform: UserFunction | None,
-    is_only_file: bool,
+    group: FileGroup, schema: SourceSchema, partitions: tuple[str, ...], is_only_file: bool
 ) -> Sequence[Shard | ShardPlan]:
     """Shards that point at the files, if those need no change; otherwise plans."""
-    settings, layout = group.settings, schema.layout
+    settings, layout, transform = group.settings, schema.layout, group.settings.transform
     content = group.hash_of(layout.choice.paths)
-    key = make_key(SELECT_VERSION, _deciding(settings), group.format_key, content)
+    key = make_key(SELECT_VERSION, settings.reading_key, group.format_key, content)
     size = group.size
-    shards = _pointing_shards(group, layout, key) if group.is_parquet and not transform else None
+    shards = _pointing_shards(group, layout, key) if group.is_parquet else None
     if shards is not None:
         if not (is_only_file and _is_lopsided(shards)):
             return shards
@@ -78,32 +74,13 @@ def plan_group(
     folders = [[partitions_of(file.name).get(name) for file in group.files] for name in partitions]
     # An archive's name is in its members' paths only if it lies in a folder.
     paths = [(path_in_source(file), bool(file.relative)) for file in group.files if FILE in partitions]
-    key = make_key(
-        key, READ_VERSION, _layout_key(layout), partitions, folders, paths, settings.query, transform and transform.key
-    )
-    key = make_key(
-        key,
-        _choice_key(schema.choice),
-        schema.label_names,
-        settings.document,
-        settings.delimiter,
-        settings.column_names,
-    )
+    columns = [_layout_key(layout), _choice_key(schema.choice), schema.label_names]
+    key = make_key(key, READ_VERSION, columns, partitions, folders, paths)
     whole = tuple(map(FileRange, group.files))
     plan = ShardPlan(key, group.label, whole, size, settings.shard_size, schema, partitions, transform)
     if shards is None and not group.is_large:
         return [replace(plan, key=make_key(key, settings.shard_size))]
     return _cut_plans(plan, group.cut(layout.choice.paths))
-
-
-def _deciding(settings: SelectSettings) -> dict[str, object]:
-    """What decides which documents a Parquet file gives, beside the schema, the query and the transform.
-
-    The labels and the values' forms are those of the stored keys.
-    """
-    lengths = {"min_length": settings.min_characters, "max_length": settings.max_characters}
-    as_given = settings.model_dump(include={"column", "keep", "format", "encoding", "on_error"})
-    return as_given | lengths | {"where": settings.condition, "document": "line"}
 
 
 def _choice_key(choice: ColumnChoice) -> list[object]:
@@ -145,7 +122,7 @@ def _cut_plans(plan: ShardPlan, ranges: list[tuple[FileRange, int]]) -> list[Sha
 
 def _pointing_shards(group: FileGroup, layout: FileLayout, key: str) -> list[Shard] | None:
     settings, files, choice = group.settings, group.files, layout.choice
-    if settings.where or settings.min_characters or settings.max_characters or settings.on_error == "skip":
+    if settings.changed(lambda marks: marks.decides == "drops"):
         return None
     if choice.plain_text is None or choice.examples or any(len(path) > 1 for _, path in choice.kept):
         return None
@@ -190,16 +167,16 @@ def _pointers(settings: SelectSettings, layout: FileLayout, source: SourceFile) 
             return None
         sizes = parquet.group_sizes(file, parquet.leaf_columns(file, [(column,)]))
         rows = [file.metadata.row_group(index).num_rows for index in range(len(sizes))]
-        modified = source.path.stat().st_mtime_ns
     if max(sizes) > 2 * settings.shard_size or max(rows) > MOST_SHARD_ROWS:
         return None
     stored = tuple(own[str(path[0])] for _, path in choice.kept)
     kept = pa.schema({title: plain(types[str(path[0])]) for title, path in choice.kept})
     least_row_bytes = settings.shard_size // MOST_SHARD_ROWS
+    listed = replace(source, path=source.path.absolute())
     shards = []
     for run in balanced([max(s, r * least_row_bytes) for s, r in zip(sizes, rows, strict=True)], settings.shard_size):
         size, first, count = sum(sizes[run.start : run.stop]), sum(rows[: run.start]), sum(rows[run.start : run.stop])
-        part = RowGroups(source.path.absolute(), source.name, tuple(run), column, stored, modified, first, count)
+        part = RowGroups(listed.path, listed.name, tuple(run), column, stored, listed, first, count)
         shards.append(Shard("", "", source.source, size, (part,), count, kept=kept))
     return shards
 

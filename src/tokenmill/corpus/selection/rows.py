@@ -110,22 +110,22 @@ def _batches(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
 
 
 def _number(chunks: Sequence[Chunk], observer: Observer) -> np.ndarray:
-    """Report the malformed rows, and give the numbers of the others."""
-    shifts, sizes, malformed, position = [], [], [], 0
+    """Report the unread rows, and give the numbers of the others."""
+    shifts, sizes, unread, position = [], [], [], 0
     for chunk in chunks:
-        input, size = chunk.input, chunk.rows + len(chunk.malformed)
-        for row in chunk.malformed:
+        input, size = chunk.input, chunk.rows + len(chunk.unread)
+        for row in chunk.unread:
             if row.left_out:
-                observer.left_out(input, input.rows + row.position, row.left_out, row.reason)
+                observer.left_out(input, input.rows + row.position, row.left_out, row.problem)
             else:
-                observer.malformed(input, input.rows + row.position, row.line, row.reason, row.content)
-            malformed.append(position + row.position)
+                observer.malformed(input, input.rows + row.position, row.line, row.problem, row.content)
+            unread.append(position + row.position)
         shifts.append(input.rows - position)
         sizes.append(size)
         input.rows += size
         position += size
     numbers = np.arange(position, dtype=np.int64) + np.repeat(shifts, sizes)
-    return np.delete(numbers, malformed) if malformed else numbers
+    return np.delete(numbers, unread) if unread else numbers
 
 
 def _with_partitions(table: pa.Table, plan: ShardPlan, inputs: Sequence[Input], counts: np.ndarray) -> pa.Table:

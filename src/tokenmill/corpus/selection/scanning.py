@@ -6,11 +6,11 @@ A look reads the first rows of each file. A survey reads all rows, and is made o
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import pyarrow as pa
 
@@ -20,11 +20,11 @@ from tokenmill.core.workspace.store import Workspace
 from tokenmill.corpus.formats import schemas
 from tokenmill.corpus.formats.archives import data_files
 from tokenmill.corpus.formats.column_choice import WORDLESS, FileColumns, Survey
-from tokenmill.corpus.formats.column_names import partitions_of, text_specs
+from tokenmill.corpus.formats.column_names import partitions_of
 from tokenmill.corpus.formats.file_types import ARCHIVES
 from tokenmill.corpus.formats.inputs import Observer
 from tokenmill.corpus.formats.json_types import TOO_DEEP
-from tokenmill.corpus.formats.schemas import Leaf
+from tokenmill.corpus.formats.schemas import FieldPath, Leaf
 from tokenmill.corpus.formats.small_files import read_ahead
 from tokenmill.corpus.selection.file_ranges import READERS, FileGroup, FileRange, decoded, numbered_label, open_range
 from tokenmill.settings import SelectSettings
@@ -54,6 +54,30 @@ class Progress(Observer):
         self._left, self._unreported = self._left - size, 0
 
 
+StoredLeaves = list[tuple[FieldPath, int]]  # each with its place in `_KINDS`
+
+
+class StoredColumns(TypedDict):
+    """A `FileColumns` as JSON."""
+
+    leaves: StoredLeaves  # without those that `declared` gives
+    declared: str | None
+    complete: bool
+    bare: bool
+    header_line: int
+    kind: str
+    words: dict[str, int]
+    keys: Sequence[str]
+    leaves_as_row: StoredLeaves | None
+
+
+class ScanFacts(TypedDict):
+    entries: list[StoredColumns]
+    places: list[tuple[int, str]]
+    partitions: dict[str, list[str]]
+    complete: bool
+
+
 @dataclass
 class Scan:
     """What some files showed. Files with the same top-level columns share an entry."""
@@ -64,30 +88,13 @@ class Scan:
     partitions: dict[str, list[str]] = field(default_factory=dict)  # the values in the folder names inside archives
     complete: bool = True
 
-    def to_facts(self) -> dict[str, Any]:
-        entries = [
-            vars(entry)
-            | {
-                "leaves": _leaves_to_json(entry.leaves, entry.declared),
-                "leaves_as_row": entry.leaves_as_row and _leaves_to_json(entry.leaves_as_row, None),
-                "declared": entry.declared and schemas.to_json(entry.declared),
-            }
-            for entry in self.entries
-        ]
-        return vars(self) | {"entries": entries}
+    def to_facts(self) -> ScanFacts:
+        entries = [*map(_to_json, self.entries)]
+        return {"entries": entries, "places": self.places, "partitions": self.partitions, "complete": self.complete}
 
     @classmethod
-    def from_facts(cls, facts: dict[str, Any]) -> "Scan":
-        entries = []
-        for stored in facts["entries"]:
-            declared = schemas.from_json(stored["declared"]) if stored["declared"] else None
-            leaves = dict.fromkeys(_plain_leaves(declared)) | _leaves_from_json(stored["leaves"])
-            as_row = _leaves_from_json(stored["leaves_as_row"]) if stored["leaves_as_row"] else None
-            entry = FileColumns(**stored)
-            entries.append(
-                replace(entry, leaves=leaves, declared=declared, keys=tuple(entry.keys), leaves_as_row=as_row)
-            )
-        return cls(entries, facts["places"], facts["partitions"], facts["complete"])
+    def from_facts(cls, facts: ScanFacts) -> "Scan":
+        return cls([*map(_from_json, facts["entries"])], facts["places"], facts["partitions"], facts["complete"])
 
 
 def look_at(workspace: Workspace, group: FileGroup) -> Scan:
@@ -102,7 +109,7 @@ def look_at(workspace: Workspace, group: FileGroup) -> Scan:
     return Scan.from_facts(workspace.complete(step).facts)
 
 
-def survey_steps(group: FileGroup, survey: Survey) -> list[Step]:
+def survey_steps(group: FileGroup, survey: Survey) -> list[Step[ScanFacts]]:
     key = _key(group, sorted(survey.typed), survey.all_columns, sorted(survey.row_keys))
     cut = group.cut() if group.is_large else []
     parts = (
@@ -121,15 +128,13 @@ def survey_steps(group: FileGroup, survey: Survey) -> list[Step]:
 
 
 def _key(group: FileGroup, *purpose: Any) -> str:
-    settings = group.settings
-    reading = [text_specs(settings), bool(settings.query), settings.format, settings.encoding]
-    reading += [settings.document, settings.delimiter, settings.column_names]
+    reading = group.settings.changed(lambda marks: marks.decides == "rows")
     return make_key("columns", SCAN_VERSION, purpose, reading, group.format_key, group.whole_hash)
 
 
 def _scan_step(
     ranges: Sequence[FileRange], settings: SelectSettings, survey: Survey | None, size: int, context: StepContext
-) -> dict[str, Any]:
+) -> ScanFacts:
     progress = Progress(context, size)
     with context.reading():
         scan = _scan(ranges, settings, survey, progress, context.folder)
@@ -185,14 +190,43 @@ def _columns(
             yield index, "", FileColumns(complete=False, kind="" if has_more else opened.kind)
 
 
+def _to_json(entry: FileColumns) -> StoredColumns:
+    return {
+        "leaves": _leaves_to_json(entry.leaves, entry.declared),
+        "declared": schemas.to_json(entry.declared) if entry.declared else None,
+        "complete": entry.complete,
+        "bare": entry.bare,
+        "header_line": entry.header_line,
+        "kind": entry.kind,
+        "words": entry.words,
+        "keys": entry.keys,
+        "leaves_as_row": _leaves_to_json(entry.leaves_as_row, None) if entry.leaves_as_row else None,
+    }
+
+
+def _from_json(stored: StoredColumns) -> FileColumns:
+    declared = schemas.from_json(stored["declared"]) if stored["declared"] else None
+    return FileColumns(
+        dict.fromkeys(_plain_leaves(declared)) | _leaves_from_json(stored["leaves"]),
+        declared,
+        stored["complete"],
+        stored["bare"],
+        stored["header_line"],
+        stored["kind"],
+        stored["words"],
+        tuple(stored["keys"]),
+        _leaves_from_json(stored["leaves_as_row"]) if stored["leaves_as_row"] else None,
+    )
+
+
 def _plain_leaves(declared: pa.Schema | None) -> list[Leaf]:
     return schemas.leaves_of(pa.schema([field for field in declared or () if not schemas.holds_json(field.type)]))
 
 
-def _leaves_to_json(leaves: dict[Leaf, None], declared: pa.Schema | None) -> list[Any]:
+def _leaves_to_json(leaves: dict[Leaf, None], declared: pa.Schema | None) -> StoredLeaves:
     known = set(_plain_leaves(declared))
-    return [[path, _KINDS.index(kind)] for path, kind in leaves if (path, kind) not in known]
+    return [(path, _KINDS.index(kind)) for path, kind in leaves if (path, kind) not in known]
 
 
-def _leaves_from_json(stored: list[Any]) -> dict[Leaf, None]:
+def _leaves_from_json(stored: StoredLeaves) -> dict[Leaf, None]:
     return {(tuple(path), _KINDS[kind]): None for path, kind in stored}

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from os.path import commonprefix
-from typing import Any
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.core.places.local_outputs import Outputs
+from tokenmill.core.places.replacement import Outputs
+from tokenmill.core.places.secrets import without_secrets
 from tokenmill.core.workspace.cleanup import replace_earlier
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Record
@@ -23,47 +24,52 @@ from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.core.workspace.threads import DaemonPool
 from tokenmill.corpus.formats import schemas
 from tokenmill.corpus.formats.arrow_strings import text_bytes
-from tokenmill.corpus.formats.class_labels import with_classes
+from tokenmill.corpus.formats.class_labels import agreed_classes, with_classes
 from tokenmill.corpus.formats.encodings import check_encoding
-from tokenmill.corpus.formats.file_types import PAGES, format_of
+from tokenmill.corpus.formats.file_types import PAGES, TEXTUAL, format_of
+from tokenmill.corpus.formats.schemas import spell
 from tokenmill.corpus.formats.web_pages import check_extra
 from tokenmill.corpus.selection.documents import check_documents
-from tokenmill.corpus.selection.drops import Drops
+from tokenmill.corpus.selection.drops import DropFacts, Drops
 from tokenmill.corpus.selection.file_ranges import FileGroup, file_groups
-from tokenmill.corpus.selection.notices import report_findings
 from tokenmill.corpus.selection.planning import SELECT_VERSION, ShardPlan, plan_group
 from tokenmill.corpus.selection.scanning import Scan, look_at, survey_steps
-from tokenmill.corpus.selection.shard_building import build_shards, logged_rows
+from tokenmill.corpus.selection.shard_building import BuildFacts, Findings, build_shards, logged_rows, report_findings
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shard_writer import ShardWriter
 from tokenmill.corpus.selection.shards import Corpus, RowGroups, Shard, drops_of
-from tokenmill.corpus.selection.source_schema import (
-    SourceColumns,
-    SourceSchema,
-    check_reading_settings,
-    common_classes,
-    with_common_kept_types,
-)
+from tokenmill.corpus.selection.source_schema import SourceColumns, SourceSchema
 from tokenmill.corpus.sources.fingerprints import Hasher
-from tokenmill.corpus.sources.secrets import without_secrets
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
 from tokenmill.settings import SelectSettings
 from tokenmill.units import TB
+
+_CSV = ("CSV", ("csv", "tsv"))
+_READING_SETTINGS = {  # each with the files that it is for
+    "encoding": ("text, CSV, JSON and HTML", (*TEXTUAL, "html")),
+    "document": ("text", ("text", "binary")),
+    "delimiter": _CSV,
+    "column_names": _CSV,
+}
 
 
 @dataclass(frozen=True)
 class SelectedShards:
     shards: list[Shard]  # in the order of the files
     drops: list[Drops]  # all rows of the files, in their order
-    findings: dict[str, Any]  # for the report
+    findings: Findings
     schemas: dict[int, SourceSchema]  # by source
+
+    @property
+    def text_columns(self) -> list[str]:
+        return sorted({spell(path) for schema in self.schemas.values() for path in schema.choice.texts})
 
 
 def select_documents(run: Run, sources: Sequence[Source], files: Sequence[SourceFile]) -> SelectedShards:
     settings = [source.selection for source in sources]
     planned, settled = plan_selection(run, settings, files)
-    check_reading_settings(settings, settled)
+    _check_reading_settings(settings, settled)
     plans = [item for item in planned if isinstance(item, ShardPlan)]
     steps = [_build_step(plan, settings) for plan in plans]
     for plan, step in zip(plans, steps, strict=True):
@@ -75,11 +81,10 @@ def select_documents(run: Run, sources: Sequence[Source], files: Sequence[Source
     shards = _numbered(list(_shards(planned, zip(records, logs, strict=True))), settled)
     built, in_place = iter(logs), (shard.in_place() for shard in shards if not shard.selected)
     drops = [next(in_place if isinstance(item, Shard) else built) for item in planned]
-    findings["columns"] = sorted({schemas.spell(path) for schema in settled.values() for path in schema.choice.texts})
     return SelectedShards(shards, drops, findings, settled)
 
 
-def _build_step(plan: ShardPlan, settings: list[SelectSettings]) -> Step:
+def _build_step(plan: ShardPlan, settings: list[SelectSettings]) -> Step[BuildFacts]:
     files = tuple(part.file for part in plan.ranges)
     return Step(plan.label, plan.key, partial(build_shards, plan, settings[files[0].source]), plan.size, inputs=files)
 
@@ -90,7 +95,7 @@ def shard_outputs(run: Run, corpus: Corpus) -> tuple[Outputs, list[Drops]]:
     unwritten = [shard for _, shard in shards if not _is_written(shard)]
     records = run.execute([_copy_step(shard) for shard in unwritten])
     copies = iter(records)
-    paths: dict[str, list[Any]] = {split: [] for split in corpus.splits}
+    paths: dict[str, list[Path]] = {split: [] for split in corpus.splits}
     for split, shard in shards:
         copy = None if _is_written(shard) else next(copies)
         paths[split] += (
@@ -133,16 +138,15 @@ def plan_selection(
             for group in file_groups(list(members), settings[source].shard_size)
         ]
         columns = _scan_columns(run, planners, groups)
-        settled = with_common_kept_types({source: seen.settle() for source, seen in columns.items()})
+        settled = _with_common_kept_types({source: seen.settle() for source, seen in columns.items()})
         tasks = {}
         for source, seen in columns.items():
             for notice in seen.notices(settled[source]):
                 run.warn(notice)
-            transform = seen.settings.transform
             for index, group in enumerate(seen.groups):
                 layout, partitions = seen.layout_for(index, settled[source])
                 schema = replace(settled[source], layout=layout)
-                tasks[group] = planners.submit(plan_group, group, schema, partitions, transform, len(files) == 1)
+                tasks[group] = planners.submit(plan_group, group, schema, partitions, len(files) == 1)
         planned = [item for group in groups for item in tasks[group].result()]
         memory, workers = run.budget.per_worker, run.budget.workers
         return [
@@ -175,7 +179,7 @@ def _name_of(groups: Sequence[FileGroup]) -> str:
     return first if first == last else commonprefix([first, last]).rpartition("/")[0] or f"{first} and its source"
 
 
-def _shards(planned: Sequence[Shard | ShardPlan], built: Iterator[tuple[Record, Drops]]) -> Iterator[Shard]:
+def _shards(planned: Sequence[Shard | ShardPlan], built: Iterator[tuple[Record[BuildFacts], Drops]]) -> Iterator[Shard]:
     for item in planned:
         if isinstance(item, Shard):
             yield item
@@ -198,7 +202,7 @@ def _numbered(shards: list[Shard], settled: dict[int, SourceSchema]) -> list[Sha
     """Number the shards, and give all the same types and class names for the kept columns."""
     kept = schemas.widest(shard.kept for shard in shards)
     numbers = [field.name for field in kept if field.type == pa.int64()]
-    kept = with_classes(kept, {name: classes for name in numbers if (classes := common_classes(settled, name))})
+    kept = with_classes(kept, {name: classes for name in numbers if (classes := _common_classes(settled, name))})
     return [
         replace(shard if shard.kept == kept and not kept.metadata else shard.keeping(kept), position=position)
         for position, shard in enumerate(shards)
@@ -207,17 +211,17 @@ def _numbered(shards: list[Shard], settled: dict[int, SourceSchema]) -> list[Sha
 
 def _is_written(shard: Shard) -> bool:
     """Whether one of our files holds exactly this shard."""
-    if shard.mask or shard.parts[0].modified_ns is not None:
+    if shard.mask or shard.parts[0].listed:
         return False
     return bool(pq.read_schema(shard.parts[0].path).remove(0).equals(shard.kept, bool(shard.kept.metadata)))
 
 
-def _copy_step(shard: Shard) -> Step:
+def _copy_step(shard: Shard) -> Step[DropFacts]:
     key = make_key("copy", SELECT_VERSION, shard.key)
     return shard.step(key, partial(_copy, shard), "write")
 
 
-def _copy(shard: Shard, context: StepContext) -> dict[str, Any]:
+def _copy(shard: Shard, context: StepContext) -> DropFacts:
     reader = ShardReader(shard, keep=True)
     with closing(ShardWriter(context, TB)) as writer:
         for batch in context.read(reader):
@@ -225,3 +229,43 @@ def _copy(shard: Shard, context: StepContext) -> dict[str, Any]:
             writer.write(documents.replace_schema_metadata(shard.kept.metadata))
             context.advance(size=text_bytes(batch.column(0)))
     return reader.save(context)
+
+
+# What the sources of a job must agree on.
+
+
+def _check_reading_settings(settings: Sequence[SelectSettings], settled: dict[int, SourceSchema]) -> None:
+    """Refuse a setting that is for no file. Sources with the same value, perhaps the job's, count as one."""
+    for name, (files, affected) in _READING_SETTINGS.items():
+        values = {source: getattr(settings[source], name) for source in settled}
+        for value in filter(None, values.values()):
+            kinds = {kind for source in settled if values[source] == value for kind in settled[source].kinds}
+            if kinds and kinds.isdisjoint((*affected, "")):
+                raise TokenmillError(
+                    f"--{name.replace('_', '-')} has no effect: it is for {files} files, and these are "
+                    f"{' and '.join(sorted(kinds))} files. Leave it out, or say what they are with --format."
+                )
+
+
+def _with_common_kept_types(settled: dict[int, SourceSchema]) -> dict[int, SourceSchema]:
+    """The dataset has one type for a kept column. If that is text, a source reads 3.10 as text, not as 3.1."""
+    free = {
+        source: {title for title, path in schema.choice.kept if path == (title,) and title not in schema.choice.tested}
+        for source, schema in settled.items()
+        if schema.choice is schema.layout.choice
+    }
+    common = schemas.widest(settled[source].layout.schema for source in free)
+    result = dict(settled)
+    for source, names in free.items():
+        layout = settled[source].layout
+        as_text = {name for name in names if common.field(name).type == pa.string()}
+        fields = [field.with_type(pa.string()) if field.name in as_text else field for field in layout.schema]
+        result[source] = replace(settled[source], layout=replace(layout, schema=pa.schema(fields)))
+    return result
+
+
+def _common_classes(settled: dict[int, SourceSchema], column: str) -> tuple[str, ...]:
+    """The names of a kept ClassLabel. There are none if some source keeps plain numbers under its name."""
+    keeping = {source: schema for source, schema in settled.items() if column in dict(schema.choice.kept)}
+    found = {dict(schema.class_names).get(column, ()): f"source {source + 1}" for source, schema in keeping.items()}
+    return () if () in found else agreed_classes(found, column)

@@ -1,39 +1,66 @@
-"""The step that reads some files, or a range of one, and writes their documents as shards."""
+"""The step that reads some files, or a range of one, and writes their documents as shards; and what it met."""
 
 import json
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from pathlib import Path
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
+from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Record
-from tokenmill.core.workspace.steps import StepContext
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.corpus.formats.columnar import rows_before
 from tokenmill.corpus.formats.file_types import COLUMNAR
 from tokenmill.corpus.formats.inputs import Input, Observer
 from tokenmill.corpus.formats.lines import lines_before
 from tokenmill.corpus.selection.documents import Judge, Judged
-from tokenmill.corpus.selection.drops import BLANK_REASONS, DropLog, Drops, RowLog, text_room
+from tokenmill.corpus.selection.drops import BLANK_REASONS, DropFacts, DropLog, Drops, RowLog, text_room
 from tokenmill.corpus.selection.origins import Place, RunWriter
-from tokenmill.corpus.selection.planning import ShardPlan
+from tokenmill.corpus.selection.planning import SELECT_VERSION, ShardPlan
 from tokenmill.corpus.selection.querying import gathered
 from tokenmill.corpus.selection.rows import Rows, read_rows
 from tokenmill.corpus.selection.scanning import Progress
-from tokenmill.corpus.selection.shard_writer import ShardWriter
+from tokenmill.corpus.selection.shard_writer import ShardWriter, WrittenShard
 from tokenmill.errors import TokenmillError
 from tokenmill.settings import SelectSettings
+from tokenmill.units import MB
 
 SKIPPED_NAME = "skipped.jsonl"
 _RUNS_NAME = "rows.runs"
 _MEMBERS_NAME = "rows.members"
 _MOST_NOTED_FILES = 3
 _LARGE_ALLOCATION_BYTES = 1 << 24
+_LARGE_FILE_BYTES = 32 * MB
 
 
-def build_shards(plan: ShardPlan, settings: SelectSettings, context: StepContext) -> dict[str, Any]:
+class BuildFacts(DropFacts):
+    files: list[WrittenShard]
+    surrogates: int  # that were replaced
+    notes: dict[str, list[tuple[int, str]]]  # for each message, the first files that it is about: range and member
+    last_file_rows: int  # of the last range, from which the next step may count on
+    lines: int  # likewise
+
+
+class UnsplittableFile(TypedDict):
+    """A large file that one task had to read alone."""
+
+    name: str
+    bytes: int
+    seconds: float
+
+
+class Findings(TypedDict):
+    unsplittable: list[UnsplittableFile]
+    replaced_surrogates: NotRequired[int]
+    skipped_file: NotRequired[str]
+
+
+def build_shards(plan: ShardPlan, settings: SelectSettings, context: StepContext) -> BuildFacts:
     _reuse_freed_memory()
     log, judge = _StepLog(context, plan, settings), Judge(plan, settings, context.advance)
     with closing(ShardWriter(context, plan.shard_size)) as writer:
@@ -45,10 +72,10 @@ def build_shards(plan: ShardPlan, settings: SelectSettings, context: StepContext
                 if judged.documents is not None:
                     writer.write(judged.documents)
     log.report()
-    return log.save() | {"files": writer.files}
+    return log.save(writer.files)
 
 
-def logged_rows(plans: Sequence[ShardPlan], records: Sequence[Record]) -> list[Drops]:
+def logged_rows(plans: Sequence[ShardPlan], records: Sequence[Record[BuildFacts]]) -> list[Drops]:
     """What these steps read and dropped, with the files' present names."""
     logs = []
     first_row = 0
@@ -71,7 +98,8 @@ class _StepLog(Progress):
 
     def __init__(self, context: StepContext, plan: ShardPlan, settings: SelectSettings) -> None:
         super().__init__(context, plan.size)
-        self._facts: dict[str, Any] = {"surrogates": 0, "notes": {}}
+        self._facts: BuildFacts = {"files": [], "surrogates": 0, "notes": {}, "last_file_rows": 0, "lines": 0}
+        self._has_warned = False
         names = {"too_short": "min_characters", "too_long": "max_characters"}
         limits = {reason: f"{name}={limit}" for reason, name in names.items() if (limit := getattr(settings, name))}
         self._runs, self._drops = RunWriter(), DropLog(limits, text_room(plan.size))
@@ -95,14 +123,14 @@ class _StepLog(Progress):
                 if not self._drops.wants_text(reason):
                     break
                 self._drops.add_text(first + entry, reason, judged.text(entry), judged.details.get(entry))
-        if judged.details and "transform_error" in judged.dropped and "failure" not in self._facts:
-            self._facts["failure"] = next(iter(judged.details.values()))
+        if judged.details and "transform_error" in judged.dropped and not self._has_warned:
+            self._has_warned = True
             self.context.warn(
                 "The transform failed on some rows, which were dropped. `tokenmill show --dropped transform_error` "
-                f"lists them.\nThe first: {self._facts['failure']}"
+                f"lists them.\nThe first: {next(iter(judged.details.values()))}"
             )
 
-    def save(self) -> dict[str, Any]:
+    def save(self, files: list[WrittenShard]) -> BuildFacts:
         """Write the log into the step's folder. Returns the facts."""
         folder = self.context.folder
         with self.context.writing():
@@ -110,7 +138,7 @@ class _StepLog(Progress):
                 (folder / _RUNS_NAME).write_bytes(runs)
             if self._members:
                 (folder / _MEMBERS_NAME).write_text(json.dumps(list(self._members)))
-            return self._facts | self._drops.save(self.context)
+            return {**self._facts, **self._drops.save(self.context), "files": files}
 
     def noted(self, input: Input, message: str) -> None:
         places = self._facts["notes"].setdefault(message, [])
@@ -155,14 +183,14 @@ def _place(plan: ShardPlan, settings: SelectSettings, context: StepContext, rows
         return Place(input.name, row)
     if input.kind == "parquet":
         return Place(input.name, rows_before(input) + row)
-    counter = _RowCounter()
+    counter = RowCounter()
     earlier = replace(plan, ranges=(replace(part, start=0, end=part.start, continues=False),))
     for _ in read_rows(earlier, settings, counter, context.folder):
         context.advance()
     return Place(input.name, counter.rows + row)
 
 
-class _RowCounter(Observer):
+class RowCounter(Observer):
     rows = 0
 
     def finished(self, rows: int, lines: int) -> None:
@@ -173,3 +201,62 @@ class _RowCounter(Observer):
 def _reuse_freed_memory() -> None:
     """Once glibc has freed a large allocation, it keeps smaller ones for reuse: blocks stop faulting in new pages."""
     bytes(_LARGE_ALLOCATION_BYTES)
+
+
+# Telling the user what the steps met.
+
+
+def report_findings(run: Run, plans: Sequence[ShardPlan], records: Sequence[Record[BuildFacts]]) -> Findings:
+    """Give the warnings, and return the figures for the report."""
+    done = list(zip(plans, records, strict=True))
+    unsplittable: list[UnsplittableFile] = [
+        {"name": plan.label, "bytes": plan.ranges[0].file.size, "seconds": record.timing.wall_seconds}
+        for plan, record in done
+        if plan.unsplittable and plan.size >= _LARGE_FILE_BYTES
+    ]
+    facts: Findings = {"unsplittable": unsplittable}
+    if surrogates := sum(record.facts["surrogates"] for record in records):
+        facts["replaced_surrogates"] = surrogates
+    _warn(run, done)
+    if skipped := sum(dict(record.facts["drops"]["counts"]).get("malformed", 0) for record in records):
+        path = _save_skipped(run, done)
+        facts["skipped_file"] = str(path)
+        rows = "1 malformed row was" if skipped == 1 else f"{skipped:,} malformed rows were"
+        run.warn(f"{rows} skipped, and saved to {path}")
+    return facts
+
+
+def _warn(run: Run, done: Sequence[tuple[ShardPlan, Record[BuildFacts]]]) -> None:
+    """One warning for each kind of finding, however many files share it."""
+    names: dict[str, dict[str, None]] = {}
+    for plan, record in done:
+        for message, places in record.facts["notes"].items():
+            names.setdefault(message, {}).update({plan.ranges[i].file.name + member: None for i, member in places})
+    for message, files in names.items():
+        run.warn(f"{next(iter(files))}{', like other files,' if len(files) > 1 else ''} {message}")
+
+
+def _save_skipped(run: Run, done: Sequence[tuple[ShardPlan, Record[BuildFacts]]]) -> Path:
+    lists, keys = [], []
+    first_line = 0
+    for plan, record in done:
+        first_line = first_line if plan.ranges[0].continues else 0
+        if SKIPPED_NAME in record.files:
+            names = [part.file.name for part in plan.ranges]
+            lists.append((record.path(SKIPPED_NAME), names, first_line))
+            keys.append((record.key, names, first_line))
+        first_line += record.facts["lines"]
+    step = Step("skipped rows", make_key("skipped", SELECT_VERSION, keys), partial(_join_skipped, lists))
+    return run.execute([step])[0].path(SKIPPED_NAME)
+
+
+def _join_skipped(lists: Sequence[tuple[Path, list[str], int]], context: StepContext) -> dict[str, object]:
+    # A byte that is not UTF-8 is written as the JSON escape of its lone surrogate, so that nothing is lost.
+    with open(context.folder / SKIPPED_NAME, "w", encoding="utf-8", errors="backslashreplace") as joined:
+        for path, names, first_line in lists:
+            context.advance()
+            with open(path) as file:
+                for index, member, word, line, reason, content in map(json.loads, file):
+                    row = {"file": names[index] + member, word: first_line + line, "reason": reason}
+                    print(json.dumps(row | {"content": content}, ensure_ascii=False), file=joined)
+    return {}

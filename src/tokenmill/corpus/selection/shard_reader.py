@@ -1,12 +1,15 @@
 """Reading a shard's documents: the hot path of counting and tokenizing."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from tokenmill.core.buffers import offsets_of
+from tokenmill.core.workspace.source_files import check_unchanged
 from tokenmill.core.workspace.steps import StepContext
 from tokenmill.corpus.formats import parquet
 from tokenmill.corpus.formats.arrays import conform
@@ -87,15 +90,14 @@ class ShardReader:
 
     def _read(self, part: RowGroups) -> Iterator[pa.RecordBatch]:
         kept = part.kept if self.kept.names else ()
-        with explain_damage(part.name), parquet.open_parquet(part.path) as file:
-            check_unchanged(part)
+        with _opened(part) as file:
             groups = range(file.num_row_groups) if part.row_groups is None else part.row_groups
             row = sum(file.metadata.row_group(index).num_rows for index in range(groups[0])) if groups else 0
             columns = parquet.leaf_columns(file, [(name,) for name in (part.column, *kept) if name is not None])
             for stored in parquet.batches(file, groups, columns):
                 others = [_kept(stored, name, field, part) for name, field in zip(kept, self.kept, strict=True)]
                 batch = pa.record_batch([stored.column(part.column), *others], names=["text", *self.kept.names])
-                yield batch if part.modified_ns is None else self._checked(batch, part, row)
+                yield self._checked(batch, part, row) if part.listed else batch
                 row += len(batch)
 
     def _checked(self, batch: pa.RecordBatch, part: RowGroups, first_row: int) -> pa.RecordBatch:
@@ -139,8 +141,7 @@ class TextSeeker:
             if part.rows and row >= end + part.rows:
                 end += part.rows
                 continue
-            with explain_damage(part.name), parquet.open_parquet(part.path) as file:
-                check_unchanged(part)
+            with _opened(part) as file:
                 for group in range(file.num_row_groups) if part.row_groups is None else part.row_groups:
                     start, end = end, end + file.metadata.row_group(group).num_rows
                     if row < end:
@@ -152,7 +153,7 @@ class TextSeeker:
 
 
 def _group_texts(part: RowGroups, group: int, one_by_one: bool) -> Iterator[pa.Array]:
-    with explain_damage(part.name), parquet.open_parquet(part.path) as file:
+    with _opened(part) as file:
         columns = parquet.leaf_columns(file, [(part.column,)])
         if one_by_one:
             batches = file.reader.iter_batches(1, [group], column_indices=columns, use_threads=False)
@@ -167,9 +168,12 @@ def as_flags(values: pa.Array) -> np.ndarray:
     return bits[values.offset : values.offset + len(values)].view(bool)
 
 
-def check_unchanged(part: RowGroups) -> None:
-    if part.modified_ns is not None and part.path.stat().st_mtime_ns != part.modified_ns:
-        raise TokenmillError(f"{part.name} changed during the run. Run again when it is complete.")
+@contextmanager
+def _opened(part: RowGroups) -> Iterator[pq.ParquetFile]:
+    """A step is held to its files strictly when it ends. This also serves those who only quote a text."""
+    check_unchanged([part.listed] if part.listed else [], strictly=False)
+    with explain_damage(part.name), parquet.open_parquet(part.path) as file:
+        yield file
 
 
 def _kept(stored: pa.RecordBatch, name: str | None, field: pa.Field, part: RowGroups) -> pa.Array:

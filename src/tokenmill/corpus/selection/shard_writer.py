@@ -1,6 +1,6 @@
 """Writing documents as Parquet shards."""
 
-from typing import Any
+from typing import TypedDict
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,11 +12,18 @@ from tokenmill.corpus.formats.arrow_strings import slices, text_bytes
 MOST_SHARD_ROWS = 2_000_000  # so that the hashes of one shard can be sorted in a worker's memory
 
 
+class WrittenShard(TypedDict):
+    name: str  # of its file in the step's folder
+    rows: int
+    bytes: int  # of text
+    kept: str  # the schema of the kept columns
+
+
 class ShardWriter:
     """Starts a new file when one is full, or when the types of the kept columns change."""
 
     def __init__(self, context: StepContext, shard_size: int) -> None:
-        self.files: list[dict[str, Any]] = []
+        self.files: list[WrittenShard] = []
         self._context = context
         self._shard_size = shard_size
         self._writer: pq.ParquetWriter | None = None

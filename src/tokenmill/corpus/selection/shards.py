@@ -25,7 +25,7 @@ class RowGroups:
     row_groups: tuple[int, ...] | None = None  # None: all
     column: str = "text"
     kept: tuple[str | None, ...] = ()  # the file's names for the kept columns; None for one that it lacks
-    modified_ns: int | None = None  # of a source, whose texts are yet unchecked and which must not change
+    listed: SourceFile | None = None  # of a source, whose texts are yet unchecked and which must not change
     first_row: int = 0  # of a source: how many rows come before these row groups
     rows: int = 0  # of a source: how many rows they hold
 

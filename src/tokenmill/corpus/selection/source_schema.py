@@ -1,15 +1,14 @@
 """One schema for each source: which columns it has, which of them are read, and in what types."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 
 import pyarrow as pa
 
 from tokenmill.corpus.formats import schemas, web_pages
+from tokenmill.corpus.formats.class_labels import agreed_classes, classes_in
 from tokenmill.corpus.formats.column_choice import ColumnChoice, FileColumns, FileLayout, Survey, top_names
 from tokenmill.corpus.formats.column_names import (
     FILE,
@@ -23,7 +22,7 @@ from tokenmill.corpus.formats.column_names import (
 from tokenmill.corpus.formats.columns import ALL_TEXT, candidates, check_declared_text, choose, names_file, typed_specs
 from tokenmill.corpus.formats.csv_files import narrowest_type
 from tokenmill.corpus.formats.example_types import exact_type
-from tokenmill.corpus.formats.file_types import PAGES, TEXTUAL
+from tokenmill.corpus.formats.file_types import PAGES
 from tokenmill.corpus.formats.json_types import MARKED, MAX_FIELDS, MAX_NESTING, TOO_DEEP
 from tokenmill.corpus.formats.schemas import FieldPath, Leaf, names_in, spell, widen
 from tokenmill.corpus.formats.text_column import check_file, check_guess, has_any, without_nulls
@@ -31,18 +30,10 @@ from tokenmill.corpus.selection.file_ranges import FileGroup
 from tokenmill.corpus.selection.scanning import Scan
 from tokenmill.corpus.sql import queries
 from tokenmill.errors import TokenmillError
-from tokenmill.settings import SelectSettings
 from tokenmill.units import MB
 
 _SEARCHED_BYTES = 64 * MB  # files are searched to their ends for a missing column until this much has been read
 _BARE_TEXT: Leaf = (("text",), pa.string())
-_CSV = ("CSV", ("csv", "tsv"))
-_READING_SETTINGS = {  # each with the files that it is for
-    "encoding": ("text, CSV, JSON and HTML", (*TEXTUAL, "html")),
-    "document": ("text", ("text", "binary")),
-    "delimiter": _CSV,
-    "column_names": _CSV,
-}
 
 
 @dataclass(frozen=True)
@@ -300,16 +291,12 @@ class SourceColumns:
         ]
 
     def _class_names(self, path: tuple[str | None, ...]) -> tuple[str, ...]:
-        """The names of a ClassLabel, which `datasets` stores beside the schema."""
+        """Of a ClassLabel."""
         found: dict[tuple[str, ...], str] = {}
         for _, file, entry in self._entries() if path else ():
-            with suppress(KeyError, TypeError, ValueError, AttributeError):
-                feature = json.loads(entry.declared.metadata[b"huggingface"])["info"]["features"]  # type: ignore[union-attr]
-                for name in names_in(path):
-                    feature = feature[name]
-                if feature["_type"] == "ClassLabel":
-                    found.setdefault(tuple(map(str, feature["names"])), file)
-        return _agreed_classes(found, spell(path))
+            if entry.declared and (names := classes_in(entry.declared, names_in(path))) is not None:
+                found.setdefault(names, file)
+        return agreed_classes(found, spell(path))
 
     def _check_headers(self) -> None:
         """A CSV file without a header would lose its first row."""
@@ -327,54 +314,6 @@ class SourceColumns:
                         "with --column-names, or pass --format text --document line. If that line is the header, pass "
                         f"--column {name[:60]!r}."
                     )
-
-
-def check_reading_settings(settings: Sequence[SelectSettings], settled: dict[int, SourceSchema]) -> None:
-    """Refuse a setting that is for no file. Sources with the same value, perhaps the job's, count as one."""
-    for name, (files, affected) in _READING_SETTINGS.items():
-        values = {source: getattr(settings[source], name) for source in settled}
-        for value in filter(None, values.values()):
-            kinds = {kind for source in settled if values[source] == value for kind in settled[source].kinds}
-            if kinds and kinds.isdisjoint((*affected, "")):
-                raise TokenmillError(
-                    f"--{name.replace('_', '-')} has no effect: it is for {files} files, and these are "
-                    f"{' and '.join(sorted(kinds))} files. Leave it out, or say what they are with --format."
-                )
-
-
-def with_common_kept_types(settled: dict[int, SourceSchema]) -> dict[int, SourceSchema]:
-    """The dataset has one type for a kept column. If that is text, a source reads 3.10 as text, not as 3.1."""
-    free = {
-        source: {title for title, path in schema.choice.kept if path == (title,) and title not in schema.choice.tested}
-        for source, schema in settled.items()
-        if schema.choice is schema.layout.choice
-    }
-    common = schemas.widest(settled[source].layout.schema for source in free)
-    result = dict(settled)
-    for source, names in free.items():
-        layout = settled[source].layout
-        as_text = {name for name in names if common.field(name).type == pa.string()}
-        fields = [field.with_type(pa.string()) if field.name in as_text else field for field in layout.schema]
-        result[source] = replace(settled[source], layout=replace(layout, schema=pa.schema(fields)))
-    return result
-
-
-def common_classes(settled: dict[int, SourceSchema], column: str) -> tuple[str, ...]:
-    """The names of a kept ClassLabel. There are none if some source keeps plain numbers under its name."""
-    keeping = {source: schema for source, schema in settled.items() if column in dict(schema.choice.kept)}
-    found = {dict(schema.class_names).get(column, ()): f"source {source + 1}" for source, schema in keeping.items()}
-    return () if () in found else _agreed_classes(found, column)
-
-
-def _agreed_classes(found: dict[tuple[str, ...], str], column: str) -> tuple[str, ...]:
-    """`found` has each list of class names, with a place that uses it."""
-    longest = max(found, key=len, default=())
-    if other := next((place for names, place in found.items() if names != longest[: len(names)]), None):
-        raise TokenmillError(
-            f'The numbers in "{column}" stand for other classes in {other} than in {found[longest]}. '
-            "Give both the same ClassLabel, or leave the column out."
-        )
-    return longest
 
 
 def _with_rows(look: Scan, row_keys: frozenset[str]) -> Scan:

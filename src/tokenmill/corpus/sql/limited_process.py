@@ -4,7 +4,6 @@ DuckDB's own limit does not count lists, nor a text while a function builds it. 
 that can make a value of any size out of a small one, so only statements with those pay for a process.
 """
 
-import os
 import pickle
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from typing import IO, Any
 import psutil
 import pyarrow as pa
 
+from tokenmill.core.processes import start_module
 from tokenmill.core.workspace.steps import on_stop
 from tokenmill.corpus.sql import statements
 
@@ -47,7 +47,7 @@ def _inserts_much(name: str, call: statements.Node) -> bool:
 
 
 def stream_apart(statement: str, rows: pa.Table, name: str, batch_rows: int, memory: int) -> Iterator[pa.RecordBatch]:
-    """`sql.stream`, in this thread's process."""
+    """`statements.stream`, in this thread's process."""
     child = _local.__dict__.pop("child", None) or _Child()
     try:
         with on_stop(child.process.kill):
@@ -64,13 +64,8 @@ def stream_apart(statement: str, rows: pa.Table, name: str, batch_rows: int, mem
 class _Child:
     def __init__(self) -> None:
         # Other allocators reserve addresses by the gigabyte, which the limit would count.
-        settings = {"ARROW_DEFAULT_MEMORY_POOL": "system", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | settings,
-        )
+        variables = {"ARROW_DEFAULT_MEMORY_POOL": "system"}
+        self.process = start_module(__name__, variables=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self.process.stdin and self.process.stdout
         self.requests, self.answers = self.process.stdin, self.process.stdout
         weakref.finalize(self, _end, self.process)
@@ -110,9 +105,8 @@ def _limited(idle: Any, more: int) -> Iterator[None]:
 
 
 def _serve(requests: IO[bytes], answers: IO[bytes]) -> None:
-    list(
-        statements.stream("FROM rows", pa.table({"first": pa.nulls(1)}), "rows", 1, 1 << 30)
-    )  # libraries load unlimited
+    # A first statement, so that the libraries load without a limit.
+    list(statements.stream("FROM rows", pa.table({"first": pa.nulls(1)}), "rows", 1, 1 << 30))
     idle = psutil.Process().memory_info()
     while True:
         statement, rows, name, batch_rows, memory = pickle.load(requests)

@@ -1,20 +1,22 @@
 """Reading a trace of format 1, which had three kinds of verdicts, and held texts and paths itself."""
 
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 from pydantic import TypeAdapter
 
+from tokenmill.core.workspace.source_files import SourceFile, Stamp
 from tokenmill.corpus.selection.drops import DropLog, Drops, RowLog, compressed, unpack_texts
 from tokenmill.corpus.selection.shards import Mask
 from tokenmill.output.provenance.local import LocalSource, LocalTrace
-from tokenmill.output.provenance.trace import ShardTrace, SplitPart, Trace
+from tokenmill.output.provenance.trace import Index, ShardTrace, SplitPart, Trace
 from tokenmill.settings import SelectSettings
 
 
-def converted(index: dict[str, Any]) -> tuple[Trace, LocalTrace]:
-    drops = [replace(_drops(log["drops"]), source=log["source"], log=_parsed(RowLog, log)) for log in index["logs"]]
+def converted(index: Index) -> tuple[Trace, LocalTrace]:
+    row_log = TypeAdapter(RowLog).validate_python
+    drops = [replace(_drops(log["drops"]), source=log["source"], log=row_log(log)) for log in index["logs"]]
     old = {int(position): shard for position, shard in index["shards"].items()}
     shards = {at: ShardTrace(shard["log"], shard["first_document"], shard["documents"]) for at, shard in old.items()}
     masks = {at: shard["mask"].read_bytes() for at, shard in old.items() if shard["mask"]}
@@ -32,15 +34,11 @@ def converted(index: dict[str, Any]) -> tuple[Trace, LocalTrace]:
     return trace, LocalTrace([_source(source) for source in index["sources"]], {}, texts, {})
 
 
-def _parsed(kind: Any, value: dict[str, Any]) -> Any:
-    return TypeAdapter(kind).validate_python(value)
-
-
-def _drops(value: dict[str, Any]) -> Drops:
+def _drops(value: Index) -> Drops:
     return Drops(value["rows"], value["counts"], verdicts=value["verdicts"], texts=value.get("texts"))
 
 
-def _masked(shard: dict[str, Any], mask: bytes, reasons: dict[str, str]) -> Drops:
+def _masked(shard: Index, mask: bytes, reasons: dict[str, str]) -> Drops:
     codes, log = np.frombuffer(mask, np.uint8), DropLog()
     log.add(len(codes), {reason: codes == int(code) for code, reason in reasons.items()})
     originals = np.full((len(codes), 2), -1)
@@ -60,7 +58,12 @@ def _renumbered(drops: Drops, mask: Mask) -> Drops:
     return log.finish()
 
 
-def _source(source: dict[str, Any]) -> LocalSource:
+def _source(source: Index) -> LocalSource:
     settings = {name: value for name, value in source["settings"].items() if name in SelectSettings.model_fields}
-    local: LocalSource = _parsed(LocalSource, source | {"settings": {"document": "line"} | settings})
-    return local
+    files = {name: _file(name, file) for name, file in source["files"].items()}
+    return LocalSource({"document": "line"} | settings, files, source["has_transform"])
+
+
+def _file(name: str, file: Index) -> SourceFile:
+    stamp = None if file["modified_ns"] is None else Stamp(0, file["modified_ns"], 0)
+    return SourceFile(Path(file["path"]), name, file["size"], 0, stamp=stamp)

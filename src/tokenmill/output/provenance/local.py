@@ -7,42 +7,33 @@ and the whole report that quotes them, are only in the job's workspace.
 import json
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from tokenmill.core.workspace.files import explain_os_errors, write_atomically
 from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.core.workspace.steps import Step
 from tokenmill.core.workspace.store import Workspace, default_workspace
 from tokenmill.corpus.selection.drops import Stored
 from tokenmill.corpus.selection.shards import RowGroups
 from tokenmill.errors import TokenmillError
 
-_LOCAL_FORMAT = 1  # part of the trace's name: after a change, a job has to run again before its texts are shown
+_LOCAL_FORMAT = 2  # part of the trace's name: after a change, a job has to run again before its texts are shown
 _STAGE = "publish"
 _TRACE = f"trace-{_LOCAL_FORMAT}.json"
 _REPORT, _REPORT_FOLDER = "report.json", "folder.txt"
 
 
 @dataclass(frozen=True)
-class TracedFile:
-    """Where a file lay, so that a dropped text can be read again."""
-
-    path: str
-    size: int
-    modified_ns: int | None  # None for a download, which never changes
-    relative: str = ""  # its path within the source, which a query may use
-
-
-@dataclass(frozen=True)
 class LocalSource:
-    settings: dict[str, Any] = field(default_factory=dict)  # those of selection that differ from the defaults
-    files: dict[str, TracedFile] = field(default_factory=dict)  # by name; only those with dropped rows
+    settings: dict[str, object] = field(default_factory=dict)  # those that say which rows a file has, unless default
+    files: dict[str, SourceFile] = field(default_factory=dict)  # by name; those with dropped rows, to be read again
     has_transform: bool = False
 
 
@@ -74,7 +65,7 @@ def report_key(out: str) -> str:
     return make_key(_REPORT, os.path.abspath(out))
 
 
-def save_report(workspace: Workspace, key: str, report: dict[str, Any]) -> None:
+def save_report(workspace: Workspace, key: str, report: Mapping[str, object]) -> None:
     folder = _write(workspace, key, _REPORT, json.dumps(report))
     _note(workspace, key, _REPORT_FOLDER, json.dumps(str(folder)))
 

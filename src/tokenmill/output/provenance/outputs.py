@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from xxhash import xxh3_128_hexdigest
@@ -22,13 +23,14 @@ from tokenmill.output.provenance.lookup import DroppedRow, Lookup, Origin, check
 from tokenmill.output.provenance.rereading import Rereader
 from tokenmill.output.provenance.token_text import Decoder
 from tokenmill.output.provenance.trace import FOLDER, TOKENIZER_FILE
-from tokenmill.tokens.dataset.layout import INFO_NAME, TokenInfo, read_info, split_files
-from tokenmill.tokens.dataset.stored_split import PREFERENCE_COLUMNS, Documents, split_names
+from tokenmill.tokens.dataset.layout import INFO_NAME, PREFERENCE_COLUMNS, TokenInfo, read_info, split_files
+from tokenmill.tokens.dataset.stored_split import Documents, split_names
 from tokenmill.wording import counted
 
 if TYPE_CHECKING:
     from tokenmill.output.provenance.finding import Finder
 
+Cells = dict[str, Any]  # a row's values by column, of whatever types the user keeps
 
 # The rows of an output folder by number: those of its dataset, or of the Parquet shards that `select` wrote.
 
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
 class OutputRows(Protocol):
     def __len__(self) -> int: ...
 
-    def rows(self, numbers: np.ndarray) -> list[dict[str, Any]]: ...
+    def rows(self, numbers: np.ndarray) -> list[Cells]: ...
 
 
 class TokenTable:
@@ -46,7 +48,7 @@ class TokenTable:
     def __len__(self) -> int:
         return len(self._documents)
 
-    def rows(self, numbers: np.ndarray) -> list[dict[str, Any]]:
+    def rows(self, numbers: np.ndarray) -> list[Cells]:
         names = [*self._documents.id_columns, *self._documents.kept_columns]
         columns = [self._documents.values(name, numbers) for name in names]
         return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
@@ -67,7 +69,7 @@ class TextTable:
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
-    def rows(self, numbers: np.ndarray) -> list[dict[str, Any]]:
+    def rows(self, numbers: np.ndarray) -> list[Cells]:
         groups = self._firsts.searchsorted(numbers, "right") - 1
         places = zip(groups.tolist(), (numbers - self._firsts[groups]).tolist(), strict=True)
         return [self._group(group).slice(row, 1).to_pylist()[0] for group, row in places]
@@ -79,7 +81,7 @@ class TextTable:
                 as_flags(pc.match_substring(self._group(group)["text"], text).combine_chunks())
             )
 
-    def _read_group(self, group: int) -> Any:
+    def _read_group(self, group: int) -> pa.Table:
         path, index = self._groups[group]
         with explain_damage(str(path)), pq.ParquetFile(path) as file:
             return file.read_row_group(index, use_threads=False)
@@ -87,7 +89,8 @@ class TextTable:
 
 _ROWS_AT_ONCE = 256
 _WITH_LABELS = ("chat", "completion")
-_ANSWERS = {"target": {"target": "labels"}, "preference": {"chosen": "chosen_ids", "rejected": "rejected_ids"}}
+_PROMPT, _CHOSEN, _REJECTED = PREFERENCE_COLUMNS
+_ANSWERS = {"target": {"target": "labels"}, "preference": {"chosen": _CHOSEN, "rejected": _REJECTED}}
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class Row:
     ids: list[int] | None = None
     labels: list[int] | None = None  # one for each id
     answers: dict[str, list[int]] = field(default_factory=dict)  # the target, or the chosen and the rejected one
-    columns: dict[str, Any] = field(default_factory=dict)
+    columns: Cells = field(default_factory=dict)
     reason: str | None = None  # of a dropped row
     limit: str | None = None  # the reason's threshold
     value: float | str | None = None  # that the reason measured
@@ -230,7 +233,7 @@ class Output:
             kind, names = self.info.kind, self.info.label_names
             if names and columns["label"] in range(len(names)):
                 columns["label"] = names[columns["label"]]
-            ids = columns.pop("prompt_ids" if kind == "preference" else "input_ids")
+            ids = columns.pop(_PROMPT if kind == "preference" else "input_ids")
             labels = columns.pop("labels") if kind in _WITH_LABELS else None
             answers = {name: columns.pop(column) for name, column in _ANSWERS.get(kind, {}).items()}
             text = self.decoder.document(ids) if labels is None else self.decoder.text(ids)

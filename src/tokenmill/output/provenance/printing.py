@@ -1,7 +1,6 @@
 """Rows for the terminal, and as JSON. Text goes in as `Text`, which rich never reads as markup."""
 
 import json
-from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -40,7 +39,7 @@ def json_line(output: Output, row: Row, with_number: bool = False) -> str:
     return json.dumps(found)
 
 
-def _place(output: Output, origin: Origin | None) -> dict[str, Any]:
+def _place(output: Output, origin: Origin | None) -> dict[str, object]:
     return origin._asdict() if origin else {"source": output.lone_source, "file": None, "row": None}
 
 

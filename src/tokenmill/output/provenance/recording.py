@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import numpy as np
 
@@ -16,20 +16,61 @@ from tokenmill.corpus.selection.shard_reader import TextSeeker
 from tokenmill.corpus.selection.shards import Corpus, Shard
 from tokenmill.corpus.selection.source_schema import SourceSchema
 from tokenmill.job import Source
-from tokenmill.output.provenance.local import LocalSource, LocalTrace, TracedFile
+from tokenmill.output.provenance.local import LocalSource, LocalTrace
 from tokenmill.output.provenance.lookup import Document, DroppedRow, Lookup
 from tokenmill.output.provenance.privacy import is_machine_path, without_paths
 from tokenmill.output.provenance.rereading import Rereader
 from tokenmill.output.provenance.trace import ShardTrace, SplitPart, Trace
-from tokenmill.settings import SelectSettings
 from tokenmill.units import MB
+
+if TYPE_CHECKING:
+    from tokenmill.corpus.splits.copies import Cluster
 
 _EXCERPT_CHARACTERS = 300
 _EXCERPT_BYTES = 8 * _EXCERPT_CHARACTERS
 _HUGE_DOCUMENT_BYTES = 4 * MB  # a shard of such documents is not read at all, which could break the memory budget
 _MOST_SOURCES = 50
-# Rereading never runs a user's function, and these others do not change which text a row gives.
-_NOT_FOR_REREADING = {"transform", "code_version", "deduplicate", "validation", "sample", "seed", "shard_size"}
+
+
+class RowPlace(TypedDict):
+    source: str
+    file: str
+    row: int
+
+
+class KeptExample(RowPlace):
+    text: str | None
+    copies: NotRequired[int]  # that were dropped, if it stands for a cluster
+
+
+class DroppedExample(TypedDict):
+    file: str
+    row: int
+    text: str | None
+    detail: NotRequired[str]
+    value: NotRequired[float | str]
+    duplicate_of: NotRequired[RowPlace]
+
+
+class DroppedRows(TypedDict):
+    reason: str
+    rows: int
+    limit: str | None
+    examples: list[DroppedExample]
+
+
+class SourceRows(TypedDict):
+    name: str
+    kept: dict[str, int]  # by split
+    examples: list[KeptExample]
+    dropped: list[DroppedRows]
+
+
+class ProvenanceFacts(TypedDict):
+    sources: list[SourceRows]
+    source_count: int
+    clusters: list[KeptExample]
+    local_key: NotRequired[str]  # of the whole report, in the workspace
 
 
 class Recorder:
@@ -61,25 +102,35 @@ class Recorder:
         self._lookup = Lookup(self.trace)
         self.local = _local_trace(sources, files, selected, all_drops, self.trace)
 
-    def facts(self, clusters: Sequence[Mapping[str, int]]) -> dict[str, Any]:
+    def facts(self, clusters: Sequence["Cluster"]) -> ProvenanceFacts:
         """For the report. `clusters` name documents that have many copies."""
         lookup, texts = self._lookup, Rereader(Lookup(self.trace, self.local))
 
-        def kept(document: Document) -> dict[str, Any]:
+        def place(document: Document) -> RowPlace:
+            source, file, row = lookup.origin_of(document)
+            return {"source": source, "file": file, "row": row}
+
+        def kept(document: Document) -> KeptExample:
             is_quoted = lookup.output_row(document)  # tokenizing may have dropped the original of a cluster
-            return lookup.origin_of(document)._asdict() | {"text": self._quoted(document) if is_quoted else None}
+            return {**place(document), "text": self._quoted(document) if is_quoted else None}
 
-        def dropped(row: DroppedRow) -> dict[str, Any]:
+        def dropped(row: DroppedRow) -> DroppedExample:
             stored = texts.stored(row, _EXCERPT_BYTES) or DroppedText(None)
-            found = {"file": row.origin.file, "row": row.origin.row, "text": stored.text and _excerpt(stored.text)}
-            found |= {"detail": stored.detail} if stored.detail else {}
-            found |= {} if row.value is None else {"value": row.value}
-            return found | ({"duplicate_of": lookup.origin_of(row.original)._asdict()} if row.original else {})
+            text = stored.text and _excerpt(stored.text)
+            found = DroppedExample(file=row.origin.file, row=row.origin.row, text=text)
+            if stored.detail:
+                found["detail"] = stored.detail
+            if row.value is not None:
+                found["value"] = row.value
+            if row.original:
+                found["duplicate_of"] = place(row.original)
+            return found
 
-        names, sources = self.trace.sources, []
+        sources: list[SourceRows] = []
+        names = self.trace.sources
         counts = zip(names, lookup.kept_counts(), totals_by_source(self.trace.drops, len(names)), strict=True)
         for position, (name, splits, totals) in enumerate(islice(counts, _MOST_SOURCES)):
-            reasons = [
+            reasons: list[DroppedRows] = [
                 {
                     "reason": reason,
                     "rows": rows,
@@ -90,7 +141,9 @@ class Recorder:
             ]
             examples = [*map(kept, lookup.first_documents(position, EXAMPLES_PER_REASON))]
             sources.append({"name": name, "kept": dict(splits), "examples": examples, "dropped": reasons})
-        largest = [kept(Document(own["shard"], own["document"])) | {"copies": own["copies"]} for own in clusters]
+        largest: list[KeptExample] = [
+            {**kept(Document(own["shard"], own["document"])), "copies": own["copies"]} for own in clusters
+        ]
         return {"sources": sources, "source_count": len(names), "clusters": largest}
 
     def _part(self, shard: Shard) -> SplitPart:
@@ -151,10 +204,7 @@ def _local_trace(
     local = [_local_source(source, selected.schemas.get(position)) for position, source in enumerate(sources)]
     for file in files:
         if (file.source, file.name) in needed:
-            modified = file.stamp.modified_ns if file.stamp else None
-            local[file.source].files[file.name] = TracedFile(
-                str(file.path.absolute()), file.size, modified, file.relative
-            )
+            local[file.source].files[file.name] = replace(file, path=file.path.absolute(), members=None)
     return LocalTrace(
         local,
         {at: log.files for at, log in logs.items()},
@@ -164,8 +214,7 @@ def _local_trace(
 
 
 def _local_source(source: Source, schema: SourceSchema | None) -> LocalSource:
-    fields = {name: field for name, field in SelectSettings.model_fields.items() if name not in _NOT_FOR_REREADING}
-    settings = {name: value for name, field in fields.items() if (value := getattr(source, name)) != field.default}
+    settings = source.selection.changed(lambda marks: marks.decides == "rows")
     if schema and schema.choice.guessed:  # one file alone could lead to another guess
         settings["column"] = [spell(path) for path in schema.choice.texts]
     return LocalSource(settings, has_transform=bool(source.transform))

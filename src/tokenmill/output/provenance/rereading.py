@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
@@ -14,30 +14,22 @@ import numpy as np
 
 from tokenmill.core.workspace.budget import plan_budget
 from tokenmill.core.workspace.run import Run
-from tokenmill.core.workspace.source_files import SourceFile
+from tokenmill.core.workspace.source_files import SourceFile, change_of
 from tokenmill.core.workspace.store import Workspace
-from tokenmill.corpus.formats.inputs import Input, Observer
+from tokenmill.corpus.formats.inputs import Input
 from tokenmill.corpus.selection.documents import Judge
 from tokenmill.corpus.selection.drops import BLANK_REASONS, NO_DOCUMENT, DroppedText, unpack_texts
 from tokenmill.corpus.selection.planning import ShardPlan
 from tokenmill.corpus.selection.rows import read_rows
 from tokenmill.corpus.selection.selecting import plan_selection
-from tokenmill.corpus.selection.shard_building import malformed_text
+from tokenmill.corpus.selection.shard_building import RowCounter, malformed_text
 from tokenmill.corpus.selection.shard_reader import TextSeeker
 from tokenmill.errors import TokenmillError
-from tokenmill.output.provenance.local import LocalSource, TracedFile
+from tokenmill.output.provenance.local import LocalSource
 from tokenmill.output.provenance.lookup import DroppedRow, Lookup
 from tokenmill.settings import SelectSettings
 
 _ELSEWHERE = "An output holds no dropped text. Only the user who ran the job can see it, on the machine that ran it."
-# With these, no row is left out but by the query, and none stops the reading.
-_UNFILTERED: dict[str, object] = {
-    "where": [],
-    "keep": [],
-    "min_characters": None,
-    "max_characters": None,
-    "on_error": "skip",
-}
 
 
 class Reread(NamedTuple):
@@ -115,7 +107,7 @@ class Rereader:
             return None
         parts = shards[drops.shard]
         with suppress(OSError, TokenmillError):
-            return self._seeker(parts).text(row.position if parts[0].modified_ns is None else row.entry, most_bytes)
+            return self._seeker(parts).text(row.entry if parts[0].listed else row.position, most_bytes)
         return None
 
     def _from_file(self, row: DroppedRow, source: LocalSource) -> Reread:
@@ -153,36 +145,30 @@ class Rereader:
         return cursor
 
 
-def _problem(name: str, file: TracedFile | None) -> str | None:
+def _problem(name: str, file: SourceFile | None) -> str | None:
     if file is None:
         return f"this folder does not say where {name} lies"
-    try:
-        stat = os.stat(file.path)
-    except OSError:
+    change = change_of(file, strictly=False) if os.path.exists(file.path) else "was removed"  # downloads are pruned
+    if change == "was removed":
         return f"{name} is no longer where the run read it"
-    is_same = stat.st_size == file.size and file.modified_ns in (None, stat.st_mtime_ns)
-    return None if is_same else f"{name} has changed since the run"
+    return f"{name} has changed since the run" if change else None
 
 
-class _MalformedRows(Observer):
+class _MalformedRows(RowCounter):
     def __init__(self) -> None:
         self.found: list[tuple[str, int, bytes, str]] = []
-        self.rows = 0
 
     def malformed(self, input: Input, row: int, line: int, reason: str, content: bytes) -> None:
         self.found.append((input.member, row, content, reason))
 
-    def finished(self, rows: int, lines: int) -> None:
-        self.rows = rows
-
 
 def _entries(source: LocalSource, name: str, scratch: Path, of_malformed: bool) -> Entries:
     # A folder may come from anywhere, so no function that it names is ever run.
-    settings = SelectSettings.model_validate({**source.settings, **_UNFILTERED, "transform": None})
-    stored = source.files[name]
-    file = SourceFile(
-        Path(stored.path), name, stored.size, 0, hash="not needed in a new workspace", relative=stored.relative
-    )
+    names = SelectSettings.marked(lambda marks: marks.decides == "rows" and not marks.path)
+    given = {name: source.settings[name] for name in names if name in source.settings}
+    # No row is left out but by the query, and neither a bad row nor a kept column that this file lacks stops it.
+    settings = SelectSettings.model_validate(given | {"on_error": "skip", "keep": []})
+    file = replace(source.files[name], source=0, hash="not needed in a new workspace", stamp=None)
     with Run(Workspace.open(scratch / "workspace"), plan_budget(None, None)) as run, run.stage("select"):
         plans = [plan for plan in plan_selection(run, [settings], [file])[0] if isinstance(plan, ShardPlan)]
     first_row = 0

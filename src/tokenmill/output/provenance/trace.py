@@ -22,6 +22,8 @@ TOKENIZER_FILE = "tokenizer.json"
 _INDEX = "trace.json"
 _FILE = "$file"
 
+Index = dict[str, Any]  # trace.json or an object in it, of any format and not yet checked
+
 
 @dataclass(frozen=True)
 class ShardTrace:
@@ -69,19 +71,19 @@ def trace_files(trace: Trace, part: str) -> dict[str, Stored]:
     return {f"{FOLDER}/{part}/{name}": content for content, name in (names | {index: _INDEX}).items()}
 
 
-def read_index(folder: Path) -> dict[str, Any] | None:
+def read_index(folder: Path) -> Index | None:
     """The trace in this folder as JSON values, with the paths of its files. None if there is none."""
     if not (folder / _INDEX).exists():
         return None
 
-    def located(value: dict[str, Any]) -> Any:
+    def located(value: Index) -> Any:
         return folder / Path(value[_FILE]).name if list(value) == [_FILE] else value
 
-    index: dict[str, Any] = json.loads((folder / _INDEX).read_bytes(), object_hook=located)
+    index: Index = json.loads((folder / _INDEX).read_bytes(), object_hook=located)
     if index["format_version"] > TRACE_FORMAT:
         raise TokenmillError(f"{folder} was written by a later tokenmill. Upgrade to read it.")
     return index
 
 
-def parse_trace(index: dict[str, Any]) -> Trace:
+def parse_trace(index: Index) -> Trace:
     return TypeAdapter(Trace).validate_python(index)
