@@ -22,6 +22,7 @@ from tokenmill.flows.plan import make_plan
 from tokenmill.flows.prefect_listener import Listeners, RunCancelled, prefect_listener
 from tokenmill.flows.run_names import run_name, run_tags
 from tokenmill.job import Job
+from tokenmill.output.report.layout import Report
 from tokenmill.output.report.markdown import artifacts
 from tokenmill.runners.clusters import connect
 from tokenmill.runners.dead_runs import RunLock
@@ -50,7 +51,7 @@ class Caller:
     flow_run_id: str | None = None
     lock: RunLock | None = None  # the command releases it, once the server has heard everything
     graph: TaskGraph = field(default_factory=TaskGraph)
-    report: dict[str, Any] | None = None
+    report: Report | None = None
 
     def call(self, flow: Flow[[Job], Any], job: Job) -> None:
         token = _caller.set(self)

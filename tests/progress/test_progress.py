@@ -147,7 +147,7 @@ def test_compiling_is_charged_to_its_stage(run):
             run.execute([Step("shard", "key", lambda task: {"sum": numba.njit(lambda: 1 + 1)()})])
         with run.stage("merge") as merge:
             pass
-    assert 0 < count.facts["compile_seconds"] <= count.wall_seconds + 1e-4 and merge.facts == {}
+    assert 0 < count.compile_seconds <= count.wall_seconds and not merge.compile_seconds
 
 
 def test_a_functions_warning_points_at_the_users_line(run):

@@ -151,7 +151,7 @@ class Display(MeteredListener):
     def stage_finished(self, stage: StageLog) -> None:
         self._in_stage.close()
         if self._compile_seconds:
-            stage.facts["compile_seconds"] = round(self._compile_seconds.pop(), 4)
+            stage.compile_seconds = self._compile_seconds.pop()
         super().stage_finished(stage)
 
     def close(self) -> None:

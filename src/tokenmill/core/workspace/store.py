@@ -16,9 +16,9 @@ from tokenmill.core.workspace.keys import hash_file
 from tokenmill.core.workspace.records import Record, StoredFile, read_record
 from tokenmill.core.workspace.source_files import blaming_changes, check_unchanged
 from tokenmill.core.workspace.steps import Cancelled, ProgressCallback, Step, StepContext
+from tokenmill.core.workspace.threads import POLL_SECONDS
 
 RECORD_NAME = "record.json"
-_LOCK_SECONDS = 0.5  # between looks at whether the run was stopped
 _FLUSH_SECONDS = 600  # by then the system has written a file to its disk
 _BOOT_TIME = psutil.boot_time()
 
@@ -67,7 +67,7 @@ class Workspace:
         progress = progress or ProgressCallback()
         with explain_os_errors(self.root, "--workspace"):
             while not progress.stop.is_set():
-                with self.locked(f"{step.stage}-{step.key}", _LOCK_SECONDS) as acquired:
+                with self.locked(f"{step.stage}-{step.key}", POLL_SECONDS) as acquired:
                     if acquired:
                         return self.load(step) or self._build(step, progress)
         raise Cancelled
