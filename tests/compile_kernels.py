@@ -1,23 +1,54 @@
-"""Fills Numba's cache, by training and tokenizing with each family of model, and by cleaning."""
+"""Fills Numba's cache: by training and tokenizing with each family of model, by cleaning, and by using an output."""
 
+import io
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
 
 import tokenmill
 from tests.texts import sample_texts
+from tokenmill.cli.deadline import deadline_after_interrupt
+from tokenmill.cli.main import main
 
-CLEANING = {"quality": "gopher", "near_duplicates": True}
-JOBS = [{"superwords": 0.2} | CLEANING, {"like": "t5"}, {"like": "gpt2"}, {"like": "gemma"}, {"like": "bert"}]
+
+def texts():
+    return iter([*sample_texts()[:20], "<|endoftext|>", "Write to ada@example.org."])
 
 
-def run(options):
+def run(folder, **options):
+    tokenmill.run(texts(), folder / "out", vocab_size=1000, workspace=folder, progress=False, **options)
+
+
+def clean(folder):
+    common = {"workspace": folder, "progress": False}
+    for rules in ("gopher", "c4", "fineweb"):
+        tokenmill.select(texts(), folder / rules, quality=rules, **common)
+    benchmark = iter(sample_texts()[:1])
+    options = {"near_duplicates": True, "language": "en", "mask": "email,ip"}
+    tokenmill.select(texts(), folder / "rest", decontaminate=benchmark, **options, **common)
+
+
+def use_an_output(folder):
+    from tests.chats import assistant, chat_tokenizer, user, write_rows
+
+    write_rows(folder / "chats.jsonl", [{"messages": [user("Hello."), assistant("Good day.")]}] * 4)
+    out = folder / "out"
+    tokenmill.tokenize(folder / "chats.jsonl", chat_tokenizer(), out, chat="messages", workspace=folder, progress=False)
+    next(iter(tokenmill.data_loader(out / "dataset", batch_size=1, max_length=256, pack="whole")))
+    with redirect_stdout(io.StringIO()), deadline_after_interrupt():
+        assert main(["show", str(out), "--find", "Good day"]) == 0
+
+
+def in_a_new_folder(job):
     warnings.simplefilter("ignore", tokenmill.TokenmillWarning)
     with tempfile.TemporaryDirectory() as folder:
-        texts = iter([*sample_texts()[:20], "<|endoftext|>"])
-        tokenmill.run(texts, f"{folder}/out", vocab_size=1000, workspace=folder, progress=False, **options)
+        job(Path(folder))
 
 
 if __name__ == "__main__":
+    families = [partial(run, like=like) for like in ("t5", "gpt2", "gemma", "bert")]
     with ProcessPoolExecutor(2) as pool:
-        list(pool.map(run, JOBS))
+        list(pool.map(in_a_new_folder, [partial(run, superwords=0.2), clean, *families, use_an_output]))
