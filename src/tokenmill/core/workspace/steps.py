@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from tokenmill.core.workspace.keys import HashedFile
 from tokenmill.core.workspace.records import Facts, TaskTiming
@@ -73,7 +73,7 @@ class StepContext:
         self.timing = TaskTiming(started=time.time(), worker=f"{os.getpid()}/{threading.current_thread().name}")
         self._progress = progress or ProgressCallback()
 
-    def perform(self, work: "Work") -> dict[str, Any]:
+    def perform(self, work: "Work[Facts]") -> Facts:
         token = _stop.set(self._progress.stop)
         try:
             return work(self)
