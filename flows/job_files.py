@@ -1,7 +1,6 @@
 """Reading a job file. Its relative paths start at its own folder, wherever the job runs."""
 
 import os
-import re
 import warnings
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -10,15 +9,15 @@ from typing import Any, TypeVar
 
 import yaml
 
-from tokenmill.corpus.formats.file_types import known_format
-from tokenmill.corpus.sources.secrets import is_url, without_secrets
+from tokenmill.core.places.addresses import is_hub_id
+from tokenmill.core.places.secrets import is_url, without_secrets
+from tokenmill.corpus.sources.arguments import may_be_hub_data_set
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.job import Job, Source, make_job
 from tokenmill.job_kinds import KINDS, idle_settings
 from tokenmill.settings import TrainSettings, names_function
 from tokenmill.tokenizer.presets import PRESETS
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 Given = TypeVar("Given", Job, Source)
 
 
@@ -150,11 +149,10 @@ def is_local(source: str, folder: Path = Path()) -> bool:
     """Whether `source` is a path or glob. `owner/name` is a Hub id, unless `owner` is a folder or `name` a file's."""
     if is_url(source) or source.startswith("${"):
         return False
-    may_be_id = "/" in source and _HUB_ID.fullmatch(source) and not known_format(source)
-    return not may_be_id or os.path.isdir(folder / source.partition("/")[0])
+    return not may_be_hub_data_set(source, folder)
 
 
 def _is_model_path(name: str, folder: Path) -> bool:
     """Whether a tokenizer's or a scorer's name is a path, and neither a preset nor a Hub id."""
     is_file = name.endswith(".json") or (name.endswith((".bin", ".ftz")) and name.count("/") < 2)
-    return name not in PRESETS and (is_file or os.path.lexists(folder / name) or not _HUB_ID.fullmatch(name))
+    return name not in PRESETS and (is_file or os.path.lexists(folder / name) or not is_hub_id(name))

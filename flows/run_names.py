@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tokenmill.corpus.sources.secrets import without_secrets
+from tokenmill.core.places.secrets import without_secrets
 from tokenmill.job import Job
 from tokenmill.job_kinds import KINDS
 from tokenmill.settings import RunSettings

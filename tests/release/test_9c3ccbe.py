@@ -30,7 +30,7 @@ SOURCES = ["a.jsonl", "b.parquet"]
 
 def upgraded(text):
     """After the steps of CHANGELOG.md."""
-    return re.sub(r"(min|max)([-_])length", r"\1\2characters", text)
+    return re.sub(r"(min|max)([-_])length", r"\1\2characters", text).replace("dataset_dir", "dataset")
 
 
 @pytest.fixture
@@ -53,8 +53,9 @@ def redone(out):
 def test_functions_take_their_arguments_by_position_and_by_name(name):
     signature, released = inspect.signature(getattr(tokenmill, name)), INTERFACE["functions"][name]
     keywords = dict.fromkeys(released["keywords"])
-    signature.bind(*released["positional"], **keywords)
-    signature.bind(**dict.fromkeys(released["positional"]), **keywords)
+    positional = [upgraded(name) for name in released["positional"]]
+    signature.bind(*positional, **keywords)
+    signature.bind(**dict.fromkeys(positional), **keywords)
 
 
 @pytest.mark.parametrize("command", INTERFACE["commands"])
@@ -111,7 +112,7 @@ def test_reports_open(expected, capsys):
 def test_outputs_serve_as_tokenizers_sources_and_datasets(expected):
     assert len(AutoTokenizer.from_pretrained("extended/tokenizer")) == 620
     assert tokenmill.tokenize("selected", "extended/tokenizer", "new").documents == 30
-    tokenmill.export(dataset_dir="out/dataset", out="exported", format="megatron")
+    tokenmill.export(dataset="out/dataset", out="exported", format="megatron")
     stored = np.fromfile(next(Path("exported").glob("train*.bin")), np.uint16)
     assert stored[stored != 0].tolist() == [number for row in rows("out")["train"] for number in row["input_ids"]]
 
@@ -119,7 +120,7 @@ def test_outputs_serve_as_tokenizers_sources_and_datasets(expected):
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_loader_keeps_its_order_and_resumes_from_a_stored_state(expected, name):
     stored = expected["loaders"][name]
-    loader = tokenmill.data_loader(dataset_dir="out/dataset", add_eos=False, **LOADERS[name])
+    loader = tokenmill.data_loader(dataset="out/dataset", add_eos=False, **LOADERS[name])
     assert [batch["input_ids"].tolist() for batch in loader] == stored["first"] + stored["rest"]
     loader = tokenmill.data_loader("out/dataset", **LOADERS[name])
     loader.load_state_dict(stored["state"])

@@ -99,7 +99,7 @@ def _sample_size(text: str) -> int:
 
 def _load(name: str) -> list["Base"]:
     """The --out folder of a run with several sizes stands for each of them."""
-    from tokenmill.core.places.local_outputs import published
+    from tokenmill.output.publishing.destinations import published
     from tokenmill.tokenizer.loading import load_trained
 
     out = Path(name).expanduser()

@@ -28,7 +28,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def job_of(arguments: argparse.Namespace) -> Job:
-    from tokenmill.corpus.sources.secrets import hide_secrets
+    from tokenmill.core.places.secrets import hide_secrets
 
     settings = given_settings(arguments, arguments.command)
     if arguments.command == "run" and not arguments.config and "sources" not in settings:
