@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import psutil
 from filelock import FileLock, Timeout
 
 from tokenmill.core.workspace.files import explain_os_errors, make_private_folder
 from tokenmill.core.workspace.keys import hash_file
-from tokenmill.core.workspace.records import Record, StoredFile, read_record
+from tokenmill.core.workspace.records import Facts, Record, StoredFile, read_record
 from tokenmill.core.workspace.source_files import blaming_changes, check_unchanged
 from tokenmill.core.workspace.steps import Cancelled, ProgressCallback, Step, StepContext
 from tokenmill.core.workspace.threads import POLL_SECONDS
@@ -43,7 +44,7 @@ class Workspace:
                 (path / name).mkdir(parents=True, exist_ok=True)
         return cls(path, verify)
 
-    def load(self, step: Step) -> Record | None:
+    def load(self, step: Step[Facts]) -> Record[Facts] | None:
         """The step's stored result, if it and all its files are whole."""
         folder = self.root / step.stage / step.key
         try:
@@ -58,9 +59,10 @@ class Workspace:
         except (OSError, ValueError):
             return None
         check_unchanged(step.inputs)  # the key may stand for a mix of two versions
-        return record.model_copy(update={"label": step.label, "folder": folder, "cached": True})
+        used = record.model_copy(update={"label": step.label, "folder": folder, "cached": True})
+        return cast(Record[Facts], used)  # a key stands for one kind of work
 
-    def complete(self, step: Step, progress: ProgressCallback | None = None) -> Record:
+    def complete(self, step: Step[Facts], progress: ProgressCallback | None = None) -> Record[Facts]:
         """Load the step's result, or build it. Of two runs that want one key, the second waits for the first."""
         if record := self.load(step):
             return record
@@ -93,7 +95,7 @@ class Workspace:
             return False
         return (stat.st_mtime_ns == file.mtime_ns and not self.verify) or hash_file(path) == file.hash
 
-    def _build(self, step: Step, progress: ProgressCallback) -> Record:
+    def _build(self, step: Step[Facts], progress: ProgressCallback) -> Record[Facts]:
         partial = self.root / "partial" / f"{step.stage}-{step.key}"
         folder = self.root / step.stage / step.key
         shutil.rmtree(partial, ignore_errors=True)  # left by a killed run
@@ -129,7 +131,7 @@ def _acquired(lock: FileLock, seconds: float) -> bool:
     return True
 
 
-def _perform(step: Step, context: StepContext) -> Record:
+def _perform(step: Step[Facts], context: StepContext) -> Record[Facts]:
     wall_start, cpu_start, queued_start = time.perf_counter(), time.thread_time(), _queued_seconds()
     facts = context.perform(step.work)
     with context.writing():
