@@ -36,7 +36,7 @@ from tokenmill.tokens.encoding.document_shards import (
     tokenize_shard,
     warm_up,
 )
-from tokenmill.tokens.encoding.markers import IdLayout, ids_by_token, plan_layout
+from tokenmill.tokens.encoding.markers import IdLayout, plan_layout
 from tokenmill.tokens.fine_tuning.kinds import kind_of
 
 __all__ = ["TokenizeResult", "perform", "warm_up"]
@@ -140,7 +140,7 @@ def _tokenize_examples(
     prefix, suffix = ([], []) if kind in ("chat", "preference") else examples.outer_markers
     update: dict[str, Any] = {"kind": kind, "label_names": names or None, "prefix_ids": prefix, "suffix_ids": suffix}
     update |= {"format_version": DATASET_FORMAT} if kind == "preference" else {}
-    update |= {} if saved is base else {"eos_id": ids_by_token(base).get(saved.config.get("eos_token", ""))}
+    update |= {} if saved is base else {"eos_id": base.token_ids().get(saved.config.get("eos_token", ""))}
     info = info.model_copy(update=update)
     figures = {"kind": kind, "count": _total(records, "documents"), "classes": len(names), "class_names": names[:50]}
     figures |= summary_of((record.facts["lengths"] for record in records), examples.has_loss)

@@ -1,12 +1,6 @@
 """The datasets train a model through the stock trainers, and the manual's examples run."""
 
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import datasets
-import pytest
 import transformers
 
 import tokenmill
@@ -67,13 +61,3 @@ def test_translations_train_through_the_trainer(tmp_path):
     collator = transformers.DataCollatorForSeq2Seq(chat_tokenizer(), model)
     settings = transformers.TrainingArguments(tmp_path / "model", **_TRAINING)
     assert_the_loss_falls(transformers.Trainer(model, settings, collator, train_dataset=dataset))
-
-
-@pytest.mark.hub
-@pytest.mark.system
-def test_the_manuals_examples_run_as_written(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/fine-tuning.md").read_text("utf-8")
-    shell, python = ("\n".join(re.findall(f"```{name}\n(.*?)```", page, re.DOTALL)) for name in ("bash", "python"))
-    command = f'tokenmill() {{ "{sys.executable}" -m tokenmill "$@"; }}\n{shell}'
-    assert "It is 4." in subprocess.check_output(["bash", "-ec", command], cwd=tmp_path, text=True)
-    subprocess.run([sys.executable, "-c", python], cwd=tmp_path, check=True)

@@ -109,7 +109,7 @@ def test_each_document_ends_with_exactly_one_eos(tmp_path, format, suffix):
 def test_llmc_has_one_eos_before_each_document(tmp_path, prefix, suffix):
     documents = [[*prefix, *ids, *suffix] for ids in ([7, 8], [9])]
     dataset = write_dataset(tmp_path, documents, prefix_ids=prefix, suffix_ids=suffix)
-    tokenmill.export(dataset, tmp_path / "export", format="llmc")
+    tokenmill.export(dataset, tmp_path / "export", format="llm.c")
     assert read_llmc(tmp_path / "export", "train")[1] == [[id for id in ids if id != EOS] for ids in documents]
 
 
@@ -258,7 +258,7 @@ def test_the_command_lists_what_it_wrote(tmp_path, capsys):
     dataset, out = write_dataset(tmp_path, [[n] * 100 for n in range(5, 17)]), tmp_path / "export"
     parser = argparse.ArgumentParser()
     command.add_arguments(parser)
-    options = ["--format", "datatrove", "--seed", "3", "--add-eos", "--tokenizer-name", "org/model"]
+    options = ["--format", "nanotron", "--seed", "3", "--add-eos", "--tokenizer-name", "org/model"]
     command.main(parser.parse_args([str(dataset), "--out", str(out), *options]))
     assert f"2.4 kB  {out}/train/tokens.ds\n" in capsys.readouterr().out
     assert (out / "train/tokens.ds.metadata").read_text() == "org/model|2\n1212\n1.212 kT"

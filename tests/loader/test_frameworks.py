@@ -2,6 +2,7 @@
 
 import warnings
 from importlib import import_module
+from types import SimpleNamespace
 
 import accelerate
 import pytest
@@ -11,6 +12,7 @@ from transformers.distributed import DistributedConfig
 
 import tokenmill
 from tests.loader.samples import numbered, numbers, tiny_model, write_dataset
+from tokenmill.trainers.loader.hooks import checkpointed_state
 
 
 @pytest.fixture
@@ -41,6 +43,19 @@ def test_accumulate_steps_at_the_end_of_each_epoch(dataset, accelerator):
     assert synced(accelerator, accelerator.skip_first_batches(loader, 3)) == [False, True]
     next(iter(loader))
     assert not accelerator.gradient_state.in_dataloader
+
+
+def test_an_accelerate_without_the_private_parts_still_gets_every_batch(dataset, accelerator, monkeypatch):
+    monkeypatch.delattr(accelerate.state.GradientState, "_add_dataloader")
+    assert synced(accelerator, tokenmill.data_loader(dataset, batch_size=4)) == [False, False, True, False, False]
+
+
+def test_a_lightning_without_the_private_parts_is_refused_only_when_it_resumes():
+    trainer = SimpleNamespace(fit_loop=SimpleNamespace(), ckpt_path=None)
+    assert checkpointed_state(trainer, loader=None) is None
+    trainer.ckpt_path = "last.ckpt"
+    with pytest.raises(tokenmill.TokenmillError, match="batches could be repeated"):
+        checkpointed_state(trainer, loader=None)
 
 
 @pytest.mark.parametrize("restored", [False, True])

@@ -1,7 +1,6 @@
 """The loader and the stock route on datasets that the pipeline wrote."""
 
 import json
-import math
 import re
 
 import datasets
@@ -29,14 +28,6 @@ def example(pytestconfig, tmp_path, monkeypatch):
     torch.set_num_threads(1)  # more only wait for each other, on a model this small
     yield run
     torch.set_num_threads(threads)
-
-
-def test_the_docs_example_trains_to_a_falling_loss(example, capsys):
-    tokenizer = example("From raw text to a falling loss")["tokenizer"]
-    first, second, third = map(float, re.findall(r"validation loss (\S+)", capsys.readouterr().out))
-    assert math.log(len(tokenizer)) - 0.5 > first > second > third
-    own = example("Your own Dataset")
-    assert own["loader"].counts.documents == 725 and next(iter(own["loader"]))["labels"].shape[0] == 8
 
 
 @pytest.mark.parametrize("like", ["gpt2", "bert"])

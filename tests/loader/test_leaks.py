@@ -1,10 +1,15 @@
 """Packed documents stay apart in a model, or the model is refused."""
 
+import logging
+import os
+import random
 import re
+import warnings
 from contextlib import suppress
 from itertools import pairwise
 
 import datasets
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -66,7 +71,15 @@ def test_flash_attention_keeps_the_documents_of_several_rows_apart(monkeypatch):
         monkeypatch.setattr(flash, name, None)
     model = tiny_model("llama").eval()
     model.config._attn_implementation = "flash_attention_2"
-    assert gap(model) < 1e-4 and not is_refused(model)
+    assert gap(model) < 1e-4
+    before = host_state()
+    assert not is_refused(model) and host_state() == before
+
+
+def host_state():
+    loggers = {name: logging.getLogger(name).level for name in ("", "transformers", "datasets", "torch")}
+    seeds = random.getstate(), np.random.get_state()[1].tobytes(), torch.get_rng_state().tolist()
+    return list(transformers.AttentionInterface()), list(warnings.filters), dict(os.environ), loggers, seeds
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--format",
         required=True,
-        help="megatron, nanotron, datatrove or llm.c for a dataset; tiktoken, sentencepiece or gguf for a tokenizer",
+        help="megatron, nanotron or llm.c for a dataset; tiktoken, sentencepiece or gguf for a tokenizer",
     )
     add("--out", required=True, metavar="DIR", help="the folder for the files")
     add = parser.add_argument_group("for a dataset").add_argument

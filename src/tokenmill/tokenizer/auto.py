@@ -7,18 +7,18 @@ already, it runs in a child process that cannot see PyTorch.
 import importlib.util
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from tokenizers import Tokenizer
 
-from tokenmill.tokenizer.base import parse_backend
+from tokenmill.core.processes import ask_module
+from tokenmill.tokenizer.base import TokenizerJson, parse_backend
 from tokenmill.tokenizer.configuration import settings_of_object
 from tokenmill.tokenizer.saving import CONFIG_NAME, GENERIC_CLASSES
 
-Steps = dict[str, Any]
+Steps = dict[str, TokenizerJson | None]
 
 _STEPS = ("normalizer", "pre_tokenizer", "decoder")
 _SENTENCEPIECE_FILES = (
@@ -36,16 +36,22 @@ _PROBES = (
 )
 
 
-def describe_pretrained(name: str) -> dict[str, Any]:
-    """Either an `error`, or the tokenizer's `json`, its `settings`, and the `file_steps` that it lacks."""
+class Description(TypedDict, total=False):
+    """Either an `error`, or the others."""
+
+    error: str
+    json: str
+    settings: TokenizerJson
+    file_steps: Steps | None  # those of its file that it lacks
+
+
+def describe_pretrained(name: str) -> Description:
     if "torch" in sys.modules or importlib.util.find_spec("torch") is None:
         return _describe(name)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
-    child = subprocess.run([sys.executable, "-P", "-m", __name__, name], capture_output=True, env=environment)
-    if child.returncode:
-        complaint = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return {"error": complaint or f"the loader ended with status {child.returncode}"}
-    return json.loads(child.stdout.splitlines()[-1])
+    try:
+        return ask_module(__name__, name, variables={"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"})
+    except ChildProcessError as error:
+        return {"error": str(error)}
 
 
 def unpadded_json(backend: Tokenizer) -> str:
@@ -83,7 +89,7 @@ def find_model_file(name: str, file: str) -> Path | None:
     return Path(path) if isinstance(path, str | Path) and os.path.isfile(path) else None
 
 
-def _describe(name: str) -> dict[str, Any]:
+def _describe(name: str) -> Description:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:

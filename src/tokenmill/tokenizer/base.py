@@ -12,21 +12,23 @@ from tokenmill.core.collector import no_collections
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.errors import TokenmillError
 
+TokenizerJson = dict[str, Any]  # a tokenizer.json or tokenizer_config.json, or a part of one
+
 
 @dataclass(frozen=True)
 class Base:
     name: str  # for messages
     json: str = field(repr=False)  # a tokenizer.json, with padding and truncation cleared
     # What tokenizer_config.json holds: `eos_token` and its like as strings, `padding_side`, `chat_template`, ...
-    config: dict[str, Any] = field(default_factory=dict, repr=False)
+    config: TokenizerJson = field(default_factory=dict, repr=False)
     new_special_tokens: tuple[str, ...] = ()  # added for this job: a model trained with the base has no rows for them
     # The `tokenizers` object that `json` came from, if nobody else has it. Loading it again takes a while.
     loaded: Any = field(default=None, repr=False, compare=False)
     # The normalizer, pre-tokenizer and decoder of the model's tokenizer.json, if AutoTokenizer has replaced them.
-    file_steps: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    file_steps: TokenizerJson | None = field(default=None, repr=False, compare=False)
 
     @cached_property
-    def spec(self) -> dict[str, Any]:
+    def spec(self) -> TokenizerJson:
         """The parsed tokenizer.json. Shared, so copy what you change."""
         with no_collections():
             return json.loads(self.json)
@@ -69,7 +71,7 @@ class Base:
         return Base, (self.name, self.json, self.config, self.new_special_tokens, None, self.file_steps)
 
 
-def components(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+def components(step: TokenizerJson | None) -> list[TokenizerJson]:
     """The steps of a normalizer, pre-tokenizer, post-processor or decoder, with sequences flattened."""
     if step is None:
         return []
@@ -79,7 +81,7 @@ def components(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [leaf for child in children for leaf in components(child)]
 
 
-def dump_spec(spec: dict[str, Any]) -> str:
+def dump_spec(spec: TokenizerJson) -> str:
     """Write a tokenizer.json with the spacing and escapes of `tokenizers`."""
     return json.dumps(spec, ensure_ascii=False, separators=(",", ":"))
 

@@ -28,7 +28,7 @@ class IdLayout:
 
 
 def plan_layout(base: Base, job: Job) -> tuple[IdLayout, TokenInfo]:
-    ids = ids_by_token(base)
+    ids = base.token_ids()
     roles: dict[str, Any] = {
         f"{role}_id": ids.get(base.config.get(f"{role}_token", "")) for role in ("bos", "eos", "pad", "mask")
     }
@@ -63,12 +63,6 @@ def plan_layout(base: Base, job: Job) -> tuple[IdLayout, TokenInfo]:
 
 def special_ids(base: Base) -> list[int]:
     return sorted(token["id"] for token in base.spec["added_tokens"] if token["special"])
-
-
-def ids_by_token(base: Base) -> dict[str, int]:
-    vocab = base.spec["model"]["vocab"]
-    ids = vocab if isinstance(vocab, dict) else {piece: number for number, (piece, _) in enumerate(vocab)}
-    return ids | {token["content"]: token["id"] for token in base.spec["added_tokens"]}
 
 
 def _marked(base: Base) -> list[int]:

@@ -13,7 +13,7 @@ from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.chat.template import TRIAL_CHAT, ChatTemplate, TemplateSource, template_source
 from tokenmill.tokenizer.words.reference import build
 from tokenmill.tokens.dataset.layout import RowKind
-from tokenmill.tokens.encoding.markers import IdLayout, ids_by_token
+from tokenmill.tokens.encoding.markers import IdLayout
 from tokenmill.tokens.fine_tuning.labels import Labels
 
 EXAMPLES_VERSION = 2  # raise it when anything in this package, or in tokenizer/chat, changes a result
@@ -150,7 +150,7 @@ def _places(base: Base, add_special_tokens: bool, is_pair: bool) -> tuple[Slot, 
 
 def _check_target_markers(base: Base, places: tuple[Slot, ...]) -> None:
     markers = {place.id for place in places}
-    for token, number in ids_by_token(base).items():
+    for token, number in base.token_ids().items():
         if number in markers and _LANGUAGE_TOKEN.fullmatch(token):
             raise TokenmillError(
                 f"{base.name} marks each text with its language ({token}), and a target needs another one. "

@@ -19,7 +19,6 @@ from tokenmill.tokenizer.base import Base, dump_spec, parse_backend
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
 from tokenmill.tokenizer.words import reference
 from tokenmill.tokenizer.words.pipelines import SPACE_MARK
-from tokenmill.tokens.encoding.markers import ids_by_token
 from tokenmill.tokens.fine_tuning.ragged import Ragged
 
 Spans = Sequence[tuple[int, int]]  # in characters, in order
@@ -32,7 +31,7 @@ _SPACE = 32
 class TokenMasks:
     def __init__(self, base: Base, special_as_text: bool) -> None:
         self._base, self._special_as_text = base, special_as_text
-        ids = ids_by_token(base)
+        ids = base.token_ids()
         self._strips = np.zeros(max(ids.values()) + 1, np.uint8)
         for token in base.spec["added_tokens"]:
             self._strips[token["id"]] = _TAKES_SPACE_BEFORE * token["lstrip"] + _TAKES_SPACE_AFTER * token["rstrip"]

@@ -19,17 +19,15 @@ from tokenmill.trainers.loader.document_rows import DocumentRows
 from tokenmill.trainers.loader.drawing import Draws
 from tokenmill.trainers.loader.options import Options, whole_number
 
-_WRITERS: dict[str, type[Writer]] = {"megatron": Megatron, "nanotron": Nanotron, "llm.c": LlmC}
-_OTHER_NAMES = {"datatrove": "nanotron", "llmc": "llm.c"}
-DATASET_FORMATS = (*_WRITERS, *_OTHER_NAMES)
+WRITERS: dict[str, type[Writer]] = {"megatron": Megatron, "nanotron": Nanotron, "llm.c": LlmC}
 _DRAWN_AT_ONCE = 1 << 18
 
 
-def export(
-    dataset_dir: str | os.PathLike[str],
+def export_dataset(
+    dataset: str | os.PathLike[str],
     out: str | os.PathLike[str],
+    kind: str,
     *,
-    format: str,
     mix: MixSetting = None,
     epoch_tokens: int | str | None = None,
     phases: PhasesSetting = None,
@@ -40,16 +38,14 @@ def export(
     tokenizer_name: str | None = None,
 ) -> list[Path | str]:
     """Write each split of a dataset into `out`, and return the files. See `tokenmill.export`."""
-    kind = _checked_format(format, file_tokens, tokenizer_name)
+    _check_options(kind, file_tokens, tokenizer_name)
     if seed is not None and shuffle is False:
         raise TokenmillError("seed is that of the shuffle, which is turned off. Leave one of them out.")
     if add_eos is False and kind == "llm.c":
         raise TokenmillError("llm.c finds the documents by the EOS before each, so that cannot be left out.")
     seed = None if seed is None else whole_number("seed", seed)
     check_out(out)
-    if isinstance(dataset_dir, str | os.PathLike):
-        dataset_dir = local_copy(dataset_dir, parts=("dataset", "tokenizer"))
-    dataset_dir = find_dataset(dataset_dir)
+    dataset_dir = find_dataset(local_copy(dataset, parts=("dataset", "tokenizer")))
     info, splits = read_info(dataset_dir), split_names(dataset_dir)
     if info.kind != "documents":
         raise TokenmillError(
@@ -67,7 +63,7 @@ def export(
         documents = Documents(dataset_dir, split)
         drawn = choose_mix(documents, mix, epoch_tokens, phases, by_default=True) if split == "train" else None
         if len(documents):  # the readers cannot map an empty file
-            writer = _WRITERS[kind](documents, add_eos, file_tokens or LLMC_FILE_TOKENS, tokenizer_name or "")
+            writer = WRITERS[kind](documents, add_eos, file_tokens or LLMC_FILE_TOKENS, tokenizer_name or "")
             if drawn:
                 phase_writers = _draw(writer, drawn, shuffle is not False, seed or 0)
             elif split == "train" and (shuffle or seed is not None):
@@ -114,16 +110,12 @@ def _draw(writer: Writer, mix: Mix, shuffle: bool, seed: int) -> list[Writer]:
     return [writer.part(f"phase{number}", slice(*span)) for number, span in enumerate(phases, 1)]
 
 
-def _checked_format(format: str, file_tokens: int | None, tokenizer_name: str | None) -> str:
-    kind = _OTHER_NAMES.get(str(format).lower(), str(format).lower())
-    if kind not in _WRITERS:
-        raise TokenmillError(f'There is no format "{format}". Choose megatron, nanotron, datatrove or llm.c.')
+def _check_options(kind: str, file_tokens: int | None, tokenizer_name: str | None) -> None:
     for name, value, owner in (("file_tokens", file_tokens, "llm.c"), ("tokenizer_name", tokenizer_name, "nanotron")):
         if value is not None and kind != owner:
             raise TokenmillError(f"{name} applies to the {owner} format only. Leave it out.")
     if file_tokens is not None and whole_number("file_tokens", file_tokens, least=1) >= 2**31:
         raise TokenmillError(f"An llm.c file holds at most {2**31 - 1:,} tokens. Lower file_tokens.")
-    return kind
 
 
 def _loadable_tokenizer(dataset_dir: Path) -> str:

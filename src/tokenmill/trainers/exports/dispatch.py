@@ -6,13 +6,13 @@ from typing import Any, TypedDict, Unpack
 
 from tokenmill.errors import TokenmillError
 
-_TOKENIZER_FORMATS = {"tiktoken": "tiktoken", "sentencepiece": "sentencepiece", "gguf": "gguf", "llama.cpp": "gguf"}
+_TOKENIZER_FORMATS = ("tiktoken", "sentencepiece", "gguf")
 
 
 class DatasetOptions(TypedDict, total=False):
     mix: dict[str, float] | str | bool | None
     epoch_tokens: int | str | None
-    phases: list[dict[str, Any]] | None
+    phases: list[dict[str, object]] | None
     shuffle: bool | None
     seed: int | None
     add_eos: bool | None
@@ -21,11 +21,10 @@ class DatasetOptions(TypedDict, total=False):
 
 
 def export(
-    dataset_dir: Any = None,
+    dataset: Any = None,
     out: str | os.PathLike[str] | None = None,
     *,
     format: str,
-    dataset: Any = None,
     tokenizer: Any = None,
     **options: Unpack[DatasetOptions],
 ) -> list[Path | str]:
@@ -35,9 +34,9 @@ def export(
         tokenmill.export("out/tokenizer", "deploy/", format="gguf")
 
     Args:
-        dataset_dir: What to export; `dataset` and `tokenizer` are other names for it. A tokenizer may be a folder, a
-            tokenizer.json, a Hub model id or an object.
-        format: For a dataset, "megatron", "nanotron" (or "datatrove") or "llm.c". For a tokenizer, "tiktoken",
+        dataset: The folder OUT/dataset, or its address. A tokenizer may stand in its place.
+        tokenizer: A folder, a tokenizer.json, a Hub model id or an object.
+        format: For a dataset, "megatron", "nanotron" or "llm.c". For a tokenizer, "tiktoken",
             "sentencepiece" or "gguf". A tokenizer that the format cannot hold is refused.
         mix: Each source's share of the train split's tokens. Default: the shares of the job. False writes each
             document once.
@@ -49,31 +48,30 @@ def export(
         file_tokens: For llm.c, the most tokens in one file. Default: 100 million.
         tokenizer_name: For nanotron, the Hub id or folder from which it is to load the tokenizer.
     """
-    given = [value for value in (dataset_dir, dataset, tokenizer) if value is not None]
+    given = [value for value in (dataset, tokenizer) if value is not None]
     if len(given) != 1 or out is None:
         raise TokenmillError(
             'Name one dataset or tokenizer, and a folder: export("out/tokenizer", "deploy", format=...).'
         )
     if unknown := options.keys() - DatasetOptions.__annotations__.keys():
         raise TypeError(f"export() got an unexpected keyword argument {min(unknown)!r}")
-    if kind := _TOKENIZER_FORMATS.get(str(format).lower()):
+    if (kind := str(format).lower()) in _TOKENIZER_FORMATS:
         from tokenmill.trainers.exports.tokenizer_files.exporting import export_tokenizer
 
         if name := next((name for name, value in options.items() if value is not None), None):
             raise TokenmillError(f"{name} applies to a dataset, and {format} is a format for tokenizers. Leave it out.")
         return export_tokenizer(given[0], out, kind)
 
-    from tokenmill.trainers.exports.datasets import DATASET_FORMATS
-    from tokenmill.trainers.exports.datasets import export as export_dataset
+    from tokenmill.trainers.exports.datasets import WRITERS, export_dataset
 
-    if str(format).lower() not in DATASET_FORMATS:
+    if kind not in WRITERS:
         raise TokenmillError(
-            f'There is no format "{format}". Choose megatron, nanotron, datatrove or llm.c for a dataset, and '
-            "tiktoken, sentencepiece or gguf for a tokenizer."
+            f'There is no format "{format}". Choose megatron, nanotron (which is datatrove\'s) or llm.c for a dataset, '
+            "and tiktoken, sentencepiece or gguf for a tokenizer."
         )
     if tokenizer is not None or not isinstance(given[0], str | os.PathLike):
         raise TokenmillError(
             f"{format} is a format for datasets: name the folder that `run` or `tokenize` wrote. For a tokenizer, "
             "choose tiktoken, sentencepiece or gguf."
         )
-    return export_dataset(given[0], out, format=format, **options)
+    return export_dataset(given[0], out, kind, **options)

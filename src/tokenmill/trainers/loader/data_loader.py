@@ -11,9 +11,8 @@ if TYPE_CHECKING:
 
 
 def data_loader(
-    dataset_dir: Any = None,
+    dataset: Any,
     *,
-    dataset: Any = None,
     split: str = "train",
     batch_size: int | None = None,
     max_tokens: int | None = None,
@@ -45,8 +44,7 @@ def data_loader(
     The loader shares the rows among the ranks by itself: add no `DistributedSampler` and no `DataLoader`.
 
     Args:
-        dataset_dir: The folder OUT/dataset or its address, a tokenized Dataset or DatasetDict, or its saved folder.
-        dataset: Another name for `dataset_dir`.
+        dataset: The folder OUT/dataset or its address, a tokenized Dataset or DatasetDict, or its saved folder.
         split: "train", "validation", or another split that the dataset has.
         batch_size: Rows in a batch, on each rank. Give this or `max_tokens`.
         max_tokens: The most tokens in a batch, padding included, on each rank.
@@ -103,7 +101,7 @@ def data_loader(
     if mask_probability is not None and objective != "masked":
         raise TokenmillError('mask_probability applies to objective="masked" only. Add that, or leave it out.')
     place, info = given_place(rank, world_size), None if tokenizer is None else tokenizer_info(tokenizer)
-    source = Split(given_dataset(dataset_dir, dataset), split, info)
+    source = Split(dataset, split, info)
     documents = source.open(options)
     drawn = choose_mix(documents, mix, epoch_tokens, phases, by_default=not options.held_out)
     if seed and shuffle is False and not (drawn or pack or objective == "masked"):
@@ -114,12 +112,6 @@ def data_loader(
         if pack:
             check_model(model)
     return loader
-
-
-def given_dataset(dataset_dir: Any, dataset: Any) -> Any:
-    if (dataset_dir is None) == (dataset is None):
-        raise TokenmillError("Give one dataset: the folder OUT/dataset, or a tokenized datasets.Dataset.")
-    return dataset if dataset_dir is None else dataset_dir
 
 
 def require(package: str, feature: str) -> None:

@@ -1,6 +1,7 @@
 """What accelerate and Lightning expect of a data loader, and what the loader must know of them. It imports neither.
 
 Neither tells a loader that it is in their hands, so their objects are looked for among the loader's callers.
+All that we use of their private parts is here. The user brings them, in any version, so each use has a fallback.
 """
 
 import inspect
@@ -30,10 +31,13 @@ class PassState:
 def announced_pass() -> Iterator[PassState]:
     """`accelerator.accumulate` must learn of an epoch's last batch, or its gradients go on into the next epoch."""
     state, module = PassState(), sys.modules.get("accelerate.state")
-    if module is None or not module.GradientState._shared_state or get_worker_info():
+    if module is None or not getattr(module.GradientState, "_shared_state", True) or get_worker_info():
         yield state
         return
     gradients = module.GradientState()
+    if not (hasattr(gradients, "_add_dataloader") and hasattr(gradients, "_remove_dataloader")):
+        yield state  # as with any loader that accelerate has not prepared
+        return
     gradients._add_dataloader(state)
     try:
         yield state
@@ -124,6 +128,18 @@ def checkpointed_state(trainer: Any, loader: object) -> dict[str, Any] | None:
 
     It never does so after `estimated_stepping_batches` was read, or from a checkpoint of an epoch's end.
     """
+    try:
+        return _checkpointed_state(trainer, loader)
+    except AttributeError:
+        if not trainer.ckpt_path:
+            return None
+        raise TokenmillError(
+            "This version of Lightning does not show where the checkpoint's loader stopped, so batches could be "
+            "repeated. Upgrade tokenmill, or resume under Lightning 2.6."
+        ) from None
+
+
+def _checkpointed_state(trainer: Any, loader: object) -> dict[str, Any] | None:
     loop = trainer.fit_loop
     states = loop._combined_loader_states_to_load if getattr(loop, "is_resuming", True) else None
     if not states:  # the optimizers are made before the loop is restored, and may ask for the number of steps

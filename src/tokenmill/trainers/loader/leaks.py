@@ -3,10 +3,11 @@
 The check is of the result: each document must get the logits that it has alone. It runs on a miniature of the model,
 which has the same class, layers and settings, but is narrow and has random weights. So it costs about a second on the
 CPU, leaves the model untouched, and works for one that is sharded or on the meta device.
+
+All that we use of the private parts of transformers' models is here. pyproject.toml caps its version.
 """
 
 import copy
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -67,6 +68,14 @@ def inner_model(model: Any) -> Any:
     return next(filter(_is_of_transformers, model.modules()), model)
 
 
+def uses_flash_attention(model: Any) -> bool:
+    return "flash" in _attention_of(model)
+
+
+def _attention_of(model: Any) -> str:
+    return getattr(getattr(model, "config", None), "_attn_implementation", None) or "eager"
+
+
 def check_model(model: Any, run_it: bool = True) -> None:
     """Refuse a model in which packed documents would see each other. One that raises on such a batch passes.
 
@@ -75,7 +84,8 @@ def check_model(model: Any, run_it: bool = True) -> None:
     inner, leaks = inner_model(model), None
     with _undisturbed():
         if _is_of_transformers(inner):
-            with suppress(Exception):  # there is no telling how a configuration that was shrunk fails
+            # There is no telling how a configuration that was shrunk fails.
+            with suppress(Exception), _flash_stand_in():
                 leaks = _leaks(_miniature(inner))
         is_own_wrapper = inner is not model and not type(model).__module__.startswith(_WRAPPERS)
         if run_it and (leaks is None or (is_own_wrapper and not leaks)) and _is_whole(model):
@@ -122,8 +132,7 @@ def _logits(output: Any) -> torch.Tensor:
 
 def _miniature(model: Any) -> Any:
     config = copy.deepcopy(model.config)
-    attention = getattr(config, "_attn_implementation", None) or "eager"
-    config._attn_implementation = "sdpa" if attention == "sdpa" else "eager"
+    config._attn_implementation = "sdpa" if _attention_of(model) == "sdpa" else "eager"
     config._experts_implementation = "eager"
     if _parameters(type(model), config) > _MOST_PARAMETERS // 16:
         _shrink(config)
@@ -136,8 +145,7 @@ def _miniature(model: Any) -> Any:
             weights.normal_(0, min(weights.shape[-1], small.get_input_embeddings().weight.shape[-1]) ** -0.5 / 2)
         elif not weights.any():
             weights.normal_(0, 0.2)
-    if "flash" in attention:
-        sys.modules["transformers"].AttentionInterface.register(_FLASH_REFERENCE, _flash_reference)
+    if uses_flash_attention(model):
         small.config._attn_implementation = _FLASH_REFERENCE
     return small
 
@@ -167,6 +175,18 @@ def _shrink(config: Any) -> None:
             vars(config)[name] = value if value < 3 else 0
         elif name.endswith(_EXPERTS) and name in values:
             vars(config)[name] = min(value, 16)
+
+
+@contextmanager
+def _flash_stand_in() -> Iterator[None]:
+    """transformers finds an attention function by its name, and has no public way to forget one."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_FLASH_REFERENCE, _flash_reference)
+    try:
+        yield
+    finally:
+        AttentionInterface._global_mapping.pop(_FLASH_REFERENCE, None)
 
 
 def _flash_reference(

@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.trainers.loader.data_loader import data_loader, given_dataset, require
+from tokenmill.trainers.loader.data_loader import data_loader, require
 from tokenmill.trainers.loader.opening import resolve_dataset, splits_of
 
 # The two packages are copies of each other, and each Trainer takes only instances of its own class.
@@ -24,9 +24,9 @@ class DataModule(*_BASES):  # type: ignore[misc]
     trainer.fit(model, tokenmill.DataModule("out/dataset", batch_size=32, max_length=1024))
     """
 
-    def __init__(self, dataset_dir: Any = None, *, dataset: Any = None, **options: Any) -> None:
+    def __init__(self, dataset: Any, **options: Any) -> None:
         super().__init__()
-        self._dataset, self._options = given_dataset(dataset_dir, dataset), options
+        self._dataset, self._options = dataset, options
 
     @property
     def trainer(self) -> Any:

@@ -18,7 +18,7 @@ from transformers.trainer_utils import get_last_checkpoint  # noqa: E402
 
 from tokenmill.tokenizer.saving import keep_as_written  # noqa: E402
 from tokenmill.trainers.loader.iterable import Loader, unshared  # noqa: E402
-from tokenmill.trainers.loader.leaks import check_model, inner_model  # noqa: E402
+from tokenmill.trainers.loader.leaks import check_model, inner_model, uses_flash_attention  # noqa: E402
 from tokenmill.trainers.loader.ranks import sharing_of  # noqa: E402
 from tokenmill.trainers.loader.state import Position, check_settings  # noqa: E402
 
@@ -48,6 +48,9 @@ class TrainerMixin:
         if any(base.__module__.startswith("trl.") for base in type(self).__mro__):
             arguments = tuple(_swapped(value, self._stand_in) for value in arguments)
             options = {name: _swapped(value, self._stand_in) for name, value in options.items()}
+        given = (*arguments, *options.values())
+        if self._stand_ins and any(getattr(value, "precompute_ref_log_probs", False) for value in given):
+            raise TokenmillError("A loader's batches hold no reference scores. Set precompute_ref_log_probs=False.")
         self._stock.__init__(*arguments, **options)
         self.train_dataset = _swapped(self.train_dataset, self._stood_for)
         self.eval_dataset = _swapped(self.eval_dataset, self._stood_for)
@@ -125,7 +128,7 @@ class TrainerMixin:
         loader.sharing = sharing_of(model, self._stock.get_tp_size(), self._parallelism)
         if loader.options.pack and self.check_packing and self._checked_model is not self.model:
             check_model(self.model)
-            if self.args.n_gpu > 1 and "flash" in getattr(getattr(model, "config", None), "_attn_implementation", ""):
+            if self.args.n_gpu > 1 and uses_flash_attention(model):
                 raise TokenmillError("DataParallel would cut up a packed batch's boundaries. Launch with torchrun.")
             self._checked_model = self.model
         return loader
@@ -142,18 +145,15 @@ class TrainerMixin:
         return next((loader for stand_in, loader in self._stand_ins if stand_in is value), value)
 
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
-        """TRL tokenizes here."""
+        """TRL tokenizes here. It is the only private part of TRL that we use. Without it, TRL treats a stand-in as
+        the tokenized dataset that it is, or fails for want of a column.
+        """
         if isinstance(self._stood_for(dataset), Loader):
             return dataset
         if set(PREFERENCE_COLUMNS) <= set(getattr(dataset, "column_names", None) or ()):
             limit = arguments[1].max_length  # a pair whose prompt fills the row has nothing to learn
             return dataset.filter(lambda ids: len(ids) < limit, input_columns="prompt_ids") if limit else dataset
         return self._stock._prepare_dataset(dataset, *arguments, **options)
-
-    def _precompute_ref_logps(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
-        if isinstance(self._stood_for(dataset), Loader):
-            raise TokenmillError("A loader's batches hold no reference scores. Set precompute_ref_log_probs=False.")
-        return self._stock._precompute_ref_logps(dataset, *arguments, **options)
 
     @property
     def _parallelism(self) -> Any:

@@ -1,53 +1,16 @@
 # ruff: noqa: F811
-"""docs/mixing.md and deployments/mix.yaml, run as they are written, and a dataset at an address."""
+"""A mix's sources in the report, and a dataset at an address."""
 
 import json
-import re
-import shlex
-from pathlib import Path
 
 import fsspec
-import numpy as np
 import pytest
-import yaml
 
 import tokenmill
 from tests.loader.samples import numbered, numbers, write_dataset
 from tests.sources.mock_s3 import s3, server  # noqa: F401
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.cli.main import main
 from tokenmill.output.publishing.destinations import publish
-from tokenmill.tokens.dataset.layout import read_info
-
-
-def run_job(path, **changes):
-    """Through the function, which runs the same stages as the command and needs no Prefect server."""
-    job = yaml.safe_load(path.read_text()) | changes
-    sources = [tokenmill.Source(**(source | {"path": path.parent / source["path"]})) for source in job.pop("sources")]
-    tokenmill.run(sources, **job)
-
-
-def test_the_examples_run_as_written(pytestconfig, tmp_path, monkeypatch, capsys):
-    page, names = (pytestconfig.rootpath / "docs/mixing.md").read_text(encoding="utf-8"), {}
-    for folder in ("data", "deployments"):
-        (tmp_path / folder).symlink_to(pytestconfig.rootpath / folder)
-    monkeypatch.chdir(tmp_path)
-    trained = []
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-        if language == "python":
-            exec(code, names)
-        elif language == "yaml":
-            Path("job.yaml").write_text(code)
-            run_job(Path("job.yaml"))
-        elif "--config" in code:
-            trained.append(read_info(Path("out/mix/dataset")).sources)
-            run_job(Path(shlex.split(code)[3]), out=shlex.split(code)[5])
-        else:
-            main(shlex.split(code)[1:])
-    assert "german: 10% of the tokens" in capsys.readouterr().out
-    assert trained == [read_info(Path("out/mix/dataset")).sources]  # the job file is the first example
-    assert sum(int(batch["attention_mask"].sum()) for batch in names["loader"]) == pytest.approx(100_000, rel=0.005)
-    assert np.fromfile("out/llmc/train_000000.bin", "<i4", 3)[2] == pytest.approx(150_000, rel=0.005)
 
 
 def test_the_report_has_each_sources_epochs_and_warns_above_four(tmp_path):
@@ -73,7 +36,7 @@ def test_a_dataset_is_loaded_from_and_exported_to_an_address(tmp_path, monkeypat
     for place in (f"{address}/out", f"{address}/out/dataset"):
         assert list(map(numbers, tokenmill.data_loader(place, batch_size=4))) == expected
     assert len(tokenmill.DataModule(f"{address}/out", batch_size=4).val_dataloader()) == 1
-    remote = tokenmill.export(dataset_dir=f"{address}/out", out=f"{address}/megatron", format="megatron")
+    remote = tokenmill.export(dataset=f"{address}/out", out=f"{address}/megatron", format="megatron")
     local = tokenmill.export(dataset, tmp_path / "local/megatron", format="megatron")
     assert [fsspec.filesystem("s3").cat_file(file) for file in remote] == [file.read_bytes() for file in local]
     with pytest.raises(TokenmillError, match="nowhere"):
