@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import tokenizers
 
@@ -11,7 +10,15 @@ from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.run import Run
 from tokenmill.corpus.selection.shards import Shard, drops_of
 from tokenmill.errors import TokenmillError
-from tokenmill.learning.counting.counter import WORDS_VERSION, count_shard, shared_counter, splitting_rules, warm_up
+from tokenmill.learning.counting.counter import (
+    WORDS_VERSION,
+    CountedFacts,
+    count_shard,
+    shared_counter,
+    splitting_rules,
+    warm_up,
+)
+from tokenmill.output.report.facts import CountFacts
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tokenizer.words.tiers import Splitting
 
@@ -20,10 +27,10 @@ __all__ = ["CountResult", "perform", "warm_up"]
 
 @dataclass(frozen=True)
 class CountResult(StageResult):
-    counts: list[tuple[Shard, Record]]
+    counts: list[tuple[Shard, Record[CountedFacts]]]
     splitting: Splitting
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> CountFacts:
         return self.splitting.facts
 
 

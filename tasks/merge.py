@@ -3,17 +3,26 @@
 from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tokenmill.core.workspace.keys import make_key
-from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.records import Facts, Record
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import Step, Work
-from tokenmill.learning.counting.merging import CountFile, TableLimit, add_counts, split_chunks, write_table
+from tokenmill.learning.counting.merging import (
+    CountFile,
+    SumFacts,
+    TableFacts,
+    TableLimit,
+    add_counts,
+    split_chunks,
+    write_table,
+)
 from tokenmill.learning.counting.table import CHUNKS_NAME, TABLE_NAME, WORDS_NAME
 from tokenmill.learning.counting.weights import weights_of_shares, whole_weights
+from tokenmill.output.report.facts import MergeFacts
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.count import CountResult
+from tokenmill.tokenizer.base import TokenizerJson
 from tokenmill.units import MB
 from tokenmill.wording import counted
 
@@ -23,7 +32,7 @@ _SPLIT_BYTES, _MOST_SPLIT_PARTS = 4 * MB, 64
 
 @dataclass(frozen=True)
 class MergeResult(StageResult):
-    record: Record
+    record: Record[TableFacts]
     weights: list[float]  # of each source; empty if all count the same
 
     @property
@@ -34,7 +43,7 @@ class MergeResult(StageResult):
     def table_hash(self) -> str:
         return self.record.files[TABLE_NAME].hash
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> MergeFacts:
         return self.record.facts
 
 
@@ -56,7 +65,7 @@ def perform(run: Run, plan: Plan, earlier: Results) -> MergeResult:
     return MergeResult(record, by_source)
 
 
-def _split(run: Run, chunks: list[CountFile], pipeline: dict[str, Any]) -> list[CountFile]:
+def _split(run: Run, chunks: list[CountFile], pipeline: TokenizerJson) -> list[CountFile]:
     """What the compiled code left to `tokenizers` is split once for each distinct chunk."""
     [distinct] = _add(run, [_fewer(run, chunks, "unsplit text")], "unsplit text")
     size = distinct.facts["word_bytes"]
@@ -81,7 +90,7 @@ def _fewer(run: Run, files: list[CountFile], what: str) -> list[CountFile]:
     return files
 
 
-def _add(run: Run, groups: list[list[CountFile]], what: str) -> list[Record]:
+def _add(run: Run, groups: list[list[CountFile]], what: str) -> list[Record[SumFacts]]:
     memory = run.budget.working // min(len(groups), run.budget.workers)
     steps = [
         _step(
@@ -95,7 +104,7 @@ def _add(run: Run, groups: list[list[CountFile]], what: str) -> list[Record]:
     return run.execute(steps)
 
 
-def _step(label: str, key: str, work: Work, files: list[CountFile]) -> Step:
+def _step(label: str, key: str, work: Work[Facts], files: list[CountFile]) -> Step[Facts]:
     return Step(label, key, work, sum(file.size for file in files), after=tuple(file.step for file in files))
 
 

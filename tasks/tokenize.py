@@ -2,13 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 import tokenizers
 
@@ -21,30 +21,35 @@ from tokenmill.corpus.selection.shards import Shard, drops_of
 from tokenmill.errors import TokenmillError
 from tokenmill.learning.counting.counter import WORDS_VERSION
 from tokenmill.output.publishing.destinations import local_copy, located, published, read_output
+from tokenmill.output.report.facts import TokenizeFacts
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.select import SelectResult
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.configuration import complete_settings
 from tokenmill.tokenizer.loading import load_trained
 from tokenmill.tokenizer.saving import CONFIG_NAME, TOKENIZER_NAME, tokenizer_files
-from tokenmill.tokens.dataset.layout import DATASET_FORMAT, SourceInfo, TokenInfo, dataset_files
+from tokenmill.tokens.dataset.layout import SourceInfo, TokenInfo, dataset_files
 from tokenmill.tokens.dataset.mixing import repeats_warnings, source_figures
 from tokenmill.tokens.encoding.document_shards import (
     ENCODING_VERSION,
     TOKENS_NAME,
-    release_encoder,
+    TokenizedFacts,
+    execute_sharing,
     tokenize_shard,
     warm_up,
 )
-from tokenmill.tokens.encoding.markers import IdLayout, plan_layout
+from tokenmill.tokens.encoding.markers import plan_layout
 from tokenmill.tokens.fine_tuning.kinds import kind_of
+
+if TYPE_CHECKING:
+    from tokenmill.tokens.fine_tuning.lengths import ExampleFigures
 
 __all__ = ["TokenizeResult", "perform", "warm_up"]
 
 _TOKENIZER, _CONFIG = f"tokenizer/{TOKENIZER_NAME}", f"tokenizer/{CONFIG_NAME}"
 _ADDED_BY_JOBS = {"chat_template", "eos_token"}
 
-TokenShards = list[tuple[Shard, Record]]
+TokenShards = list[tuple[Shard, Record[TokenizedFacts]]]
 
 
 @dataclass(frozen=True)
@@ -52,19 +57,24 @@ class TokenizeResult(StageResult):
     splits: dict[str, TokenShards]
     info: TokenInfo
     dtype: str
-    examples: dict[str, Any] | None = None  # their figures for the report
+    examples: "ExampleFigures | None" = None
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> TokenizeFacts:
         records = [record for split in self.splits.values() for _, record in split]
-        facts = {name: records[0].facts[name] for name in ("tier", "splitter", "tier_reason")}
-        facts |= {name: _total(records, name) for name in ("documents", "tokens", "special_tokens_in_text")}
-        return facts | {
+        first = records[0].facts
+        facts: TokenizeFacts = {
+            "tier": first["tier"],
+            "splitter": first["splitter"],
+            "tier_reason": first["tier_reason"],
+            "documents": _total(records, "documents"),
+            "tokens": _total(records, "tokens"),
+            "special_tokens_in_text": _total(records, "special_tokens_in_text"),
             "redone_shards": _total(records, "redone"),
             "cache_resets": _total([record for record in records if not record.cached], "cache_resets"),
             "dtype": self.dtype,
             "sources": source_figures(self.info),
-            **({"examples": self.examples} if self.examples else {}),
         }
+        return {**facts, "examples": self.examples} if self.examples else facts
 
 
 def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
@@ -75,15 +85,15 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
     if classes := _kept_classes(run, earlier):
         shards = [replace(shard, kept=with_classes(shard.kept, classes)) for shard in shards]
         key = make_key(key, classes)
+    records: Sequence[Record[TokenizedFacts]]
     examples = None
     if kind_of(plan.sources[0]) == "documents":
         work = partial(tokenize_shard, base, layout, run.budget.per_worker)
-        try:
-            records = run.execute([s.step(make_key(key, s.key), partial(work, s), after=made_by) for s in shards])
-        finally:
-            release_encoder()
+        records = execute_sharing(run, [s.step(make_key(key, s.key), partial(work, s), after=made_by) for s in shards])
     else:
-        records, info, base, examples = _tokenize_examples(run, plan, shards, layout, info, key)
+        from tokenmill.tokens.fine_tuning.example_shards import tokenize_examples
+
+        records, info, base, examples = tokenize_examples(run, plan.job, plan.sources, shards, base, layout, info, key)
     in_order = iter(records)
     splits = {name: [(shard, next(in_order)) for shard in split] for name, split in earlier.corpus.splits.items()}
     folder, parts = ("tokenizer", {}) if plan.learns else _place_tokenizer(run, plan, base)
@@ -100,51 +110,6 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
     dataset = {**parts.get("dataset", {}), **{f"dataset/{name}": content for name, content in stored.items()}}
     outputs: dict[str, Outputs] = {**parts, "dataset": dataset}
     return TokenizeResult(splits, info, layout.dtype, examples, drops=drops_of(shards, records), outputs=outputs)
-
-
-def _tokenize_examples(
-    run: Run, plan: Plan, shards: list[Shard], layout: IdLayout, info: TokenInfo, key: str
-) -> tuple[list[Record], TokenInfo, Base, dict[str, Any]]:
-    """The shards' records, what the loader must know of the examples, the tokenizer to save, and their figures."""
-    from tokenmill.tokens.fine_tuning.example_layout import EXAMPLES_VERSION, as_trained, plan_examples
-    from tokenmill.tokens.fine_tuning.example_shards import SourceRules, release_tools, tokenize_examples
-    from tokenmill.tokens.fine_tuning.labels import settle_labels, survey_labels
-    from tokenmill.tokens.fine_tuning.lengths import notices_of, summary_of
-
-    base, kinds = plan.tokenizer, {kind_of(source) for source in plan.sources}
-    examples = plan_examples("chat" if "chat" in kinds else kinds.pop(), base, layout, plan.job, info.eos_id)
-    if plan.sources[0].label:
-        surveys = [
-            s.step(make_key("labels", EXAMPLES_VERSION, s.key), partial(survey_labels, s), "labels of") for s in shards
-        ]
-        examples = replace(examples, labels=settle_labels(record.facts for record in run.execute(surveys)))
-    steps = []
-    for shard in shards:
-        source = plan.sources[shard.source]
-        rules = SourceRules(source.prefix or "", source.on_error == "stop", shard.split == "train")
-        work = partial(tokenize_examples, base, examples, rules, run.budget.per_worker, shard)
-        steps.append(shard.step(make_key(key, examples.key, astuple(rules), shard.key), work))
-    try:
-        records = run.execute(steps)
-    finally:
-        release_tools()
-    has_chats = _total(records, "chats") > 0
-    if not has_chats and _total(records, "documents") and (plan.job.chat_template_kwargs or plan.job.loss == "last"):
-        option = "--chat-template-kwargs" if plan.job.chat_template_kwargs else "--loss last"
-        raise TokenmillError(f"{option} has no effect on plain texts. Remove it, or pass --chat-template FILE.")
-    saved = as_trained(base, examples) if has_chats else base
-    for notice in notices_of(base, saved, [record.facts for record in records]):
-        run.warn(notice)
-    kind = "chat" if has_chats and examples.kind == "completion" else examples.kind
-    names = list(examples.labels.names or ()) if examples.labels else []
-    prefix, suffix = ([], []) if kind in ("chat", "preference") else examples.outer_markers
-    update: dict[str, Any] = {"kind": kind, "label_names": names or None, "prefix_ids": prefix, "suffix_ids": suffix}
-    update |= {"format_version": DATASET_FORMAT} if kind == "preference" else {}
-    update |= {} if saved is base else {"eos_id": base.token_ids().get(saved.config.get("eos_token", ""))}
-    info = info.model_copy(update=update)
-    figures = {"kind": kind, "count": _total(records, "documents"), "classes": len(names), "class_names": names[:50]}
-    figures |= summary_of((record.facts["lengths"] for record in records), examples.has_loss)
-    return records, info, saved, figures
 
 
 def _tokenizer(plan: Plan, earlier: Results) -> tuple[Base, tuple[str, ...]]:
@@ -231,5 +196,8 @@ def _token_files(shards: TokenShards) -> list[tuple[Path, str]]:
     return [(record.path(TOKENS_NAME), record.files[TOKENS_NAME].hash) for record in records]
 
 
-def _total(records: list[Record], fact: str) -> int:
+def _total(
+    records: list[Record[TokenizedFacts]],
+    fact: Literal["documents", "tokens", "special_tokens_in_text", "redone", "cache_resets"],
+) -> int:
     return sum(record.facts[fact] for record in records)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import tokenizers
 
@@ -17,15 +17,20 @@ from tokenmill.learning.families import Limits, TrainingResources
 from tokenmill.learning.trainer import (
     EXTENDED_NAME,
     TRAINING_VERSION,
+    LearnedFacts,
     extend_base,
     train_sizes,
     warm_up,
 )
+from tokenmill.output.report.facts import TrainFacts
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.count import CountResult
 from tokenmill.tasks.merge import MergeResult
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.saving import ID_MAP_NAME, NEW_TOKENS_NAME, tokenizer_files
+
+if TYPE_CHECKING:
+    from tokenmill.learning.pruning.cost import CostFacts
 
 __all__ = ["TrainResult", "perform", "warm_up"]
 
@@ -34,21 +39,22 @@ __all__ = ["TrainResult", "perform", "warm_up"]
 class TrainResult(StageResult):
     tokenizers: list[Base]  # those that the report compares; the last is the job's result
     base: Base
-    records: list[Record]
+    records: list[Record[LearnedFacts]]
+    cost: "CostFacts | None" = None  # of pruning
 
-    def facts(self) -> dict[str, Any]:
-        sizes = [size for record in self.records for size in record.facts.get("vocab_sizes", [])]
+    def facts(self) -> TrainFacts:
+        sizes = [size for record in self.records for size in record.facts["vocab_sizes"]]
         model = self.base.spec["model"]["type"]
-        facts = {name: value for record in self.records for name, value in record.facts.items()}
-        return facts | {"base": self.base.name, "model": model, "vocab_sizes": sizes}
+        facts: TrainFacts = {**self.records[-1].facts, "base": self.base.name, "model": model, "vocab_sizes": sizes}
+        return {**facts, **self.cost} if self.cost else facts
 
 
 def perform(run: Run, plan: Plan, earlier: Results) -> TrainResult:
     if plan.job.superwords:
         return _train_superwords(run, plan.job, plan.tokenizer, earlier.of(CountResult), earlier.of(MergeResult))
-    if plan.flow == "prune":
+    if plan.kind.learns == "prune":
         return _prune(run, plan, earlier)
-    learn = _extend if plan.job.new_tokens else _train
+    learn = _extend if plan.kind.learns == "extend" else _train
     return learn(run, plan.job, plan.tokenizer, earlier.of(MergeResult))
 
 
@@ -107,6 +113,7 @@ def _prune(run: Run, plan: Plan, earlier: Results) -> TrainResult:
     share = size // 2 if plan.saves else size
     records = run.execute([Step(label, key, partial(prune_base, base, words.table, size, share), share, "tokens")])
     pruned = _read(f"{base.name}, pruned", records[0].path(PRUNED_NAME), base)
+    cost = None
     if plan.saves:
         validation = corpus.splits.get("validation", [])
         is_weighted = job.weights or any(source.share for source in plan.sources)
@@ -115,9 +122,9 @@ def _prune(run: Run, plan: Plan, earlier: Results) -> TrainResult:
         work = partial(measure_cost, base, pruned, shards, None if validation else words.table, size - share)
         key = make_key(key, "cost", bool(validation), [shard.key for shard in shards])
         inputs = tuple(dict.fromkeys(stamp for shard in shards for stamp in shard.inputs))
-        records += run.execute([Step("the cost of pruning", key, work, size - share, "tokens", inputs=inputs)])
+        cost = run.execute([Step("the cost of pruning", key, work, size - share, "tokens", inputs=inputs)])[0].facts
     files = _files([pruned]) | {f"tokenizer/{ID_MAP_NAME}": records[0].path(ID_MAP_NAME).read_bytes()}
-    return TrainResult([base, pruned], base, records, outputs={"tokenizer": files})
+    return TrainResult([base, pruned], base, records, cost, outputs={"tokenizer": files})
 
 
 def _files(trained: Sequence[Base]) -> dict[str, bytes]:
@@ -138,7 +145,7 @@ def _resources(run: Run) -> TrainingResources:
     return TrainingResources(run.budget.working, run.budget.workers)
 
 
-def _key(job: Job, base: Base, words: MergeResult, *wanted: Any) -> str:
+def _key(job: Job, base: Base, words: MergeResult, *wanted: object) -> str:
     versions = TRAINING_VERSION, tokenizers.__version__
     return make_key(versions, words.table_hash, base.json, astuple(_limits(job)), wanted)
 

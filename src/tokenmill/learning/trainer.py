@@ -6,7 +6,7 @@ from bisect import bisect_left
 from functools import cache, partial
 from itertools import groupby, permutations
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from tokenmill.core.collector import no_collections
 from tokenmill.core.workspace.steps import StepContext
@@ -25,6 +25,22 @@ EXTENDED_NAME = "extended.json"
 _MANY_CUT_MARKS = 0.02  # of all words
 
 
+class Cost(TypedDict):
+    """The tokens of some text before and after pruning. None if a tokenizer cannot encode it."""
+
+    old_tokens: int | None
+    new_tokens: int | None
+
+
+class LearnedFacts(TypedDict):
+    """Of every step that makes a vocabulary."""
+
+    vocab_sizes: list[int]
+    superwords: NotRequired[int]
+    old_size: NotRequired[int]  # of a tokenizer that was extended or pruned
+    corpus_cost: NotRequired[Cost]
+
+
 def warm_up(base: Base) -> None:
     """Load or compile the kernels of the base's family, by training on a few words."""
     table = WordTable.from_counts({bytes(word): 2 for word in permutations(b"abcd")})
@@ -35,7 +51,7 @@ def warm_up(base: Base) -> None:
 
 def train_sizes(
     base: Base, table_path: Path, sizes: list[int], limits: Limits, resources: TrainingResources, context: StepContext
-) -> dict[str, Any]:
+) -> LearnedFacts:
     table = _read_words(table_path, context, "The multilingual preset keeps them together: try --like multilingual.")
     reached = []
     with no_collections():
@@ -50,7 +66,7 @@ def train_sizes(
 
 def extend_base(
     base: Base, table_path: Path, count: int, limits: Limits, resources: TrainingResources, context: StepContext
-) -> dict[str, Any]:
+) -> LearnedFacts:
     table = _read_words(table_path, context, "An extension has to keep the pattern; a new tokenizer can have another.")
     with no_collections():
         model, old_size, new_tokens = extend_model(base, table, count, limits, resources, partial(context.advance, 0))

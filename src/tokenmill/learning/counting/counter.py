@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from tokenmill.core.kernels.jit import borrowing
 from tokenmill.core.kernels.strings import Strings, gather, strings, strings_of_texts, unsigned
 from tokenmill.core.workspace.steps import StepContext
+from tokenmill.corpus.selection.drops import DropFacts
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shards import Shard
 from tokenmill.learning.counting.table import CHUNKS_NAME, WORDS_NAME, count_writer
@@ -101,7 +101,7 @@ def _count(numbers: np.ndarray, counts: np.ndarray) -> None:
 
 # Counting the words of one shard into files of counts.
 
-WORDS_VERSION = 1  # raise it when anything in splitting/ or counting/ changes a result
+WORDS_VERSION = 1  # raise it when anything in tokenizer/words/ or counting/ changes a result
 
 
 def warm_up(base: Base) -> None:
@@ -126,7 +126,11 @@ def shared_counter(rules: str) -> Counter:
     return Counter(Base("the base", rules))
 
 
-def count_shard(rules: str, memory: int, shard: Shard, context: StepContext) -> dict[str, Any]:
+class CountedFacts(DropFacts):
+    has_chunks: bool  # text that is left for `tokenizers` to split
+
+
+def count_shard(rules: str, memory: int, shard: Shard, context: StepContext) -> CountedFacts:
     counter, reader = shared_counter(rules), ShardReader(shard)
     with count_writer(context.folder / WORDS_NAME) as words, count_writer(context.folder / CHUNKS_NAME) as chunks:
 
@@ -138,4 +142,4 @@ def count_shard(rules: str, memory: int, shard: Shard, context: StepContext) -> 
         for_each_batch(reader, context, lambda documents, _: tally.add(documents))
         tally.flush()
     context.timing.spilled_bytes = tally.spilled_bytes
-    return reader.save(context) | {"has_chunks": chunks.rows > 0}
+    return {**reader.save(context), "has_chunks": chunks.rows > 0}

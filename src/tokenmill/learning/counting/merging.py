@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from tokenmill.core.workspace.steps import StepContext
 from tokenmill.errors import TokenmillError
 from tokenmill.learning.counting.summing import CountSummer
 from tokenmill.learning.counting.table import TABLE_NAME, WORDS_NAME, CountWriter, count_writer, read_counts
+from tokenmill.tokenizer.base import TokenizerJson
 from tokenmill.tokenizer.words.reference import TooLong, WordFinder, groups
 from tokenmill.tokenizer.words.text_batches import too_long
 from tokenmill.units import MB, format_bytes
@@ -44,7 +45,17 @@ class TableLimit:
         return self.given or (size if fits else _DEFAULT_TABLE_BYTES)
 
 
-def add_counts(files: Sequence[CountFile], memory: int, context: StepContext) -> dict[str, Any]:
+class SumFacts(TypedDict):
+    word_bytes: int
+
+
+class TableFacts(TypedDict):
+    words: int
+    table_bytes: int
+    reduced_share: float  # of the text, which reducing the table affected
+
+
+def add_counts(files: Sequence[CountFile], memory: int, context: StepContext) -> SumFacts:
     """One file of counts in place of several."""
     with count_writer(context.folder / WORDS_NAME) as writer:
         for words, counts in CountSummer(context, memory, 1)(_weighted(files, context)):
@@ -54,8 +65,8 @@ def add_counts(files: Sequence[CountFile], memory: int, context: StepContext) ->
 
 
 def split_chunks(
-    path: Path, part: int, parts: int, pipeline: dict[str, Any], memory: int, context: StepContext
-) -> dict[str, Any]:
+    path: Path, part: int, parts: int, pipeline: TokenizerJson, memory: int, context: StepContext
+) -> dict[str, object]:
     """Have `tokenizers` split a part of a file of distinct chunks, and write the counts of their words."""
     find_words = WordFinder(pipeline)
     with count_writer(context.folder / WORDS_NAME) as writer:
@@ -74,7 +85,7 @@ def split_chunks(
 
 def write_table(
     files: Sequence[CountFile], unit: int, limit: TableLimit, memory: int, workers: int, context: StepContext
-) -> dict[str, Any]:
+) -> TableFacts:
     """The weighted counts are in parts of `unit`."""
     add_up, table = CountSummer(context, memory, workers), context.folder / TABLE_NAME
     with count_writer(table, compressed=False) as writer:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -16,6 +16,7 @@ from tokenmill.corpus.selection.shards import Shard
 from tokenmill.learning.bookkeeping import scaled
 from tokenmill.learning.counting.table import WordTable, read_table
 from tokenmill.learning.pruning.choosing import prune_vocabulary
+from tokenmill.learning.trainer import Cost
 from tokenmill.tokenizer.base import Base, parse_backend
 from tokenmill.tokenizer.words import reference
 from tokenmill.tokenizer.words.tiers import splitting_pipeline
@@ -90,16 +91,30 @@ _HELD_OUT_EVERY = 10  # so that a small corpus keeps nine tenths of its document
 _MOST_BATCHES = 8  # of each shard, however few of its documents are short enough
 
 
+class HeldOutCost(Cost):
+    documents: int
+    is_trial: bool
+
+
+class ScriptCost(Cost):
+    name: str
+
+
+class CostFacts(TypedDict):
+    held_out_cost: HeldOutCost | None
+    script_costs: list[ScriptCost]
+
+
 def measure_cost(
     base: Base, pruned: Base, shards: Sequence[Shard], table_path: Path | None, progress: int, context: StepContext
-) -> dict[str, Any]:
+) -> CostFacts:
     """`shards` are the validation split, unless they were counted into the word table at `table_path`.
 
     Then the pruned tokenizer has seen them, so a trial is measured in its place: the same pruning, on the table without
     the words of the sample. The step advances by `progress` in all.
     """
     old, new, size = parse_backend(base.json), parse_backend(pruned.json), len(pruned.token_ids())
-    scripts = [{"name": name} | _cost(old, new, [passage]) for name, passage in PASSAGES.items()]
+    scripts: list[ScriptCost] = [{"name": name, **_cost(old, new, [passage])} for name, passage in PASSAGES.items()]
     sample = _sample(shards, _HELD_OUT_EVERY if table_path else 1)
     on_progress = scaled(partial(context.advance, 0), progress, size)
     if sample and table_path:
@@ -107,11 +122,13 @@ def measure_cost(
             table = _without(read_table(table_path), base, sample)
             new = parse_backend(prune_vocabulary(base, table, size, on_progress).json)
     on_progress(size)
-    held_out = {"documents": len(sample), "is_trial": bool(table_path)} | _cost(old, new, sample) if sample else None
+    held_out: HeldOutCost | None = None
+    if sample:
+        held_out = {"documents": len(sample), "is_trial": bool(table_path), **_cost(old, new, sample)}
     return {"held_out_cost": held_out, "script_costs": scripts}
 
 
-def _cost(old: Tokenizer, new: Tokenizer, texts: list[str]) -> dict[str, int | None]:
+def _cost(old: Tokenizer, new: Tokenizer, texts: list[str]) -> Cost:
     """Without a count, if the tokenizer lacks both a character of the texts and an unknown token."""
     try:
         return {"old_tokens": len(reference.encode(old, texts)[0]), "new_tokens": len(reference.encode(new, texts)[0])}

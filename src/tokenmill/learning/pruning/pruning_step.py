@@ -3,13 +3,13 @@
 import json
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tokenmill.core.collector import no_collections
 from tokenmill.core.workspace.steps import StepContext
 from tokenmill.learning.bookkeeping import scaled
 from tokenmill.learning.counting.table import read_table
 from tokenmill.learning.pruning.choosing import prune_vocabulary
+from tokenmill.learning.trainer import LearnedFacts
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.saving import ID_MAP_FORMAT, ID_MAP_NAME
 
@@ -17,7 +17,7 @@ PRUNING_VERSION = 1  # raise it when anything in this package changes a result
 PRUNED_NAME = "pruned.json"
 
 
-def prune_base(base: Base, table_path: Path, size: int, progress: int, context: StepContext) -> dict[str, Any]:
+def prune_base(base: Base, table_path: Path, size: int, progress: int, context: StepContext) -> LearnedFacts:
     """The step advances by `progress` in all."""
     with context.reading():
         table = read_table(table_path)

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -77,7 +77,11 @@ def _scale(sizes: Mapping[int, int], weights: Mapping[int, float]) -> float:
         room -= sizes[left.pop()]
 
 
-def _take(shard: Shard, start: int, rate: float, seed: str, context: StepContext) -> dict[str, Any]:
+class _SampleFacts(TypedDict):
+    sample_bytes: int
+
+
+def _take(shard: Shard, start: int, rate: float, seed: str, context: StepContext) -> _SampleFacts:
     with count_writer(context.folder / SAMPLE_NAME) as writer:
 
         def take(documents: Strings, _: pa.RecordBatch) -> None:

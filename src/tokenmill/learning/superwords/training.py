@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from tokenmill.learning.merges.memory_plan import plan_for_cells
 from tokenmill.learning.merges.rounds import Rounds, Vocabulary
 from tokenmill.learning.merges.spellings import index_spellings
 from tokenmill.learning.superwords.sample import SamplePart, read_sample
+from tokenmill.learning.trainer import LearnedFacts
 from tokenmill.tokenizer.base import Base, components, dump_spec
 from tokenmill.tokenizer.words.added_tokens import AddedTokens
 from tokenmill.tokenizer.words.numbers import PRE_TOKENIZER, cut_at_numbers
@@ -63,7 +63,7 @@ def train_superwords(
     limits: Limits,
     resources: TrainingResources,
     context: StepContext,
-) -> dict[str, Any]:
+) -> LearnedFacts:
     """Writes `SIZE.json`."""
     on_progress = partial(context.advance, 0)
     with no_collections():

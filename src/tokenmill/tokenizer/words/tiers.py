@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TypedDict
 
 from tokenmill.tokenizer import patterns
-from tokenmill.tokenizer.base import Base, components
+from tokenmill.tokenizer.base import Base, TokenizerJson, components
 from tokenmill.tokenizer.words import pipelines
 from tokenmill.tokenizer.words.pipelines import SPACE_MARK, Family
 from tokenmill.tokenizer.words.reference import WordFinder
-
-Component = dict[str, Any]
 
 _SCANNED_PATTERNS: dict[str, Callable[[bool], Family]] = {
     patterns.GPT2: pipelines.gpt2,
@@ -37,23 +35,31 @@ class DocumentStart:
     first_only: bool = False  # only where a document begins
 
 
+class SplittingFacts(TypedDict):
+    """How text was split into words."""
+
+    tier: int
+    splitter: str
+    tier_reason: str | None
+
+
 @dataclass(frozen=True)
 class Splitting:
     tier: int
     family: Family | None  # None on tier 3
     # What `tokenizers` does to a chunk; on tier 3, to a document.
-    pipeline: dict[str, Any] = field(repr=False)
+    pipeline: TokenizerJson = field(repr=False)
     opening: DocumentStart | None = None
     whole_segments: bool = False  # there is no pre-tokenizer that cuts: the model sees each segment whole
     reason: str | None = None  # why the tier is not 1
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> SplittingFacts:
         name = self.family.name if self.family else "tokenizers"
         return {"tier": self.tier, "splitter": name, "tier_reason": self.reason}
 
 
-def splitting_pipeline(base: Base) -> dict[str, Any]:
+def splitting_pipeline(base: Base) -> TokenizerJson:
     return {name: base.spec[name] for name in ("added_tokens", "normalizer", "pre_tokenizer")}
 
 
@@ -77,14 +83,14 @@ def on_tier_3(base: Base, reason: str) -> Splitting:
     return Splitting(3, None, splitting_pipeline(base), whole_segments=whole, reason=reason)
 
 
-def _cuts(step: Component) -> bool:
+def _cuts(step: TokenizerJson) -> bool:
     is_gemmas = (
         step["type"] == "Split" and step["pattern"] == {"String": " "} and step["behavior"] == "MergedWithPrevious"
     )
     return step.get("split", True) and step.get("use_regex", True) and not is_gemmas
 
 
-def _by_pattern(normalizers: list[Component], steps: list[Component]) -> Splitting | None:
+def _by_pattern(normalizers: list[TokenizerJson], steps: list[TokenizerJson]) -> Splitting | None:
     if _kinds(normalizers) not in ([], ["NFC"]) or _kinds(steps) not in (["ByteLevel"], ["Split", "ByteLevel"]):
         return None
     to_bytes, make_family = steps[-1], _SCANNED_PATTERNS.get(_pattern_of(steps[0]))
@@ -95,7 +101,7 @@ def _by_pattern(normalizers: list[Component], steps: list[Component]) -> Splitti
     return Splitting(1, make_family(bool(normalizers)), pipeline, opening)
 
 
-def _pattern_of(step: Component) -> str:
+def _pattern_of(step: TokenizerJson) -> str:
     """The pattern whose matches the step makes into words, if that is what it does."""
     if step["type"] == "ByteLevel" and step["use_regex"]:
         return patterns.GPT2
@@ -104,7 +110,7 @@ def _pattern_of(step: Component) -> str:
     return ""
 
 
-def _by_space_mark(normalizers: list[Component], steps: list[Component]) -> Splitting | None:
+def _by_space_mark(normalizers: list[TokenizerJson], steps: list[TokenizerJson]) -> Splitting | None:
     if not steps and normalizers in ([_MARK_SPACES], [_PREPEND_MARK, _MARK_SPACES]):
         opening, splits = DocumentStart() if _PREPEND_MARK in normalizers else None, False
     elif not normalizers and _kinds(steps) == ["Metaspace"] and steps[0]["replacement"] == SPACE_MARK:
@@ -116,7 +122,7 @@ def _by_space_mark(normalizers: list[Component], steps: list[Component]) -> Spli
     return Splitting(1, family, _pipeline([_MARK_SPACES], []), opening, whole_segments=not splits)
 
 
-def _by_delimiters(normalizers: list[Component], steps: list[Component]) -> Splitting | None:
+def _by_delimiters(normalizers: list[TokenizerJson], steps: list[TokenizerJson]) -> Splitting | None:
     if not all(step["type"] in (*_BY_CHARACTER, "Strip") or _shortens_spaces(step, " ") for step in normalizers):
         return None
     if _kinds(steps) in (["BertPreTokenizer"], ["WhitespaceSplit"]):
@@ -129,7 +135,7 @@ def _by_delimiters(normalizers: list[Component], steps: list[Component]) -> Spli
     return Splitting(1, pipelines.delimited(name, pipeline, prefix), pipeline) if _cuts_at_space(pipeline) else None
 
 
-def _by_safe_cuts(normalizers: list[Component], steps: list[Component]) -> Splitting | None:
+def _by_safe_cuts(normalizers: list[TokenizerJson], steps: list[TokenizerJson]) -> Splitting | None:
     """The first step that cuts at spaces decides. Those before it must stay inside a word; those after it do."""
     cutting = next((step for step in steps if not _stays_in_word(step)), None)
     if not cutting or any(step.get("prepend_scheme") == "first" for step in steps):
@@ -147,13 +153,13 @@ def _by_safe_cuts(normalizers: list[Component], steps: list[Component]) -> Split
     return Splitting(2, family, pipeline, reason=f"there is no compiled scanner for {_named(normalizers + steps)}")
 
 
-def _stays_in_word(step: Component) -> bool:
+def _stays_in_word(step: TokenizerJson) -> bool:
     return step["type"] == "Digits" or (
         step["type"] == "Punctuation" and step["behavior"] in ("Isolated", "Contiguous")
     )
 
 
-def _keeps_spaces(step: Component, space_forms: str, spaces_are_dropped: bool) -> bool:
+def _keeps_spaces(step: TokenizerJson, space_forms: str, spaces_are_dropped: bool) -> bool:
     """Whether a normalizer treats a chunk that begins with a space as it would inside the text."""
     if step["type"] == "Strip":
         return spaces_are_dropped or not step["strip_left"]
@@ -163,26 +169,26 @@ def _keeps_spaces(step: Component, space_forms: str, spaces_are_dropped: bool) -
     return step["type"] in (*_BY_CHARACTER, "Replace")
 
 
-def _shortens_spaces(step: Component, space_forms: str) -> bool:
+def _shortens_spaces(step: TokenizerJson, space_forms: str) -> bool:
     return step["type"] == "Replace" and step["pattern"] in _SPACE_RUNS and step["content"] in list(space_forms)
 
 
-def _cuts_at_space(pipeline: dict[str, Any]) -> bool:
+def _cuts_at_space(pipeline: TokenizerJson) -> bool:
     """A Precompiled normalizer is a table, which could hold anything."""
     whole, first, second = WordFinder(pipeline).lists(["a b", "a", " b"])
     return bool(first and second) and whole == first + second
 
 
-def _pipeline(normalizers: list[Component], steps: list[Component]) -> dict[str, Any]:
+def _pipeline(normalizers: list[TokenizerJson], steps: list[TokenizerJson]) -> TokenizerJson:
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
     }
 
 
-def _kinds(steps: list[Component]) -> list[str]:
+def _kinds(steps: list[TokenizerJson]) -> list[str]:
     return [step["type"] for step in steps]
 
 
-def _named(steps: list[Component]) -> str:
+def _named(steps: list[TokenizerJson]) -> str:
     return f"its steps ({', '.join(_kinds(steps))})" if steps else "a tokenizer without a pre-tokenizer"

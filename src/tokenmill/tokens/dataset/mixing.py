@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -116,14 +116,27 @@ def repeats_warning(name: str, epochs: float) -> str | None:
     )
 
 
-def source_figures(info: TokenInfo) -> dict[str, list[dict[str, Any]]]:
+class DatasetSource(TypedDict):
+    name: str
+    rows: int
+    tokens: int
+    share: float | None
+    epochs: float
+
+
+def source_figures(info: TokenInfo) -> dict[str, list[DatasetSource]]:
     """For the report: each split's sources, each with how often an epoch of the job's own mix goes through it."""
     figures = {}
     for split, sources in info.sources.items():
         tokens, shares = sum(source.tokens for source in sources), sum(source.share or 0 for source in sources)
         figures[split] = [
-            source.model_dump()
-            | {"epochs": (source.share or 0) / shares * tokens / max(source.tokens, 1) if shares else 1.0}
+            DatasetSource(
+                name=source.name,
+                rows=source.rows,
+                tokens=source.tokens,
+                share=source.share,
+                epochs=(source.share or 0) / shares * tokens / max(source.tokens, 1) if shares else 1.0,
+            )
             for source in sources
         ]
     return figures

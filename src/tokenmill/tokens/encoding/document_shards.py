@@ -1,23 +1,30 @@
-"""Tokenizing one shard into an Arrow stream, and checking a sample of it against `tokenizers`."""
+"""Tokenizing one shard into an Arrow stream, and checking a sample of it against `tokenizers`.
+
+A shard of examples uses the same stream, encoders and facts.
+"""
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, TypedDict, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.kernels.strings import Strings, arrow_numbers, offsets_of_lengths, strings_of_texts
-from tokenmill.core.workspace.steps import StepContext
+from tokenmill.core.workspace.records import Facts, Record
+from tokenmill.core.workspace.run import Run
+from tokenmill.core.workspace.steps import Step, StepContext
+from tokenmill.corpus.selection.drops import DropFacts
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shards import Shard
 from tokenmill.job import make_job
 from tokenmill.tokenizer.base import Base, dump_spec
 from tokenmill.tokenizer.words.chunk_table import warm_up_growth
 from tokenmill.tokenizer.words.text_batches import for_each_batch
+from tokenmill.tokenizer.words.tiers import SplittingFacts
 from tokenmill.tokens.dataset.layout import ids_type
 from tokenmill.tokens.encoding.encoder import Encoded, FastEncoder, SlowEncoder, Tables, splitting_for_ids
 from tokenmill.tokens.encoding.markers import IdLayout, plan_layout
@@ -31,6 +38,42 @@ _LEAST_CHECKED_BYTES = 256
 
 CachingEncoder = FastEncoder | SuperwordEncoder
 Encode = Callable[[Strings, int], Encoded]
+Settings = TypeVar("Settings")
+Tools = TypeVar("Tools")
+
+
+class TokenTotals(TypedDict):
+    documents: int
+    tokens: int
+    special_tokens_in_text: int
+
+
+class TokenizedFacts(SplittingFacts, TokenTotals, DropFacts):
+    """Of one shard, of documents or of examples."""
+
+    redone: bool  # by `tokenizers`, since the compiled encoder differed
+    cache_resets: int
+
+
+class TokenStream:
+    """The file of a shard's rows, and their totals."""
+
+    def __init__(self, stream: pa.RecordBatchStreamWriter, context: StepContext) -> None:
+        self._stream, self._context = stream, context
+        self.totals = TokenTotals(documents=0, tokens=0, special_tokens_in_text=0)
+
+    def write(self, rows: pa.RecordBatch, tokens: int, special_tokens: int) -> None:
+        with self._context.writing():
+            self._stream.write_batch(rows)
+        self.totals["documents"] += len(rows)
+        self.totals["tokens"] += tokens
+        self.totals["special_tokens_in_text"] += special_tokens
+
+
+@contextmanager
+def token_stream(schema: pa.Schema, context: StepContext) -> Iterator[TokenStream]:
+    with context.create(TOKENS_NAME) as file, pa.ipc.new_stream(file, schema) as stream:
+        yield TokenStream(stream, context)
 
 
 class ShardEncoder:
@@ -44,35 +87,49 @@ class ShardEncoder:
         if self.splitting.family:
             self._new_encoder = partial(FastEncoder, Tables(base, layout, self.splitting))
         elif has_superwords(base, layout):
-            self._facts = SuperwordTables.facts
+            self._facts = {"tier": 1, "splitter": "SuperBPE", "tier_reason": None}
             self._new_encoder = partial(SuperwordEncoder, SuperwordTables(base, layout))
 
     def fast(self) -> CachingEncoder | None:
+        """For one thread, until `finish`."""
         with suppress(Empty):
             return self._idle.get_nowait()
         return self._new_encoder()
 
-    def __call__(self, shard: Shard, memory: int, context: StepContext) -> dict[str, Any]:
-        facts = self._facts | {"redone": False, "cache_resets": 0}
-        if fast := self.fast():
-            fast.cache_resets = 0
-            written, sample = self._write(shard, fast, memory, context)
-            if not sample.size or _same(fast(sample, memory), self.slow(sample, memory)):
-                facts["cache_resets"] = fast.cache_resets
-                self._idle.put(fast)
-                return facts | written
+    def finish(
+        self,
+        fast: CachingEncoder | None,
+        differed: bool,
+        totals: TokenTotals,
+        reader: ShardReader,
+        context: StepContext,
+    ) -> TokenizedFacts:
+        """The facts of a shard. `fast` stays warm for the next one, unless it differed from `tokenizers`."""
+        resets = 0
+        if differed:
             context.warn(
-                f"{shard.label}: the compiled encoder and `tokenizers` differ on a sample, so `tokenizers` did the "
-                "shard again. Its ids are right, but this is a fault in tokenmill: please report it."
+                f"{reader.shard.label}: the compiled encoder and `tokenizers` differ on a sample, so `tokenizers` took "
+                "its place. This is a fault in tokenmill: please report it."
             )
-            context.advance(-context.timing.rows, -context.timing.bytes)
-            facts["redone"] = True
-        return facts | self._write(shard, self.slow, memory, context)[0]
+        elif fast:
+            resets, fast.cache_resets = fast.cache_resets, 0
+            self._idle.put(fast)
+        return {**self._facts, "redone": differed, "cache_resets": resets, **totals, **reader.save(context)}
 
-    def _write(self, shard: Shard, encode: Encode, memory: int, context: StepContext) -> tuple[dict[str, Any], Strings]:
+    def __call__(self, shard: Shard, memory: int, context: StepContext) -> TokenizedFacts:
+        fast = self.fast()
+        totals, reader, sample = self._write(shard, fast or self.slow, memory, context)
+        differed = bool(fast and sample.size and not _same(fast(sample, memory), self.slow(sample, memory)))
+        if differed:
+            context.advance(-context.timing.rows, -context.timing.bytes)
+            totals, reader, _ = self._write(shard, self.slow, memory, context)
+        return self.finish(fast, differed, totals, reader, context)
+
+    def _write(
+        self, shard: Shard, encode: Encode, memory: int, context: StepContext
+    ) -> tuple[TokenTotals, ShardReader, Strings]:
         reader = ShardReader(shard, keep=True)
         sample: list[str] = []
-        totals = dict.fromkeys(("documents", "tokens", "special_tokens_in_text"), 0)
         schema = pa.schema([pa.field("input_ids", ids_type(self.layout.dtype)), *shard.kept], shard.kept.metadata)
 
         def write(documents: Strings, batch: pa.RecordBatch) -> None:
@@ -80,16 +137,12 @@ class ShardEncoder:
             if self.layout.added_eos is not None:
                 ids, offsets = _ending_with(self.layout.added_eos, ids, offsets)
             rows = pa.LargeListArray.from_arrays(arrow_numbers(offsets), arrow_numbers(ids)).cast(schema[0].type)
-            with context.writing():
-                stream.write_batch(pa.record_batch([rows, *batch.columns[1:]], schema=schema))
+            stream.write(pa.record_batch([rows, *batch.columns[1:]], schema=schema), len(ids), special_tokens)
             sample.append(_sample_of(documents))
-            totals["documents"] += documents.size
-            totals["tokens"] += len(ids)
-            totals["special_tokens_in_text"] += special_tokens
 
-        with context.create(TOKENS_NAME) as file, pa.ipc.new_stream(file, schema) as stream:
+        with token_stream(schema, context) as stream:
             for_each_batch(reader, context, write)
-        return totals | reader.save(context), strings_of_texts(sample)
+        return stream.totals, reader, strings_of_texts(sample)
 
 
 def _sample_of(documents: Strings) -> str:
@@ -111,22 +164,26 @@ def _ending_with(eos: int, ids: np.ndarray, offsets: np.ndarray) -> tuple[np.nda
     return np.insert(ids, ends[lacking], eos), offsets_of_lengths(lengths + lacking)
 
 
-_shared: dict[tuple[str, IdLayout], ShardEncoder] = {}
+_shared: dict[Hashable, Any] = {}
 _sharing = threading.Lock()
 
 
-def shared_encoder(base: Base, layout: IdLayout) -> ShardEncoder:
-    """The process keeps one. A task that still has an earlier one goes on with it."""
+def shared(make: Callable[[Base, Settings], Tools], base: Base, settings: Settings, key: Hashable) -> Tools:
+    """What the shards of a job share. The process keeps one. A task that still has an earlier one goes on with it."""
     with _sharing:
-        if (base.key, layout) not in _shared:
+        if (base.key, key) not in _shared:
             _shared.clear()
-            _shared[base.key, layout] = ShardEncoder(base, layout)
-        return _shared[base.key, layout]
+            _shared[base.key, key] = make(base, settings)
+        return _shared[base.key, key]
 
 
-def release_encoder() -> None:
-    with _sharing:
-        _shared.clear()
+def execute_sharing(run: Run, steps: list[Step[Facts]]) -> list[Record[Facts]]:
+    """Execute steps that use `shared`, and free its memory."""
+    try:
+        return run.execute(steps)
+    finally:
+        with _sharing:
+            _shared.clear()
 
 
 def warm_up(base: Base) -> None:
@@ -140,5 +197,5 @@ def warm_up(base: Base) -> None:
         fast(strings_of_texts([" ".join(["café", *base.added_tokens[:1]])]), 100 * MB)
 
 
-def tokenize_shard(base: Base, layout: IdLayout, memory: int, shard: Shard, context: StepContext) -> dict[str, Any]:
-    return shared_encoder(base, layout)(shard, memory, context)
+def tokenize_shard(base: Base, layout: IdLayout, memory: int, shard: Shard, context: StepContext) -> TokenizedFacts:
+    return shared(ShardEncoder, base, layout, layout)(shard, memory, context)

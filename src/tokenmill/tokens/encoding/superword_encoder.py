@@ -81,8 +81,6 @@ class EarlyEncoder:
 class SuperwordTables:
     """What the encoders of one tokenizer share."""
 
-    facts = {"tier": 1, "splitter": "SuperBPE", "tier_reason": None}
-
     def __init__(self, base: Base, layout: IdLayout) -> None:
         model = base.spec["model"]
         self.layout, self.special_ids = layout, np.array(special_ids(base), np.int64)

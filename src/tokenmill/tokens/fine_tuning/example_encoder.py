@@ -25,11 +25,11 @@ class Columns(NamedTuple):
 
 
 class ExampleEncoder:
-    """For one thread at a time. It stays warm from shard to shard."""
+    """For one shard."""
 
     def __init__(self, plan: ExamplePlan, texts: ShardEncoder, masks: TokenMasks | None) -> None:
         self._plan, self._slow, self._masks = plan, texts.slow, masks
-        self._fast = texts.fast()
+        self.fast = texts.fast()
         self._label_type = np.int64 if plan.layout.dtype == "int64" else np.int32
         self.fell_back = False  # the compiled encoder differed from `tokenizers`, and is not used any more
 
@@ -90,9 +90,9 @@ class ExampleEncoder:
         return constant([] if eos is None else [eos], (ids.lasts() != eos) & wanted, ids.values.dtype)
 
     def _encode(self, texts: Strings, memory: int) -> Ragged:
-        if self._fast and not self._agrees(self._fast, texts, memory):
-            self._fast, self.fell_back = None, True
-        ids, offsets, _ = (self._fast or self._slow)(texts, memory)
+        if self.fast and not self._agrees(self.fast, texts, memory):
+            self.fast, self.fell_back = None, True
+        ids, offsets, _ = (self.fast or self._slow)(texts, memory)
         return Ragged(ids.copy(), np.diff(offsets).astype(np.int64))
 
     def _agrees(self, fast: CachingEncoder, texts: Strings, memory: int) -> bool:

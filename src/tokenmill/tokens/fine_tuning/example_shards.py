@@ -1,19 +1,19 @@
-"""The work of a step: tokenizing one shard of examples into an Arrow stream."""
+"""Tokenizing examples: the steps, the work of each on its shard, and what follows from all of them."""
 
 import re
-import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from queue import Empty, SimpleQueue
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.core.kernels.strings import arrow_numbers
+from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import StepContext, check_stop
 from tokenmill.corpus.examples.canonical import parse_example
 from tokenmill.corpus.examples.values import BadExample, LeftOut
@@ -21,18 +21,29 @@ from tokenmill.corpus.formats.class_labels import with_classes
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shards import Shard
 from tokenmill.errors import TokenmillError
+from tokenmill.job import Job, Source
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.words.reference import TooLong
 from tokenmill.tokenizer.words.text_batches import too_long
-from tokenmill.tokens.dataset.layout import PREFERENCE_COLUMNS, ids_type
-from tokenmill.tokens.encoding.document_shards import TOKENS_NAME, ShardEncoder
-from tokenmill.tokens.fine_tuning.example_encoder import Columns, ExampleEncoder
-from tokenmill.tokens.fine_tuning.example_layout import ExamplePlan
-from tokenmill.tokens.fine_tuning.lengths import LengthTally
+from tokenmill.tokens.dataset.layout import DATASET_FORMAT, PREFERENCE_COLUMNS, TokenInfo, ids_type
+from tokenmill.tokens.encoding.document_shards import (
+    ShardEncoder,
+    TokenizedFacts,
+    TokenStream,
+    execute_sharing,
+    shared,
+    token_stream,
+)
+from tokenmill.tokens.encoding.markers import IdLayout
+from tokenmill.tokens.fine_tuning.example_encoder import ExampleEncoder
+from tokenmill.tokens.fine_tuning.example_layout import EXAMPLES_VERSION, ExamplePlan, as_trained, plan_examples
+from tokenmill.tokens.fine_tuning.kinds import kind_of
+from tokenmill.tokens.fine_tuning.labels import settle_labels, survey_labels
+from tokenmill.tokens.fine_tuning.lengths import ExampleFigures, LengthFacts, LengthTally, summary_of
 from tokenmill.tokens.fine_tuning.loss_masks import TokenMasks
 from tokenmill.tokens.fine_tuning.rendering import Rendered, RowReader
 from tokenmill.units import MB
-from tokenmill.wording import printable
+from tokenmill.wording import counted, printable
 
 _BATCH_BYTES = 2 * MB  # of text as rendered, which may be far longer than the rows are
 _BATCH_ROWS = 1024
@@ -47,6 +58,12 @@ class SourceRules:
     needs_label: bool  # a test split may have none
 
 
+class ExampleFacts(TokenizedFacts):
+    chats: int
+    notices: dict[str, int]  # examples, by what the user is told of them
+    lengths: LengthFacts
+
+
 class _Tools:
     """What all the shards of one job share, in one process."""
 
@@ -54,18 +71,9 @@ class _Tools:
         self.plan, self.read = plan, RowReader(base, plan)
         self.texts = ShardEncoder(base, plan.bare_layout)
         has_spans = plan.kind in ("chat", "completion")
-        self._masks = TokenMasks(base, plan.layout.special_as_text) if has_spans else None
-        self._idle: SimpleQueue[ExampleEncoder] = SimpleQueue()
+        self.masks = TokenMasks(base, plan.layout.special_as_text) if has_spans else None
         special = [token["content"] for token in base.spec["added_tokens"] if token["special"]]
         self.special_pattern = "" if plan.layout.special_as_text else "|".join(map(re.escape, special))
-
-    @contextmanager
-    def encoder(self) -> Iterator[ExampleEncoder]:
-        encoder = None
-        with suppress(Empty):
-            encoder = self._idle.get_nowait()
-        yield (encoder := encoder or ExampleEncoder(self.plan, self.texts, self._masks))
-        self._idle.put(encoder)
 
 
 class _ShardWork:
@@ -73,39 +81,30 @@ class _ShardWork:
         self._tools, self._rules, self._memory, self._context = tools, rules, memory, context
         self._reader = ShardReader(shard, keep=True)
         self._schema = _schema(tools.plan, shard.kept)
-        self._totals = Counter(dict.fromkeys(("documents", "tokens", "special_tokens_in_text", "chats"), 0))
+        self._encoder = ExampleEncoder(tools.plan, tools.texts, tools.masks)
+        self._chats = 0
         self._notices: Counter[str] = Counter()
         self._lengths = LengthTally()
 
-    def run(self, encoder: ExampleEncoder) -> dict[str, Any]:
-        context, first = self._context, 0
-        with context.create(TOKENS_NAME) as file, pa.ipc.new_stream(file, self._schema) as stream:
+    def run(self) -> ExampleFacts:
+        context, encoder, first = self._context, self._encoder, 0
+        with token_stream(self._schema, context) as stream:
             for batch in context.read(self._reader):
                 while len(batch):
-                    count, written = self._tokenize(batch.slice(0, _BATCH_ROWS), first, encoder)
-                    if written:
-                        with context.writing():
-                            stream.write_batch(written)
+                    count = self._tokenize(batch.slice(0, _BATCH_ROWS), first, stream)
                     context.advance(count, pc.sum(pc.binary_length(batch.column(0).slice(0, count))).as_py())
                     batch, first = batch.slice(count), first + count
-        if encoder.fell_back:
-            context.warn(
-                f"{self._reader.shard.label}: the compiled encoder and `tokenizers` differ on a sample, so "
-                "`tokenizers` did the rest. This is a fault in tokenmill: please report it."
-            )
-        facts = self._tools.texts.splitting.facts | {"redone": encoder.fell_back, "cache_resets": 0, **self._totals}
-        return facts | {"notices": dict(+self._notices), "lengths": self._lengths.facts()} | self._reader.save(context)
+        facts = self._tools.texts.finish(encoder.fast, encoder.fell_back, stream.totals, self._reader, context)
+        return {**facts, "chats": self._chats, "notices": dict(+self._notices), "lengths": self._lengths.facts()}
 
-    def _tokenize(
-        self, batch: pa.RecordBatch, first: int, encoder: ExampleEncoder
-    ) -> tuple[int, pa.RecordBatch | None]:
-        """Takes rows until it has enough text. Gives their number, and the dataset's rows for those that stay."""
+    def _tokenize(self, batch: pa.RecordBatch, first: int, stream: TokenStream) -> int:
+        """Takes rows until it has enough text, and writes those that stay. Gives the number that it took."""
         texts = batch.column(0).cast(pa.binary()).to_pylist()
         examples, positions, labels, count = self._read(texts, first)
         if not examples:
-            return count, None
+            return count
         try:
-            columns = encoder(examples, self._memory)
+            columns = self._encoder(examples, self._memory)
         except TooLong as error:
             size, longest = max((sum(map(len, example.texts)), at) for at, example in enumerate(examples))
             raise too_long(self._reader.place(first + positions[longest]), size, error) from None
@@ -119,8 +118,13 @@ class _ShardWork:
             lost = chosen[~stays].tolist()
             self._reader.drop([first + at for at in lost], columns.reason, [texts[at].decode() for at in lost])
             written, taken = (rows.take(arrow_numbers(np.flatnonzero(stays))) for rows in (written, taken))
-        self._count(columns, stays, taken.column(0), sum(example.is_chat for example in examples))
-        return count, written
+        self._lengths.add(columns, stays, has_target=self._tools.plan.kind == "target")
+        self._chats += sum(example.is_chat for example in examples)
+        if len(written):
+            pattern = self._tools.special_pattern
+            special_tokens = pc.sum(pc.count_substring_regex(taken.column(0), pattern)).as_py() if pattern else 0
+            stream.write(written, int(columns.lengths[stays].sum()), special_tokens)
+        return count
 
     def _read(self, texts: list[bytes], first: int) -> tuple[list[Rendered], list[int], list[float], int]:
         """The examples, their positions and their labels, and how many rows were read for them."""
@@ -152,12 +156,6 @@ class _ShardWork:
             raise TokenmillError(f"{self._reader.place(number)}: {printable(cause)}. Mend it, or pass --on-error skip.")
         self._reader.drop([number], "malformed", [text], [cause])
 
-    def _count(self, columns: Columns, stays: np.ndarray, texts: pa.Array, chats: int) -> None:
-        self._lengths.add(columns, stays, has_target=self._tools.plan.kind == "target")
-        self._totals.update(documents=len(texts), tokens=int(columns.lengths[stays].sum()), chats=chats)
-        if pattern := self._tools.special_pattern:
-            self._totals["special_tokens_in_text"] += pc.sum(pc.count_substring_regex(texts, pattern)).as_py() or 0
-
 
 def _schema(plan: ExamplePlan, kept: pa.Schema) -> pa.Schema:
     names = PREFERENCE_COLUMNS if plan.kind == "preference" else ["input_ids"]
@@ -172,22 +170,68 @@ def _schema(plan: ExamplePlan, kept: pa.Schema) -> pa.Schema:
     return with_classes(schema, {"label": plan.labels.names}) if plan.labels and plan.labels.names else schema
 
 
-_shared: dict[tuple[str, str], _Tools] = {}
-_sharing = threading.Lock()
+def _tokenize_shard(
+    base: Base, plan: ExamplePlan, rules: SourceRules, memory: int, shard: Shard, context: StepContext
+) -> ExampleFacts:
+    return _ShardWork(shared(_Tools, base, plan, plan.key), rules, memory, shard, context).run()
 
 
 def tokenize_examples(
-    base: Base, plan: ExamplePlan, rules: SourceRules, memory: int, shard: Shard, context: StepContext
-) -> dict[str, Any]:
-    with _sharing:
-        if (key := (base.key, plan.key)) not in _shared:
-            _shared.clear()
-            _shared[key] = _Tools(base, plan)
-        tools = _shared[key]
-    with tools.encoder() as encoder:
-        return _ShardWork(tools, rules, memory, shard, context).run(encoder)
+    run: Run,
+    job: Job,
+    sources: Sequence[Source],
+    shards: list[Shard],
+    base: Base,
+    layout: IdLayout,
+    info: TokenInfo,
+    key: str,
+) -> tuple[Sequence[Record[TokenizedFacts]], TokenInfo, Base, ExampleFigures]:
+    """The shards' records, what the loader must know of the examples, the tokenizer to save, and their figures."""
+    kinds = {kind_of(source) for source in sources}
+    plan = plan_examples("chat" if "chat" in kinds else kinds.pop(), base, layout, job, info.eos_id)
+    if sources[0].label:
+        surveys = [
+            s.step(make_key("labels", EXAMPLES_VERSION, s.key), partial(survey_labels, s), "labels of") for s in shards
+        ]
+        plan = replace(plan, labels=settle_labels([record.facts for record in run.execute(surveys)]))
+    steps = []
+    for shard in shards:
+        source = sources[shard.source]
+        rules = SourceRules(source.prefix or "", source.on_error == "stop", shard.split == "train")
+        work = partial(_tokenize_shard, base, plan, rules, run.budget.per_worker, shard)
+        steps.append(shard.step(make_key(key, plan.key, astuple(rules), shard.key), work))
+    records = execute_sharing(run, steps)
+    facts = [record.facts for record in records]
+    count, has_chats = sum(own["documents"] for own in facts), any(own["chats"] for own in facts)
+    if not has_chats and count and (job.chat_template_kwargs or job.loss == "last"):
+        option = "--chat-template-kwargs" if job.chat_template_kwargs else "--loss last"
+        raise TokenmillError(f"{option} has no effect on plain texts. Remove it, or pass --chat-template FILE.")
+    saved = as_trained(base, plan) if has_chats else base
+    for notice in _notices(base, saved, facts):
+        run.warn(notice)
+    kind = "chat" if has_chats and plan.kind == "completion" else plan.kind
+    names = list(plan.labels.names or ()) if plan.labels else []
+    prefix, suffix = ([], []) if kind in ("chat", "preference") else plan.outer_markers
+    update: dict[str, object] = {"kind": kind, "label_names": names or None, "prefix_ids": prefix, "suffix_ids": suffix}
+    update |= {"format_version": DATASET_FORMAT} if kind == "preference" else {}
+    update |= {} if saved is base else {"eos_id": base.token_ids().get(saved.config.get("eos_token", ""))}
+    lengths = summary_of([own["lengths"] for own in facts], plan.has_loss)
+    figures: ExampleFigures = {
+        "kind": kind,
+        "count": count,
+        "classes": len(names),
+        "class_names": names[:50],
+        **lengths,
+    }
+    return records, info.model_copy(update=update), saved, figures
 
 
-def release_tools() -> None:
-    with _sharing:
-        _shared.clear()
+def _notices(given: Base, saved: Base, shard_facts: Sequence[ExampleFacts]) -> Iterator[str]:
+    """What is right, but was not asked for."""
+    if count := sum(facts["notices"].get("earlier_reasoning", 0) for facts in shard_facts):
+        yield (
+            f"In {counted(count, 'example')}, the chat template leaves out the reasoning of earlier turns, as it does "
+            "when the model is used. To learn that reasoning too, give each such turn a row that ends with it."
+        )
+    if (eos := saved.config.get("eos_token")) != given.config.get("eos_token"):
+        yield f"The model learns to end its turn with {eos}, so that is the EOS token of the saved tokenizer."

@@ -1,10 +1,10 @@
 """The column `label`. Its classes are settled over all shards first, so that every split numbers them alike."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 import pyarrow as pa
 
@@ -38,7 +38,13 @@ class Labels:
         return {name: number for number, name in enumerate(self.names or ())}
 
 
-def survey_labels(shard: Shard, context: StepContext) -> dict[str, Any]:
+class LabelFacts(TypedDict):
+    types: list[str]  # as Python names them
+    names: list[str]
+    numbers: dict[str, int]
+
+
+def survey_labels(shard: Shard, context: StepContext) -> LabelFacts:
     """The work of a step: which labels a shard has."""
     names: set[str] = set()
     known_numbers: dict[str, int] = {}  # of classes that the source itself has numbered
@@ -56,8 +62,7 @@ def survey_labels(shard: Shard, context: StepContext) -> dict[str, Any]:
     return {"types": sorted(types), "names": [] if "float" in types else sorted(names), "numbers": known_numbers}
 
 
-def settle_labels(surveys: Iterable[Mapping[str, Any]]) -> Labels:
-    surveys = list(surveys)
+def settle_labels(surveys: Sequence[LabelFacts]) -> Labels:
     types = {name for survey in surveys for name in survey["types"]}
     if "str" not in types:
         return Labels("float32" if "float" in types else "int64")

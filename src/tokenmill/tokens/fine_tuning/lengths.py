@@ -1,18 +1,41 @@
 """How long the examples are, how much of them is learned, and what each usual `max_length` would cut."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypedDict
 
 import numpy as np
 
-from tokenmill.tokenizer.base import Base
 from tokenmill.tokens.dataset.layout import PREFERENCE_COLUMNS
 from tokenmill.tokens.fine_tuning.example_encoder import NO_LOSS, Columns
-from tokenmill.wording import counted
 
 LIMITS = tuple(2**power for power in range(6, 18))
 _CUTS = ("examples_cut", "tokens_cut", "learned_tokens_cut", "nothing_left")
+
+
+class LengthFacts(TypedDict):
+    input_ids: Sequence[Sequence[int]]  # each length, with how many examples have it
+    target: Sequence[Sequence[int]]
+    cuts: list[list[int]]  # `_CUTS` for each of `LIMITS`
+    learned: int
+    tokens: int
+
+
+class LengthFigures(TypedDict):
+    learned_tokens: int | None
+    learned_share: float | None
+    lengths: dict[str, float] | None
+    target_lengths: dict[str, float] | None
+    max_lengths: list[dict[str, int]]
+
+
+class ExampleFigures(LengthFigures):
+    """For the report."""
+
+    kind: str
+    count: int
+    classes: int
+    class_names: list[str]
 
 
 class LengthTally:
@@ -64,16 +87,19 @@ class LengthTally:
                 (prompts >= limit).sum(),
             )
 
-    def facts(self) -> dict[str, Any]:
-        counts = {name: sorted(counter.items()) for name, counter in self._lengths.items()}
-        return counts | {"cuts": self._cuts.tolist(), "learned": self._learned, "tokens": self._tokens}
+    def facts(self) -> LengthFacts:
+        return {
+            "input_ids": sorted(self._lengths["input_ids"].items()),
+            "target": sorted(self._lengths["target"].items()),
+            "cuts": self._cuts.tolist(),
+            "learned": self._learned,
+            "tokens": self._tokens,
+        }
 
 
-def summary_of(tallies: Iterable[Mapping[str, Any]], has_loss: bool) -> dict[str, Any]:
-    """For report.json, from the facts of the shards' tallies."""
-    tallies = list(tallies)
-    lengths, targets = (_merged(tally[name] for tally in tallies) for name in ("input_ids", "target"))
-    tokens, learned = (sum(tally[name] for tally in tallies) for name in ("tokens", "learned"))
+def summary_of(tallies: Sequence[LengthFacts], has_loss: bool) -> LengthFigures:
+    lengths, targets = _merged(own["input_ids"] for own in tallies), _merged(own["target"] for own in tallies)
+    tokens, learned = sum(own["tokens"] for own in tallies), sum(own["learned"] for own in tallies)
     cuts = np.sum([tally["cuts"] for tally in tallies], axis=0).tolist()
     rows = [
         {"max_length": limit, **dict(zip(_CUTS, row, strict=True))} for limit, row in zip(LIMITS, cuts, strict=True)
@@ -88,7 +114,7 @@ def summary_of(tallies: Iterable[Mapping[str, Any]], has_loss: bool) -> dict[str
     }
 
 
-def _merged(tallies: Iterable[list[list[int]]]) -> Counter[int]:
+def _merged(tallies: Iterable[Sequence[Sequence[int]]]) -> Counter[int]:
     merged: Counter[int] = Counter()
     for pairs in tallies:
         merged.update({length: count for length, count in pairs})
@@ -103,16 +129,3 @@ def _spread(counter: Counter[int]) -> dict[str, float] | None:
     shares = {"median": 0.5, "p90": 0.9, "p99": 0.99, "longest": 1.0}
     places = {name: int(lengths[np.searchsorted(running, share * running[-1])]) for name, share in shares.items()}
     return {"shortest": int(lengths[0]), "mean": round(float(lengths @ counts / running[-1]), 1)} | places
-
-
-# What the user is told about the examples of a run: what is right, but was not asked for.
-
-
-def notices_of(given: Base, saved: Base, shard_facts: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    if count := sum(facts["notices"].get("earlier_reasoning", 0) for facts in shard_facts):
-        yield (
-            f"In {counted(count, 'example')}, the chat template leaves out the reasoning of earlier turns, as it does "
-            "when the model is used. To learn that reasoning too, give each such turn a row that ends with it."
-        )
-    if (eos := saved.config.get("eos_token")) != given.config.get("eos_token"):
-        yield f"The model learns to end its turn with {eos}, so that is the EOS token of the saved tokenizer."
