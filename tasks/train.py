@@ -30,7 +30,7 @@ from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.saving import ID_MAP_NAME, NEW_TOKENS_NAME, tokenizer_files
 
 if TYPE_CHECKING:
-    from tokenmill.learning.pruning.cost import CostFacts
+    from tokenmill.learning.pruning.pruning_steps import CostFacts
 
 __all__ = ["TrainResult", "perform", "warm_up"]
 
@@ -102,8 +102,7 @@ def _extend(run: Run, job: Job, base: Base, words: MergeResult) -> TrainResult:
 
 def _prune(run: Run, plan: Plan, earlier: Results) -> TrainResult:
     """The base, cut down to the job's size. Its outputs map the old ids to the new."""
-    from tokenmill.learning.pruning.cost import measure_cost
-    from tokenmill.learning.pruning.pruning_step import PRUNED_NAME, PRUNING_VERSION, prune_base
+    from tokenmill.learning.pruning.pruning_steps import PRUNED_NAME, PRUNING_VERSION, measure_cost, prune_base
 
     job, base, words, corpus = plan.job, plan.tokenizer, earlier.of(MergeResult), earlier.corpus
     [size] = job.vocab_size

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.core.places.local_outputs import publish
 from tokenmill.core.workspace.keys import hash_file
+from tokenmill.output.publishing.destinations import publish
 from tokenmill.tokens.dataset.layout import SourceInfo, TokenInfo, dataset_files, ids_type
 
 EOS, BOS, PAD, MASK, UNK = range(5)

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from typing import Any
 
-from tokenmill.tokenizer.base import Base, components, dump_spec
+from tokenmill.tokenizer.base import Base, TokenizerJson, components, dump_spec
 
 
 def number_tokens(tokens: Iterable[str]) -> dict[str, int]:
     return {token: token_id for token_id, token in enumerate(tokens)}
 
 
-def assemble(base: Base, model: dict[str, Any]) -> str:
+def assemble(base: Base, model: TokenizerJson) -> str:
     """The base's tokenizer.json with `model`. Added tokens that its vocabulary lacks get the ids after it."""
     vocabulary = model["vocab"]
     ids = vocabulary if isinstance(vocabulary, dict) else number_tokens(piece for piece, _ in vocabulary)
@@ -22,7 +21,7 @@ def assemble(base: Base, model: dict[str, Any]) -> str:
     return dump_spec(base.spec | {"added_tokens": added, "post_processor": post_processor, "model": model})
 
 
-def _renumbered(post_processor: dict[str, Any] | None, ids: Mapping[str, int]) -> dict[str, Any] | None:
+def _renumbered(post_processor: TokenizerJson | None, ids: Mapping[str, int]) -> TokenizerJson | None:
     post_processor = deepcopy(post_processor)
     for step in components(post_processor):
         for role in step.keys() & {"cls", "sep"}:

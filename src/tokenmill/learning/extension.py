@@ -4,7 +4,7 @@ New merges rank after all old ones, so a text is first cut as it always was, and
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +17,14 @@ from tokenmill.learning.counting.table import WordTable
 from tokenmill.learning.families import Limits, Model, TrainingResources
 from tokenmill.learning.initial_vocabulary import BYTE_TOKENS, affixes, falls_back_to_bytes, most_frequent_first
 from tokenmill.learning.merges.training import cut_to_size, learn_merges
-from tokenmill.tokenizer.base import Base, dump_spec
+from tokenmill.tokenizer.base import Base, TokenizerJson, dump_spec
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, unspell_bytes
 
 
 class Extension(NamedTuple):
     model: Model
     old_size: int
-    new_tokens: list[dict[str, Any]]  # of each: its id, its spelling, and the old ids that it is made of
+    new_tokens: list[TokenizerJson]  # of each: its id, its spelling, and the old ids that it is made of
 
 
 def extend_model(

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -22,10 +21,10 @@ from tokenmill.learning.initial_vocabulary import (
     reserved_tokens,
 )
 from tokenmill.learning.merges.training import cut_to_size, learn_merges
-from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.base import Base, TokenizerJson
 from tokenmill.tokenizer.byte_level import spell_bytes
 
-Model = dict[str, Any]
+Model = TokenizerJson
 
 # So low that Unigram spells out text that looks like a reserved token, as it must when special tokens count as text.
 _RESERVED_SCORE = -1000.0

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokenmill.tokenizer.base import TokenizerJson
+
 USUAL_INPUTS = ["input_ids", "attention_mask"]
 # The generic class's own defaults. A setting at its default is left out, so that equal tokenizers have equal keys.
-_DEFAULTS: dict[str, Any] = {
+_DEFAULTS: TokenizerJson = {
     "extra_special_tokens": [],
     "model_max_length": int(1e30),
     "padding_side": "right",
@@ -30,7 +32,7 @@ _USUAL_SPELLINGS = {
 }
 
 
-def complete_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+def complete_settings(settings: Mapping[str, Any]) -> TokenizerJson:
     """The settings that hold for any vocabulary, in one form, from those of an object or a tokenizer_config.json."""
     given = {name: _spelling(value) for name, value in settings.items()}
     extra = given.get("extra_special_tokens")
@@ -46,16 +48,16 @@ def complete_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return _roles(given) | changed
 
 
-def settings_of_object(tokenizer: Any) -> dict[str, Any]:
+def settings_of_object(tokenizer: Any) -> TokenizerJson:
     """Read a transformers tokenizer's attributes, which may have been set since it was loaded."""
     attributes = {name: getattr(tokenizer, name, None) for name in _DEFAULTS}
     return complete_settings(attributes | tokenizer.special_tokens_map)
 
 
-def settings_of_backend(backend: Any) -> dict[str, Any]:
+def settings_of_backend(backend: Any) -> TokenizerJson:
     """What a bare `tokenizers` tokenizer tells of its settings. It has no roles, so these go by the usual spellings."""
     special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-    settings: dict[str, Any] = {
+    settings: TokenizerJson = {
         role: next((token for token in spellings if token in special), None)
         for role, spellings in _USUAL_SPELLINGS.items()
     }
@@ -73,7 +75,7 @@ def named_tokens(settings: Mapping[str, Any]) -> list[str]:
     return [*_roles(settings).values(), *settings.get("extra_special_tokens", [])]
 
 
-def keep_named_tokens(settings: Mapping[str, Any], known: set[str]) -> dict[str, Any]:
+def keep_named_tokens(settings: Mapping[str, Any], known: set[str]) -> TokenizerJson:
     """The settings without any mention of a token that is not `known`."""
     unknown_roles = {role: None for role, token in _roles(settings).items() if token not in known}
     extra = [token for token in settings.get("extra_special_tokens", []) if token in known]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import tempfile
 import warnings
 from copy import deepcopy
@@ -11,9 +10,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from tokenmill.core.places.addresses import is_hub_id
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.tokenizer.auto import describe_pretrained, steps_lost_by_object, unpadded_json
-from tokenmill.tokenizer.base import Base, restore_scores
+from tokenmill.tokenizer.base import Base, TokenizerJson, restore_scores
 from tokenmill.tokenizer.configuration import (
     complete_settings,
     keep_named_tokens,
@@ -25,7 +25,6 @@ from tokenmill.tokenizer.saving import AS_WRITTEN, CONFIG_NAME, GENERIC_CLASSES,
 
 __all__ = ["load_base", "load_trained", "to_transformers", "tokenizer_files"]
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _CHOICES = "a Hub model id, a tokenizer's folder or a tokenizer.json"
 # With one of these, transformers may load something other than the folder's tokenizer.json says.
 _OVERRIDING_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json", "additional_chat_templates")
@@ -95,7 +94,7 @@ def _load(like: Any, choices: str) -> Base:
         return _from_folder(Path(path), choices)
     if os.path.exists(path):
         return _from_file(Path(path))
-    if isinstance(like, str) and _HUB_ID.fullmatch(name) and not name.endswith(".json"):
+    if isinstance(like, str) and is_hub_id(name) and not name.endswith(".json"):
         return _from_pretrained(name, choices)
     raise TokenmillError(f'There is no tokenizer at "{name}". Name {choices}.')
 
@@ -184,7 +183,7 @@ def _read_backend(path: Path) -> Tokenizer:
         ) from None
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def _read_config(folder: Path) -> TokenizerJson:
     path, template = folder / CONFIG_NAME, folder / "chat_template.jinja"
     try:
         config = dict(json.loads(path.read_bytes())) if path.exists() else {}

@@ -1,15 +1,14 @@
 """Untrained tokenizers with the published settings of well-known families. They need no download."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tokenmill.tokenizer import patterns
-from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.base import Base, TokenizerJson
 from tokenmill.tokenizer.configuration import complete_settings, named_tokens
 
-Preset = tuple[Tokenizer, dict[str, Any]]
+Preset = tuple[Tokenizer, TokenizerJson]
 
 _END_OF_TEXT = "<|endoftext|>"
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.base import Base, TokenizerJson
 from tokenmill.tokenizer.configuration import USUAL_INPUTS, own_roles
 
 TOKENIZER_NAME = "tokenizer.json"
@@ -32,7 +32,7 @@ def keep_as_written(tokenizer: Any) -> None:
         tokenizer.init_kwargs = AS_WRITTEN | tokenizer.init_kwargs
 
 
-def config_text(settings: dict[str, Any], pre_tokenizer: dict[str, Any] | None) -> str:
+def config_text(settings: TokenizerJson, pre_tokenizer: TokenizerJson | None) -> str:
     """A tokenizer_config.json that transformers 4 and 5 read alike."""
     # Unless it is told, 4 adds token_type_ids, and takes the space before a text out of a ByteLevel step.
     config = {"model_input_names": USUAL_INPUTS} | settings | {"tokenizer_class": GENERIC_CLASS}

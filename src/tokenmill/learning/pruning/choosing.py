@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from tokenmill.learning.families import Model
 from tokenmill.learning.pruning.reach import outside_words, required_tokens
 from tokenmill.tokenizer.algorithms import bpe, unigram, wordpiece
 from tokenmill.tokenizer.algorithms.common import FAILED, LEAST_SCRATCH
-from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.base import Base, TokenizerJson
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
 from tokenmill.tokenizer.merge_trees import find_builds
 from tokenmill.tokenizer.words import reference
@@ -115,7 +115,7 @@ def _with_only(base: Base, kept: Collection[str]) -> Model:
         vocab = [entry for number, entry in enumerate(model["vocab"]) if entry[0] in kept and ids[entry[0]] == number]
         unknown = base.unknown_token and [token for token, _ in vocab].index(base.unknown_token)
         return model | {"vocab": vocab, "unk_id": unknown}
-    changed: dict[str, Any] = {
+    changed: TokenizerJson = {
         "vocab": number_tokens(token for token in sorted(model["vocab"], key=model["vocab"].get) if token in kept)
     }
     if model["type"] == "BPE":

@@ -11,6 +11,7 @@ from tokenmill.core.kernels.jit import borrowing, inlined, inner
 from tokenmill.core.kernels.strings import CODE_POINTS, Strings, decode, signed, unsigned
 from tokenmill.core.kernels.trie import ABSENT, Trie, longest_match
 from tokenmill.tokenizer.algorithms.common import FAILED, vocabulary_trie
+from tokenmill.tokenizer.base import TokenizerJson
 
 # The rank of the merge of two ids, found without a branch.
 # It is a cuckoo table: a pair stands in one of two slots, and a look-up reads both. A slot holds left, right and rank.
@@ -77,17 +78,17 @@ class Bpe(NamedTuple):
     whole_words: Trie  # words that are taken as they are
 
 
-def byte_fallback_ids(model: dict[str, Any]) -> list[int]:
+def byte_fallback_ids(model: TokenizerJson) -> list[int]:
     ids = [model["vocab"].get(f"<0x{byte:02X}>") for byte in range(256)]
     return ids if model["byte_fallback"] and None not in ids else []
 
 
-def is_compilable(model: dict[str, Any]) -> bool:
+def is_compilable(model: TokenizerJson) -> bool:
     small = max(len(model["merges"]), *model["vocab"].values()) < NO_RANK
     return small and not model["continuing_subword_prefix"] and not model["end_of_word_suffix"]
 
 
-def compile_model(model: dict[str, Any]) -> Bpe:
+def compile_model(model: TokenizerJson) -> Bpe:
     vocab, id_of = model["vocab"], model["vocab"].__getitem__
     characters = np.zeros(CODE_POINTS, np.int32)
     singles = [token for token in vocab if len(token) == 1]

@@ -1,6 +1,6 @@
 """Unigram: the pieces with the highest sum of scores. Sums and ties go as in `tokenizers`, to the last bit."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from tokenmill.core.kernels.jit import borrowing, inlined
 from tokenmill.core.kernels.strings import Strings, decode, unsigned
 from tokenmill.core.kernels.trie import ABSENT, ROOT, Trie, child
 from tokenmill.tokenizer.algorithms.common import FAILED, vocabulary_trie
+from tokenmill.tokenizer.base import TokenizerJson
 
 SCRATCH_PER_BYTE = 3  # for the best path that ends at each byte: its score, its last piece, and where that begins
 _UNKNOWN_PENALTY = 10.0
@@ -21,7 +22,7 @@ class Unigram(NamedTuple):
     falls_back: bool
 
 
-def compile_model(model: dict[str, Any]) -> Unigram:
+def compile_model(model: TokenizerJson) -> Unigram:
     pieces = vocabulary_trie({piece: number for number, (piece, _) in enumerate(model["vocab"])})
     scores = np.array([score for _, score in model["vocab"]], np.float64)
     unknown = ABSENT if model["unk_id"] is None else model["unk_id"]

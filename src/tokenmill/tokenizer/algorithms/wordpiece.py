@@ -1,6 +1,6 @@
 """WordPiece: the longest token that fits, again and again. WordLevel is the same without tokens that go on a word."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from tokenmill.core.kernels.jit import borrowing, inlined
 from tokenmill.core.kernels.strings import Strings, signed, unsigned
 from tokenmill.core.kernels.trie import ABSENT, Trie, longest_match
 from tokenmill.tokenizer.algorithms.common import FAILED, vocabulary_trie
+from tokenmill.tokenizer.base import TokenizerJson
 
 SCRATCH_PER_BYTE = 0
 
@@ -19,7 +20,7 @@ class WordPiece(NamedTuple):
     most_characters: int
 
 
-def compile_model(model: dict[str, Any]) -> WordPiece:
+def compile_model(model: TokenizerJson) -> WordPiece:
     vocab, later = model["vocab"], {}
     if model["type"] == "WordPiece":
         prefix = model["continuing_subword_prefix"]

@@ -24,7 +24,9 @@ from tokenmill.tokenizer.chat.sandbox import Renderer
 _QUESTION, _ANSWER, _THOUGHT = "Trial question", "Trial answer", "Trial thought"
 _ARGUMENTS = {"trial_key": "trial value"}
 _ALWAYS_GIVEN = ("role", "content", "tool_calls", "tool_call_id", "name")
-TRIAL_TOOL: dict[str, Any] = {
+ChatJson = dict[str, Any]  # a tool, a call or a part of one, as the user's chat has it
+
+TRIAL_TOOL: ChatJson = {
     "type": "function",
     "function": {
         "name": "trial_tool",
@@ -87,7 +89,7 @@ class ChatDialect:
             return message | {"content": [{"type": "thinking", "thinking": thought}, *parts]}
         return _as_one_text(message | {"content": text_parts(f"<think>\n{thought}\n</think>\n\n") + parts})
 
-    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+    def _call(self, call: ChatJson) -> ChatJson:
         arguments = call["function"]["arguments"]
         if isinstance(arguments, str) and self.takes_argument_object and not self.takes_argument_text:
             arguments = parsed(arguments, f"the argument of its call of {call['function']['name']}")

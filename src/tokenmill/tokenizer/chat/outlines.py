@@ -14,7 +14,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tokenmill.corpus.examples.values import REASONING_KEYS, BadExample, Message, Tools, is_text_part, json_text
-from tokenmill.tokenizer.chat.dialect import TRIAL_TOOL
+from tokenmill.tokenizer.chat.dialect import TRIAL_TOOL, ChatJson
 from tokenmill.tokenizer.chat.proof import Piece, left_out
 from tokenmill.tokenizer.chat.spans import Span, SpanFinder
 
@@ -71,7 +71,7 @@ class _Blanking:
                 parts[index] = parts[index].replace(core, self._shared_blank(core), 1)
         return "".join(parts)
 
-    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+    def _call(self, call: ChatJson) -> ChatJson:
         function = self._with_blank_names(call["function"])
         if isinstance(arguments := function.get("arguments"), dict):
             self._blank(json_text(arguments))
@@ -83,7 +83,7 @@ class _Blanking:
             function["arguments"] = self._blank(arguments)
         return self._with_blank_names(call) | {"function": function}
 
-    def _with_blank_names(self, fields: dict[str, Any]) -> dict[str, Any]:
+    def _with_blank_names(self, fields: ChatJson) -> ChatJson:
         return {
             key: self._shared_blank(value) if key in _NAME_KEYS and isinstance(value, str) and value else value
             for key, value in fields.items()
@@ -198,7 +198,7 @@ def _blank(number: int) -> str:
     return f"\ue000{number}\ue000"
 
 
-def _tool(name: str) -> dict[str, Any]:
+def _tool(name: str) -> ChatJson:
     return TRIAL_TOOL | {"function": TRIAL_TOOL["function"] | {"name": name}}
 
 

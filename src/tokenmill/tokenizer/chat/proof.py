@@ -20,6 +20,7 @@ from tokenmill.corpus.examples.values import (
     is_medium,
     json_text,
 )
+from tokenmill.tokenizer.chat.dialect import ChatJson
 from tokenmill.tokenizer.chat.sandbox import Renderer
 
 _THOUGHT = re.compile(r"(\s*<think>)(.*?)(</think>)|()(.*?\n)(</think>)", re.DOTALL)
@@ -74,7 +75,7 @@ class _Marking:
                 marked |= self._others({key: value}, where)
         return marked
 
-    def tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+    def tool(self, tool: ChatJson) -> ChatJson:
         """Its name and its parameters, with their descriptions. Templates differ in what else they tell of a schema."""
         if not isinstance(function := tool.get("function"), dict):
             return {key: self._string(value, "a tool") if key == "type" else value for key, value in tool.items()}
@@ -134,7 +135,7 @@ class _Marking:
         parts = _THINK_TAG.split(content)  # templates rewrite these tags, and cut the text at them
         return opening + "".join(part if index % 2 else self._string(part, what) for index, part in enumerate(parts))
 
-    def _call(self, call: dict[str, Any], where: str) -> dict[str, Any]:
+    def _call(self, call: ChatJson, where: str) -> ChatJson:
         function = call["function"]
         what = f"the call of {function['name']} in {where}"
         marked = {
@@ -145,10 +146,10 @@ class _Marking:
         outer = self._others({key: value for key, value in call.items() if key != "function"}, what)
         return call | outer | {"function": function | others | marked}
 
-    def _parameters(self, parameters: dict[str, Any], required: Any, tool: str) -> dict[str, Any]:
+    def _parameters(self, parameters: ChatJson, required: Any, tool: str) -> ChatJson:
         what = f"a parameter of {tool}"
         names = {name: self._string(name, what) for name in parameters}
-        marked: dict[str, Any] = {"properties": {}}
+        marked: ChatJson = {"properties": {}}
         for name, schema in parameters.items():
             is_described = isinstance(schema, dict) and "description" in schema
             described = schema | {"description": self._data(schema["description"], what)} if is_described else schema
@@ -157,7 +158,7 @@ class _Marking:
             marked["required"] = [names.get(name, name) if isinstance(name, str) else name for name in required]
         return marked
 
-    def _others(self, fields: dict[str, Any], where: str) -> dict[str, Any]:
+    def _others(self, fields: ChatJson, where: str) -> ChatJson:
         """Keys that we do not know may hold text that only some templates read."""
         return {
             key: self._strings(value, f"the key {json_text(key)} of {where}", "")

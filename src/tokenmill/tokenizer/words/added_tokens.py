@@ -1,6 +1,6 @@
 """Taking the added tokens out of documents, as `tokenizers` does. The text between them makes the segments."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, models
@@ -9,6 +9,7 @@ from tokenmill.core.kernels.characters import BLANK, LOWER, SYMBOL, Characters
 from tokenmill.core.kernels.jit import borrowing, inlined
 from tokenmill.core.kernels.strings import Strings, character_before, decode, strings_of_texts, unsigned
 from tokenmill.core.kernels.trie import ABSENT, Trie, longest_match, make_trie
+from tokenmill.tokenizer.base import TokenizerJson
 
 DOCUMENT_END = -1
 _SINGLE_WORD, _LSTRIP, _RSTRIP, _AS_TEXT = 1, 2, 4, 8
@@ -25,7 +26,7 @@ class _Finder(NamedTuple):
 
 
 class AddedTokens:
-    def __init__(self, tokens: list[dict[str, Any]], special_as_text: bool = False) -> None:
+    def __init__(self, tokens: list[TokenizerJson], special_as_text: bool = False) -> None:
         """Tokens that are matched after normalizing come second. That is right only where there is no normalizer."""
         tokens = [token for token in tokens if token["content"]]
         rounds = ([token for token in tokens if token["normalized"] == normalized] for normalized in (False, True))
@@ -55,7 +56,7 @@ class AddedTokens:
                 return found[:room]
 
 
-def _make_finder(tokens: list[dict[str, Any]], special_as_text: bool) -> _Finder:
+def _make_finder(tokens: list[TokenizerJson], special_as_text: bool) -> _Finder:
     contents = [token["content"] for token in tokens]
     flags = [
         sum(bit for flag, bit in _FLAGS.items() if token[flag]) | _AS_TEXT * (special_as_text and token["special"])

@@ -4,21 +4,20 @@ It is the split that llama.cpp knows as `superbpe`. "In 12345 cases" gives "In "
 """
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from tokenmill.core.kernels.characters import DIGIT, EDGE, LOWER, SYMBOL, Characters, by_patterns
 from tokenmill.core.kernels.jit import borrowing, inner
 from tokenmill.core.kernels.strings import Strings, decode, signed, strings, unsigned
-from tokenmill.tokenizer.base import Base, components
+from tokenmill.tokenizer.base import Base, TokenizerJson, components
 
 _CUTS = [
     {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     for pattern in (r"\p{N}+", r"(?=(\d{3})+(?!\d))")
 ]
 _TO_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
-PRE_TOKENIZER: dict[str, Any] = {"type": "Sequence", "pretokenizers": [*_CUTS, _TO_BYTES]}
+PRE_TOKENIZER: TokenizerJson = {"type": "Sequence", "pretokenizers": [*_CUTS, _TO_BYTES]}
 _OTHER_NUMBER, _TEXT = SYMBOL, LOWER  # ½ is a number, but not a digit
 _NEW_CHARACTER = -1
 

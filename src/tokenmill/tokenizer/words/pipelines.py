@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from string import ascii_uppercase
-from typing import Any
 
 import numpy as np
 from tokenizers import normalizers
 
 from tokenmill.core.kernels import characters as kinds
 from tokenmill.core.kernels.characters import Classify, by_patterns, combining
+from tokenmill.tokenizer.base import TokenizerJson
 from tokenmill.tokenizer.words import safe_cuts, scanners
 from tokenmill.tokenizer.words.reference import WordFinder, build
 
@@ -103,7 +103,7 @@ def _all_plain(patterns: dict[int, str], characters: list[str]) -> tuple[np.ndar
     return by_patterns(patterns, kinds.LOWER, characters), np.ones(len(characters), np.bool_)
 
 
-def delimited(name: str, pipeline: dict[str, Any], word_prefix: str) -> Family:
+def delimited(name: str, pipeline: TokenizerJson, word_prefix: str) -> Family:
     """For a normalizer that works on each character, and a pre-tokenizer that drops whitespace."""
     find_words = WordFinder(pipeline)
     lowers = find_words.lists(["A"]) == [[f"{word_prefix}a".encode()]]
@@ -138,13 +138,13 @@ def _by_trial(
     return np.array(classes), np.isin(classes, (kinds.SPACE, kinds.LOWER, kinds.SYMBOL))
 
 
-def at_whitespace(normalizer: dict[str, Any] | None) -> Family:
+def at_whitespace(normalizer: TokenizerJson | None) -> Family:
     """Tier 2, where the first pre-tokenizer drops whitespace."""
     find_words = WordFinder({"normalizer": normalizer, "pre_tokenizer": {"type": "WhitespaceSplit"}})
     return Family("cuts at whitespace", partial(_by_trial, find_words, "", {}), safe_cuts.delimited)
 
 
-def before_spaces(normalizer: dict[str, Any] | None) -> Family:
+def before_spaces(normalizer: TokenizerJson | None) -> Family:
     """Tier 2, where a space that follows a word begins another."""
     built = build({"normalizer": normalizer}, {"type": "BPE", "vocab": {}, "merges": []}).normalizer
     classify = partial(_by_what_stays, built.normalize_str if built else str)

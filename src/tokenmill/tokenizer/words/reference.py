@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from tokenmill.core.collector import no_collections
 from tokenmill.core.kernels.strings import Strings, offsets_of_lengths, strings, texts_of
-from tokenmill.tokenizer.base import Base, dump_spec, encoding_error, parse_backend
+from tokenmill.tokenizer.base import Base, TokenizerJson, dump_spec, encoding_error, parse_backend
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
 from tokenmill.units import MB
 
@@ -63,7 +62,7 @@ def encode(tokenizer: Tokenizer, texts: Sequence[str], markers: bool = False) ->
     return np.fromiter(chain.from_iterable(rows), np.int64, offsets[-1]), offsets
 
 
-def build(pipeline: dict[str, Any], model: dict[str, Any]) -> Tokenizer:
+def build(pipeline: TokenizerJson, model: TokenizerJson) -> Tokenizer:
     """`pipeline` holds the keys of a tokenizer.json that come before the model."""
     return parse_backend(dump_spec({"version": "1.0", "added_tokens": [], **pipeline, "model": model}))
 
@@ -71,7 +70,7 @@ def build(pipeline: dict[str, Any], model: dict[str, Any]) -> Tokenizer:
 class WordFinder:
     """Has `tokenizers` split texts into words, in batches, and with every rule of its whole pipeline."""
 
-    def __init__(self, pipeline: dict[str, Any]) -> None:
+    def __init__(self, pipeline: TokenizerJson) -> None:
         added = [token | {"id": _LAST_NUL + 1 + n} for n, token in enumerate(pipeline.get("added_tokens", []))]
         self._tokenizer = build(pipeline | {"added_tokens": added}, _SPELLING_MODEL)
         self._byte_level = Base("", dump_spec(pipeline)).byte_level

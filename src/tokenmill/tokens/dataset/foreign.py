@@ -11,8 +11,8 @@ import pyarrow as pa
 import xxhash
 
 from tokenmill.errors import TokenmillError
-from tokenmill.tokens.dataset.layout import INFO_NAME, RowKind, TokenInfo, read_info
-from tokenmill.tokens.dataset.stored_split import IGNORED, Documents, first_true, id_columns, is_list
+from tokenmill.tokens.dataset.layout import INFO_NAME, NO_LOSS, RowKind, TokenInfo, read_info
+from tokenmill.tokens.dataset.stored_split import Documents, first_true, id_columns, is_list
 
 LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and `apply_chat_template` name them
 _SAMPLED_ROWS = 256
@@ -36,6 +36,7 @@ class ForeignDocuments(Documents):
                 "Apply it with `map`, or remove it with `with_format(None)`."
             )
         self._shown = dataset.format["columns"]
+        # No public part gives the order of a shuffled or selected Dataset. pyproject.toml caps the version.
         self._order = None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
         self._take_chunks(table.to_batches())
         self._margins: np.ndarray | None = None  # how many pad tokens each stored row starts with
@@ -66,7 +67,7 @@ class ForeignDocuments(Documents):
         lengths = super().list_lengths(column)
         if column == self._target_column:
             padding = [
-                first_true((values != IGNORED)[::-1], offsets[-1] - offsets[::-1])[::-1]
+                first_true((values != NO_LOSS)[::-1], offsets[-1] - offsets[::-1])[::-1]
                 for values, offsets in self.lists(column).chunks()
             ]
             lengths -= np.concatenate(padding).astype(np.uint32)
@@ -124,7 +125,7 @@ class ForeignDocuments(Documents):
             return "preference"
         if "labels" in columns and is_list(columns["labels"]) and pa.types.is_integer(columns["labels"].value_type):
             if not self.has_number_lists("labels"):
-                raise TokenmillError(f"In {self.name}, labels has nulls. Write {IGNORED} where there is no label.")
+                raise TokenmillError(f"In {self.name}, labels has nulls. Write {NO_LOSS} where there is no label.")
             if self.is_per_token("labels") and not (padded and self._has_labels_on_padding()):
                 return "completion"
             self._target_column = "labels"
@@ -144,7 +145,7 @@ class ForeignDocuments(Documents):
         """If so, the labels are a target that was padded to the length of the ids."""
         columns = (self.lists(name).chunks() for name in ("input_ids", "attention_mask", "labels"))
         return any(
-            ((mask == 0) & (labels != IGNORED) & (labels != ids)).any()
+            ((mask == 0) & (labels != NO_LOSS) & (labels != ids)).any()
             for (ids, _), (mask, _), (labels, _) in zip(*columns, strict=True)
         )
 

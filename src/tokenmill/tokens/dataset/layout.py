@@ -17,6 +17,7 @@ INFO_NAME = "tokenmill.json"
 # What a row is. Every kind but "documents" is an example; "labelled" is one text with a label.
 RowKind = Literal["documents", "chat", "completion", "preference", "pair", "target", "labelled"]
 PREFERENCE_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")  # in place of input_ids
+NO_LOSS = -100  # the label that PyTorch's cross-entropy skips
 
 
 class SourceInfo(BaseModel):

@@ -12,9 +12,15 @@ import pyarrow as pa
 
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.errors import TokenmillError
-from tokenmill.tokens.dataset.layout import INFO_NAME, PREFERENCE_COLUMNS, SourceInfo, TokenInfo, read_info, split_files
-
-IGNORED = -100  # the label that PyTorch's cross-entropy skips
+from tokenmill.tokens.dataset.layout import (
+    INFO_NAME,
+    NO_LOSS,
+    PREFERENCE_COLUMNS,
+    SourceInfo,
+    TokenInfo,
+    read_info,
+    split_files,
+)
 
 _REMEDY = "Run `tokenmill tokenize` again to rebuild the dataset."
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
@@ -167,7 +173,7 @@ class Documents:
             self._firsts, zip(*(self.lists(c).chunks() for c in columns), strict=True), strict=False
         ):
             values, offsets = chunks[0]
-            learned = np.logical_and.reduce([mask for mask, _ in chunks]) if self.loss_masks else values != IGNORED
+            learned = np.logical_and.reduce([mask for mask, _ in chunks]) if self.loss_masks else values != NO_LOSS
             places.append(first_true(learned, offsets, skips[first : first + len(offsets) - 1]).astype(np.uint32))
         return np.concatenate(places)
 

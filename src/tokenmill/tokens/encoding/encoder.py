@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -13,7 +13,7 @@ from tokenmill.core.kernels.strings import Strings, offsets_of_lengths
 from tokenmill.tokenizer.algorithms import bpe, unigram, wordpiece
 from tokenmill.tokenizer.algorithms.bpe import byte_fallback_ids, is_compilable
 from tokenmill.tokenizer.algorithms.common import FAILED, LEAST_SCRATCH
-from tokenmill.tokenizer.base import Base, parse_backend
+from tokenmill.tokenizer.base import Base, TokenizerJson, parse_backend
 from tokenmill.tokenizer.words import reference, scanners
 from tokenmill.tokenizer.words.added_tokens import AddedTokens
 from tokenmill.tokenizer.words.pipelines import SPACE_MARK, Family
@@ -152,7 +152,7 @@ _UNKNOWN = 255  # the model drops such a character, or fuses it with its like, s
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
-def unjoined(model: dict[str, Any]) -> Family | None:
+def unjoined(model: TokenizerJson) -> Family | None:
     """None where the model's tokens are more than their characters."""
     if model["type"] != "BPE" or model["ignore_merges"] or not is_compilable(model):
         return None

@@ -1,7 +1,7 @@
 """What a job makes of a tokenizer: the markers around each document, and the type of the ids."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,14 @@ from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.words.reference import build
 from tokenmill.tokens.dataset.layout import TokenInfo
 
-_TEXT_ID = 2**32 - 1  # stands for the document, in a trial of the post-processor
+FIRST_TEXT, SECOND_TEXT = 2**32 - 1, 2**32 - 2  # they stand for the texts, in a trial of the post-processor
+
+
+class Slot(NamedTuple):
+    """One place of what the post-processor makes: a marker's id or a text, and its token type."""
+
+    id: int
+    type: int
 
 
 @dataclass(frozen=True)
@@ -32,19 +39,19 @@ def plan_layout(base: Base, job: Job) -> tuple[IdLayout, TokenInfo]:
     roles: dict[str, Any] = {
         f"{role}_id": ids.get(base.config.get(f"{role}_token", "")) for role in ("bos", "eos", "pad", "mask")
     }
-    marked = _marked(base) if job.add_special_tokens else [_TEXT_ID]
-    text_at = [place for place, number in enumerate(marked) if number == _TEXT_ID] or [0]
+    marked = [place.id for place in marked_places(base, True)] if job.add_special_tokens else [FIRST_TEXT]
+    text_at = [place for place, number in enumerate(marked) if number == FIRST_TEXT] or [0]
     prefix, suffix = marked[: text_at[0]], marked[text_at[-1] + 1 :]
     if job.add_eos and roles["eos_id"] is None:
         raise TokenmillError(f"{base.name} has no EOS token. Leave out --add-eos, or set the tokenizer's eos_token.")
     added_eos = roles["eos_id"] if job.add_eos and suffix[-1:] != [roles["eos_id"]] else None
-    highest = max([*ids.values(), *(number for number in marked if number != _TEXT_ID)])
+    highest = max([*ids.values(), *(number for number in marked if number != FIRST_TEXT)])
     layout = IdLayout(
         _dtype(job.dtype, highest, base.name),
         job.add_special_tokens,
         tuple(prefix),
         tuple(suffix),
-        marked.count(_TEXT_ID) != 1,
+        marked.count(FIRST_TEXT) != 1,
         added_eos,
         job.split_special_tokens or base.config.get("split_special_tokens", False),
     )
@@ -65,9 +72,11 @@ def special_ids(base: Base) -> list[int]:
     return sorted(token["id"] for token in base.spec["added_tokens"] if token["special"])
 
 
-def _marked(base: Base) -> list[int]:
-    model = {"type": "WordLevel", "vocab": {"text": _TEXT_ID}, "unk_token": "text"}
-    return build({"post_processor": base.spec["post_processor"]}, model).encode("text").ids
+def marked_places(base: Base, add_special_tokens: bool, is_pair: bool = False) -> tuple[Slot, ...]:
+    model = {"type": "WordLevel", "vocab": {"first": FIRST_TEXT, "second": SECOND_TEXT}, "unk_token": "first"}
+    trial = build({"post_processor": base.spec["post_processor"]}, model)
+    encoding = trial.encode("first", "second" if is_pair else None, add_special_tokens=add_special_tokens)
+    return tuple(map(Slot, encoding.ids, encoding.type_ids))
 
 
 def _dtype(wanted: str, highest: int, name: str) -> str:

@@ -6,15 +6,13 @@ run on the ids, of which there are a fifth as many as bytes. The result is exact
 late is drawn.
 """
 
-from typing import Any
-
 import numpy as np
 
 from tokenmill.core.kernels.jit import borrowing
 from tokenmill.core.kernels.strings import Strings, offsets_of_lengths, signed, strings, unsigned
 from tokenmill.tokenizer.algorithms import bpe
 from tokenmill.tokenizer.algorithms.common import LEAST_SCRATCH
-from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.base import Base, TokenizerJson
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
 from tokenmill.tokenizer.words.added_tokens import DOCUMENT_END, AddedTokens
 from tokenmill.tokenizer.words.numbers import cut_at_numbers, cuts_only_at_numbers
@@ -40,7 +38,7 @@ def has_superwords(base: Base, layout: IdLayout) -> bool:
 class EarlyMerges:
     """A byte-level model, compiled to work on raw bytes, and the pairs of bytes that none of its merges joins."""
 
-    def __init__(self, model: dict[str, Any]) -> None:
+    def __init__(self, model: TokenizerJson) -> None:
         compiled = bpe.compile_model(model | {"ignore_merges": False})
         byte_ids = np.array([model["vocab"][character] for character in BYTE_CHARACTERS], np.int32)
         self.model = compiled._replace(characters=np.zeros_like(compiled.characters), byte_ids=byte_ids)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.kernels.strings import Strings, offsets_of_lengths, strings, strings_of_texts
-from tokenmill.tokens.dataset.layout import PREFERENCE_COLUMNS
+from tokenmill.tokens.dataset.layout import NO_LOSS, PREFERENCE_COLUMNS
 from tokenmill.tokens.encoding.document_shards import CachingEncoder, ShardEncoder
-from tokenmill.tokens.fine_tuning.example_layout import FIRST_TEXT, SECOND_TEXT, ExamplePlan
+from tokenmill.tokens.encoding.markers import FIRST_TEXT, SECOND_TEXT
+from tokenmill.tokens.fine_tuning.example_layout import ExamplePlan
 from tokenmill.tokens.fine_tuning.loss_masks import TokenMasks
 from tokenmill.tokens.fine_tuning.ragged import Ragged, constant, shared_lengths, side_by_side
 from tokenmill.tokens.fine_tuning.rendering import Rendered
 
-NO_LOSS = -100
 _CHECKED_BYTES = 512  # of each batch
 
 

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from dataclasses import astuple, dataclass, replace
-from typing import NamedTuple
 
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.corpus.examples.values import BadExample, Chat
@@ -11,22 +10,13 @@ from tokenmill.errors import TokenmillError
 from tokenmill.job import Job
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.chat.template import TRIAL_CHAT, ChatTemplate, TemplateSource, template_source
-from tokenmill.tokenizer.words.reference import build
 from tokenmill.tokens.dataset.layout import RowKind
-from tokenmill.tokens.encoding.markers import IdLayout
+from tokenmill.tokens.encoding.markers import FIRST_TEXT, SECOND_TEXT, IdLayout, Slot, marked_places
 from tokenmill.tokens.fine_tuning.labels import Labels
 
 EXAMPLES_VERSION = 2  # raise it when anything in this package, or in tokenizer/chat, changes a result
-FIRST_TEXT, SECOND_TEXT = 2**32 - 1, 2**32 - 2  # they stand for the texts, in a trial of the post-processor
 
 _LANGUAGE_TOKEN = re.compile(r"[a-z]{2,3}_[A-Z][A-Za-z]+|__[a-z]{2,3}__")
-
-
-class Slot(NamedTuple):
-    """One place of what the post-processor makes: a marker's id or a text, and its token type."""
-
-    id: int
-    type: int
 
 
 @dataclass(frozen=True)
@@ -78,7 +68,7 @@ class ExamplePlan:
 
 
 def plan_examples(kind: RowKind, base: Base, layout: IdLayout, job: Job, eos_id: int | None) -> ExamplePlan:
-    places = _places(base, job.add_special_tokens, kind == "pair")
+    places = marked_places(base, job.add_special_tokens, kind == "pair")
     if kind == "target":
         _check_target_markers(base, places)
     # As the tokenizer's own call does. GPT-2 would add token types to its embeddings, and DistilBERT refuses them.
@@ -139,13 +129,6 @@ def _no_eos(base: Base) -> str:
         f"{base.name} has no EOS token, so a model would not learn to stop. "
         "Set the tokenizer's eos_token, or pass --no-add-eos if the texts end in a way of their own."
     )
-
-
-def _places(base: Base, add_special_tokens: bool, is_pair: bool) -> tuple[Slot, ...]:
-    model = {"type": "WordLevel", "vocab": {"first": FIRST_TEXT, "second": SECOND_TEXT}, "unk_token": "first"}
-    trial = build({"post_processor": base.spec["post_processor"]}, model)
-    encoding = trial.encode("first", "second" if is_pair else None, add_special_tokens=add_special_tokens)
-    return tuple(map(Slot, encoding.ids, encoding.type_ids))
 
 
 def _check_target_markers(base: Base, places: tuple[Slot, ...]) -> None:

@@ -6,8 +6,8 @@ from typing import TypedDict
 
 import numpy as np
 
-from tokenmill.tokens.dataset.layout import PREFERENCE_COLUMNS
-from tokenmill.tokens.fine_tuning.example_encoder import NO_LOSS, Columns
+from tokenmill.tokens.dataset.layout import NO_LOSS, PREFERENCE_COLUMNS
+from tokenmill.tokens.fine_tuning.example_encoder import Columns
 
 LIMITS = tuple(2**power for power in range(6, 18))
 _CUTS = ("examples_cut", "tokens_cut", "learned_tokens_cut", "nothing_left")

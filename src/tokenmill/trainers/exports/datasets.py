@@ -1,13 +1,13 @@
 """A dataset in the formats of other training programs."""
 
 import os
-import re
 import warnings
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from tokenmill.core.places.addresses import is_hub_id
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.output.publishing.destinations import check_out, drafts_folder, local_copy, located, publish
 from tokenmill.tokens.dataset.layout import TokenInfo, read_info
@@ -126,7 +126,7 @@ def _loadable_tokenizer(dataset_dir: Path) -> str:
     for folder in (*own, named.parent if named.suffix == ".json" else named, dataset_dir.parent / "tokenizer"):
         if _vocab_size(folder / "tokenizer.json") == info.vocab_size:
             return str(folder.resolve())
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.json)", info.tokenizer):  # not like a Hub id
+    if not is_hub_id(info.tokenizer) or "/" not in info.tokenizer or named.suffix == ".json":
         warnings.warn(
             f'nanotron will load the tokenizer "{info.tokenizer}", and there is no such folder. '
             "Unless that is its Hub id, export again with --tokenizer-name.",

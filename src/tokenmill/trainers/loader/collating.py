@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.errors import TokenmillError, TokenmillWarning
-from tokenmill.tokens.dataset.layout import PREFERENCE_COLUMNS
+from tokenmill.tokens.dataset.layout import NO_LOSS, PREFERENCE_COLUMNS
 from tokenmill.tokens.dataset.shuffling import random_stream
-from tokenmill.tokens.dataset.stored_split import IGNORED, Documents, is_list
+from tokenmill.tokens.dataset.stored_split import Documents, is_list
 from tokenmill.trainers.loader.document_rows import Spans
 from tokenmill.trainers.loader.example_rows import LABELS_PER_TOKEN, ExampleRows, Rows
 from tokenmill.trainers.loader.options import Options
 
 Batch = dict[str, Any]
 
-_COLUMN_PADDING = {"labels": IGNORED, "special_tokens_mask": 1}
+_COLUMN_PADDING = {"labels": NO_LOSS, "special_tokens_mask": 1}
 _BOUNDARIES_MULTIPLE = 16  # empty sequences fill the list up, so that a compiled model sees few shapes
 
 
@@ -78,7 +78,7 @@ class Collator:
             batch["labels"] = self._stored_labels(spans, places, ids.ravel()).reshape(shape)
         elif self._options.objective == "causal":
             batch["labels"] = labels = ids.copy()
-            labels[:, shortest:][is_padding] = IGNORED
+            labels[:, shortest:][is_padding] = NO_LOSS
         for name, is_numeric in self._per_token.items():
             if is_numeric:
                 batch[name] = self._gathered(name, spans, places, ids.size, _COLUMN_PADDING.get(name, 0)).reshape(shape)
@@ -103,11 +103,11 @@ class Collator:
         elif self._options.objective == "causal":
             labels = ids.copy()
             for gap in is_end[1::2].nonzero()[0].tolist():
-                labels[stops[gap] : edges[2 * gap + 2]] = IGNORED
+                labels[stops[gap] : edges[2 * gap + 2]] = NO_LOSS
         else:
             return batch
         if self._options.objective == "causal":
-            labels[packed.starts] = IGNORED  # or it would be predicted from the sequence before
+            labels[packed.starts] = NO_LOSS  # or it would be predicted from the sequence before
         batch["labels"] = labels.reshape(-1, width)
         return batch
 
@@ -144,14 +144,14 @@ class Collator:
 
     def _stored_labels(self, spans: Spans, places: np.ndarray, ids: np.ndarray) -> np.ndarray:
         if masks := [self._gathered(name, spans, places, len(ids), 0) for name in self._documents.loss_masks]:
-            return np.where(np.logical_and.reduce(masks), ids, IGNORED)
-        return self._gathered("labels", spans, places, len(ids), IGNORED)
+            return np.where(np.logical_and.reduce(masks), ids, NO_LOSS)
+        return self._gathered("labels", spans, places, len(ids), NO_LOSS)
 
     def _targets(self, spans: Spans, count: int) -> np.ndarray:
         """Padded to their own longest, and always on the right, since a decoder reads them."""
         width = self._width(spans.sizes.reshape(count, -1).sum(axis=1))
         places = _places(spans, np.arange(0, count * width, width))
-        return self._gathered("labels", spans, places, count * width, IGNORED).reshape(count, width)
+        return self._gathered("labels", spans, places, count * width, NO_LOSS).reshape(count, width)
 
     def _gathered(self, column: str, spans: Spans, places: np.ndarray, size: int, padding: int) -> np.ndarray:
         """`size` numbers: the spans of `column` at `places`, and padding between them."""
@@ -185,7 +185,7 @@ class Collator:
         if self._per_row.get("label") and "labels" not in batch:
             batch["labels"] = batch["label"].copy()  # the name under which a model takes it
             if self._info.label_names:
-                batch["labels"][batch["labels"] < 0] = IGNORED  # a ClassLabel is -1 where the class is unknown
+                batch["labels"][batch["labels"] < 0] = NO_LOSS  # a ClassLabel is -1 where the class is unknown
 
 
 def boundaries(ends: np.ndarray, width: int) -> Batch:
@@ -230,7 +230,7 @@ class TokenMasker:
         draws = np.where(in_body, random.random_sample(ids.shape) + self._is_special[ids], 2)
         chosen = draws < self._probability
         chosen[np.arange(len(ids)), draws.argmin(axis=1)] = True  # with no label at all, the loss is NaN
-        labels = np.where(chosen, ids, IGNORED)
+        labels = np.where(chosen, ids, NO_LOSS)
         originals = ids[chosen]
         fates = random.random_sample(len(originals))
         strangers = random.choice(self._ordinary_ids, len(originals))

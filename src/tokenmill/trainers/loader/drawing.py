@@ -43,7 +43,7 @@ class Draws:
         mix.check(self.parts, self._regular, np.array(tokens) / np.maximum(sizes, 1))
         self.rows = int(self._regular.sum())
         self._sources = [
-            SourceRows(lengths, range(*span), number, options, sequel)
+            EndlessRows(lengths, range(*span), number, options, sequel)
             for number, span in enumerate(pairwise(bounds.tolist()))
         ]
         self._schedule = Schedule(self._regular, *((sequel.epoch, self._opening(sequel)) if sequel else ()))
@@ -74,7 +74,7 @@ class Draws:
         """How many rows from `places` on have these tokens, or which `total` rows have tokens in their proportions."""
 
         def rows(scale: float) -> np.ndarray:
-            return np.array(list(map(SourceRows.rows_with, self._sources, places, tokens * scale)))
+            return np.array(list(map(EndlessRows.rows_with, self._sources, places, tokens * scale)))
 
         if not total:
             return np.maximum(np.round(rows(1)), tokens > 0) * (total is None)
@@ -88,7 +88,7 @@ class Draws:
 class DrawnRows:
     """One epoch's rows, with the sources taking turns evenly. It is sliced like an array, and made as it is sliced."""
 
-    def __init__(self, sources: Sequence["SourceRows"], schedule: Schedule, epoch: int, strict: bool) -> None:
+    def __init__(self, sources: Sequence["EndlessRows"], schedule: Schedule, epoch: int, strict: bool) -> None:
         self._sources, self._counts, self._firsts = sources, schedule.counts(epoch), schedule.firsts(epoch)
         self._around = np.concatenate([schedule.counts(epoch - 1), self._counts, schedule.counts(epoch + 1)])
         self.phase_bounds = np.append(0, self._counts.sum(axis=1).cumsum())
@@ -139,7 +139,7 @@ class DrawnRows:
         return np.unique(np.concatenate(places))
 
 
-class SourceRows:
+class EndlessRows:
     """One source's endless sequence of rows: those that it owes from an earlier mix, and then pass after pass."""
 
     def __init__(self, lengths: np.ndarray, rows: range, number: int, options: Options, sequel: Sequel | None) -> None:

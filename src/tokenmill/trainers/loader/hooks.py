@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler, get_worker_info
 
 from tokenmill.errors import TokenmillError
 from tokenmill.trainers.loader.collating import Batch
+from tokenmill.trainers.loader.state import StoredState
 
 _LIGHTNING_LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 
@@ -123,7 +124,7 @@ def lightning_trainer() -> Any:
     return None
 
 
-def checkpointed_state(trainer: Any, loader: object) -> dict[str, Any] | None:
+def checkpointed_state(trainer: Any, loader: object) -> StoredState | None:
     """The training loader's state in the checkpoint that `trainer` resumes from, if Lightning has not handed it over.
 
     It never does so after `estimated_stepping_batches` was read, or from a checkpoint of an epoch's end.
@@ -139,7 +140,7 @@ def checkpointed_state(trainer: Any, loader: object) -> dict[str, Any] | None:
         ) from None
 
 
-def _checkpointed_state(trainer: Any, loader: object) -> dict[str, Any] | None:
+def _checkpointed_state(trainer: Any, loader: object) -> StoredState | None:
     loop = trainer.fit_loop
     states = loop._combined_loader_states_to_load if getattr(loop, "is_resuming", True) else None
     if not states:  # the optimizers are made before the loop is restored, and may ask for the number of steps

@@ -33,7 +33,15 @@ from tokenmill.trainers.loader.opening import Split
 from tokenmill.trainers.loader.options import Options, whole_number
 from tokenmill.trainers.loader.prefetching import WorkerLink, as_tensors, prefetched
 from tokenmill.trainers.loader.ranks import Sharing, data_parallel_place
-from tokenmill.trainers.loader.state import Position, State, check_settings, restored_state, same_mix, stored_state
+from tokenmill.trainers.loader.state import (
+    Position,
+    State,
+    StoredState,
+    check_settings,
+    restored_state,
+    same_mix,
+    stored_state,
+)
 from tokenmill.trainers.loader.timeline import Timeline
 
 
@@ -117,7 +125,7 @@ class Loader(IterableDataset):
             self._position = Position(epoch, self._timeline.steps(world_size, epoch), world_size=world_size)
         self._workers.moved(None if self._resuming else epoch)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StoredState:
         """The position after the last batch handed out. It is the same on all ranks."""
         timeline = self._timeline
         state = State(self._position, timeline.mix, timeline.changes, self._settings(self.options))

@@ -8,6 +8,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.tokens.dataset.mixing import Mix, Phase, SourceShare, drawn_tokens
 from tokenmill.trainers.loader.epochs import EpochSegment, Segments
 
+StoredState = dict[str, Any]  # as PyTorch's `state_dict` has it
+
 STATE_FORMAT = 2  # 2 added phases and changes of the mix. The order that some settings give never changes
 
 
@@ -41,7 +43,7 @@ class State(NamedTuple):
     settings: Mapping[str, Any]  # all else that gives the position its meaning
 
 
-def stored_state(state: State) -> dict[str, Any]:
+def stored_state(state: State) -> StoredState:
     changes = [
         change._asdict() | {"mix": _stored_mix(change.mix), "left_at": _stored_position(change.left_at)}
         for change in state.changes
@@ -92,7 +94,7 @@ def same_mix(one: Mix | None, other: Mix | None) -> bool:
     return (one and facts(one)) == (other and facts(other))
 
 
-def _stored_position(position: Position) -> dict[str, Any]:
+def _stored_position(position: Position) -> StoredState:
     values = {name: value for name, value in vars(position).items() if name != "segments"}
     return values | {"legs": [list(segment) for segment in position.segments]}
 
@@ -102,7 +104,7 @@ def _position(stored: Mapping[str, Any]) -> Position:
     return Position(stored["epoch"], stored["step"], stored["finished"], stored["world_size"], segments)
 
 
-def _stored_mix(mix: Mix | None) -> dict[str, Any]:
+def _stored_mix(mix: Mix | None) -> StoredState:
     if mix is None:
         return {}
     phases = [

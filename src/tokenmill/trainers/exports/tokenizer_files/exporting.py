@@ -5,8 +5,9 @@ import warnings
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from tokenmill.core.places.addresses import Place, is_address
 from tokenmill.errors import TokenmillError, TokenmillWarning
-from tokenmill.output.publishing.destinations import Place, check_out, is_address, local_copy, located, publish
+from tokenmill.output.publishing.destinations import check_out, local_copy, located, publish
 from tokenmill.tokenizer.loading import load_trained
 from tokenmill.trainers.exports.tokenizer_files.fitting import Misfit
 

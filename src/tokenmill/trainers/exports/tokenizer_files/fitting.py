@@ -4,9 +4,8 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
 
-from tokenmill.tokenizer.base import Base, parse_backend
+from tokenmill.tokenizer.base import Base, TokenizerJson, parse_backend
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, BYTE_TOKENS, unspell_bytes
 from tokenmill.wording import printable, shorten
 
@@ -40,12 +39,12 @@ def quoted(text: str) -> str:
     return f'"{printable(shorten(text, 60))}"'
 
 
-def step_name(step: dict[str, Any]) -> str:
+def step_name(step: TokenizerJson) -> str:
     pattern = step.get("pattern")
     return f"{step['type']} ({quoted(next(iter(pattern.values())))})" if pattern else step["type"]
 
 
-def check_plain_bpe(model: dict[str, Any]) -> None:
+def check_plain_bpe(model: TokenizerJson) -> None:
     if model["dropout"]:
         raise Misfit("its BPE model has dropout")
     if affix := model["continuing_subword_prefix"] or model["end_of_word_suffix"]:

@@ -1,10 +1,10 @@
 """Byte-level BPE, which tiktoken and llama.cpp hold: how it splits text, and what its vocabulary lacks."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenmill.tokenizer import patterns
-from tokenmill.tokenizer.base import Base, components
+from tokenmill.tokenizer.base import Base, TokenizerJson, components
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
 from tokenmill.trainers.exports.tokenizer_files.fitting import (
     Misfit,
@@ -68,7 +68,7 @@ def split_patterns(base: Base) -> tuple[str, ...]:
     return (*map(_pattern_of, steps[:-1]), *[patterns.GPT2] * steps[-1]["use_regex"])
 
 
-def _pattern_of(step: dict[str, Any]) -> str:
+def _pattern_of(step: TokenizerJson) -> str:
     if step["type"] == "Digits":
         return _DIGIT if step["individual_digits"] else _NUMBER
     if step["type"] == "Split" and (pattern := step["pattern"].get("Regex")):

@@ -9,9 +9,8 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import permutations
-from typing import Any
 
-from tokenmill.tokenizer.base import Base, components
+from tokenmill.tokenizer.base import Base, TokenizerJson, components
 from tokenmill.tokenizer.byte_level import BYTE_TOKENS
 from tokenmill.tokenizer.merge_trees import find_builds
 from tokenmill.trainers.exports.tokenizer_files.fitting import (
@@ -36,7 +35,7 @@ _WHITESPACE = "\t\n\v\f\r\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join
 class Spacing:
     """What a tokenizer does to a text before its model sees it."""
 
-    table_steps: list[dict[str, Any]]  # the normalizers that replace characters
+    table_steps: list[TokenizerJson]  # the normalizers that replace characters
     adds_prefix: bool
     joins_spaces: bool  # a run of spaces counts as one, and those at the ends as none
     splits_at_whitespace: bool  # every kind of whitespace counts as a space
@@ -87,7 +86,7 @@ def read_spacing(base: Base) -> Spacing:
     return Spacing(table_steps, adds_prefix, joins, at_whitespace, at_whitespace or last["split"], differences)
 
 
-def _shortens_spaces(step: dict[str, Any]) -> bool:
+def _shortens_spaces(step: TokenizerJson) -> bool:
     return step["type"] == "Replace" and step["pattern"] in _SPACE_RUNS and step["content"] in (" ", SPACE_MARK)
 
 
@@ -115,7 +114,7 @@ def scored_tokens(base: Base, spacing: Spacing) -> list[tuple[str, float, TokenT
     return entries
 
 
-def _merge_scores(model: dict[str, Any], types: dict[str, TokenType]) -> dict[str, float]:
+def _merge_scores(model: TokenizerJson, types: dict[str, TokenType]) -> dict[str, float]:
     check_plain_bpe(model)
     if not model["byte_fallback"] and not model["fuse_unk"]:
         raise Misfit("its BPE model gives an unknown token for each unknown character, not one for a run (fuse_unk)")

@@ -1,5 +1,6 @@
-"""What pruning costs on text that it did not see: held-out documents, and passages in several scripts."""
+"""The step that prunes a tokenizer, and the one that measures what that costs on text that it did not see."""
 
+import json
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -16,11 +17,39 @@ from tokenmill.corpus.selection.shards import Shard
 from tokenmill.learning.bookkeeping import scaled
 from tokenmill.learning.counting.table import WordTable, read_table
 from tokenmill.learning.pruning.choosing import prune_vocabulary
-from tokenmill.learning.trainer import Cost
+from tokenmill.learning.trainer import Cost, LearnedFacts
 from tokenmill.tokenizer.base import Base, parse_backend
+from tokenmill.tokenizer.saving import ID_MAP_FORMAT, ID_MAP_NAME
 from tokenmill.tokenizer.words import reference
 from tokenmill.tokenizer.words.tiers import splitting_pipeline
 from tokenmill.units import KB
+
+PRUNING_VERSION = 1  # raise it when anything in this package changes a result
+PRUNED_NAME = "pruned.json"
+
+
+def prune_base(base: Base, table_path: Path, size: int, progress: int, context: StepContext) -> LearnedFacts:
+    """The step advances by `progress` in all."""
+    with context.reading():
+        table = read_table(table_path)
+    context.advance(rows=len(table.counts))
+    with no_collections():
+        pruned = prune_vocabulary(base, table, size, scaled(partial(context.advance, 0), progress, size))
+    if pruned.unreachable:
+        context.warn(
+            f"No text can reach {pruned.unreachable:,} of the tokens that were kept to fill the size. "
+            f"With --vocab-size {size - pruned.unreachable} or less, all of them go."
+        )
+    id_map = {"format_version": ID_MAP_FORMAT, "old_size": len(pruned.new_ids), "old_to_new": pruned.new_ids}
+    with context.writing():
+        (context.folder / PRUNED_NAME).write_bytes(pruned.json.encode())
+        (context.folder / ID_MAP_NAME).write_text(json.dumps(id_map) + "\n")
+    return {
+        "old_size": len(base.token_ids()),
+        "vocab_sizes": [size],
+        "corpus_cost": {"old_tokens": pruned.old_tokens, "new_tokens": pruned.new_tokens},
+    }
+
 
 # One everyday passage in several languages, and a little code. They were written by a model, for this purpose.
 
