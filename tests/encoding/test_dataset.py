@@ -27,7 +27,8 @@ def small(pipeline="whitespace split", template="<bos> $A", words=("one", "two",
 def tokenize(tmp_path):
     def tokenize(tokenizer, source=TEXTS, **options):
         tokenmill.tokenize(iter(source) if isinstance(source, list) else source, tokenizer, tmp_path, **options)
-        tokenize.stage = json.loads((tmp_path / "report.json").read_text())["stages"][-1]
+        stages = json.loads((tmp_path / "report.json").read_text())["stages"]
+        tokenize.stage = next(stage for stage in stages if stage["name"] == "tokenize")
         tokenize.dataset = datasets.load_from_disk(tmp_path / "dataset")
         return list(tokenize.dataset["train"]["input_ids"])
 
