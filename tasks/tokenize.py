@@ -145,8 +145,7 @@ def _place_tokenizer(run: Run, plan: Plan, base: Base) -> tuple[str, dict[str, d
         return "tokenizer", {"dataset": files}
     place, has_same_ids = located(out, "tokenizer"), False
     for there in _readings(plan, saved, config, template):
-        if not (has_same_ids := there.token_ids() == base.token_ids()):
-            break
+        has_same_ids |= there.token_ids() == base.token_ids()
         if there.spec == base.spec:
             differing = _markers(there.config).items() ^ _markers(base.config).items()
             if not differing:
@@ -166,11 +165,11 @@ def _place_tokenizer(run: Run, plan: Plan, base: Base) -> tuple[str, dict[str, d
 
 def _readings(plan: Plan, saved: bytes | None, config: bytes | None, template: bytes | None) -> Iterator[Base]:
     """The output's tokenizer as it is written and then as it loads, which may fill in fields or rebuild steps."""
-    with suppress(ValueError, TypeError, KeyError, TokenmillError):  # a damaged tokenizer is mistaken for no other
+    with suppress(ValueError, TypeError, KeyError):  # a damaged tokenizer is mistaken for no other
         settings = dict(json.loads(config or b"{}")) | ({"chat_template": template.decode()} if template else {})
-        written = Base("", (saved or b"").decode(), complete_settings(settings))
-        written.token_ids()
-        yield written
+        if (written := Base("", (saved or b"").decode(), complete_settings(settings))).token_ids():
+            yield written
+    with suppress(TokenmillError):
         yield load_trained(local_copy(f"{os.fspath(plan.job.out).rstrip('/')}/tokenizer", hub_token=plan.hub_token))
 
 

@@ -52,7 +52,8 @@ def test_ties_go_as_in_the_given_tokenizer(tmp_path, make, tier):
     else:
         expected = tokenizer(TEXTS)["input_ids"]
     assert list(datasets.load_from_disk(tmp_path / "dataset")["train"]["input_ids"]) == expected
-    facts = json.loads((tmp_path / "report.json").read_bytes())["stages"][-1]["facts"]
+    stages = json.loads((tmp_path / "report.json").read_bytes())["stages"]
+    facts = next(stage["facts"] for stage in stages if stage["name"] == "tokenize")
     assert (facts["tier"], facts["redone_shards"]) == (tier, 0)
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.tokenizer.base import TokenizerJson
+TokenizerConfig = dict[str, Any]  # a tokenizer_config.json
 
 USUAL_INPUTS = ["input_ids", "attention_mask"]
 # The generic class's own defaults. A setting at its default is left out, so that equal tokenizers have equal keys.
-_DEFAULTS: TokenizerJson = {
+_DEFAULTS: TokenizerConfig = {
     "extra_special_tokens": [],
     "model_max_length": int(1e30),
     "padding_side": "right",
@@ -32,7 +32,7 @@ _USUAL_SPELLINGS = {
 }
 
 
-def complete_settings(settings: Mapping[str, Any]) -> TokenizerJson:
+def complete_settings(settings: Mapping[str, Any]) -> TokenizerConfig:
     """The settings that hold for any vocabulary, in one form, from those of an object or a tokenizer_config.json."""
     given = {name: _spelling(value) for name, value in settings.items()}
     extra = given.get("extra_special_tokens")
@@ -48,16 +48,16 @@ def complete_settings(settings: Mapping[str, Any]) -> TokenizerJson:
     return _roles(given) | changed
 
 
-def settings_of_object(tokenizer: Any) -> TokenizerJson:
+def settings_of_object(tokenizer: Any) -> TokenizerConfig:
     """Read a transformers tokenizer's attributes, which may have been set since it was loaded."""
     attributes = {name: getattr(tokenizer, name, None) for name in _DEFAULTS}
     return complete_settings(attributes | tokenizer.special_tokens_map)
 
 
-def settings_of_backend(backend: Any) -> TokenizerJson:
+def settings_of_backend(backend: Any) -> TokenizerConfig:
     """What a bare `tokenizers` tokenizer tells of its settings. It has no roles, so these go by the usual spellings."""
     special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-    settings: TokenizerJson = {
+    settings: TokenizerConfig = {
         role: next((token for token in spellings if token in special), None)
         for role, spellings in _USUAL_SPELLINGS.items()
     }
@@ -75,7 +75,7 @@ def named_tokens(settings: Mapping[str, Any]) -> list[str]:
     return [*_roles(settings).values(), *settings.get("extra_special_tokens", [])]
 
 
-def keep_named_tokens(settings: Mapping[str, Any], known: set[str]) -> TokenizerJson:
+def keep_named_tokens(settings: Mapping[str, Any], known: set[str]) -> TokenizerConfig:
     """The settings without any mention of a token that is not `known`."""
     unknown_roles = {role: None for role, token in _roles(settings).items() if token not in known}
     extra = [token for token in settings.get("extra_special_tokens", []) if token in known]
