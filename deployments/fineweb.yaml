@@ -1,5 +1,5 @@
 # FineWeb's recipe, from pages to a tokenizer and its dataset. docs/cleaning.md says where it departs from FineWeb.
-# It needs tokenmill[language,quality], and tokenmill[crawl] for WARC files.
+# It needs `pip install '.[language,quality]'`, and the extra crawl for WARC files.
 # Put your crawl in the place of this source, like `sources: crawl/`. The project's sample has no urls, so it gets some.
 sources:
   - path: ../data/sample.jsonl
@@ -9,7 +9,7 @@ language: en
 quality: fineweb
 near_duplicates: true
 mask: email,ip
-# FineWeb's own test of the language. It needs tokenmill[score], and fastText's model lid.176:
+# FineWeb's own test of the language. It needs the extra score, and fastText's model lid.176:
 # score: lid.176.bin
 # score_label: en
 # min_score: 0.65
