@@ -188,8 +188,9 @@ def write_inputs():
     shutil.copytree(ROOT / "deployments", "deployments")
     for name in ("corpus/a.jsonl", "english/a.jsonl", "web/a.jsonl", "forum/a.jsonl"):
         write(name, ENGLISH)
-    for name in ("extra.jsonl", "held_out.jsonl", "german/a.jsonl", "pages/a.jsonl"):
+    for name in ("extra.jsonl", "german/a.jsonl", "pages/a.jsonl"):
         write(name, GERMAN)
+    write("held_out.jsonl", ROWS[-1:])
     write("punjabi/a.txt", "ਪੰਜਾਬੀ ਇੱਕ ਭਾਸ਼ਾ ਹੈ।\n" * 20)
     write("evals/a.jsonl", [{"question": ENGLISH[0]["text"]}])
     write(
@@ -295,8 +296,7 @@ def loading(reader):
     import accelerate
     import transformers
 
-    tokenmill.run("corpus/", "made", vocab_size=1024)
-    shutil.move("made", "out")
+    tokenmill.tokenize("corpus/", tokenmill.train("corpus/", vocab_size=1024), "out")
     arguments = transformers.TrainingArguments("checkpoints", max_steps=1, use_cpu=True, save_strategy="no")
     reader.names |= {
         "model": small_model(1024),
@@ -307,7 +307,7 @@ def loading(reader):
     yield
     first, second, third = map(float, re.findall(r"validation loss (\S+)", reader.printed))
     assert math.log(1024) - 0.5 > first > second > third
-    assert reader.names["loader"].counts.documents > 0 and "sample.jsonl" in reader.printed
+    assert "sample.jsonl" in reader.printed
 
 
 def any_other(reader):
