@@ -12,6 +12,7 @@ from tests.selection.selecting import jsonl, parquet, select, texts, write
 from tokenmill import Source, TokenmillError
 from tokenmill.corpus.formats.arrow_strings import BATCH_BYTES
 from tokenmill.corpus.selection.querying import Query
+from tokenmill.corpus.sql import statements
 from tokenmill.corpus.sql.queries import check_query, query_columns
 
 ROWS = [
@@ -160,3 +161,19 @@ def test_a_result_far_larger_than_its_rows_comes_in_batches(query, text):
     rows = pa.table({"text": [text] * 200, "items": [list(range(10))] * 200})
     sizes = [batch.rows.nbytes for batch in Query(query, 10**9).run(rows, "a", str)]
     assert sum(sizes) > 30 * BATCH_BYTES and max(sizes) < 10 * BATCH_BYTES
+
+
+def test_duckdbs_syntax_tree_has_the_shape_that_the_checks_rely_on():
+    """DuckDB does not document it. A class that it renamed would let a window or a subquery pass unseen."""
+    sql = "SELECT *, lower(a.b), sum(c) OVER (), (SELECT 1), list_apply(d, lambda x: x) FROM source WHERE e"
+    (select,) = statements.parse(sql)
+    assert (select["type"], select["from_table"]["table_name"]) == ("SELECT_NODE", "source")
+    star, call, window, subquery, applied = select["select_list"]
+    assert [node["class"] for node in (star, call, window, subquery)] == ["STAR", "FUNCTION", "WINDOW", "SUBQUERY"]
+    assert call["function_name"] == "lower"
+    assert [node["column_names"] for node in statements.nodes(call) if node.get("class") == "COLUMN_REF"] == [
+        ["a", "b"]
+    ]
+    assert "LAMBDA" in [node.get("class") for node in statements.nodes(applied)]
+    assert select["where_clause"]["column_names"] == ["e"]
+    assert duckdb.sql(statements.unparse(statements.parse("SELECT 1 + 2")[0])).fetchall() == [(3,)]

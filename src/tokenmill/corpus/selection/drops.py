@@ -119,13 +119,12 @@ class Drops:
     def load(
         cls,
         record: Record,
-        saved: SavedDrops | str,
+        saved: SavedDrops,
         source: int = 0,
         shard: int | None = None,
         log: RowLog | None = None,
     ) -> "Drops":
         """`saved` is among the record's facts."""
-        saved = record.facts[saved] if isinstance(saved, str) else saved
         verdicts, values, originals, texts = (record.path(saved[kind]) if kind in saved else None for kind in _FILES)
         counts, limits = dict(saved["counts"]), saved["limits"]
         return cls(saved["rows"], counts, limits, verdicts, values, {}, originals, texts, source, shard, log)
@@ -208,9 +207,9 @@ class DropLog:
             texts=compressed(json.dumps(list(self._texts.items())).encode()) if self._texts else None,
         )
 
-    def save(self, context: StepContext, name: str = "drops", originals: Any = ()) -> DropFacts:
+    def save(self, context: StepContext) -> DropFacts:
         """Write the log into the step's folder. Returns the facts from which `drops_of` finds it again."""
-        return {name: self.save_as(context, name, originals)}
+        return {"drops": self.save_as(context, "drops")}
 
     def save_as(
         self, context: StepContext, name: str, originals: Sequence[Sequence[int]] | np.ndarray = ()

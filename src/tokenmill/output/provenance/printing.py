@@ -7,7 +7,8 @@ from rich.text import Text
 
 from tokenmill.output.provenance.lookup import Origin
 from tokenmill.output.provenance.outputs import Output, Row
-from tokenmill.output.provenance.token_text import NO_LOSS, Token
+from tokenmill.output.provenance.token_text import Token
+from tokenmill.tokens.dataset.layout import NO_LOSS
 from tokenmill.wording import counted, printable, shorten
 
 _MOST_TOKENS = 200

@@ -59,7 +59,7 @@ class DroppedRows(TypedDict):
     examples: list[DroppedExample]
 
 
-class SourceRows(TypedDict):
+class SourceAccount(TypedDict):
     name: str
     kept: dict[str, int]  # by split
     examples: list[KeptExample]
@@ -67,7 +67,7 @@ class SourceRows(TypedDict):
 
 
 class ProvenanceFacts(TypedDict):
-    sources: list[SourceRows]
+    sources: list[SourceAccount]
     source_count: int
     clusters: list[KeptExample]
     local_key: NotRequired[str]  # of the whole report, in the workspace
@@ -126,7 +126,7 @@ class Recorder:
                 found["duplicate_of"] = place(row.original)
             return found
 
-        sources: list[SourceRows] = []
+        sources: list[SourceAccount] = []
         names = self.trace.sources
         counts = zip(names, lookup.kept_counts(), totals_by_source(self.trace.drops, len(names)), strict=True)
         for position, (name, splits, totals) in enumerate(islice(counts, _MOST_SOURCES)):

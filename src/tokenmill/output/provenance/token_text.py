@@ -7,9 +7,7 @@ from typing import NamedTuple
 from tokenizers.decoders import DecodeStream
 
 from tokenmill.tokenizer.base import parse_backend
-from tokenmill.tokens.dataset.layout import TokenInfo
-
-NO_LOSS = -100
+from tokenmill.tokens.dataset.layout import NO_LOSS, TokenInfo
 
 
 class Token(NamedTuple):
