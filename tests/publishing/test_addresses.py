@@ -8,6 +8,7 @@ import datasets
 import fsspec
 import pyarrow as pa
 import pytest
+import xxhash
 from huggingface_hub import DatasetCard
 
 import tokenmill
@@ -79,6 +80,16 @@ def test_a_kill_at_any_request_leaves_no_mix_and_the_rerun_sends_only_the_rest(m
         shards = [request for request in requests if request[0].endswith((".arrow", "0001.parquet")) and request[1:]]
         assert len(shards) == len(set(shards))
     assert 12 < moment < 99
+
+
+def test_an_upload_with_a_journal_of_format_1_is_taken_up(memory):
+    uploads = {"a": [xxhash.xxh3_128_hexdigest(b"1"), "1"]}
+    journal = {"format_version": 1, "files": {"a": "dataset"}, "uploads": uploads}
+    fsspec.filesystem("memory").pipe(
+        {f"{memory}/a": b"1", f"{memory}/.tokenmill/upload.json": json.dumps(journal).encode()}
+    )
+    publish(memory, {"dataset": {"b": b"2"}})
+    assert stored(memory) == {"b": b"2"} and published(memory) == {"b": "dataset"}
 
 
 def test_a_job_on_s3_is_retried_and_its_rerun_sends_only_the_report(s3, server, tmp_path, monkeypatch):

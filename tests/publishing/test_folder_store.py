@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.publishing.outputs import flat, is_never_a_mix, output
+from tests.sources.places import create
 from tokenmill.errors import TokenmillError
 from tokenmill.output.publishing.destinations import check_out, publish, published
 
@@ -116,3 +118,14 @@ def test_a_rerun_leaves_unchanged_files_alone(tmp_path):
     before = {name: (tmp_path / name).stat().st_ino for name in flat(output(1))}
     publish(tmp_path, output(1) | {"report": {"report.json": b"later"}})
     assert [name for name, inode in before.items() if (tmp_path / name).stat().st_ino != inode] == ["report.json"]
+
+
+def test_a_journal_of_format_1_is_finished(tmp_path):
+    lists = {"early": [], "withdrawn": [], "stale": ["part-1.parquet"], "late": ["part-0.parquet"]}
+    plan = lists | {"blockers": {"part-unfinished.parquet": "shards"}}
+    journal = {"format_version": 1, "files": {"part-0.parquet": "shards"}, "plan": plan}
+    own = {"publishing.json": json.dumps(journal).encode(), "staging/part-0.parquet": b"2"}
+    create(tmp_path / ".tokenmill", own)
+    create(tmp_path, {"part-0.parquet": b"1", "part-1.parquet": b"1"})
+    check_out(tmp_path, ["part-0.parquet"])
+    assert contents(tmp_path) == {"part-0.parquet": b"2"} and published(tmp_path) == journal["files"]
