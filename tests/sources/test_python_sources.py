@@ -202,7 +202,7 @@ def test_a_field_that_first_appears_late_is_kept(run, monkeypatch):
 
 def test_chats_keep_their_own_keys(run):
     chats = [[{"role": "user", "content": "hi"}], [{"role": "tool", "name": "f", "content": [{"text": "ho"}]}]]
-    stored = spooled(run, [{"messages": chat} for chat in chats], chat="messages")
+    stored = spooled(run, [{"messages": chat} for chat in chats], chat="messages", flow="select")
     assert list(map(json.loads, stored["messages"])) == chats
 
 
