@@ -93,6 +93,11 @@ def run_in_prefect(flow: str, job: Job) -> State | None:
             return Cancelled(message="Cancelled. The finished steps are kept, and the output is as it was.")
         except TokenmillError as error:
             raise error from None  # Prefect logs the causes, which may quote a signed URL
+        except RuntimeError as error:
+            # A signal's exception inside `threading` can come out as "release unlocked lock". The run was stopped.
+            if error.__context__ and not isinstance(error.__context__, Exception):
+                raise error.__context__ from None
+            raise
     return None
 
 

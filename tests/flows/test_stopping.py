@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.flows.support import eventually, holding_a_step, is_gone, write_corpus
+from tests.flows.support import VICTIMS, eventually, holding_a_step, is_gone, write_corpus
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +38,13 @@ def test_cancel_in_the_ui_stops_a_command(server, stuck_command, tmp_path):
     assert done.returncode == 130 and done.stderr.splitlines()[-1].startswith("Cancelled in Prefect.")
     assert server.state_of(run) == "CANCELLED" and not (tmp_path / "out").exists()
     eventually(lambda: server.task_states(run) == {"COMPLETED", "CANCELLED"}, 60)
+
+
+def test_a_signal_that_lands_inside_a_lock_is_no_failure(server, forked, tmp_path):
+    write_corpus(tmp_path / "corpus", [0], documents=5)
+    done = forked.call(f"{VICTIMS}:command_interrupted_inside_a_lock", "select", "corpus", cwd=tmp_path)
+    assert done.returncode == 130 and "Traceback" not in done.stderr
+    assert server.last_run()["state_type"] == "CRASHED"
 
 
 @pytest.mark.parametrize("whose", ["tokenmill's", "the user's"])

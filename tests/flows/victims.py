@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 from unittest.mock import patch
 
 import tokenmill
@@ -55,6 +56,18 @@ def commands_at_once(first, second):
 def command_with_bundles(*words):
     with patch("tokenmill.runners.executor.SINGLE_STEPS", 1), patch("tokenmill.runners.executor._SMALLEST_SHARE", 4):
         return main([str(word) for word in words])
+
+
+def command_interrupted_inside_a_lock(*words):
+    """What `threading.Event.wait` does if a signal's handler raises while the lock is released."""
+
+    def wait(_):
+        with (lock := threading.Lock()):
+            lock.release()
+            raise KeyboardInterrupt
+
+    with patch("tokenmill.runners.executor.TaskExecutor._wait_a_moment", wait):
+        return main(list(words))
 
 
 def select_in_a_flow(settings):
