@@ -64,6 +64,7 @@ def test_kept_columns_are_masked_too(tmp_path):
     source = write(tmp_path / "a.jsonl", jsonl([{"text": None}, row("ann@example.org"), {"text": "plain"}]))
     cleaned = clean(tmp_path, source, mask="email", keep="id,by,meta")
     assert cleaned.rows() == [row("<EMAIL>"), {"text": "plain", "id": None, "by": None, "meta": None}]
+    assert [stage["name"] for stage in cleaned.report["stages"]] == ["download", "select", "mask", "publish"]
 
 
 def test_texts_that_differ_only_in_an_address_stay_on_one_side(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 
 from tests.report.logs import healthy, make_log
 from tests.report.small_tokenizers import byte_level
+from tokenmill import __version__
 from tokenmill.cli.main import main
 from tokenmill.job import make_job
 from tokenmill.output.publishing.destinations import publish
@@ -36,6 +37,13 @@ def test_compare_prints_each_source_and_writes_one_page(capsys):
     assert "pairs.json (257) needs 50.0% fewer tokens than bytes.json (256)." in lines
     assert "Compression against size" in Path("out/compare.html").read_text("utf-8")
     assert Path("out/report.html").exists()
+
+
+def test_a_report_and_a_comparison_record_the_version():
+    assert main(["compare", "ab.txt", *BOTH]) == 0
+    for name in ("report", "compare"):
+        assert json.loads(Path(f"out/{name}.json").read_text())["tokenmill_version"] == __version__
+        assert f"tokenmill {__version__}" in Path(f"out/{name}.html").read_text("utf-8")
 
 
 def test_compare_takes_every_size_of_a_run():

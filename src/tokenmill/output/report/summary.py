@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from tokenmill.job import Job
 from tokenmill.output.report.facts import CountFacts
 from tokenmill.output.report.layout import Report, StageFigures, facts_of, stage_named
 from tokenmill.output.report.stage_figures import ratio, task_seconds
@@ -99,8 +100,9 @@ def totals(report: Report) -> Iterator[tuple[str, str, str]]:
 
 
 def settings(report: Report) -> Iterator[tuple[str, str]]:
+    sizes = Job.marked(lambda marks: marks.word == "SIZE")
     for name, value in report["settings"].items():
-        if name in ("memory", "shard_size", "max_table_size") and isinstance(value, int):
+        if name in sizes and isinstance(value, int):
             value = format_bytes(value)
         yield name, ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
