@@ -22,7 +22,7 @@ from tokenmill.tasks.download import DownloadResult
 from tokenmill.tasks.select import SelectResult, check_rows, described_files
 
 if TYPE_CHECKING:
-    from tokenmill.corpus.splits.copies import Cluster
+    from tokenmill.corpus.splits.copies import CopyCluster
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def perform(run: Run, plan: Plan, earlier: Results) -> PublishResult:
     return PublishResult(report, drops=own.drops, outputs=own.outputs)
 
 
-def _clusters(plan: Plan, results: Results) -> list["Cluster"]:
+def _clusters(plan: Plan, results: Results) -> list["CopyCluster"]:
     if not plan.splits:
         return []
     from tokenmill.tasks.split import SplitResult

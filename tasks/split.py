@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tokenmill.core.workspace.run import Run
-from tokenmill.corpus.splits.copies import Cluster
+from tokenmill.corpus.splits.copies import CopyCluster
 from tokenmill.corpus.splits.dividing import make_splits
 from tokenmill.corpus.splits.hashes import Screen
 from tokenmill.job import Source
@@ -15,7 +15,7 @@ from tokenmill.tasks import CorpusResult, Plan, Results
 @dataclass(frozen=True)
 class SplitResult(CorpusResult):
     documents: dict[str, int]  # in each split and in the sample
-    clusters: list[Cluster]  # the largest
+    clusters: list[CopyCluster]  # the largest
 
     def facts(self) -> SplitFacts:
         return {"documents": self.documents}

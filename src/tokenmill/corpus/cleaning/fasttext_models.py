@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from tokenmill.core.places.addresses import split_hub_path
 from tokenmill.core.processes import start_module
 from tokenmill.core.workspace.source_files import SourceFile
+from tokenmill.core.workspace.threads import POLL_SECONDS
 from tokenmill.corpus.cleaning.named_files import named_file
 from tokenmill.errors import TokenmillError
 from tokenmill.units import format_bytes
@@ -25,7 +26,6 @@ _ENDINGS = (".bin", ".ftz")
 _MAGIC, _NEWEST_FORMAT, _SUPERVISED, _CENTROIDS = 793712314, 12, 3, 256
 _PREFIX = "__label__"
 _MOST_LISTED = 20
-_WAKE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class FastTextModel:
 
         def score(texts: list[str]) -> list[float]:
             connection.send(texts)
-            while not connection.poll(_WAKE_SECONDS):
+            while not connection.poll(POLL_SECONDS):
                 still_working()
             return connection.recv()  # type: ignore[no-any-return]
 

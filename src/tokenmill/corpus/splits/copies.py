@@ -66,7 +66,7 @@ class ExaminedShard:
     signatures: Path | None
 
 
-class Cluster(TypedDict):
+class CopyCluster(TypedDict):
     """The document that stayed, and how many copies of it went."""
 
     shard: int
@@ -75,7 +75,7 @@ class Cluster(TypedDict):
 
 
 class RoleFacts(TypedDict):
-    clusters: list[Cluster]  # the largest
+    clusters: list[CopyCluster]  # the largest
     copies: list[SavedDrops]  # of each shard
 
 
@@ -233,7 +233,7 @@ class _Corpus:
         log.add(len(verdicts), {reason: verdicts == code for reason, code in COPIES.items()}, values)
         return log.save_as(self._context, name, self._places(originals).T)
 
-    def largest_clusters(self) -> list[Cluster]:
+    def largest_clusters(self) -> list[CopyCluster]:
         """The documents that stand for the most dropped copies."""
         counts = self._keepers
         counts.fill(0)

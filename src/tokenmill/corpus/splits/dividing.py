@@ -18,7 +18,7 @@ from tokenmill.core.workspace.steps import Step
 from tokenmill.corpus.cleaning.matching import bands_for
 from tokenmill.corpus.selection.drops import DropFacts, Drops
 from tokenmill.corpus.selection.shards import Corpus, Mask, Shard, drops_of
-from tokenmill.corpus.splits.copies import VIEWS, Choices, Cluster, ExaminedShard, assign_roles, compares_texts
+from tokenmill.corpus.splits.copies import VIEWS, Choices, CopyCluster, ExaminedShard, assign_roles, compares_texts
 from tokenmill.corpus.splits.hashes import Hashing, Screen, hash_step
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
@@ -31,7 +31,7 @@ class Splits:
     corpus: Corpus
     drops: list[Drops]
     documents: dict[str, int]  # in each split and in the sample
-    clusters: list[Cluster]  # the largest
+    clusters: list[CopyCluster]  # the largest
 
 
 def make_splits(

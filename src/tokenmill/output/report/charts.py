@@ -8,7 +8,7 @@ from markupsafe import Markup, escape
 
 from tokenmill.output.report.comparison import groups, short_names
 from tokenmill.output.report.facts import Quality
-from tokenmill.output.report.layout import Activity, Report, StageFigures, TaskFigures
+from tokenmill.output.report.layout import Report, RunningTasks, StageFigures, TaskFigures
 from tokenmill.units import format_bytes
 from tokenmill.wording import format_seconds, printable
 
@@ -113,7 +113,7 @@ def _task_bar(task: TaskFigures, scale: float, top: float, height: float, colour
     )
 
 
-def _activity_area(activity: Activity, scale: float, height: float, colour: str) -> Markup:
+def _activity_area(activity: RunningTasks, scale: float, height: float, colour: str) -> Markup:
     most, step = max(activity["running"]) or 1, activity["step_seconds"] * scale
     outline = "".join(f"V{height * (1 - running / most):.1f}h{step:.3f}" for running in activity["running"])
     path = f"M{activity['start_seconds'] * scale:.1f} {height}{outline}V{height}z"

@@ -10,13 +10,13 @@ from markupsafe import Markup
 
 from tokenmill.output.report.advice import make_advice
 from tokenmill.output.report.charts import BLUE, GREY, RED, tag
-from tokenmill.output.report.facts import KeptExample
 from tokenmill.output.report.layout import Advice, Report, facts_of, stage_named
 from tokenmill.wording import counted, format_seconds, format_share
 
 if TYPE_CHECKING:
     from tokenmill.corpus.cleaning.judging import SourceFigures
     from tokenmill.corpus.cleaning.scores import ScoreFigures
+    from tokenmill.output.provenance.recording import KeptExample
 
 _WIDTH, _HEIGHT, _MARGIN, _TOP, _BOTTOM = 300, 112, 14, 16, 92
 _LISTED = 5

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NotRequired, TypedDict
 
-if TYPE_CHECKING:  # a job that does not clean does not import these
+if TYPE_CHECKING:  # the parts lie beside the code that makes them, which only some jobs import
     from tokenmill.corpus.cleaning.judging import BenchmarkFigures, SourceFigures
+    from tokenmill.corpus.selection.shard_building import UnsplittableFile
+    from tokenmill.learning.pruning.pruning_steps import HeldOutCost, ScriptCost
+    from tokenmill.learning.trainer import Cost
+    from tokenmill.tokens.dataset.mixing import DatasetSource
+    from tokenmill.tokens.fine_tuning.lengths import ExampleFigures
 
 
 class IterableFigures(TypedDict):
@@ -21,12 +26,6 @@ class DownloadFacts(TypedDict, total=False):
     hub_commits: dict[str, str]
     iterables: list[IterableFigures]
     left_out: dict[str, int]  # files, by reason
-
-
-class UnsplittableFile(TypedDict):
-    name: str
-    bytes: int
-    seconds: float
 
 
 class SelectFacts(TypedDict):
@@ -64,22 +63,6 @@ class MergeFacts(TypedDict):
     reduced_share: float
 
 
-class Cost(TypedDict):
-    """The tokens of some text before and after pruning. None if a tokenizer cannot encode it."""
-
-    old_tokens: int | None
-    new_tokens: int | None
-
-
-class HeldOutCost(Cost):
-    documents: int
-    is_trial: bool
-
-
-class ScriptCost(Cost):
-    name: str
-
-
 class TrainFacts(TypedDict):
     base: str
     model: str
@@ -89,26 +72,6 @@ class TrainFacts(TypedDict):
     corpus_cost: NotRequired[Cost]
     held_out_cost: NotRequired[HeldOutCost | None]
     script_costs: NotRequired[list[ScriptCost]]
-
-
-class DatasetSource(TypedDict):
-    name: str
-    rows: int
-    tokens: int
-    share: float | None
-    epochs: float
-
-
-class ExampleFigures(TypedDict):
-    kind: str
-    count: int
-    classes: int
-    class_names: list[str]
-    learned_tokens: int | None
-    learned_share: float | None
-    lengths: dict[str, float] | None
-    target_lengths: dict[str, float] | None
-    max_lengths: list[dict[str, int]]
 
 
 class TokenizeFacts(CountFacts):
@@ -135,14 +98,14 @@ class Measures(TypedDict):
     length_percentiles: dict[str, int]
 
 
-class Piece(TypedDict):
+class PassagePiece(TypedDict):
     text: str
     tokens: int
     unknown: bool
 
 
 class SourceMeasures(Measures):
-    split: list[Piece]  # of a short passage
+    split: list[PassagePiece]  # of a short passage
 
 
 class TokenizerMeasures(TypedDict):
@@ -197,44 +160,3 @@ class RunRows(TypedDict, total=False):
     files: str
     rows: RowFigures
     rows_by_source: list[SourceRowFigures]
-
-
-class Place(TypedDict):
-    source: str
-    file: str
-    row: int
-
-
-class KeptExample(Place):
-    text: str | None
-    copies: NotRequired[int]  # that were dropped, if it stands for a cluster
-
-
-class DroppedExample(TypedDict):
-    file: str
-    row: int
-    text: str | None
-    detail: NotRequired[str]
-    value: NotRequired[float | str]
-    duplicate_of: NotRequired[Place]
-
-
-class DroppedRows(TypedDict):
-    reason: str
-    rows: int
-    limit: str | None
-    examples: list[DroppedExample]
-
-
-class SourceRows(TypedDict):
-    name: str
-    kept: dict[str, int]  # by split
-    examples: list[KeptExample]
-    dropped: list[DroppedRows]
-
-
-class ProvenanceFacts(TypedDict):
-    sources: list[SourceRows]
-    source_count: int
-    clusters: list[KeptExample]
-    local_key: NotRequired[str]  # of the whole report, in the workspace

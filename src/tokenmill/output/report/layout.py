@@ -1,6 +1,6 @@
 """What report.json holds. A report of an earlier release has the same layout, but lacks the later keys."""
 
-from typing import NotRequired, TypedDict, cast
+from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
 
 from tokenmill.output.report.facts import (
     CleanFacts,
@@ -8,7 +8,6 @@ from tokenmill.output.report.facts import (
     DownloadFacts,
     MaskFacts,
     MergeFacts,
-    ProvenanceFacts,
     Quality,
     RunRows,
     SelectFacts,
@@ -16,6 +15,9 @@ from tokenmill.output.report.facts import (
     TokenizeFacts,
     TrainFacts,
 )
+
+if TYPE_CHECKING:
+    from tokenmill.output.provenance.recording import ProvenanceFacts
 
 REPORT_FORMAT = 1
 
@@ -33,7 +35,7 @@ class TaskFigures(TypedDict):
     spilled_bytes: int
 
 
-class Activity(TypedDict):
+class RunningTasks(TypedDict):
     """The mean number of running tasks in equal steps of time, for a stage with too many tasks to list."""
 
     start_seconds: float
@@ -67,7 +69,7 @@ class StageFigures(TypedDict):
     spilled_bytes: int
     stragglers: list[TaskFigures]
     task_list: list[TaskFigures]
-    activity: Activity | None
+    activity: RunningTasks | None
     facts: AnyStageFacts
 
 
@@ -94,7 +96,7 @@ class Report(TypedDict):
     settings: dict[str, object]
     budget: dict[str, int]
     stages: list[StageFigures]
-    provenance: NotRequired[ProvenanceFacts]
+    provenance: NotRequired["ProvenanceFacts"]
     is_shared: NotRequired[bool]
 
 

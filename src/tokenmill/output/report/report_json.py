@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from itertools import count
-from typing import Any, Final, cast
+from typing import TYPE_CHECKING, Any, Final, cast
 
 from tokenmill.core.places.replacement import Outputs
 from tokenmill.core.places.secrets import without_secrets
@@ -14,12 +14,15 @@ from tokenmill.job import Job
 from tokenmill.output.provenance.privacy import without_paths
 from tokenmill.output.report import cleaning_section
 from tokenmill.output.report.advice import advise
-from tokenmill.output.report.facts import DroppedExample, ProvenanceFacts, Quality, RunRows
+from tokenmill.output.report.facts import Quality, RunRows
 from tokenmill.output.report.html_pages import run_page
 from tokenmill.output.report.layout import REPORT_FORMAT, AnyStageFacts, Report, facts_of
 from tokenmill.output.report.stage_figures import stage_figures
 from tokenmill.settings import ClusterSettings
 from tokenmill.version import VERSION
+
+if TYPE_CHECKING:
+    from tokenmill.output.provenance.recording import DroppedExample, ProvenanceFacts
 
 _MOST_ITEMS = 50
 
@@ -106,7 +109,7 @@ def shared(report: Report, has_rows: bool) -> Report:
     }
     warnings = [message.partition("\n")[0] for message in report["warnings"]]
     copy: Report = _without_paths(report | {"settings": settings, "warnings": warnings})
-    provenance = copy.get("provenance") or ProvenanceFacts(sources=[], source_count=0, clusters=[])
+    provenance: ProvenanceFacts = copy.get("provenance") or {"sources": [], "source_count": 0, "clusters": []}
     for reason in (reason for source in provenance["sources"] for reason in source["dropped"]):
         reason["examples"] = [*map(_place_alone, reason["examples"])]
     if not has_rows:
@@ -118,9 +121,9 @@ def shared(report: Report, has_rows: bool) -> Report:
     return copy | {"is_shared": True}
 
 
-def _place_alone(row: DroppedExample) -> DroppedExample:
+def _place_alone(row: "DroppedExample") -> "DroppedExample":
     place = {name: value for name, value in row.items() if name in _OF_DROPPED_ROWS}
-    return cast(DroppedExample, place | {_QUOTED: None})
+    return cast("DroppedExample", place | {_QUOTED: None})
 
 
 def _is_numeric(value: Any) -> bool:

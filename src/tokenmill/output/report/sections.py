@@ -1,12 +1,19 @@
 """The parts of a report that belong to one feature. Each has its template in templates/sections/."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenmill.output.report import cleaning_section
-from tokenmill.output.report.facts import Cost, DatasetSource, TrainFacts
+from tokenmill.output.report.facts import TrainFacts
 from tokenmill.output.report.layout import Report, facts_of
 from tokenmill.output.report.summary import delays, stage_notes
 from tokenmill.wording import counted, format_count, format_share, printable, shorten
+
+if TYPE_CHECKING:
+    from tokenmill.learning.trainer import Cost
+    from tokenmill.tokens.dataset.mixing import DatasetSource
 
 
 def notes(report: Report) -> list[tuple[str, str]]:
@@ -58,7 +65,8 @@ def _spread(lengths: dict[str, float]) -> str:
 _MOST_MIX_NOTES = 12
 
 
-class MixRow(DatasetSource):
+class MixRow(NamedTuple):
+    source: DatasetSource
     stored: float  # its share of the stored tokens
     drawn: float  # its share of an epoch's tokens
     too_often: bool
@@ -73,29 +81,29 @@ def mix_rows(report: Report) -> list[MixRow]:
 
     total = max(sum(source["tokens"] for source in sources), 1)
     return [
-        {
-            **source,
-            "stored": source["tokens"] / total,
-            "drawn": source["tokens"] * source["epochs"] / total,
-            "too_often": bool(repeats_warning(source["name"], source["epochs"])),
-        }
+        MixRow(
+            source,
+            stored=source["tokens"] / total,
+            drawn=source["tokens"] * source["epochs"] / total,
+            too_often=bool(repeats_warning(source["name"], source["epochs"])),
+        )
         for source in sources
     ]
 
 
-def is_mixed(sources: list[MixRow]) -> bool:
-    return any(source["share"] for source in sources)
+def is_mixed(rows: list[MixRow]) -> bool:
+    return any(row.source["share"] for row in rows)
 
 
 def _mix_notes(report: Report) -> Iterator[tuple[str, str]]:
     sources = mix_rows(report)
     if not is_mixed(sources):
         return
-    for source in sources[:_MOST_MIX_NOTES]:
+    for source, _, drawn, _ in sources[:_MOST_MIX_NOTES]:
         yield (
             "Mix",
             f"{printable(shorten(source['name'], 40))}: {counted(source['rows'], 'row')}, "
-            f"{format_count(source['tokens'])} tokens, share {format_share(source['drawn'], 1)}, "
+            f"{format_count(source['tokens'])} tokens, share {format_share(drawn, 1)}, "
             f"{source['epochs']:,.2f} epochs",
         )
     if len(sources) > _MOST_MIX_NOTES:

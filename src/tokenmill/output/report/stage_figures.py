@@ -7,7 +7,7 @@ from typing import cast
 
 from tokenmill.core.workspace.records import Record, TaskTiming
 from tokenmill.core.workspace.timings import StageLog
-from tokenmill.output.report.layout import Activity, AnyStageFacts, StageFigures, TaskFigures
+from tokenmill.output.report.layout import AnyStageFacts, RunningTasks, StageFigures, TaskFigures
 from tokenmill.wording import shorten
 
 MOST_LISTED_TASKS = 200
@@ -101,7 +101,7 @@ def _task(record: Record, run_started: float, in_bytes: bool) -> TaskFigures:
     }
 
 
-def _activity(timings: list[TaskTiming], run_started: float) -> Activity:
+def _activity(timings: list[TaskTiming], run_started: float) -> RunningTasks:
     first = min(timing.started for timing in timings)
     step = max(timing.started + timing.wall_seconds - first for timing in timings) / _ACTIVITY_STEPS or 1e-6
     running = [0.0] * (_ACTIVITY_STEPS + 1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.errors import TokenmillError
-from tokenmill.output.report.facts import Measures, Piece, TokenizerMeasures
+from tokenmill.output.report.facts import Measures, PassagePiece, TokenizerMeasures
 from tokenmill.output.report.stage_figures import ratio
 from tokenmill.tokenizer.base import Base, parse_backend
 from tokenmill.tokenizer.byte_level import unspell_bytes
@@ -111,10 +111,10 @@ class TokenizerMeter:
             return True
         return False
 
-    def _split(self, text: str) -> list[Piece]:
+    def _split(self, text: str) -> list[PassagePiece]:
         """Pieces that add up to `text`. Tokens that share a character share a piece; dropped text has no token."""
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        pieces: list[Piece] = []
+        pieces: list[PassagePiece] = []
         shown = 0
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if not pieces or (start >= shown and end > shown):
