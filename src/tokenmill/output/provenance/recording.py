@@ -24,7 +24,7 @@ from tokenmill.output.provenance.trace import ShardTrace, SplitPart, Trace
 from tokenmill.units import MB
 
 if TYPE_CHECKING:
-    from tokenmill.corpus.splits.copies import Cluster
+    from tokenmill.corpus.splits.copies import CopyCluster
 
 _EXCERPT_CHARACTERS = 300
 _EXCERPT_BYTES = 8 * _EXCERPT_CHARACTERS
@@ -102,7 +102,7 @@ class Recorder:
         self._lookup = Lookup(self.trace)
         self.local = _local_trace(sources, files, selected, all_drops, self.trace)
 
-    def facts(self, clusters: Sequence["Cluster"]) -> ProvenanceFacts:
+    def facts(self, clusters: Sequence["CopyCluster"]) -> ProvenanceFacts:
         """For the report. `clusters` name documents that have many copies."""
         lookup, texts = self._lookup, Rereader(Lookup(self.trace, self.local))
 
