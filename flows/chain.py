@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tokenmill.core.collector import importing
+from tokenmill.core.collector import no_collections
 from tokenmill.tasks import Plan, Results
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def run_chain(run: Run, plan: Plan, *before_stage: Callable[[str], None]) -> Res
     results = Results()
     for stage in CHAIN:
         if stage.when(plan):
-            with importing():
+            with no_collections():
                 perform = import_module(f"tokenmill.tasks.{stage.name}").perform
             for prepare in before_stage:
                 prepare(stage.name)

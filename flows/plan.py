@@ -46,6 +46,7 @@ def make_plan(
     _refuse_idle(kind, job if like is None else job.model_copy(update={"like": like}))
     learns = bool(kind.learns)
     sources = _checked_sources(job)
+    notices = _notices(sources)
     check_examples(job, sources, learns)
     if saves:
         names = _REPORT + _TOKENIZER * learns + _DATASET * kind.tokenizes + _SHARDS * kind.writes_shards
@@ -57,7 +58,7 @@ def make_plan(
         if isinstance(path := source.path, str) and is_local(path) and "${" not in path and not os.path.exists(path):
             local_listing(path)  # refuses all but a glob that finds something
     base = _base(kind, job, job.like if like is None else like, tokenizer)
-    return Plan(kind, job, sources, workspace, budget, base, saves, _notices(sources), hub_token)
+    return Plan(kind, job, sources, workspace, budget, base, saves, notices, hub_token)
 
 
 def _check_settings(kind: JobKind, job: Job, has_tokenizer: bool) -> None:

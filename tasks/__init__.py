@@ -37,10 +37,6 @@ class Plan:
     hub_token: str | None = field(default=None, repr=False)
 
     @property
-    def flow(self) -> str:
-        return self.kind.name
-
-    @property
     def learns(self) -> bool:
         return self.kind.learns is not None
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.core.collector import importing
+from tokenmill.core.collector import no_collections
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.version import VERSION
 
@@ -54,7 +54,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
-    with importing():
+    with no_collections():
         return getattr(import_module(f"tokenmill.{_HOMES[name]}"), name)
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from tokenmill.core.collector import importing
+from tokenmill.core.collector import no_collections
 from tokenmill.core.progress.displays import function_listener
 from tokenmill.core.workspace.run import Run
 from tokenmill.corpus.selection.drops import RowTotals
@@ -196,7 +196,7 @@ def _transformers_meanwhile() -> Iterator[Callable[[str], None]]:
     """Only the result needs transformers. Training leaves a core idle, so it is imported during that stage."""
 
     def load() -> None:
-        with suppress(Exception), importing():  # making the result raises it again
+        with suppress(Exception), no_collections():  # making the result raises it again
             from transformers import PreTrainedTokenizerFast  # noqa: F401
 
     def before_stage(name: str) -> None:

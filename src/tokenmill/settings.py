@@ -60,7 +60,8 @@ class Settings(BaseModel):
     def changed(self, test: Callable[[Marks], object] = lambda marks: True) -> dict[str, Any]:
         """The values of those among them that differ from their defaults."""
         fields = type(self).model_fields
-        return {name: value for name in self.marked(test) if (value := getattr(self, name)) != fields[name].default}
+        optional = [name for name in self.marked(test) if not fields[name].is_required()]  # a path may be a frame
+        return {name: value for name in optional if (value := getattr(self, name)) != fields[name].default}
 
     @model_validator(mode="before")
     @classmethod

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from tokenmill.core.collector import importing
+from tokenmill.core.collector import no_collections
 from tokenmill.errors import TokenmillError, near_miss
 from tokenmill.version import VERSION
 from tokenmill.wording import printable
@@ -103,7 +103,7 @@ def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] not in COMMANDS:
         return _answer_without_command(argv)
     module_name, summary = COMMANDS[argv[0]]
-    with importing():
+    with no_collections():
         module = import_module(f"tokenmill.cli.{module_name}")
     parser = Parser(prog=f"tokenmill {argv[0]}", description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False)
     parser.set_defaults(command=argv[0])
