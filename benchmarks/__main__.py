@@ -1,7 +1,6 @@
 """Measure suites, prepare their inputs, or write the report: see docs/benchmarks.md."""
 
 import argparse
-import json
 import signal
 import sys
 import tempfile
@@ -11,27 +10,17 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from benchmarks import results
-from benchmarks.contests import Plan, order_for, run_contest
+from benchmarks.contests import Setup, order_for, run_contest
 from benchmarks.inputs import Corpora, Unavailable
-from benchmarks.processes import measure_loader
+from benchmarks.measuring import CORPORA, ROOT
+from benchmarks.report import suite_tables, write_report
 from benchmarks.suites import SUITES, Contest, Entry
-
-_ROOT = Path(__file__).parents[1]
-_ALONE = ("loader", "report")
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if options.suites == ["report"]:
-        from benchmarks.report import write_report
-
         write_report(options.results, options.docs)
-        return 0
-    if options.suites == ["loader"]:
-        with tempfile.TemporaryDirectory() as scratch:
-            figures = measure_loader(Path(scratch), dict(options.set))
-        print(json.dumps(figures, indent=1))
-        results.save(options.results, [], loader=figures)
         return 0
     if not options.corpora.is_dir():
         raise SystemExit(f"There is no folder {options.corpora}. Fill one with benchmarks/make_corpus.py.")
@@ -46,7 +35,7 @@ def main(arguments: list[str] | None = None) -> int:
     slow_runs = options.runs if options.slow_runs is None else options.slow_runs
     succeeded = []
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=corpora.folder) as scratch:
-        plan = Plan(
+        setup = Setup(
             suite=chosen[0][0],
             corpora=corpora,
             results=options.results,
@@ -58,16 +47,18 @@ def main(arguments: list[str] | None = None) -> int:
             adds_runs=options.add,
         )
         for suite, contest, entries in chosen:
-            succeeded.append(run_contest(replace(plan, suite=suite), contest, entries))
+            succeeded.append(run_contest(replace(setup, suite=suite), contest, entries))
+    for suite in options.suites:
+        print(f"\n{suite_tables(suite, results.load(options.results)['rows'])}")
     return 0 if all(succeeded) else 1
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    names = f"{', '.join(SUITES)}; or one of {', '.join(_ALONE)}"
-    add("suites", nargs="+", choices=[*SUITES, *_ALONE], metavar="SUITE", help=names)
-    add("--corpora", type=Path, default=_ROOT / "data/corpora", metavar="DIR", help="default: data/corpora")
+    names = f"{', '.join(SUITES)}; or report"
+    add("suites", nargs="+", choices=[*SUITES, "report"], metavar="SUITE", help=names)
+    add("--corpora", type=Path, default=CORPORA, metavar="DIR", help="default: data/corpora")
     add("--corpus", nargs="+", metavar="NAME", help="default: the suite's own")
     add("--tasks", nargs="+", default=["*"], metavar="NAME", help="as in the tables; * works")
     add("--tools", nargs="+", default=["*"], metavar="NAME", help="as in the tables; * works")
@@ -77,8 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--set", nargs="+", type=_setting, default=[], metavar="OPTION=VALUE", help="further options for tokenmill")
     add("--add", action="store_true", help="add to the stored runs, in place of replacing them")
     add("--prepare", action="store_true", help="only make the inputs")
-    add("--results", type=Path, default=_ROOT / "benchmarks/results.json", metavar="FILE")
-    add("--docs", type=Path, default=_ROOT / "docs", metavar="DIR", help="where the report goes")
+    add("--results", type=Path, default=ROOT / "benchmarks/results.json", metavar="FILE")
+    add("--docs", type=Path, default=ROOT / "docs", metavar="DIR", help="where the report goes")
     return parser
 
 
@@ -91,8 +82,8 @@ def _setting(text: str) -> tuple[str, str]:
 
 def _chosen(options: argparse.Namespace) -> Iterator[tuple[str, Contest, list[Entry]]]:
     for suite in options.suites:
-        if suite in _ALONE:
-            raise SystemExit(f"Run {suite} on its own.")
+        if suite == "report":
+            raise SystemExit("Run report on its own.")
         contests, corpora = SUITES[suite]
         for contest in (contest for corpus in options.corpus or corpora for contest in contests(corpus)):
             entries = [entry for entry in contest.entries if any(fnmatch(entry.tool, name) for name in options.tools)]

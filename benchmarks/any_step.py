@@ -4,8 +4,6 @@ The pipeline tokenizes three sources of short texts, so that the dataset has a r
 plans the epoch. The times are CPU seconds, and those of the slowest call; the first `origins` also opens the trace.
 """
 
-import argparse
-import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import tokenmill
+from benchmarks.measuring import command_line
 from benchmarks.mixing import SOURCES
 
 CALLS = 8
@@ -57,15 +56,15 @@ def slowest_calls(dataset: Path, options: dict[str, Any]) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=30_000_000)
+def measure(rows: int = 30_000_000) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="tokenmill-steps-") as folder:
-        dataset = write_dataset(Path(folder), parser.parse_args().rows)
-        for name, way in WAYS.items():
-            for mix in (False, True):
-                print(json.dumps({"by": name, "mix": mix} | slowest_calls(dataset, way | {"mix": mix})), flush=True)
+        dataset = write_dataset(Path(folder), rows)
+        return {
+            name + ", mixed" * mix: slowest_calls(dataset, way | {"mix": mix})
+            for name, way in WAYS.items()
+            for mix in (False, True)
+        }
 
 
 if __name__ == "__main__":
-    main()
+    command_line(measure)

@@ -18,7 +18,7 @@ _ROOM_FOR_LABELS = 1.8
 
 def draw_chart(measured: dict[str, Any], target: Path) -> None:
     rows = [row for row in measured["rows"] if row["suite"] == "whole"]
-    sizes = {row["corpus"]: row["text_bytes"] for row in rows if row["corpus"] != "wide" and row["text_bytes"]}
+    sizes = {row["corpus"]: row["text_bytes"] for row in rows if row["text_bytes"]}
     if not sizes:
         return
     corpora = sorted(sizes, key=sizes.__getitem__, reverse=True)

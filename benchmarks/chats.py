@@ -1,20 +1,15 @@
 """Tokenizing chats with loss masks, or preference pairs, beside TRL's own preparation on the same cores.
 
-    python -m benchmarks.chats [--chats 200000] [--templates smollm2,qwen3] [--tools-share 0] [--pairs]
+    python -m benchmarks.chats [--chats 200000] [--template smollm2] [--tools-share 0] [--pairs]
 
 Each tool starts from the same JSONL file in a new process, with empty caches, and ends with the ids on disk. Imports
 and loading the tokenizer are outside the clock for both. For chats TRL gets the marked twin of the template, since it
 cannot do without one.
 """
 
-import argparse
 import json
-import multiprocessing
 import random
-import resource
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,10 +17,10 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from tokenmill.core.workspace.budget import machine_cores
+from benchmarks.measuring import PROSE, Stopwatch, command_line, in_new_process
+from benchmarks.tools import cores
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_CORPUS = Path(__file__).parents[1] / "data/corpora/prose.parquet"
 _COMPARED_CHATS = 2000
 _PARTS = ("prompt", "chosen", "rejected")
 
@@ -35,7 +30,7 @@ def write_chats(path: Path, count: int, tools_share: float = 0, pairs: bool = Fa
 
     A pair has two last answers.
     """
-    text = "\n".join(next(pq.ParquetFile(_CORPUS).iter_batches(5000, columns=["text"]))["text"].to_pylist())
+    text = "\n".join(next(pq.ParquetFile(PROSE).iter_batches(5000, columns=["text"]))["text"].to_pylist())
     chooser = random.Random(0)
 
     def passage(typical: int) -> str:
@@ -72,9 +67,9 @@ def by_tokenmill(chats: Path, template: Path, scratch: Path, pairs: bool) -> dic
 
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     options = {"chat_template": template} | ({name: name for name in _PARTS} if pairs else {"chat": "messages"})
-    started = _now()
+    stopwatch = Stopwatch()
     tokenmill.tokenize(chats, tokenizer, scratch / "out", workspace=scratch / "workspace", progress=False, **options)
-    times = _since(started)
+    times = stopwatch.read()
     return times | {"ids": _ids(datasets.load_from_disk(scratch / "out/dataset")["train"], pairs)}
 
 
@@ -85,20 +80,20 @@ def by_trl(chats: Path, template: Path, scratch: Path, pairs: bool) -> dict[str,
 
     datasets.disable_progress_bars()
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    common = {"max_length": None, "dataset_num_proc": machine_cores(), "use_cpu": True}
+    common = {"max_length": None, "dataset_num_proc": cores(), "use_cpu": True}
     settings = DPOConfig(scratch, **common) if pairs else SFTConfig(scratch, assistant_only_loss=True, **common)
     tokenizer.chat_template = (template if pairs else template.with_stem(f"{template.stem}_training")).read_text(
         "utf-8"
     )
     # Preparing needs no model.
     trainer = SimpleNamespace(chat_template=tokenizer.chat_template, completion_only_loss=False, _tokenizer=tokenizer)
-    started = _now()
+    stopwatch = Stopwatch()
     rows = datasets.load_dataset("json", data_files=str(chats), cache_dir=str(scratch), split="train")
     if pairs:
         prepared = DPOTrainer._prepare_dataset(trainer, rows, tokenizer, settings, "train")
     else:
         prepared = SFTTrainer._prepare_dataset(trainer, rows, tokenizer, settings, False, None, "train")
-    return _since(started) | {"ids": _ids(prepared, pairs)}
+    return stopwatch.read() | {"ids": _ids(prepared, pairs)}
 
 
 def _ids(dataset: Any, pairs: bool) -> list[Any]:
@@ -106,48 +101,33 @@ def _ids(dataset: Any, pairs: bool) -> list[Any]:
     return list(zip(*(rows[f"{name}_ids"] for name in (_PARTS if pairs else ["input"])), strict=True))
 
 
-def _now() -> tuple[float, float]:
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return time.perf_counter(), sum(usage.ru_utime + usage.ru_stime for usage in usages)
+def _timed(tool: Any, chats: Path, template: Path, pairs: bool) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        return in_new_process(tool, chats, template, Path(scratch), pairs)
 
 
-def _since(started: tuple[float, float]) -> dict[str, float]:
-    now = _now()
-    return {"seconds": round(now[0] - started[0], 2), "cpu_seconds": round(now[1] - started[1], 2)}
-
-
-def _in_new_process(tool: Any, chats: Path, template: Path, pairs: bool) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(tool, chats, template, Path(scratch), pairs).result()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chats", type=int, default=200_000)
-    parser.add_argument("--templates", default="smollm2", help="names in trl's chat_templates folder")
-    parser.add_argument("--tools-share", type=float, default=0, help="the share of chats with a tool and a call")
-    parser.add_argument("--pairs", action="store_true", help="preference pairs, beside DPOTrainer")
-    options = parser.parse_args()
+def measure(
+    chats: int = 200_000, template: str = "smollm2", tools_share: float = 0, pairs: bool = False
+) -> dict[str, Any]:
+    """`template` is a name in trl's chat_templates folder. `tools_share` of the chats have a tool and a call."""
     trl = find_spec("trl")
     assert trl and trl.origin, "install the bench extra"
+    path = Path(trl.origin).parent / "chat_templates" / f"{template}.jinja"
     with tempfile.TemporaryDirectory() as folder:
-        write_chats(chats := Path(folder, "chats.jsonl"), options.chats, options.tools_share, options.pairs)
-        write_chats(few := Path(folder, "few.jsonl"), 10)
-        _in_new_process(by_tokenmill, few, Path(trl.origin).parent / "chat_templates/smollm2.jinja", False)  # compiles
-        for name in options.templates.split(","):
-            template = Path(trl.origin).parent / "chat_templates" / f"{name}.jinja"
-            ours, theirs = (_in_new_process(tool, chats, template, options.pairs) for tool in (by_tokenmill, by_trl))
-            # Some twins render other text than their template does: Qwen3's keeps the reasoning of earlier turns.
-            equal = sum(first == second for first, second in zip(ours.pop("ids"), theirs.pop("ids"), strict=True))
-            figures = {
-                "template": name,
-                "pairs" if options.pairs else "chats": options.chats,
-                "bytes": chats.stat().st_size,
-                "cores": machine_cores(),
-            }
-            figures |= {"tokenmill": ours, "trl": theirs, "ratio": round(theirs["seconds"] / ours["seconds"], 1)}
-            print(json.dumps(figures | {"equal_ids": f"{equal} of {min(options.chats, _COMPARED_CHATS)}"}), flush=True)
+        write_chats(source := Path(folder, "chats.jsonl"), chats, tools_share, pairs)
+        write_chats(few := Path(folder, "few.jsonl"), 10, tools_share, pairs)
+        _timed(by_tokenmill, few, path, pairs)  # compiles
+        ours, theirs = (_timed(tool, source, path, pairs) for tool in (by_tokenmill, by_trl))
+        # Some twins render other text than their template does: Qwen3's keeps the reasoning of earlier turns.
+        equal = sum(first == second for first, second in zip(ours.pop("ids"), theirs.pop("ids"), strict=True))
+        return {
+            "bytes": source.stat().st_size,
+            "tokenmill": ours,
+            "trl": theirs,
+            "ratio": round(theirs["wall_seconds"] / ours["wall_seconds"], 1),
+            "equal_ids": f"{equal} of {min(chats, _COMPARED_CHATS)}",
+        }
 
 
 if __name__ == "__main__":
-    main()
+    command_line(measure)

@@ -1,21 +1,13 @@
-"""Cleaning beside datatrove and rensa: python -m benchmarks.cleaning speed | recipe | decisions | scale
+"""Cleaning, beside datatrove, rensa and fastText: python -m benchmarks.cleaning COMMAND
 
-speed      CPU time of a whole `select`, and of the peers' work alone, on texts that they already have in memory
-recipe     CPU time from WARC files to clean text, and of datatrove's steps with its extractor and with ours
-decisions  whether every document of a corpus gets datatrove's reason, or if it stays, datatrove's text
-scale      time and memory of finding near copies among millions of short documents
+tokenmill's figures are of a whole `select` with an empty workspace, in a new process. Of repeats, the median counts.
 """
 
-import argparse
-import json
-import multiprocessing
-import resource
 import tempfile
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +15,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks import crawl
+from benchmarks.measuring import (
+    CORPORA,
+    PROSE,
+    ROOT,
+    Stopwatch,
+    command_line,
+    cpu_seconds,
+    in_new_process,
+    median_run,
+    peak_bytes,
+)
 
-CORPORA = Path(__file__).parents[1] / "data" / "corpora"
-SAMPLE = CORPORA.parent / "sample.jsonl"
+SAMPLE = ROOT / "data" / "sample.jsonl"
+CRAWL = CORPORA / "warc"
 JOBS: dict[str, dict[str, Any]] = {
     "no cleaning": {},
     "fineweb": {"quality": "fineweb"},
@@ -35,16 +37,8 @@ JOBS: dict[str, dict[str, Any]] = {
 PEERS = {"datatrove filters": "fineweb", "datatrove signatures": "near_duplicates", "rensa": "near_duplicates"}
 RECIPE = {"language": "en", "quality": "fineweb", "near_duplicates": True, "mask": "email,ip"}
 _WORDS, _WORD_BYTES, _FILE_ROWS, _COPY_SHARE = 20, 6, 500_000, 0.1
-
-
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def cpu_seconds() -> float:
-    """Of this process and of those that it has waited for."""
-    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+_TRAINING_TEXTS = 2000
+_PAGES = 200_000
 
 
 def select(source: Path, settings: dict[str, Any]) -> dict[str, Any]:
@@ -55,13 +49,11 @@ def select(source: Path, settings: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         tokenmill.select(SAMPLE, folder / "few", workspace=folder / "a", progress=False, **settings)
-        wall, cpu = time.perf_counter(), cpu_seconds()
+        stopwatch = Stopwatch()
         result = tokenmill.select(source, folder / "out", workspace=folder / "b", progress=False, **settings)
-        return {
-            "cpu_seconds": round(cpu_seconds() - cpu, 2),
+        return stopwatch.read() | {
             "process_cpu_seconds": round(cpu_seconds(), 2),
-            "wall_seconds": round(time.perf_counter() - wall, 2),
-            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 // 10**6,
+            "peak_mb": peak_bytes() // 10**6,
             "kept": result.documents,
             "dropped": sum(result.dropped.values()),
         }
@@ -91,22 +83,29 @@ def peer_seconds(source: Path, peer: str, every: int) -> float:
         return round((time.process_time() - start) * every, 2)
 
 
-def speed(corpus: Path, repeats: int, peers_every: int) -> dict[str, Any]:
-    ours = {}
-    for name, settings in JOBS.items():
-        runs = sorted(
-            (in_new_process(select, corpus, settings) for _ in range(repeats)), key=lambda r: r["cpu_seconds"]
-        )
-        ours[name] = runs[len(runs) // 2]
+def beside(ours: dict[str, Any], peer_seconds: float) -> dict[str, float]:
+    ratios = {f"ratio_to_{name}": round(peer_seconds / ours[name], 1) for name in ours if "cpu" in name}
+    return {"cpu_seconds": round(peer_seconds, 1)} | ratios
+
+
+def speed(corpus: Path = PROSE, repeats: int = 3, peers_every: int = 1) -> dict[str, Any]:
+    """CPU time of the quality rules and of near copies, and of the peers' work on texts that are already in memory.
+
+    `peers_every` times datatrove's filters on every so many texts, and scales that up.
+    """
+    ours = {
+        name: median_run([in_new_process(select, corpus, settings) for _ in range(repeats)], "cpu_seconds")
+        for name, settings in JOBS.items()
+    }
     peers = {}
     for peer, job in PEERS.items():
-        seconds = in_new_process(peer_seconds, corpus, peer, peers_every)
-        ratios = {f"ratio_to_{name}": round(seconds / ours[job][name], 1) for name in ours[job] if "cpu" in name}
-        peers[peer] = {"cpu_seconds": seconds} | ratios
+        seconds = in_new_process(peer_seconds, corpus, peer, peers_every if job == "fineweb" else 1)
+        peers[peer] = beside(ours[job], seconds)
     return {"tokenmill": ours, "peers": peers}
 
 
-def recipe(folder: Path, peers_every: int) -> dict[str, Any]:
+def recipe(folder: Path = CRAWL, peers_every: int = 1) -> dict[str, Any]:
+    """CPU time from WARC files to clean text, and of datatrove's steps with its extractor and with ours."""
     from benchmarks.cleaning_peers import recipe_seconds
 
     # The first run may have kernels to compile.
@@ -114,9 +113,7 @@ def recipe(folder: Path, peers_every: int) -> dict[str, Any]:
     results = {"tokenmill": ours}
     for extractor in ("trafilatura", "resiliparse"):
         steps = in_new_process(recipe_seconds, folder, extractor, peers_every)
-        seconds = round(sum(steps.values()), 1)
-        ratios = {f"ratio_to_{name}": round(seconds / ours[name], 1) for name in ours if "cpu" in name}
-        results[f"datatrove with {extractor}"] = {"steps": steps, "cpu_seconds": seconds} | ratios
+        results[f"datatrove with {extractor}"] = {"steps": steps} | beside(ours, sum(steps.values()))
     return results
 
 
@@ -131,14 +128,17 @@ def our_verdicts(texts: pa.Array, thresholds: Any, stop_words: Sequence[str]) ->
     return [(RULES[rule].reason, None) if rule >= 0 else (None, text) for rule, text in zip(broken, left, strict=True)]
 
 
-def decisions(corpus: Path, every: int, first: int, quality: list[str]) -> dict[str, Any]:
-    """`fineweb` begins with all of `gopher`, so equal reasons for it mean equal decisions for both."""
+def decisions(corpus: Path = PROSE, every: int = 1, quality: str = "fineweb,c4") -> dict[str, Any]:
+    """Whether every document gets datatrove's reason, or if it stays, datatrove's text.
+
+    `fineweb` begins with all of `gopher`, so equal reasons for it mean equal decisions for both.
+    """
     from benchmarks.cleaning_peers import filters, verdict_of
     from tokenmill.corpus.cleaning.quality.rules import ENGLISH_STOP_WORDS, thresholds_of
 
-    texts = [text.replace("\r\n", "\n") for text in texts_of(corpus)[first::every] if text]
+    texts = [text.replace("\r\n", "\n") for text in texts_of(corpus)[::every] if text]
     results = {}
-    for rules in quality:
+    for rules in quality.split(","):
         steps, thresholds = filters(rules), thresholds_of(rules, {})
         reasons: Counter[str] = Counter()
         different = 0
@@ -170,7 +170,11 @@ def write_documents(folder: Path, documents: int, one_cluster: bool) -> None:
         pq.write_table(pa.table({"text": texts}), folder / f"{start:010}.parquet", 50_000, use_dictionary=False)
 
 
-def scale(documents: int, memory: str, one_cluster: bool) -> dict[str, Any]:
+def scale(documents: int = 20_000_000, memory: str = "2GB", one_cluster: bool = False) -> dict[str, Any]:
+    """Time and memory of finding near copies among so many short documents, and among a tenth of them.
+
+    `one_cluster` makes all documents near copies of one.
+    """
     results = {}
     for count in (documents // 10, documents):
         with tempfile.TemporaryDirectory() as folder:
@@ -183,27 +187,75 @@ def scale(documents: int, memory: str, one_cluster: bool) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    commands = parser.add_subparsers(required=True)
-    of = {function: commands.add_parser(function.__name__) for function in (speed, recipe, decisions, scale)}
-    for function, command in of.items():
-        command.set_defaults(function=function)
-        if function in (speed, decisions):
-            command.add_argument("--corpus", type=Path, default=CORPORA / "prose.parquet")
-    of[speed].add_argument("--repeats", type=int, default=3, help="of each of our jobs; the median counts")
-    for command in (of[speed], of[recipe]):
-        command.add_argument("--peers-every", type=int, default=1, help="time peers on every Nth text, and scale up")
-    of[recipe].add_argument("--folder", type=Path, default=crawl.FOLDER, help="made by benchmarks.crawl --make")
-    of[decisions].add_argument("--every", type=int, default=1, help="compare only every Nth document")
-    of[decisions].add_argument("--first", type=int, default=0, help="and begin with this one")
-    of[decisions].add_argument("--quality", nargs="+", default=["fineweb", "c4"])
-    of[scale].add_argument("--documents", type=int, default=20_000_000, help="a tenth of them is measured too")
-    of[scale].add_argument("--memory", default="2GB")
-    of[scale].add_argument("--one-cluster", action="store_true", help="make all documents near copies of one")
-    arguments = vars(parser.parse_args())
-    print(json.dumps(arguments.pop("function")(**arguments), indent=1))
+def one_core_and_two(source: Path, settings: dict[str, Any], repeats: int) -> dict[str, Any]:
+    turns = [
+        [in_new_process(select, source, settings | {"workers": cores}, cores=cores) for cores in (1, 2)]
+        for _ in range(repeats)
+    ]
+    one, two = (median_run(list(runs), "wall_seconds") for runs in zip(*turns, strict=True))
+    return {"one core": one, "two cores": two, "ratio": round(one["wall_seconds"] / two["wall_seconds"], 2)}
+
+
+def extraction(folder: Path = CRAWL, repeats: int = 3) -> dict[str, Any]:
+    """Text from one WARC file, which is all those of the folder joined, on one core and on two."""
+    with tempfile.TemporaryDirectory() as scratch:
+        crawl = Path(scratch, "manuals.warc.gz")
+        crawl.write_bytes(b"".join(map(Path.read_bytes, sorted(folder.glob("*.warc.gz")))))
+        return one_core_and_two(crawl, {}, repeats)
+
+
+def train_model(corpus: Path, path: Path) -> None:
+    """It has the shape of DCLM's, with pairs of words and 100 dimensions, but a tenth of its buckets."""
+    import fasttext
+
+    texts = texts_of(corpus)[:_TRAINING_TEXTS]
+    lines = (f"__label__{'hq' if at % 2 else 'lq'} {' '.join(text.split())}\n" for at, text in enumerate(texts))
+    path.with_suffix(".txt").write_text("".join(lines), "utf-8")
+    model = fasttext.train_supervised(str(path.with_suffix(".txt")), wordNgrams=2, bucket=200_000, epoch=1, verbose=0)
+    model.save_model(str(path))
+
+
+def predict_seconds(corpus: Path, path: Path) -> float:
+    import fasttext
+
+    model, texts = fasttext.load_model(str(path)), texts_of(corpus)
+    start = time.process_time()
+    model.predict([text.replace("\n", " ") for text in texts], k=-1)
+    return round(time.process_time() - start, 2)
+
+
+def scoring(corpus: Path = PROSE, repeats: int = 3) -> dict[str, Any]:
+    """A fastText model on one core and on two, beside the model's own `predict`."""
+    with tempfile.TemporaryDirectory() as folder:
+        in_new_process(train_model, corpus, model := Path(folder, "model.bin"))
+        figures = one_core_and_two(corpus, {"score": model, "score_label": "hq", "top_score": 0.1}, repeats)
+        return figures | {"predict_seconds": in_new_process(predict_seconds, corpus, model)}
+
+
+def write_pages(folder: Path, listed: int) -> None:
+    """Every page has a host of its own, and half of those are on the list."""
+    with open(folder / "list.txt", "w") as file:
+        file.writelines(f"some-site-{2 * number}.example\n" for number in range(listed))
+    urls = [f"https://www.some-site-{number}.example/page" for number in range(_PAGES)]
+    pq.write_table(pa.table({"text": urls, "url": urls}), folder / "pages.parquet")
+
+
+def block(folder: Path, blocks: bool) -> dict[str, Any]:
+    import tokenmill
+
+    stopwatch, settings = Stopwatch(), {"block_domains": folder / "list.txt"} if blocks else {}
+    result = tokenmill.select(
+        folder / "pages.parquet", folder / "out", workspace=folder / "ws", progress=False, **settings
+    )
+    return stopwatch.read() | {"peak_mb": peak_bytes() // 10**6, "kept": result.documents}
+
+
+def domains(listed: int = 5_000_000) -> dict[str, Any]:
+    """Time and memory of a block list of so many domains."""
+    with tempfile.TemporaryDirectory() as name:
+        in_new_process(write_pages, Path(name), listed)
+        return {"no list": in_new_process(block, Path(name), False), "list": in_new_process(block, Path(name), True)}
 
 
 if __name__ == "__main__":
-    main()
+    command_line(speed, recipe, decisions, scale, extraction, scoring, domains)

@@ -1,18 +1,17 @@
 """One measurement, in a process of its own: `python -m benchmarks.clock FOLDER`, with FOLDER/order.json."""
 
 import json
-import os
 import resource
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks import tools
+from benchmarks.measuring import Stopwatch, hold_to, peak_bytes
 
 _FACTS = ("tier", "words", "reduced_share", "redone_shards")
 _WARM_UP_VOCAB_SIZE = 1024
@@ -21,8 +20,7 @@ _WARM_UP_SHARD_SIZE = "50kB"  # several shards, so that the kernels which join t
 
 def main(folder: Path) -> None:
     order = json.loads((folder / "order.json").read_bytes())
-    if order["cores"]:
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: order["cores"]])
+    hold_to(order["cores"])
     tool, options = getattr(tools, order["function"]), order["options"]
     if order["in_new_process"]:
         tool = partial(_in_new_process, order["function"])
@@ -34,10 +32,9 @@ def main(folder: Path) -> None:
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # forgets the warm-up's peak memory
     (folder / "started").touch()
-    wall, cpu = time.perf_counter(), _cpu_seconds()
+    stopwatch = Stopwatch()
     tool(Path(order["source"]), out, **options)
-    figures = {"wall_seconds": time.perf_counter() - wall, "cpu_seconds": _cpu_seconds() - cpu}
-    result = {name: round(value, 4) for name, value in figures.items()} | {"peak_memory_bytes": _peak_bytes(order)}
+    result = stopwatch.read() | {"peak_memory_bytes": _peak_bytes(order)}
     (folder / "stopped").touch()
     (folder / "result.json").write_text(json.dumps(result | _reported(out)))
 
@@ -52,17 +49,11 @@ def _smaller(function: str, options: dict[str, Any]) -> dict[str, Any]:
     return options | smaller | ({"shard_size": _WARM_UP_SHARD_SIZE} if function in ("function", "train") else {})
 
 
-def _cpu_seconds() -> float:
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
-
-
 def _peak_bytes(order: dict[str, Any]) -> int:
     """Exact, but for this process alone. The harness samples the whole tree, and keeps the larger figure."""
     if order["in_new_process"]:
         return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+    return peak_bytes()
 
 
 def _reported(out: Path) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from tokenmill.units import format_bytes
 
 
 @dataclass(frozen=True)
-class Plan:
+class Setup:
     suite: str
     corpora: Corpora
     results: Path
@@ -47,33 +47,33 @@ def order_for(corpora: Corpora, contest: Contest, entry: Entry) -> dict[str, Any
         "check": contest.check if entry.is_checked else None,
         "cores": entry.cores,
         "in_new_process": entry.in_new_process,
-        "variables": entry.variables | ({"PYTHONPATH": str(corpora.release())} if entry.python == "release" else {}),
-        "python": str(corpora.python_with(entry.python)) if entry.python not in (None, "release") else sys.executable,
+        "variables": entry.variables,
+        "python": str(corpora.python_with(entry.python)) if entry.python else sys.executable,
     }
 
 
-def run_contest(plan: Plan, contest: Contest, entries: list[Entry]) -> bool:
+def run_contest(setup: Setup, contest: Contest, entries: list[Entry]) -> bool:
     """False if one of our own entries failed."""
-    rows = [_row(plan, contest, entry) for entry in entries]
+    rows = [_row(setup, contest, entry) for entry in entries]
     with ExitStack() as servers:
-        server = servers.enter_context(prefect_server(plan.scratch)) if any(e.needs_server for e in entries) else None
-        for turn in range(max(plan.runs, plan.slow_runs) if contest.is_timed else 1):
+        server = servers.enter_context(prefect_server(setup.scratch)) if any(e.needs_server for e in entries) else None
+        for turn in range(max(setup.runs, setup.slow_runs) if contest.is_timed else 1):
             for entry, row in zip(entries, rows, strict=True):
-                if not row["failure"] and turn < (plan.slow_runs if entry.is_slow else plan.runs):
-                    _take_turn(plan, contest, entry, row, turn, server)
-                    results.save(plan.results, [row])
-                    _judge(plan, contest, row)
+                if not row["failure"] and turn < (setup.slow_runs if entry.is_slow else setup.runs):
+                    _take_turn(setup, contest, entry, row, turn, server)
+                    results.save(setup.results, [row])
+                    _judge(setup, contest, row)
                     print(_summary(row), flush=True)
     return not any(row["failure"] for entry, row in zip(entries, rows, strict=True) if entry.is_ours)
 
 
-def _row(plan: Plan, contest: Contest, entry: Entry) -> Row:
+def _row(setup: Setup, contest: Contest, entry: Entry) -> Row:
     row = {
-        "suite": plan.suite,
+        "suite": setup.suite,
         "corpus": contest.corpus,
         "task": contest.task,
         "tool": entry.tool,
-        "settings": plan.settings if entry.is_ours else {},
+        "settings": setup.settings if entry.is_ours else {},
         "date": date.today().isoformat(),
         "commit": results.commit(),
         "text_bytes": 0,
@@ -81,32 +81,32 @@ def _row(plan: Plan, contest: Contest, entry: Entry) -> Row:
         "failure": None,
         "verdict": None,
     }
-    for stored in results.load(plan.results)["rows"] if plan.adds_runs else ():
+    for stored in results.load(setup.results)["rows"] if setup.adds_runs else ():
         if all(stored[name] == row[name] for name in ("suite", "corpus", "task", "tool", "settings")):
             row["runs"] = stored["runs"]
     return row
 
 
-def _take_turn(plan: Plan, contest: Contest, entry: Entry, row: Row, turn: int, server: Server | None) -> None:
+def _take_turn(setup: Setup, contest: Contest, entry: Entry, row: Row, turn: int, server: Server | None) -> None:
     try:
-        order = order_for(plan.corpora, contest, entry)
+        order = order_for(setup.corpora, contest, entry)
         order["options"] |= row["settings"]
         if turn and entry.is_whole_process:  # all that a warm-up leaves to such a process is on disk by now
             order["warm_up"] = None
         row["text_bytes"] = order["text_bytes"]
-        plan.corpora.check_disk(order["text_bytes"] * contest.disk_share)
+        setup.corpora.check_disk(order["text_bytes"] * contest.disk_share)
         _read_through(Path(order["source"]))
         with server.serving() if server and entry.needs_server else nullcontext({}) as variables:
-            run = measure(order, plan.scratch, float("inf") if entry.is_ours else plan.timeout, variables)
+            run = measure(order, setup.scratch, float("inf") if entry.is_ours else setup.timeout, variables)
     except TimedOut as reason:
-        row |= {"failure": str(reason), "least_seconds": plan.timeout}
+        row |= {"failure": str(reason), "least_seconds": setup.timeout}
     except Unavailable as reason:
         row["failure"] = f"not run: {reason}"
     except Failed as reason:
         row["failure"] = str(reason)
     else:
         if tokens := run.pop("tokens", None):
-            _tokens_path(plan, run["digest"]).write_text(json.dumps(tokens))
+            _tokens_path(setup, run["digest"]).write_text(json.dumps(tokens))
         row["runs"].append(run)
 
 
@@ -116,15 +116,15 @@ def _read_through(source: Path) -> None:
         hash_file(path)
 
 
-def _tokens_path(plan: Plan, digest: str) -> Path:
-    (folder := plan.corpora.folder / "prepared/vocabularies").mkdir(exist_ok=True)
+def _tokens_path(setup: Setup, digest: str) -> Path:
+    (folder := setup.corpora.folder / "prepared/vocabularies").mkdir(exist_ok=True)
     return folder / f"{digest}.json"
 
 
-def _judge(plan: Plan, contest: Contest, latest: Row) -> None:
+def _judge(setup: Setup, contest: Contest, latest: Row) -> None:
     """Hold every run of the contest against the first entry's first run, also those measured on another day."""
     stored = [
-        row for row in results.load(plan.results)["rows"] if results.contest_of(row) == results.contest_of(latest)
+        row for row in results.load(setup.results)["rows"] if results.contest_of(row) == results.contest_of(latest)
     ]
     rows = [row for row in stored if row["runs"] and "digest" in row["runs"][0]]
     reference = next((row for row in rows if row["tool"] == contest.entries[0].tool), None)
@@ -132,19 +132,19 @@ def _judge(plan: Plan, contest: Contest, latest: Row) -> None:
         if reference is None:
             row["verdict"] = "not compared"
             continue
-        ours = _with_tokens(plan, reference["runs"][0])
-        verdicts = dict.fromkeys(verdict(ours, _with_tokens(plan, run)) for run in row["runs"])
+        ours = _with_tokens(setup, reference["runs"][0])
+        verdicts = dict.fromkeys(verdict(ours, _with_tokens(setup, run)) for run in row["runs"])
         if row is reference:
             row["verdict"] = "reference" if len(verdicts) == 1 else "varies between runs"
         else:
             row["verdict"] = "; ".join(verdicts)
         if row["tool"] == latest["tool"]:
             latest["verdict"] = row["verdict"]
-    results.save(plan.results, rows)
+    results.save(setup.results, rows)
 
 
-def _with_tokens(plan: Plan, run: dict[str, Any]) -> dict[str, Any]:
-    path = _tokens_path(plan, run["digest"])
+def _with_tokens(setup: Setup, run: dict[str, Any]) -> dict[str, Any]:
+    path = _tokens_path(setup, run["digest"])
     return run | ({"tokens": json.loads(path.read_bytes())} if path.exists() else {})
 
 

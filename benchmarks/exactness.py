@@ -14,13 +14,14 @@ from transformers import AutoTokenizer
 import tokenmill
 from benchmarks.checks import id_columns
 from benchmarks.inputs import Corpora, Unavailable
+from benchmarks.measuring import CORPORA
 from benchmarks.suites import HUB_TOKENIZERS, PRESETS, REAL_CORPORA
 from tokenmill.tokens.dataset.layout import split_files
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.exactness", description=__doc__)
-    parser.add_argument("--corpora", type=Path, default=Path(__file__).parents[1] / "data/corpora", metavar="DIR")
+    parser.add_argument("--corpora", type=Path, default=CORPORA, metavar="DIR")
     parser.add_argument("--corpus", nargs="+", default=REAL_CORPORA, metavar="NAME")
     parser.add_argument("--tokenizers", nargs="+", default=[*PRESETS, *HUB_TOKENIZERS], metavar="NAME")
     options = parser.parse_args(arguments)

@@ -4,7 +4,6 @@ Both run on one thread, on files in the page cache. A rate is tokens per second 
 tokenizer is timed apart. Decoding is timed on the first rows alone.
 """
 
-import argparse
 import json
 import os
 import tempfile
@@ -15,7 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 import tokenmill
-from benchmarks.queries import PROSE
+from benchmarks.measuring import PROSE, command_line
 from tokenmill.output.provenance.outputs import Output
 from tokenmill.tokens.dataset.stored_split import Documents
 
@@ -37,15 +36,11 @@ def decoding_rate(out: Path, documents: Documents) -> float:
     return int(documents.lengths[rows].sum()) / (time.process_time() - start)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus", type=Path, default=PROSE)
-    parser.add_argument("--like", default="gpt2")
-    arguments = parser.parse_args()
+def main(corpus: Path = PROSE, like: str = "gpt2") -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out")
-        tokenmill.run(arguments.corpus, out, like=arguments.like, workspace=f"{folder}/workspace", progress=False)
+        tokenmill.run(corpus, out, like=like, workspace=f"{folder}/workspace", progress=False)
         documents = Documents(out / "dataset", "train")
         tokens, decoding = int(documents.lengths.sum()), decoding_rate(out, documents)
         seconds_to_find(Output(out), TEXTS["word"])  # loads the kernel
@@ -57,4 +52,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

@@ -18,17 +18,16 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from benchmarks.grow_corpus import write_copy
+from benchmarks.tools import END_OF_TEXT, cores
 from tokenmill.units import GB, MB, format_bytes
 
-SEPARATOR = "<|endoftext|>"
 GROWN_COPIES = {"grown-1.2": 1, "grown-12": 10, "grown-50": 42}
-_RELEASE = "9c3ccbe"
 _TINY_DOCUMENTS = 60
 _SAMPLED_ONE_IN = 10
 _PART_BYTES = 32 * MB
 _SMALL_FILES = 100_000
 _PROTEIN_SHARE = 300 / 1190  # of the code corpus, so that a small `code` gives small inputs throughout
+_LOWER_CASE = slice(ord("a"), ord("z") + 1)
 _AMINO_ACIDS = np.frombuffer(b"ACDEFGHIKLMNPQRSTVWY", np.uint8)
 
 
@@ -72,16 +71,6 @@ class Corpora:
             shutil.rmtree(target / "work", ignore_errors=True)
 
         return self._made(f"{corpus}.{preset}" if preset else "gpt2", save) / "tokenizer.json"
-
-    def release(self) -> Path:
-        """The folder from which the last release is imported."""
-
-        def unpack(target: Path) -> None:
-            target.mkdir()
-            archive = subprocess.check_output(["git", "archive", _RELEASE], cwd=Path(__file__).parents[1])
-            subprocess.run(["tar", "-x", "-C", target], input=archive, check=True)
-
-        return self._made(f"release-{_RELEASE}", unpack) / "src"
 
     def python_with(self, requirement: str) -> Path:
         """The interpreter of an environment for a peer that cannot be installed beside tokenmill."""
@@ -137,12 +126,12 @@ class Corpora:
         missing = [part for part in parts if not (self.folder / "prepared" / part).exists()]
         self.check_disk(len(missing) * self.get("code").stat().st_size)
         target.mkdir()
-        with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        with ProcessPoolExecutor(cores()) as pool:
             for path in pool.map(self._grown_part, parts, range(copies)):
                 os.link(path, target / path.name)
 
     def _grown_part(self, name: str, copy: int) -> Path:
-        return self._made(name, lambda target: write_copy(pq.ParquetFile(self.get("code")), target, copy))
+        return self._made(name, lambda target: _write_copy(pq.ParquetFile(self.get("code")), target, copy))
 
     def _protein(self, target: Path) -> None:
         """Seeded random sequences of 20 letters, with no space: nearly every word is long and occurs once."""
@@ -156,6 +145,26 @@ class Corpora:
                 texts = pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(letters))
                 writer.write_table(pa.table({"text": texts}))
                 left -= len(letters)
+
+
+def _permute_letters(texts: pa.StringArray, rng: np.random.Generator) -> pa.StringArray:
+    table = np.arange(256, dtype=np.uint8)
+    rng.shuffle(table[_LOWER_CASE])
+    _, offsets, data = texts.buffers()
+    letters = pa.py_buffer(table[np.frombuffer(data, np.uint8)])
+    return pa.StringArray.from_buffers(len(texts), offsets, letters)
+
+
+def _write_copy(source: pq.ParquetFile, target: Path, copy: int) -> None:
+    """Plain copies would flatter any cache. So each has its own order, and one row group in eight has new words."""
+    rng = np.random.default_rng(copy)
+    with pq.ParquetWriter(target, pa.schema({"text": pa.string()}), compression="zstd") as writer:
+        for group in rng.permutation(source.num_row_groups):
+            texts = source.read_row_group(group, columns=["text"])["text"].combine_chunks()
+            texts = texts.take(rng.permutation(len(texts)))
+            if (group + copy) % 8 == 0:
+                texts = _permute_letters(texts, rng)
+            writer.write_table(pa.table({"text": texts}))
 
 
 def _batches(source: Path, columns: tuple[str, ...] = ("text",)) -> Iterator[pa.RecordBatch]:
@@ -185,10 +194,10 @@ def _parts(source: Path, target: Path) -> None:
     target.mkdir()
     size = 0
     for batch in _batches(source):
-        if pc.any(pc.match_substring(batch["text"], SEPARATOR)).as_py():
-            raise Unavailable(f"a document holds the separator {SEPARATOR}")
+        if pc.any(pc.match_substring(batch["text"], END_OF_TEXT)).as_py():
+            raise Unavailable(f"a document holds the separator {END_OF_TEXT}")
         with open(target / f"{size // _PART_BYTES:05}.txt", "ab") as file:
-            size += file.write((SEPARATOR * bool(file.tell()) + SEPARATOR.join(batch["text"].to_pylist())).encode())
+            size += file.write((END_OF_TEXT * bool(file.tell()) + END_OF_TEXT.join(batch["text"].to_pylist())).encode())
 
 
 def _arrow(source: Path, target: Path) -> None:

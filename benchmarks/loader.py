@@ -5,13 +5,10 @@ handed the loader's own batches as lists of row numbers, and makes no labels; th
 labels. Both run on one thread, on files in the page cache.
 """
 
-import argparse
-import json
-import multiprocessing
+import os
 import tempfile
 import time
-from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +17,8 @@ import psutil
 import pyarrow as pa
 
 import tokenmill
-from tokenmill.core.places.local_outputs import publish
+from benchmarks.measuring import command_line, new_process
+from tokenmill.output.publishing.destinations import publish
 from tokenmill.tokens.dataset.layout import TokenInfo, dataset_files, ids_type
 from tokenmill.units import MB
 
@@ -68,11 +66,12 @@ def stock_loader(dataset: Path, batches: list[list[int]]) -> Iterable[Any]:
     return torch.utils.data.DataLoader(rows, batch_sampler=batches, collate_fn=collate)
 
 
-def seconds_of_a_pass(loader: Iterable[Any]) -> float:
-    start = time.perf_counter()
-    for _ in loader:
+def seconds_of_a_pass(make_loader: Callable[[], Iterable[Any]]) -> float:
+    """Of CPU time, which on one thread is the time on the clock without the noise of other programs."""
+    start = time.process_time()
+    for _ in make_loader():
         pass
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def throughput(dataset: Path, repeats: int) -> dict[str, Any]:
@@ -93,7 +92,7 @@ def throughput(dataset: Path, repeats: int) -> dict[str, Any]:
     tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
     places = sum(batch["input_ids"].numel() for batch in batches)
     del batches
-    passes = [(seconds_of_a_pass(ours()), seconds_of_a_pass(stock)) for _ in range(repeats)]
+    passes = [(seconds_of_a_pass(ours), seconds_of_a_pass(lambda: stock)) for _ in range(repeats)]
     our_seconds, stock_seconds = np.median(passes, axis=0).tolist()
     return {
         "rows": sum(map(len, rows)),
@@ -122,8 +121,8 @@ def first_batch(dataset: Path, options: dict[str, Any]) -> dict[str, Any]:
 
 def watched_first_batch(dataset: Path, options: dict[str, Any]) -> dict[str, Any]:
     """Adds the whole process's peak memory without its mapped files, sampled every 2 ms."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        process, peak = psutil.Process(pool.submit(_pid).result()), 0
+    with new_process() as pool:
+        process, peak = psutil.Process(pool.submit(os.getpid).result()), 0
         result = pool.submit(first_batch, dataset, options)
         while not result.done():
             memory = process.memory_info()
@@ -132,11 +131,8 @@ def watched_first_batch(dataset: Path, options: dict[str, Any]) -> dict[str, Any
         return result.result() | {"peak_mb": round(peak / MB)}
 
 
-def _pid() -> int:
-    return psutil.Process().pid
-
-
 def measure(rows: int = 20_000, large_rows: int = 30_000_000, repeats: int = 3) -> dict[str, Any]:
+    """`rows` are for the comparison, and `large_rows` for the first batch. Of the passes, the median counts."""
     with tempfile.TemporaryDirectory(prefix="tokenmill-loader-") as folder:
         large = write_dataset(Path(folder, "large"), large_rows)
         starts = {name: watched_first_batch(large, options) for name, options in STARTS.items()}
@@ -144,13 +140,5 @@ def measure(rows: int = 20_000, large_rows: int = 30_000_000, repeats: int = 3) 
         return {"throughput": throughput(small, repeats), "first_batch": starts}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=20_000, help="rows for the comparison")
-    parser.add_argument("--large-rows", type=int, default=30_000_000, help="rows for the first batch")
-    parser.add_argument("--repeats", type=int, default=3, help="passes of each route; the median counts")
-    print(json.dumps(measure(**vars(parser.parse_args())), indent=1))
-
-
 if __name__ == "__main__":
-    main()
+    command_line(measure)

@@ -4,10 +4,8 @@ Both loaders read the same three sources, on one thread, from files in the page 
 loader and planning the epoch. The rate counts real tokens, not padding, per second of CPU time.
 """
 
-import argparse
-import json
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,17 @@ import numpy as np
 import pyarrow as pa
 
 import tokenmill
-from benchmarks.loader import CHUNK_ROWS, MAX_LENGTH, SHARD_ROWS, STARTS, VOCAB_SIZE, watched_first_batch
-from tokenmill.core.places.local_outputs import publish
+from benchmarks.loader import (
+    CHUNK_ROWS,
+    MAX_LENGTH,
+    SHARD_ROWS,
+    STARTS,
+    VOCAB_SIZE,
+    seconds_of_a_pass,
+    watched_first_batch,
+)
+from benchmarks.measuring import command_line
+from tokenmill.output.publishing.destinations import publish
 from tokenmill.tokens.dataset.layout import SourceInfo, TokenInfo, dataset_files, ids_type
 
 # Each source's part of the rows, its median length, and its share. The ids of source n are n + 1, modulo 3.
@@ -49,17 +56,11 @@ def tokens_by_step(dataset: Path, options: dict[str, Any]) -> np.ndarray:
     return np.array([np.bincount((ids[ids > 0] - 1) % 3, minlength=3) for ids in batches])
 
 
-def seconds_of_a_pass(dataset: Path, options: dict[str, Any]) -> float:
-    start = time.process_time()
-    for _ in tokenmill.data_loader(dataset, **options):
-        pass
-    return time.process_time() - start
-
-
 def compare(dataset: Path, mixed: dict[str, Any], repeats: int) -> dict[str, Any]:
     plain, shares = mixed | {"mix": False}, np.array([share for _, _, share in SOURCES.values()])
     totals, plain_tokens = tokens_by_step(dataset, mixed).cumsum(axis=0), tokens_by_step(dataset, plain).sum()
-    passes = [(seconds_of_a_pass(dataset, mixed), seconds_of_a_pass(dataset, plain)) for _ in range(repeats)]
+    loaders = [partial(tokenmill.data_loader, dataset, **options) for options in (mixed, plain)]
+    passes = [list(map(seconds_of_a_pass, loaders)) for _ in range(repeats)]
     rates = [totals[-1].sum(), plain_tokens] / np.median(passes, axis=0)
     stretches = totals[STRETCH_STEPS:] - totals[:-STRETCH_STEPS]
     stretch_errors = np.abs(stretches / stretches.sum(axis=1, keepdims=True) - shares)
@@ -73,6 +74,7 @@ def compare(dataset: Path, mixed: dict[str, Any], repeats: int) -> dict[str, Any
 
 
 def measure(rows: int = 60_000, large_rows: int = 30_000_000, repeats: int = 5) -> dict[str, Any]:
+    """`rows` are for the comparison, and `large_rows` for the first batch. Of the passes, the median counts."""
     import torch
 
     torch.set_num_threads(1)
@@ -83,13 +85,5 @@ def measure(rows: int = 60_000, large_rows: int = 30_000_000, repeats: int = 5) 
         return {"rate": rates, "first_batch": {name: watched_first_batch(large, way) for name, way in STARTS.items()}}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=60_000, help="rows for the comparison")
-    parser.add_argument("--large-rows", type=int, default=30_000_000, help="rows for the first batch")
-    parser.add_argument("--repeats", type=int, default=5, help="passes of each loader; the median counts")
-    print(json.dumps(measure(**vars(parser.parse_args())), indent=1))
-
-
 if __name__ == "__main__":
-    main()
+    command_line(measure)

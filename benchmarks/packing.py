@@ -6,8 +6,6 @@ until every example has its row: for tokenmill, until the first batch. "batches"
 epoch have been made, for TRL by its own padding-free collator. Times are the CPU time of the process.
 """
 
-import argparse
-import json
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -18,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 import tokenmill
+from benchmarks.measuring import command_line
 
 WIDTH, BATCH_SIZE = 4096, 8
 
@@ -89,12 +88,5 @@ def measure(chats: int = 200_000, repeats: int = 3) -> dict[str, Any]:
     return {"chats": chats, "tokens": tokens, "tokenmill": ours, "trl": theirs, "ratio": ratios}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chats", type=int, default=200_000)
-    parser.add_argument("--repeats", type=int, default=3, help="packings by each tool; the median counts")
-    print(json.dumps(measure(**vars(parser.parse_args())), indent=1))
-
-
 if __name__ == "__main__":
-    main()
+    command_line(measure)

@@ -3,12 +3,10 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,9 +16,9 @@ from typing import Any
 import psutil
 
 from benchmarks import checks
+from benchmarks.measuring import ROOT
 from tokenmill.core.workspace.budget import machine_memory
 
-_ROOT = Path(__file__).parents[1]
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_PER_CHILD_SEARCH = 10
 _MOST_MEMORY_SHARE = 0.9
@@ -38,18 +36,24 @@ class TimedOut(Failed):
 
 @dataclass(frozen=True)
 class Server:
-    """It is paused between its turns, so that its polling slows no other tool."""
+    """A `tokenmill ui`. It is paused between its turns, so that its polling slows no other tool."""
 
-    url: str
-    group: int
+    home: Path
+    processes: list[psutil.Process]
+
+    def pause(self) -> None:
+        for process in self.processes:
+            process.suspend()
 
     @contextmanager
     def serving(self) -> Iterator[dict[str, str]]:
-        os.killpg(self.group, signal.SIGCONT)
+        """The variables with which a command finds the server and its password."""
+        for process in self.processes:
+            process.resume()
         try:
-            yield {"PREFECT_API_URL": self.url}
+            yield {"PREFECT_HOME": str(self.home)}
         finally:
-            os.killpg(self.group, signal.SIGSTOP)
+            self.pause()
 
 
 def environment(scratch: Path) -> dict[str, str]:
@@ -70,7 +74,7 @@ def measure(order: dict[str, Any], scratch: Path, timeout: float, variables: dic
         (folder / "order.json").write_text(json.dumps(order))
         os.sync()  # what the last tool wrote must not be flushed during this one's turn
         command = [order["python"], "-m", "benchmarks.clock", name]
-        with _started(command, environment(scratch) | variables | order["variables"], folder / "log") as process:
+        with started(command, environment(scratch) | variables | order["variables"], folder / "log") as process:
             peak = _watch(process, folder, timeout, order["in_new_process"])
         if process.returncode:
             _show_end(folder / "log")
@@ -82,44 +86,31 @@ def measure(order: dict[str, Any], scratch: Path, timeout: float, variables: dic
         return result | (checks.fingerprint(folder / "timed/out", order["check"]) if order["check"] else {})
 
 
-def measure_loader(scratch: Path, settings: dict[str, str]) -> dict[str, Any]:
-    flags = [f"--{option.replace('_', '-')}={value}" for option, value in settings.items()]
-    command = [sys.executable, "-m", "benchmarks.loader", *flags]
-    return json.loads(subprocess.check_output(command, cwd=_ROOT, env=environment(scratch)))
-
-
 @contextmanager
 def prefect_server(scratch: Path) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}/api"
-    command = [sys.executable, *f"-m prefect server start --host 127.0.0.1 --port {port} --no-ui".split()]
-    with _started(command, environment(scratch), scratch / "server.log") as process:
+    home, log = scratch / "served", scratch / "server.log"
+    command = [sys.executable, "-m", "tokenmill", "ui", "--port", "0"]
+    with started(command, environment(scratch) | {"PREFECT_HOME": str(home)}, log) as process:
         deadline = time.monotonic() + _UNTIMED_SECONDS
-        while not _answers(f"{url}/health"):
+        while "Password:" not in log.read_text():
             if process.poll() is not None or time.monotonic() > deadline:
-                _show_end(scratch / "server.log")
+                _show_end(log)
                 raise SystemExit("The Prefect server did not start.")
             time.sleep(0.2)
-        os.killpg(process.pid, signal.SIGSTOP)
-        yield Server(url, process.pid)
+        server = Server(home, _tree(process.pid))
+        server.pause()
+        yield server
 
 
 def _show_end(log: Path) -> None:
     print(*log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:], sep="\n")
 
 
-def _answers(url: str) -> bool:
-    with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5):
-        return True
-    return False
-
-
 @contextmanager
-def _started(command: list[str], variables: dict[str, str], log: Path) -> Iterator[subprocess.Popen]:
+def started(command: list[str], variables: dict[str, str], log: Path) -> Iterator[subprocess.Popen]:
     with open(log, "wb") as output:
         process = subprocess.Popen(
-            command, cwd=_ROOT, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
+            command, cwd=ROOT, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
         )
     try:
         yield process
@@ -143,20 +134,20 @@ def _watch(process: subprocess.Popen, folder: Path, timeout: float, only_childre
     """The peak resident memory of the process tree while the clock ran."""
     most_memory, launched = machine_memory() * _MOST_MEMORY_SHARE, time.monotonic()
     peak = samples = 0
-    started = None
+    began = None
     while process.poll() is None and not (folder / "stopped").exists():
         if samples % _SAMPLES_PER_CHILD_SEARCH == 0:
             tree = _tree(process.pid)[only_children:]
         samples += 1
-        started = started or ((folder / "started").exists() and time.monotonic())
+        began = began or ((folder / "started").exists() and time.monotonic())
         resident = sum(map(_resident_bytes, tree))
-        if started and not (folder / "stopped").exists():
+        if began and not (folder / "stopped").exists():
             peak = max(peak, resident)
         if resident > most_memory:
             raise Failed(f"out of memory at {resident / 1e9:.0f} GB")
-        if started and time.monotonic() - started > timeout:
+        if began and time.monotonic() - began > timeout:
             raise TimedOut(f"stopped after {timeout:g} s")
-        if not started and time.monotonic() - launched > _UNTIMED_SECONDS:
+        if not began and time.monotonic() - launched > _UNTIMED_SECONDS:
             raise Failed("hung while warming up")
         time.sleep(_SAMPLE_SECONDS)
     process.wait(_UNTIMED_SECONDS)

@@ -3,7 +3,6 @@
 python -m benchmarks.pruning [--corpora data/corpora]
 """
 
-import argparse
 import copy
 import json
 import tempfile
@@ -18,7 +17,8 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tokenmill
-from tokenmill.output.report.sections import pruning as report_section
+from benchmarks.measuring import CORPORA, command_line
+from tokenmill.output.report.sections import pruning_notes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 CORPUS_BYTES = 5_000_000
@@ -52,7 +52,7 @@ def mean_loss(model: Any, rows: list[list[int]]) -> float:
 
 def measure_pruning(model: Any, old: Any, corpus: Path, out: Path) -> None:
     tokenmill.prune(iter(spread_documents(corpus)), MODEL, vocab_size=PRUNED_SIZE, out=out, progress=False)
-    for subject, sentence in report_section.notes(json.loads((out / "report.json").read_bytes())):
+    for subject, sentence in pruning_notes(json.loads((out / "report.json").read_bytes())):
         print(f"{subject}: {sentence}")
     new_ids = json.loads((out / "tokenizer" / "id_map.json").read_bytes())["old_to_new"]
     kept = [old_id for old_id, new_id in enumerate(new_ids) if new_id is not None]
@@ -78,10 +78,7 @@ def measure_extending(model: Any, old: Any, corpus: Path, english: Path, out: Pa
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpora", type=Path, default=Path("data/corpora"))
-    corpora = parser.parse_args().corpora
+def main(corpora: Path = CORPORA) -> None:
     warnings.simplefilter("ignore", tokenmill.TokenmillWarning)
     transformers.logging.disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -93,4 +90,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

@@ -3,10 +3,8 @@
 Both run in this process on all cores, after one round that loads them. tokenmill has an empty workspace each time.
 """
 
-import argparse
 import json
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,8 +13,8 @@ import duckdb
 import pyarrow.parquet as pq
 
 import tokenmill
+from benchmarks.measuring import PROSE, Stopwatch, command_line, median_run
 
-PROSE = Path(__file__).parents[1] / "data" / "corpora" / "prose.parquet"
 QUERIES = {
     "filter": "select text from source where id % 4 <> 0",
     "concat": "select concat('# ', id, chr(10), text) as text from source",
@@ -35,7 +33,7 @@ def write_inputs(folder: Path, copies: int) -> dict[str, Path]:
     return paths
 
 
-def with_tokenmill(path: Path, query: str, scratch: Path) -> None:
+def with_tokenmill(path: Path, query: str | None, scratch: Path) -> None:
     tokenmill.select(path, scratch / "out", query=query, workspace=scratch / "workspace", progress=False)
 
 
@@ -45,32 +43,25 @@ def with_duckdb(path: Path, query: str, scratch: Path) -> None:
         connection.execute(f"COPY (WITH source AS (FROM '{path}') {query}) TO '{scratch / 'out.parquet'}'")
 
 
-def timed(work: Callable[[Path], None]) -> tuple[float, float]:
-    """Seconds on the clock, and of CPU."""
+def timed(work: Callable[[Path], object]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
-        wall, cpu = time.perf_counter(), time.process_time()
+        stopwatch = Stopwatch()
         work(Path(scratch))
-        return time.perf_counter() - wall, time.process_time() - cpu
+        return stopwatch.read()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--copies", type=int, default=4, help="of the prose corpus in the input")
-    parser.add_argument("--rounds", type=int, default=3, help="the fastest counts")
-    parser.add_argument("--only", default="", help="the cases whose name holds this, like parquet or unnest")
-    arguments = parser.parse_args()
+def main(copies: int = 3, rounds: int = 3, only: str = "") -> None:
+    """The input has `copies` of `prose`. Of the rounds, the median counts. `only` is a part of a case's name."""
     with tempfile.TemporaryDirectory() as folder:
-        inputs = write_inputs(Path(folder), arguments.copies)
+        inputs = write_inputs(Path(folder), copies)
         timed(partial(with_tokenmill, PROSE, QUERIES["filter"]))
         cases = {f"{kind} {name}": (path, query) for kind, path in inputs.items() for name, query in QUERIES.items()}
-        for case in filter(lambda case: arguments.only in case, cases):
+        for case in filter(lambda case: only in case, cases):
             tools = [partial(tool, *cases[case]) for tool in (with_tokenmill, with_duckdb)]
-            rounds = [[timed(tool) for tool in tools] for _ in range(arguments.rounds)]
-            ours, theirs = (min(times) for times in zip(*rounds, strict=True))
-            figures = {"seconds": ours[0], "duckdb_seconds": theirs[0], "ratio": ours[0] / theirs[0]}
-            figures["cpu_ratio"] = ours[1] / theirs[1]
-            print(json.dumps({"case": case} | {name: round(value, 2) for name, value in figures.items()}), flush=True)
+            turns = [[timed(tool) for tool in tools] for _ in range(rounds)]
+            ours, theirs = (median_run(list(runs), "wall_seconds") for runs in zip(*turns, strict=True))
+            print(json.dumps({"case": case, "tokenmill": ours, "duckdb": theirs}), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

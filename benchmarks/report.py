@@ -1,4 +1,4 @@
-"""The tables of docs/benchmarks.md, from results.json. Each lies between `<!-- NAME -->` and `<!-- /NAME -->`."""
+"""The tables of docs/benchmarks.md, from results.json. A suite's lie between `<!-- NAME -->` and `<!-- /NAME -->`."""
 
 import re
 import statistics
@@ -9,11 +9,10 @@ from typing import Any
 from benchmarks import results
 from benchmarks.results import Row, least_seconds, median
 from benchmarks.suites import SUITES
-from tokenmill.flows.chain import STAGES
 from tokenmill.units import MB, format_bytes
 
-_PROJECTED_CORES = (16, 64)
-_NOT_MEASURED = "Not measured."
+_STAGES = ("select", "count", "merge", "train", "tokenize")  # those that grow with the text
+_MARKED = re.compile(r"(<!-- (\w+) -->).*?(<!-- /\2 -->)", re.S)
 
 
 def write_report(path: Path, docs: Path) -> None:
@@ -28,17 +27,12 @@ def write_report(path: Path, docs: Path) -> None:
 
 
 def with_tables(page: str, measured: dict[str, Any]) -> str:
-    sections = {"versions": _versions(measured), "loader": _loader(measured.get("loader"))}
-    for name, text in (sections | {suite: _suite(suite, measured["rows"]) for suite in SUITES}).items():
-        if not (found := re.search(f"<!-- {name} -->(.*?)<!-- /{name} -->", page, re.S)):
-            raise SystemExit(f"benchmarks.md lacks the markers <!-- {name} --> and <!-- /{name} -->.")
-        page = f"{page[: found.start(1)]}\n{text}\n{page[found.end(1) :]}"
-    return page
+    def filled(marked: re.Match[str]) -> str:
+        opening, name, closing = marked.groups()
+        text = _versions(measured) if name == "versions" else suite_tables(name, measured["rows"])
+        return f"{opening}\n{text}\n{closing}"
 
-
-def serial_share(one_core: float, two_cores: float) -> float:
-    """By Amdahl's law, two cores take `share + (1 - share) / 2` of the time of one."""
-    return min(max(2 * two_cores / one_core - 1, 0), 1)
+    return _MARKED.sub(filled, page)
 
 
 def _versions(measured: dict[str, Any]) -> str:
@@ -46,20 +40,18 @@ def _versions(measured: dict[str, Any]) -> str:
 
 
 def _where(rows: Iterable[Row]) -> str:
-    """The machines of a table's rows, with the days if they are known."""
+    """The machines of a table's rows, each with its latest day."""
     days: dict[str, set[str]] = {}
     for row in rows:
         machine = "{cores} cores ({processor}, {system}) with {memory_gb} GB of memory".format(**row["machine"])
-        days.setdefault(machine, set()).update([row["date"]] if "date" in row else [])
-    return " ".join(
-        f"Measured on {machine}{''.join(f', {day}' for day in sorted(on)[-1:])}." for machine, on in days.items()
-    )
+        days.setdefault(machine, set()).add(row["date"])
+    return " ".join(f"Measured on {machine}, {max(on)}." for machine, on in days.items())
 
 
-def _suite(suite: str, all_rows: list[Row]) -> str:
+def suite_tables(suite: str, all_rows: list[Row]) -> str:
     rows = {(row["corpus"], row["task"], row["tool"]): row for row in all_rows if row["suite"] == suite}
     if not rows:
-        return _NOT_MEASURED
+        return "Not measured."
     contests_on, usual = SUITES[suite]
     corpora = dict.fromkeys([*usual, *(corpus for corpus, _, _ in rows)])
     contests = [
@@ -70,15 +62,11 @@ def _suite(suite: str, all_rows: list[Row]) -> str:
     if suite == "quality":
         return f"{_compression(contests)}\n\n{_where(rows.values())}"
     parts = [_comparison(contests)]
-    if suite == "workers":
-        for contest in contests:
-            parts += [_stages(*contest[:3])] if all(map(median, contest[:3])) else []
-            if gain := _ratio(contest[4], contest[3]):
-                parts.append(f"For comparison, the bare read is {gain} as fast on two cores as on one.")
     if ratio := _ratio(rows.get(("wide", "train", "tokenmill")), rows.get(("prose", "train", "tokenmill"))):
         parts.append(f"`wide` takes {ratio} the time of `prose`.")
     if suite == "scale":
-        parts += _growth(*(rows.get((corpus, "run", "functions")) for corpus in ("grown-1.2", "grown-12")))
+        parts += _growth(*(rows.get((corpus, "run", "function")) for corpus in ("grown-1.2", "grown-12")))
+    if suite in ("scale", "workers"):
         parts += _stage_times(rows.values())
     return "\n\n".join([*parts, _where(rows.values())])
 
@@ -97,18 +85,17 @@ def _growth(small: Row | None, large: Row | None) -> list[str]:
 
 def _stage_times(rows: Iterable[Row]) -> list[str]:
     ours = [row for row in rows if median(row) and "stage_seconds" in row["runs"][0]]
-    stages = [stage for stage in STAGES if stage not in ("download", "clean", "write", "evaluate")]
     lines = [
         [f"`{row['corpus']}`", row["tool"]]
-        + [_number(_stage_seconds(row, stage)) if stage in row["runs"][0]["stage_seconds"] else "" for stage in stages]
+        + [_number(_stage_seconds(row, stage)) if stage in row["runs"][0]["stage_seconds"] else "" for stage in _STAGES]
         for row in ours
     ]
-    header = ["text", "tool", *(f"{stage}, s" for stage in stages)]
+    header = ["text", "tool", *(f"{stage}, s" for stage in _STAGES)]
     return [_table(header, lines, numeric=range(2, len(header)))] if lines else []
 
 
-def _stage_seconds(row: Row, stage: str | None) -> float:
-    return statistics.median(run["stage_seconds"][stage] if stage else run["wall_seconds"] for run in row["runs"])
+def _stage_seconds(row: Row, stage: str) -> float:
+    return statistics.median(run["stage_seconds"][stage] for run in row["runs"])
 
 
 def _compression(contests: list[list[Row | None]]) -> str:
@@ -121,26 +108,6 @@ def _compression(contests: list[list[Row | None]]) -> str:
             lines.append([f"`{ours['corpus']}`", f"`{ours['task']}`", peer["tool"], *cells, gain])
     header = ["text", "preset", "reference", "tokenmill, bytes per token", "reference, bytes per token", "difference"]
     return _table(header, lines, numeric=range(3, 6))
-
-
-def _loader(figures: dict[str, Any] | None) -> str:
-    if not figures:
-        return _NOT_MEASURED
-    rates = figures["throughput"]
-    ours, stock = (_number(rates[name] / 1e6) for name in ("tokens_per_second", "stock_tokens_per_second"))
-    same = "equal" if rates["same_batches"] else "differs"
-    passes = _table(
-        ["rows", "loader, million tokens/s", "stock route, million tokens/s", "ratio", "padding", "result"],
-        [[f"{rates['rows']:,}", ours, stock, f"{_number(rates['ratio'])}x", f"{rates['padding']:.1%}", same]],
-        numeric=range(5),
-    )
-    starts = [
-        [f"`{name}`", f"{start['documents']:,}", _number(start["seconds"]), _number(start["import_seconds"])]
-        + [format_bytes(start["peak_mb"] * MB)]
-        for name, start in figures["first_batch"].items()
-    ]
-    header = ["batches by", "rows", "seconds to the first batch", "of these, importing PyTorch", "peak memory"]
-    return f"{passes}\n\n{_table(header, starts, numeric=range(1, 5))}\n\n{_where([figures])}"
 
 
 def _comparison(contests: list[list[Row | None]]) -> str:
@@ -182,19 +149,6 @@ def _figures(row: Row, reference: Row | None) -> list[str]:
         format_bytes(max(run["peak_memory_bytes"] for run in row["runs"])),
         "; ".join(notes + [f"`{name}={value}`" for name, value in row["settings"].items()]),
     ]
-
-
-def _stages(two_workers: Row, one_worker: Row, one_core: Row) -> str:
-    lines = []
-    for stage in [*(name for name in two_workers["runs"][0]["stage_seconds"] if name != "download"), None]:
-        two, one, alone = (_stage_seconds(row, stage) for row in (two_workers, one_worker, one_core))
-        share = serial_share(alone, two)
-        projected = [f"{1 / (share + (1 - share) / cores):.1f}x" for cores in _PROJECTED_CORES]
-        times = map(_number, (alone, one, two))
-        lines.append([stage or "whole run", *times, f"{one / two:.2f}x", f"{share:.0%}", *projected])
-    header = [f"stage, on `{two_workers['corpus']}`", "1 core, s", "1 worker, s", "2 workers, s", "2 workers against 1"]
-    header += ["serial share", *(f"{cores} cores (estimate)" for cores in _PROJECTED_CORES)]
-    return _table(header, lines, numeric=range(1, len(header)))
 
 
 def _ratio(above: Row | None, below: Row | None) -> str:

@@ -18,7 +18,7 @@ Row = dict[str, Any]
 RESULTS_FORMAT = 1
 _LIBRARIES = (
     "tokenmill tokenizers transformers datasets pyarrow duckdb numba prefect torch "
-    "gigabpe gigatoken rustbpe sentencepiece"
+    "gigabpe gigatoken rustbpe sentencepiece datatrove trl"
 )
 
 
@@ -29,10 +29,10 @@ def load(path: Path) -> dict[str, Any]:
     return results
 
 
-def save(path: Path, rows: list[Row], **sections: dict[str, Any]) -> None:
+def save(path: Path, rows: list[Row]) -> None:
     """Times from two machines cannot be compared, so a contest's rows from another machine go."""
     here = {"machine": _machine()}
-    results = load(path) | {name: section | here for name, section in sections.items()} | {"versions": _versions()}
+    results = load(path) | {"versions": _versions()}
     contests = set(map(contest_of, rows))
     kept = [row for row in results["rows"] if contest_of(row) not in contests or row["machine"] == here["machine"]]
     merged = {(*contest_of(row), row["tool"]): row for row in [*kept, *(row | here for row in rows)]}

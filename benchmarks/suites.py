@@ -34,7 +34,7 @@ class Entry:
     cores: int | None = None
     in_new_process: bool = False  # the clock starts before the interpreter does
     variables: dict[str, str] = field(default_factory=dict)
-    python: str | None = None  # in inputs.py: "release", or an environment of its own
+    python: str | None = None  # the requirement of a peer that needs an environment of its own
 
     @property
     def is_ours(self) -> bool:
@@ -118,12 +118,6 @@ def _vectors(corpus: str) -> Iterator[Contest]:
     yield Contest(corpus, "run", "ids", [run, replace(run, tool="128 bits", variables=_128_BITS)], disk_share=2)
 
 
-def _release(corpus: str) -> Iterator[Contest]:
-    for contest in (*_train(corpus), *_tokenize(corpus), *_select(corpus)):
-        ours = next(entry for entry in contest.entries if entry.tool == "tokenmill")
-        yield replace(contest, entries=[replace(ours, tool="release 0.1.0", python="release"), ours])
-
-
 def _presets(corpus: str) -> Iterator[Contest]:
     for preset in PRESETS:
         unigram = [_sentencepiece("unigram")] if preset == "t5" else []
@@ -169,21 +163,19 @@ def _scale(corpus: str) -> Iterator[Contest]:
     if corpus.endswith("grown-50"):
         yield Contest(corpus, "train", "vocabulary", [_ours("train", **options), _BARE_READ])
         return
-    flow = [_command("command, running server", needs_server=True, **options)] if corpus.endswith("grown-12") else []
-    entries = [Entry("functions", "script", {"name": "run"} | options), *flow, _BARE_READ]
+    entries = [Entry("function", "script", {"name": "run"} | options), _BARE_READ]
     yield Contest(corpus, "run", "ids", entries, disk_share=1.2)
 
 
 def _start(corpus: str) -> Iterator[Contest]:
-    for entry in (
-        Entry("functions", "script", {"name": "run"} | _GPT2),
+    entries = [
+        Entry("function", "script", {"name": "run"} | _GPT2),
         _command("command, running server", needs_server=True, **_GPT2),
         _command("command, temporary server", **_GPT2),
-        Entry("functions, cold", "script", {"name": "run", "cold": True} | _GPT2, is_slow=True),
+        Entry("function, cold", "script", {"name": "run", "cold": True} | _GPT2, is_slow=True),
         Entry("command, cold", "command", {"name": "run", "cold": True} | _GPT2, is_slow=True),
-    ):
-        entries = [replace(entry, tool="release 0.1.0", python="release"), replace(entry, tool="tokenmill")]
-        yield Contest(corpus, entry.tool, "ids", entries)
+    ]
+    yield Contest(corpus, "run", "ids", entries)
 
 
 # Each suite's contests on a corpus, and its default corpora.
@@ -196,8 +188,7 @@ SUITES: dict[str, tuple[Callable[[str], Iterator[Contest]], tuple[str, ...]]] = 
     "memory": (_memory, ("code", "protein")),
     "select": (_select, ("code",)),
     "workers": (_workers, ("code", "grown-12")),
-    "scale": (_scale, ("grown-1.2", "grown-12", "grown-50")),
+    "scale": (_scale, ("grown-1.2", "grown-12")),
     "vectors": (_vectors, ("code",)),
-    "release": (_release, ("code",)),
     "start": (_start, ("tiny-prose",)),
 }

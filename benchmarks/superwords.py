@@ -1,7 +1,6 @@
-"""SuperBPE beside plain BPE: `python -m benchmarks.superwords [CORPUS]`. Training is timed on CORPUS (grown-12)."""
+"""SuperBPE beside plain BPE: python -m benchmarks.superwords"""
 
 import json
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import tokenmill
 from benchmarks.contests import order_for
 from benchmarks.inputs import Corpora
+from benchmarks.measuring import CORPORA, command_line
 from benchmarks.processes import measure
 from benchmarks.suites import Contest, Entry
 from tokenmill.units import format_bytes
@@ -17,7 +17,7 @@ _SIZE, _SHARE = 65536, 0.3
 
 
 def main(training_corpus: str = "grown-12") -> None:
-    corpora = Corpora(Path(__file__).parents[1] / "data/corpora")
+    corpora = Corpora(CORPORA)
     with tempfile.TemporaryDirectory(dir=corpora.folder) as name:
         scratch = Path(name)
 
@@ -60,4 +60,4 @@ def _cost(run: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    command_line(main)

@@ -3,7 +3,6 @@
 python -m benchmarks.tokenizer_formats [--corpora data/corpora]     with llama.cpp's llama-tokenize on the PATH
 """
 
-import argparse
 import json
 import subprocess
 import tempfile
@@ -17,6 +16,7 @@ import tiktoken
 from tiktoken.load import load_tiktoken_bpe
 
 import tokenmill
+from benchmarks.measuring import CORPORA, command_line
 from tokenmill.tokenizer.presets import PRESETS
 
 SEPARATOR = "<|sep|>"  # a special token between the texts, so that one call of llama-tokenize takes them all
@@ -65,10 +65,8 @@ def documents(corpora: Path) -> list[str]:
     return found
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpora", type=Path, default=Path("data/corpora"))
-    texts = documents(parser.parse_args().corpora)
+def main(corpora: Path = CORPORA) -> None:
+    texts = documents(corpora)
     warnings.simplefilter("ignore", tokenmill.TokenmillWarning)
     print(f"Of {len(texts):,} documents, these differ:")
     for name, options in {**{name: {"like": name} for name in PRESETS}, "superwords": {"superwords": 0.3}}.items():
@@ -86,4 +84,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command_line(main)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 VOCAB_SIZE = 32768
-_END_OF_TEXT = "<|endoftext|>"
+END_OF_TEXT = "<|endoftext|>"
 _GEMMA_STYLE = {
     "byte_fallback": True,
     "split_digits": True,
@@ -93,7 +93,7 @@ def gigabpe(source: Path, out: Path, vocab_size: int) -> None:
 
     (out / "tokenizer").mkdir()
     target = str(out / "tokenizer/tokenizer.json")
-    settings = {"pretokenizer": "bytelevel", "special_tokens": [_END_OF_TEXT], "threads": cores()}
+    settings = {"pretokenizer": "bytelevel", "special_tokens": [END_OF_TEXT], "threads": cores()}
     gigabpe.train_tokenizer([str(source)], vocab_size, target, **settings)
 
 
@@ -112,8 +112,8 @@ def rustbpe(source: Path, out: Path, vocab_size: int) -> None:
 def gigatoken_train(source: Path, out: Path, vocab_size: int) -> None:
     import gigatoken
 
-    files = gigatoken.TextFileSource(sorted(source.iterdir()), separator=_END_OF_TEXT)
-    _, merges = gigatoken.train_bpe(files, vocab_size, [_END_OF_TEXT])
+    files = gigatoken.TextFileSource(sorted(source.iterdir()), separator=END_OF_TEXT)
+    _, merges = gigatoken.train_bpe(files, vocab_size, [END_OF_TEXT])
     _save_byte_tokens(out, [left + right for left, right in merges])
 
 
@@ -169,7 +169,7 @@ def gigatoken(source: Path, out: Path, tokenizer: str) -> None:
 
     loaded = gigatoken.Tokenizer(tokenizer)
     if source.is_dir():
-        parts = [gigatoken.TextFileSource([path], separator=_END_OF_TEXT) for path in sorted(source.iterdir())]
+        parts = [gigatoken.TextFileSource([path], separator=END_OF_TEXT) for path in sorted(source.iterdir())]
     else:
         parts = [gigatoken.ParquetFileSource([source], column="text")]
     with ThreadPoolExecutor(1) as writer:

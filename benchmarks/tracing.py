@@ -7,14 +7,14 @@ import json
 import tempfile
 import time
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 
-import tokenmill
-from benchmarks.queries import PROSE, timed, write_inputs
+from benchmarks.measuring import PROSE
+from benchmarks.queries import timed, with_tokenmill, write_inputs
 from tokenmill.corpus.selection import selecting, shard_building
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.output.provenance.recording import Recorder
@@ -63,7 +63,7 @@ def main() -> None:
         inputs = write_inputs(Path(folder), 1) | write_texts(Path(folder))
         for case, path in [("warming up", inputs["parquet"]), *inputs.items()]:
             seconds.clear()
-            _, cpu = timed(lambda to, path=path: tokenmill.select(path, to / "out", workspace=to / "w", progress=False))
+            cpu = timed(partial(with_tokenmill, path, None))["cpu_seconds"]
             print(json.dumps({"case": case, "cpu_seconds": round(cpu, 2), "share": round(sum(seconds) / cpu, 3)}))
 
 

@@ -6,8 +6,6 @@ second of wall time. The three take turns, and the median counts. Without a GPU,
 which shows only that the benchmark works.
 """
 
-import argparse
-import json
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -21,6 +19,7 @@ import transformers
 
 import tokenmill
 from benchmarks.loader import VOCAB_SIZE, write_dataset
+from benchmarks.measuring import command_line
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -58,6 +57,7 @@ def make_training(attention: str) -> Callable[[Iterable[dict[str, Any]]], float]
 
 
 def measure(attention: str = "sdpa", steps: int = STEPS, repeats: int = 5) -> dict[str, Any]:
+    """`attention` is as transformers names it, such as flash_attention_2. `steps` are those of each turn."""
     tokens, train = steps * BATCH_SIZE * MAX_LENGTH, make_training(attention)
     with tempfile.TemporaryDirectory(prefix="tokenmill-training-") as folder:
         dataset = write_dataset(Path(folder, "documents"), tokens // 100 + 100)
@@ -79,13 +79,5 @@ def measure(attention: str = "sdpa", steps: int = STEPS, repeats: int = 5) -> di
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--attention", default="sdpa", help="as transformers names it, such as flash_attention_2")
-    parser.add_argument("--steps", type=int, default=STEPS, help="steps in each turn")
-    parser.add_argument("--repeats", type=int, default=5, help="turns of each way; the median counts")
-    print(json.dumps(measure(**vars(parser.parse_args())), indent=1))
-
-
 if __name__ == "__main__":
-    main()
+    command_line(measure)

@@ -6,21 +6,20 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 
 from benchmarks import results
 from benchmarks.__main__ import main
 from benchmarks.checks import fingerprint, verdict
-from benchmarks.report import serial_share, with_tables
+from benchmarks.measuring import ROOT, command_line
+from benchmarks.report import with_tables
 
-ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/benchmarks.md").read_text("utf-8")
 
 
 def row(tool, *seconds, **changes):
     runs = [{"wall_seconds": wall, "cpu_seconds": 2 * wall, "peak_memory_bytes": wall * 1e8} for wall in seconds]
     plain = {"suite": "train", "corpus": "code", "task": "train", "settings": {}, "failure": None, "verdict": None}
-    return plain | {"tool": tool, "text_bytes": 10**9, "runs": runs} | changes
+    return plain | {"date": "2026-01-01", "tool": tool, "text_bytes": 10**9, "runs": runs} | changes
 
 
 def test_the_page_shows_the_stored_results():
@@ -33,16 +32,28 @@ def test_a_table_has_medians_ratios_bounds_and_failures(tmp_path):
     results.save(path, [row("tokenmill", 99), row("gigabpe", 1, verdict="differs")])
     results.save(path, [row("tokenmill", 9, 2, 4), row("rustbpe", failure="out of memory")])
     results.save(path, [row("train_new_from_iterator", failure="stopped after 60 s", least_seconds=60)])
-    page = with_tables(PAGE, results.load(path))
+    page = with_tables("<!-- train --><!-- /train -->", results.load(path))
     assert "| `code`, 1.0 GB | tokenmill | 4.00 | 2.00–9.00 | 3 | 1.00x | 250 | 2.0 | 900.0 MB |  |" in page
     assert "| gigabpe | 1.00 |  | 1 | 0.25x | 1,000 | 2.0 | 100.0 MB | differs |" in page
     assert "| rustbpe |  |  |  |  |  |  |  | out of memory |" in page
     assert "| train_new_from_iterator | over 60 |  | 1 | over 15.0x |" in page
 
 
-@pytest.mark.parametrize(("two_cores", "share"), [(5, 0), (6, 0.2), (10, 1), (4, 0), (11, 1)])
-def test_the_serial_share_follows_amdahl(two_cores, share):
-    assert serial_share(10, two_cores) == pytest.approx(share)
+def test_a_function_gives_the_options_of_its_command(monkeypatch, capsys):
+    def measure(large_rows: int = 5, corpus: Path = Path("a"), pairs: bool = False):
+        return [large_rows, corpus.name, pairs]
+
+    def other():
+        return "other"
+
+    for functions, words, printed in (
+        ([measure], [], [5, "a", False]),
+        ([measure], ["--large-rows", "7", "--corpus", "in/b", "--pairs"], [7, "b", True]),
+        ([measure, other], ["other"], "other"),
+    ):
+        monkeypatch.setattr("sys.argv", ["benchmark", *words])
+        command_line(*functions)
+        assert json.loads(capsys.readouterr().out) == printed
 
 
 def test_ids_are_equal_in_any_layout_but_not_with_other_boundaries(tmp_path):
