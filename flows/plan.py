@@ -77,7 +77,8 @@ def _check_settings(kind: JobKind, job: Job, has_tokenizer: bool) -> None:
 
 
 def _refuse_idle(kind: JobKind, job: Job) -> None:
-    for settings in [job, *(source for source in job.sources if isinstance(source, Source))]:
+    given: list[Job | Source] = [job, *(source for source in job.sources if isinstance(source, Source))]
+    for settings in given:
         for name, cause in idle_settings(kind, job, settings).items():
             owner = "The" if settings is job else "A source's"
             raise TokenmillError(f"{owner} setting {name} has no effect {cause}. Remove it.")

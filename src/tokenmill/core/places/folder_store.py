@@ -32,6 +32,7 @@ _JOURNAL = f"{OWN_FOLDER}/publishing.json"  # exists while staged files are move
 _STAGING = f"{OWN_FOLDER}/staging"
 _LOCK = f"{OWN_FOLDER}/lock"
 # Copying a folder gives its files new times, one soon after the other.
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # as Arrow writes it
 _COPY_PAUSE_SECONDS = 0.25
 _COPY_BYTES_PER_SECOND = 10 * MB
 
@@ -128,10 +129,20 @@ class FolderStore(Store[_OnDisk]):
         return claims
 
     def _hash(self, file: _OnDisk, claim: Claim) -> str | None:
-        return hash_file(file.path) if file.path.is_file() else None
+        return hash_file(file.path) if file.path.is_file() and not _is_cut_shard(file.path, claim) else None
 
     def _shown(self, name: str) -> str:
         return str(self.root / name)
+
+
+def _is_cut_shard(path: Path, claim: Claim) -> bool:
+    """Nobody edits a shard by cutting it off in the middle. It is damaged, and a rerun mends it."""
+    written, size = (claim.version or "").partition("-")[0], path.stat().st_size
+    if path.suffix != ".arrow" or not written.isdigit() or size >= int(written):
+        return False
+    with open(path, "rb") as file:
+        file.seek(max(0, size - len(_END_OF_STREAM)))
+        return file.read() != _END_OF_STREAM
 
 
 def _with_known_edits(out: Path, manifest: Manifest) -> Manifest:
