@@ -8,7 +8,7 @@ from typing import Literal
 from tokenmill.core.places.secrets import expand_references, is_url, unhide, without_secrets
 from tokenmill.errors import TokenmillError
 
-Place = str | os.PathLike[str]
+Location = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _CHAINED = re.compile(r"(\w+::)+\w+://")  # fsspec's simplecache::s3://bucket
@@ -33,7 +33,7 @@ def parse_address(text: str) -> Address:
     return Address("hub" if url.startswith("hf://") and not url.startswith("hf://buckets/") else "bucket", name, url)
 
 
-def is_address(place: Place) -> bool:
+def is_address(place: Location) -> bool:
     """Whether an output lies elsewhere than in a folder of this machine."""
     text = os.fspath(place)
     if found := _ONE_SLASH.match(text):

@@ -32,9 +32,9 @@ _JOURNAL = f"{OWN_FOLDER}/publishing.json"  # exists while staged files are move
 _STAGING = f"{OWN_FOLDER}/staging"
 _LOCK = f"{OWN_FOLDER}/lock"
 # Copying a folder gives its files new times, one soon after the other.
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # as Arrow writes it
 _COPY_PAUSE_SECONDS = 0.25
 _COPY_BYTES_PER_SECOND = 10 * MB
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # as Arrow writes it
 
 
 class _OnDisk(NamedTuple):

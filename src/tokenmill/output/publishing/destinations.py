@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from tokenmill.core.places.addresses import Place, is_address, parse_address, path_of
+from tokenmill.core.places.addresses import Location, is_address, parse_address, path_of
 from tokenmill.core.places.folder_store import FolderStore, finish_publishing
 from tokenmill.core.places.manifests import OWN_FOLDER, source_mark
 from tokenmill.core.places.remote_store import RemoteStore
@@ -31,21 +31,21 @@ from tokenmill.output.publishing.tokenizer_folders import keeping_dataset_whole,
 _MOST_MARKS = 10_000
 
 
-def located(out: Place, name: str = "") -> Path | str:
+def located(out: Location, name: str = "") -> Path | str:
     """Where a file of the output is, for people and for what a function returns."""
     if not is_address(out):
         return _folder(out) / name
     return f"{without_secrets(os.fspath(out)).rstrip('/')}/{name}".rstrip("/")
 
 
-def check_out(out: Place, names: Collection[str] = (), *, hub_token: str | None = None) -> None:
+def check_out(out: Location, names: Collection[str] = (), *, hub_token: str | None = None) -> None:
     """Refuse, before any work, a place that cannot be written, or in which writing `names` would lose something."""
     store = _store(out, hub_token)
     refuse_foreign_files(store, names, store.check(names))
 
 
 def check_inputs(
-    out: Place, parts: Collection[str], inputs: Sequence[SourceFile], *, hub_token: str | None = None
+    out: Location, parts: Collection[str], inputs: Sequence[SourceFile], *, hub_token: str | None = None
 ) -> None:
     """Refuse to replace parts of the output from which the run itself reads."""
     if is_address(out):
@@ -65,18 +65,18 @@ def check_inputs(
             )
 
 
-def published(out: Place, *, hub_token: str | None = None) -> dict[str, str]:
+def published(out: Location, *, hub_token: str | None = None) -> dict[str, str]:
     """The files that tokenmill wrote there, each with its part."""
     return {name: claim.part for name, claim in _store(out, hub_token).claims().items()}
 
 
-def read_output(out: Place, name: str, *, hub_token: str | None = None) -> bytes | None:
+def read_output(out: Location, name: str, *, hub_token: str | None = None) -> bytes | None:
     """A small file of the output, or None if it is not there."""
     return _store(out, hub_token).read(name)
 
 
 def publish(
-    out: Place,
+    out: Location,
     parts: Mapping[str, Outputs],
     *,
     report: Callable[[], Outputs] | None = None,
@@ -99,7 +99,7 @@ def publish(
 
 
 @contextmanager
-def drafts_folder(out: Place) -> Iterator[Path]:
+def drafts_folder(out: Location) -> Iterator[Path]:
     """A folder for files until they are published: on the disk of `out`, or in the workspace for an address."""
     if is_address(out):
         root = Workspace.open().root
@@ -122,7 +122,7 @@ def drafts_folder(out: Place) -> Iterator[Path]:
                 shutil.rmtree(drafts, ignore_errors=True)
 
 
-def local_copy(place: Place, *, parts: Collection[str] | None = None, hub_token: str | None = None) -> Path:
+def local_copy(place: Location, *, parts: Collection[str] | None = None, hub_token: str | None = None) -> Path:
     """An output, or a folder of one, on this machine. An address is copied into the workspace, once for each version.
 
     Of a whole output at an address, only the named `parts` are copied.
@@ -136,15 +136,15 @@ def local_copy(place: Place, *, parts: Collection[str] | None = None, hub_token:
     return copy_to_workspace(_remote_store(place, hub_token, to_write=False), parts)
 
 
-def _folder(place: Place) -> Path:
+def _folder(place: Location) -> Path:
     return Path(path_of(os.fspath(place))).expanduser()
 
 
-def _store(out: Place, hub_token: str | None) -> Store[Any]:
+def _store(out: Location, hub_token: str | None) -> Store[Any]:
     return _remote_store(out, hub_token, to_write=True) if is_address(out) else FolderStore(_folder(out))
 
 
-def _remote_store(place: Place, hub_token: str | None, to_write: bool) -> RemoteStore:
+def _remote_store(place: Location, hub_token: str | None, to_write: bool) -> RemoteStore:
     address = parse_address(os.fspath(place))
     url, name = (re.sub(r"(?<=[^/:])/+$", "", form) for form in (address.url, address.name))
     address = replace(address, url=url, name=name)

@@ -5,7 +5,7 @@ import warnings
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from tokenmill.core.places.addresses import Place, is_address
+from tokenmill.core.places.addresses import Location, is_address
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.output.publishing.destinations import check_out, local_copy, located, publish
 from tokenmill.tokenizer.loading import load_trained
@@ -25,7 +25,7 @@ TOKENIZER_FORMATS = {
 }
 
 
-def export_tokenizer(tokenizer: Any, out: Place, format: str) -> list[Any]:
+def export_tokenizer(tokenizer: Any, out: Location, format: str) -> list[Any]:
     """`format` is a key of `TOKENIZER_FORMATS`."""
     module, runtime, presets = TOKENIZER_FORMATS[format]
     check_out(out)
