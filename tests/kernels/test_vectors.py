@@ -14,11 +14,11 @@ from tokenmill.core.kernels.vectors import LANES, TABLE_SIZE, bit_mask, look_up
 CHECK = """
 from tests.texts import sample_texts, shuffled_awkward_texts
 from tokenmill.core.kernels.strings import strings_of_texts
-from tokenmill.tokenizer.words import families
+from tokenmill.tokenizer.words import pipelines
 from tokenmill.tokenizer.words.chunk_table import ChunkTable
 from tokenmill.tokenizer.words.segments import chunker_and_scanner
 
-chunker, _ = chunker_and_scanner(families.o200k(composes=False))
+chunker, _ = chunker_and_scanner(pipelines.o200k(composes=False))
 table = ChunkTable()
 for block in chunker.blocks(strings_of_texts(sample_texts()[::40] + shuffled_awkward_texts(300))):
     print(block.chunks.offsets.tolist(), table.number(block.chunks).tolist())

@@ -28,9 +28,6 @@ def no_collections() -> Iterator[None]:
                 gc.enable()
 
 
-importing = no_collections
-
-
 def release_freed_memory() -> None:
     """Allocators keep what each thread has freed for that thread, so the next stage would start on top of it."""
     if arrow := sys.modules.get("pyarrow"):
