@@ -4,7 +4,7 @@ import io
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -38,7 +38,7 @@ def use_an_output(folder):
     out = folder / "out"
     tokenmill.tokenize(folder / "chats.jsonl", chat_tokenizer(), out, chat="messages", workspace=folder, progress=False)
     next(iter(tokenmill.data_loader(out / "dataset", batch_size=1, max_length=256, pack="whole")))
-    with redirect_stdout(io.StringIO()), deadline_after_interrupt():
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), deadline_after_interrupt():
         assert main(["show", str(out), "--find", "Good day"]) == 0
 
 

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
@@ -53,7 +52,9 @@ def test_the_demo_runs_when_installed(env, checkout, tmp_path, origin):
     env = env | {"PYTHONPATH": ""}
     venv.create(tmp_path / "venv")
     packages = next((tmp_path / "venv").glob("lib/*/site-packages"))
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # its own .pth files are not followed
+    (packages / "dependencies.pth").write_text(
+        str(Path(pytest.__file__).parents[1])
+    )  # its own .pth files are not followed
     install = [tmp_path / "venv/bin/python", *PIP, "install", *OFFLINE, "--ignore-installed", origin(checkout)]
     subprocess.run(install, cwd=tmp_path, env=env, check=True)
     shutil.rmtree(checkout)
