@@ -66,6 +66,7 @@ def test_a_wet_file_gives_its_texts_as_they_are(tmp_path):
     ]
     path = write(tmp_path / "a.warc.wet.gz", PACKINGS["a.warc.gz"](records))
     assert select(path, keep="url").table().to_pylist() == [{"text": "a <b>\nc\n", "url": "https://a.example/"}]
+    assert texts(path.rename(tmp_path / "a.gz"), format="wet") == ["a <b>\nc\n"]
 
 
 def test_an_html_file_is_a_page_unless_it_is_read_as_text(tmp_path):
