@@ -88,7 +88,7 @@ def _train(corpus: str) -> Iterator[Contest]:
     others = [
         Entry("tokenmill, llama3", "train", {"like": "llama3"} | _SIZE, is_checked=False),
         Entry("gigabpe", "gigabpe", _SIZE, "txt"),
-        Entry("gigatoken", "gigatoken_train", _SIZE, "parts", is_slow=True),
+        Entry("gigatoken", "gigatoken_train", _SIZE, "parts"),
         Entry("rustbpe", "rustbpe", _SIZE, is_slow=True),
         _stock_trainer("gpt2"),
     ]
