@@ -70,5 +70,5 @@ def test_the_demo_runs_when_installed(env, checkout, tmp_path, origin):
     assert done.returncode == 0, done.stderr
     assert Tokenizer.from_file(str(tmp_path / "out/tokenizer/tokenizer.json")).get_vocab_size() == 8192
     report = json.loads((tmp_path / "out/report.json").read_bytes())
-    assert report["sources"] == [str(packages / "tokenmill/data/sample.jsonl")]
+    assert report["sources"] == ["sample.jsonl"]
     assert list(tmp_path.glob("out/dataset/train/*.arrow"))
