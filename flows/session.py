@@ -22,8 +22,8 @@ from tokenmill.flows.plan import make_plan
 from tokenmill.flows.prefect_listener import Listeners, RunCancelled, prefect_listener
 from tokenmill.flows.run_names import run_name, run_tags
 from tokenmill.job import Job
-from tokenmill.output.report.layout import Report
 from tokenmill.output.report.markdown import artifacts
+from tokenmill.output.report.schema import Report
 from tokenmill.runners.clusters import connect
 from tokenmill.runners.dead_runs import RunLock
 from tokenmill.runners.executor import TaskExecutor, TaskGraph

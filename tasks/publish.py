@@ -15,8 +15,8 @@ from tokenmill.output.provenance.recording import Recorder
 from tokenmill.output.provenance.trace import TOKENIZER_FILE, trace_files
 from tokenmill.output.publishing.destinations import publish
 from tokenmill.output.report.facts import Quality, RowFigures, RunRows
-from tokenmill.output.report.layout import Report
 from tokenmill.output.report.report_json import build_report, report_outputs
+from tokenmill.output.report.schema import Report
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tasks.download import DownloadResult
 from tokenmill.tasks.select import SelectResult, check_rows, described_files

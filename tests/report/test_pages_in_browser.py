@@ -9,7 +9,7 @@ from tests.report.logs import HOSTILE, hostile_report
 from tests.report.small_tokenizers import byte_level, lowercase_words
 from tokenmill.cli.main import main
 from tokenmill.output.report.html_pages import run_page
-from tokenmill.output.report.layout import facts_of
+from tokenmill.output.report.schema import facts_of
 
 pytestmark = pytest.mark.system
 

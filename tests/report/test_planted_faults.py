@@ -16,7 +16,7 @@ from tests.report.small_tokenizers import byte_level
 from tests.sources.web import Web, serving
 from tokenmill.cli.main import main
 from tokenmill.core.workspace.budget import LEAST_WORKER_BYTES, LIBRARY_BYTES
-from tokenmill.output.report.layout import facts_of, stage_named
+from tokenmill.output.report.schema import facts_of, stage_named
 
 SAMPLE = Path(__file__).parents[2] / "data" / "sample.jsonl"
 TEXTS = [json.loads(line)["text"] for line in SAMPLE.read_bytes().splitlines()]

@@ -12,9 +12,9 @@ from rich.console import Console
 from tests.report.logs import HOSTILE, healthy, hostile_report, make_log, report_of, task
 from tokenmill.job import make_job
 from tokenmill.output.report.html_pages import run_page
-from tokenmill.output.report.layout import stage_named
 from tokenmill.output.report.markdown import artifacts
 from tokenmill.output.report.report_json import build_report, report_outputs
+from tokenmill.output.report.schema import stage_named
 from tokenmill.output.report.terminal import print_report
 from tokenmill.units import MB
 from tokenmill.wording import format_seconds, format_share

@@ -11,7 +11,7 @@ from typing import Literal
 
 from tokenmill.core.workspace.budget import LEAST_WORKER_BYTES, Budget
 from tokenmill.job import Job
-from tokenmill.output.report.layout import Advice, Report, StageFigures, facts_of
+from tokenmill.output.report.schema import Advice, Report, StageFigures, facts_of
 from tokenmill.output.report.stage_figures import ratio, task_seconds
 from tokenmill.output.report.summary import word_splitting
 from tokenmill.units import GB, MB, format_bytes

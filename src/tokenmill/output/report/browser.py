@@ -10,7 +10,7 @@ from tokenmill.core.workspace.files import explain_os_errors, write_atomically
 from tokenmill.errors import TokenmillError
 from tokenmill.output.provenance.local import report_folder
 from tokenmill.output.report.html_pages import run_page
-from tokenmill.output.report.layout import REPORT_FORMAT, Report
+from tokenmill.output.report.schema import REPORT_FORMAT, Report
 from tokenmill.output.report.sections import notes
 from tokenmill.output.report.summary import headline, stage_rows
 from tokenmill.wording import printable

@@ -8,7 +8,7 @@ from markupsafe import Markup, escape
 
 from tokenmill.output.report.comparison import groups, short_names
 from tokenmill.output.report.facts import Quality
-from tokenmill.output.report.layout import Report, RunningTasks, StageFigures, TaskFigures
+from tokenmill.output.report.schema import Report, RunningTasks, StageFigures, TaskFigures
 from tokenmill.units import format_bytes
 from tokenmill.wording import format_seconds, printable
 

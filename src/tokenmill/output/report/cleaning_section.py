@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from tokenmill.output.report.advice import make_advice
 from tokenmill.output.report.charts import BLUE, GREY, RED, tag
-from tokenmill.output.report.layout import Advice, Report, facts_of, stage_named
+from tokenmill.output.report.schema import Advice, Report, facts_of, stage_named
 from tokenmill.wording import counted, format_seconds, format_share
 
 if TYPE_CHECKING:

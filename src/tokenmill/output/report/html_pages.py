@@ -9,7 +9,7 @@ from markupsafe import Markup
 from tokenmill import wording
 from tokenmill.output.report import charts, cleaning_section, comparison, sections, summary
 from tokenmill.output.report.facts import Quality
-from tokenmill.output.report.layout import Report, facts_of, stage_named
+from tokenmill.output.report.schema import Report, facts_of, stage_named
 from tokenmill.output.report.stage_figures import ratio
 from tokenmill.units import format_bytes
 

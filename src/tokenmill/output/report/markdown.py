@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from tokenmill.output.report.charts import timeline
-from tokenmill.output.report.layout import Report
+from tokenmill.output.report.schema import Report
 from tokenmill.output.report.sections import notes
 from tokenmill.output.report.summary import NO_ADVICE, STAGE_COLUMNS, headline, stage_rows, warnings
 from tokenmill.wording import printable

@@ -16,7 +16,7 @@ from tokenmill.output.report import cleaning_section
 from tokenmill.output.report.advice import advise
 from tokenmill.output.report.facts import Quality, RunRows
 from tokenmill.output.report.html_pages import run_page
-from tokenmill.output.report.layout import REPORT_FORMAT, AnyStageFacts, Report, facts_of
+from tokenmill.output.report.schema import REPORT_FORMAT, AnyStageFacts, Report, facts_of
 from tokenmill.output.report.stage_figures import stage_figures
 from tokenmill.settings import ClusterSettings
 from tokenmill.version import VERSION

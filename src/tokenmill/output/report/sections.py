@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tokenmill.output.report import cleaning_section
 from tokenmill.output.report.facts import TrainFacts
-from tokenmill.output.report.layout import Report, facts_of
+from tokenmill.output.report.schema import Report, facts_of
 from tokenmill.output.report.summary import delays, stage_notes
 from tokenmill.wording import counted, format_count, format_share, printable, shorten
 

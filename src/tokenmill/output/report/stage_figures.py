@@ -7,7 +7,7 @@ from typing import cast
 
 from tokenmill.core.workspace.records import Record, TaskTiming
 from tokenmill.core.workspace.timings import StageLog
-from tokenmill.output.report.layout import AnyStageFacts, RunningTasks, StageFigures, TaskFigures
+from tokenmill.output.report.schema import AnyStageFacts, RunningTasks, StageFigures, TaskFigures
 from tokenmill.wording import shorten
 
 MOST_LISTED_TASKS = 200

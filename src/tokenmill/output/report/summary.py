@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tokenmill.job import Job
 from tokenmill.output.report.facts import CountFacts
-from tokenmill.output.report.layout import Report, StageFigures, facts_of, stage_named
+from tokenmill.output.report.schema import Report, StageFigures, facts_of, stage_named
 from tokenmill.output.report.stage_figures import ratio, task_seconds
 from tokenmill.units import MB, format_bytes
 from tokenmill.wording import counted, format_count, format_seconds, format_share

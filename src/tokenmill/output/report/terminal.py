@@ -17,7 +17,7 @@ from tokenmill.output.report.comparison import (
     verdict,
 )
 from tokenmill.output.report.facts import Quality
-from tokenmill.output.report.layout import Report
+from tokenmill.output.report.schema import Report
 from tokenmill.output.report.sections import notes
 from tokenmill.output.report.summary import STAGE_COLUMNS, headline, stage_rows, warnings
 from tokenmill.wording import printable
