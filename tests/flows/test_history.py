@@ -43,7 +43,7 @@ def first(tmp_path_factory):
     corpus = folder / "corpus"
     write_corpus(corpus, range(FILES), documents=2)
     (corpus / "0.jsonl").rename(corpus / f"{MARKUP}.jsonl")
-    (corpus / f"{MARKUP}.md5").touch()  # named in a warning
+    (corpus / f"{MARKUP}.png").touch()  # named in a warning
     env = environment(folder / "prefect", PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{folder}/own.db")
     words = [*TOKENMILL, "run", "corpus", "--vocab-size", "400", "--workspace", "workspace"]
     done = subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True)
