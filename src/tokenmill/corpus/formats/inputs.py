@@ -120,12 +120,20 @@ class Chunk:
 
 
 class Reader(Protocol):
-    """What each format's module has. Those that can be cut by bytes also have `dialect_of` and `next_row`."""
+    """What each format's module has."""
 
     def columns_of(self, input: Input, survey: Survey | None = None) -> FileColumns | None:
         """What the first rows show; with `survey`, what all the rows show. None for a file with no rows."""
 
     def chunks(self, input: Input, layout: FileLayout) -> Iterator[Chunk]: ...
+
+
+class CuttableReader(Reader, Protocol):
+    """The module of a format whose files can be cut by bytes."""
+
+    def dialect_of(self, input: Input) -> Any: ...
+
+    def next_row(self, input: Input, previous: int, offset: int) -> int: ...
 
 
 def join_parsed(parts: Sequence[Parsed]) -> Parsed:

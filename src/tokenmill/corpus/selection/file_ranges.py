@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 
@@ -16,14 +16,14 @@ from tokenmill.corpus.formats.archives import zip_members
 from tokenmill.corpus.formats.arrow_strings import is_utf8
 from tokenmill.corpus.formats.encodings import as_utf8
 from tokenmill.corpus.formats.file_types import COLUMNAR, PAGES, TEXTUAL, format_of, is_plain_text
-from tokenmill.corpus.formats.inputs import Input, Observer, explain_damage, identify
+from tokenmill.corpus.formats.inputs import CuttableReader, Input, Observer, Reader, explain_damage, identify
 from tokenmill.corpus.formats.schemas import FieldPath
 from tokenmill.corpus.formats.small_files import SMALL_FILE_BYTES, read_small
 from tokenmill.corpus.sources.fingerprints import Hasher
 from tokenmill.settings import SelectSettings
 from tokenmill.units import KB, MB
 
-READERS: dict[str, Any] = {  # each is a `formats.inputs.Reader`
+READERS: dict[str, Reader] = {
     "parquet": columnar,
     "arrow": columnar,
     "json": json_files,
@@ -109,7 +109,7 @@ class FileGroup:
             return []
         if input.kind == "zip":
             return self._runs([member.file_size + _FILE_COST_BYTES for member in zip_members(input)], continuing=False)
-        reader, cuts = READERS[input.kind], [0]
+        reader, cuts = cast(CuttableReader, READERS[input.kind]), [0]
         input.dialect = reader.dialect_of(input)
         target = _target(file.size, self.settings.shard_size)
         for offset in range(target, file.size, target) if input.dialect else ():
