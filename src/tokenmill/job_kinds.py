@@ -55,7 +55,9 @@ def idle_settings(kind: JobKind, job: Job, settings: Job | Source) -> dict[str, 
         idle = dict.fromkeys(overridden, "because every source has its own")
     users: list[Job | Source] = [job, *sources]
     draws = any(user.validation or (user.sample < 1 and kind.learns) for user in users)
-    if not draws and not (job.superwords and kind.learns == "train"):
+    if job.superwords and kind.learns == "train":
+        idle.pop("seed", None)  # their sample is drawn with the job's seed, whatever the sources have
+    elif not draws:
         idle["seed"] = "without validation, sample or superwords: rows keep their order, and the loader shuffles"
     if not any(user.transform or names_function(user.score) for user in users):
         idle["code_version"] = "without a transform or a scoring function"

@@ -89,6 +89,11 @@ def test_one_job_file_serves_every_command(job_of, tmp_path, command):
     assert make_plan(command, job).sources[0].sample == (0.5 if command in ("train", "extend", "prune") else 1)
 
 
+def test_superwords_keep_the_jobs_seed_beside_those_of_the_sources(job_of, tmp_path):
+    (tmp_path / "job.yaml").write_text("sources: [{path: a.txt, validation: 0.1, seed: 1}]\nsuperwords: 0.2\nseed: 7")
+    assert job_of("train", "--config", tmp_path / "job.yaml").seed == 7
+
+
 def test_a_templates_variables_keep_their_types(tmp_path):
     text = "hub_config: no\nchat_template_kwargs: {enable_thinking: false, budget: 5, word: 'false', more: [1.5]}"
     (tmp_path / "job.yaml").write_text(text)
