@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,7 @@ GROWN_COPIES = {"grown-1.2": 1, "grown-12": 10, "grown-50": 42}
 _TINY_DOCUMENTS = 60
 _SAMPLED_ONE_IN = 10
 _PART_BYTES = 32 * MB
+_PACKED_PART_BYTES = 100 * MB
 _SMALL_FILES = 100_000
 _PROTEIN_SHARE = 300 / 1190  # of the code corpus, so that a small `code` gives small inputs throughout
 _LOWER_CASE = slice(ord("a"), ord("z") + 1)
@@ -200,6 +201,17 @@ def _parts(source: Path, target: Path) -> None:
             size += file.write((END_OF_TEXT * bool(file.tell()) + END_OF_TEXT.join(batch["text"].to_pylist())).encode())
 
 
+def _zstd_parts(source: Path, target: Path) -> None:
+    """As public corpora come: files of JSON Lines, in which each text has an id and some facts about it."""
+    target.mkdir()
+    size = 0
+    for part, batches in groupby(_batches(source, ("id", "text")), lambda _: size // _PACKED_PART_BYTES):
+        with pa.output_stream(target / f"{part:05}.jsonl.zst") as file:
+            for batch in batches:
+                rows = (row | {"meta": {"characters": len(row["text"])}} for row in batch.to_pylist())
+                size += file.write("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
+
+
 def _arrow(source: Path, target: Path) -> None:
     """What `datasets` keeps in its cache once it has loaded a corpus."""
     with pa.ipc.new_stream(str(target), pa.schema({"text": pa.string()})) as writer:
@@ -233,4 +245,5 @@ def _files(source: Path, target: Path) -> None:
 
 
 _SELECT_FORMS = {"jsonl": _jsonl, "csv": _csv, "flat.csv": partial(_csv, is_flat=True), "files": _files}
-FORMS = {"txt": _lines, "parts": _parts, "arrow": _arrow, "uncompressed.parquet": _uncompressed} | _SELECT_FORMS
+_TOOL_FORMS = {"txt": _lines, "parts": _parts, "zst": _zstd_parts, "arrow": _arrow}
+FORMS = _TOOL_FORMS | {"uncompressed.parquet": _uncompressed} | _SELECT_FORMS

@@ -168,7 +168,10 @@ def gigatoken(source: Path, out: Path, tokenizer: str) -> None:
         awkward.to_numpy(awkward.num(documents)).astype(np.int64).tofile(out / f"{number:05}.lengths")
 
     loaded = gigatoken.Tokenizer(tokenizer)
-    if source.is_dir():
+    if source.suffix == ".zst":  # it unpacks a file on one core, so each part has a file for each core
+        files = sorted(source.iterdir())
+        parts = [gigatoken.JsonlFileSource(files[first : first + cores()]) for first in range(0, len(files), cores())]
+    elif source.is_dir():
         parts = [gigatoken.TextFileSource([path], separator=END_OF_TEXT) for path in sorted(source.iterdir())]
     else:
         parts = [gigatoken.ParquetFileSource([source], column="text")]
