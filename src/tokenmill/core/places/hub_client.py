@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import httpx2
 from huggingface_hub import HfApi, HfFileSystem, RepoFile, constants, errors, parse_hf_uri
+from huggingface_hub.utils import httpx  # the client that it uses: httpx before version 2, and httpx2 since
 
 from tokenmill.core.places.remote import (
     HUB_REQUESTS,
@@ -178,7 +178,7 @@ def _explained(source: HubRepository, refusal: Refusal | None = None) -> Iterato
             raise (refusal or partial(_refusal, source))(cause) from None
         if isinstance(cause, errors.OfflineModeIsEnabled):
             raise _failure(source, "cannot be looked up on the Hub, since HF_HUB_OFFLINE is set.") from None
-        if isinstance(cause, httpx2.LocalProtocolError):  # its message quotes the header
+        if isinstance(cause, httpx.LocalProtocolError):  # its message quotes the header
             raise TokenmillError("The Hub token holds a line break or another stray character. Set it again.") from None
         if isinstance(error, errors.HFValidationError):
             raise _failure(source, "is not a valid id of a Hub data set.") from None
@@ -193,8 +193,8 @@ def _explained(source: HubRepository, refusal: Refusal | None = None) -> Iterato
 def network_cause(error: BaseException | None) -> BaseException | None:
     """The failed request behind an error, if there is one. The Hub's libraries wrap it in errors of many kinds."""
     found = None
-    while error and not isinstance(found, errors.HfHubHTTPError | errors.OfflineModeIsEnabled | httpx2.HTTPError):
-        found = error if isinstance(error, httpx2.HTTPError | ConnectionError) else found
+    while error and not isinstance(found, errors.HfHubHTTPError | errors.OfflineModeIsEnabled | httpx.HTTPError):
+        found = error if isinstance(error, httpx.HTTPError | ConnectionError) else found
         error = error.__cause__
     return found
 
