@@ -14,11 +14,10 @@ from tokenmill.corpus.selection.shards import Shard
 from tokenmill.learning.counting.table import CHUNKS_NAME, WORDS_NAME, count_writer
 from tokenmill.tokenizer.base import Base, dump_spec
 from tokenmill.tokenizer.words import pipelines
-from tokenmill.tokenizer.words.added_tokens import AddedTokens
 from tokenmill.tokenizer.words.chunk_table import ChunkTable, warm_up_growth
 from tokenmill.tokenizer.words.reference import WordFinder, groups
 from tokenmill.tokenizer.words.scanners import scan
-from tokenmill.tokenizer.words.segments import Segmenter, chunker_and_scanner
+from tokenmill.tokenizer.words.segments import chunker_and_scanner, segmenter_for
 from tokenmill.tokenizer.words.text_batches import for_each_batch
 from tokenmill.tokenizer.words.tiers import choose_splitting, splitting_pipeline
 from tokenmill.units import MB
@@ -33,7 +32,7 @@ class Counter:
         self.splitting = choose_splitting(base)
         family = self.splitting.family
         if family:
-            self._segmenter = Segmenter(AddedTokens(base.spec["added_tokens"]), self.splitting.opening)
+            self._segmenter = segmenter_for(base, self.splitting)
         else:
             self._find_words = WordFinder(self.splitting.pipeline)
         # On tier 3, the chunker is for segments that `tokenizers` leaves whole.

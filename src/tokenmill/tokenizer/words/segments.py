@@ -7,12 +7,13 @@ import numpy as np
 
 from tokenmill.core.kernels.characters import Characters
 from tokenmill.core.kernels.strings import Strings, gather
+from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
 from tokenmill.tokenizer.words.added_tokens import AddedTokens
 from tokenmill.tokenizer.words.chunker import Chunker
 from tokenmill.tokenizer.words.pipelines import Family
 from tokenmill.tokenizer.words.scanners import Scanner, make_spelling
-from tokenmill.tokenizer.words.tiers import DocumentStart
+from tokenmill.tokenizer.words.tiers import DocumentStart, Splitting
 
 
 class Segments(NamedTuple):
@@ -39,6 +40,10 @@ class Segmenter:
             first_bytes = documents.data.take(starts[:, None] + np.arange(len(beginning)), mode="clip")
             opened &= (first_bytes != list(beginning)).any(axis=1)
         return opened
+
+
+def segmenter_for(base: Base, splitting: Splitting, special_as_text: bool = False) -> Segmenter:
+    return Segmenter(AddedTokens(base.spec["added_tokens"], special_as_text), splitting.opening)
 
 
 def chunker_and_scanner(family: Family, byte_characters: bool = False) -> tuple[Chunker, Scanner]:

@@ -15,9 +15,8 @@ from tokenmill.tokenizer.algorithms.bpe import byte_fallback_ids, is_compilable
 from tokenmill.tokenizer.algorithms.common import FAILED, LEAST_SCRATCH
 from tokenmill.tokenizer.base import Base, TokenizerJson, parse_backend
 from tokenmill.tokenizer.words import reference, scanners
-from tokenmill.tokenizer.words.added_tokens import AddedTokens
 from tokenmill.tokenizer.words.pipelines import SPACE_MARK, Family
-from tokenmill.tokenizer.words.segments import Segmenter, chunker_and_scanner
+from tokenmill.tokenizer.words.segments import chunker_and_scanner, segmenter_for
 from tokenmill.tokenizer.words.tiers import Splitting, choose_splitting, on_tier_3
 from tokenmill.tokens.encoding.id_cache import IdCache, IdWriter, Markers
 from tokenmill.tokens.encoding.markers import IdLayout, special_ids
@@ -84,7 +83,7 @@ class Tables:
     def __init__(self, base: Base, layout: IdLayout, splitting: Splitting) -> None:
         assert splitting.family, "tier 3 has no tables"
         self.layout, self.special_ids = layout, np.array(special_ids(base), np.int64)
-        self.segmenter = Segmenter(AddedTokens(base.spec["added_tokens"], layout.special_as_text), splitting.opening)
+        self.segmenter = segmenter_for(base, splitting, layout.special_as_text)
         self.chunker, self.scanner = chunker_and_scanner(splitting.family, base.byte_level)
         self._model, self._pipeline = base.spec["model"], splitting.pipeline
         self.kernels = _MODELS[self._model["type"]]
