@@ -23,7 +23,6 @@ from tokenmill.corpus.sources.arguments import listed_sources
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import run_chain
 from tokenmill.flows.plan import make_plan
-from tokenmill.flows.warming import second_compiler
 from tokenmill.job import Job, make_job
 from tokenmill.job_kinds import KINDS
 from tokenmill.keywords import (
@@ -184,10 +183,9 @@ def _perform(flow: str, source: Any, options: Mapping[str, Any], **named: Any) -
     with (
         function_listener(progress) as listener,
         Run(plan.workspace, plan.budget, listener=listener) as active,
-        second_compiler(plan) as await_kernels,
         _transformers_meanwhile() as import_ahead,
     ):
-        results = run_chain(active, plan, import_ahead, await_kernels)
+        results = run_chain(active, plan, import_ahead)
     return plan, results
 
 

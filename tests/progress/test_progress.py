@@ -2,11 +2,11 @@ import io
 import re
 import sys
 
-import numba
 import pytest
 
 from tests.report.logs import HOSTILE, task
 from tokenmill import TokenmillWarning
+from tokenmill.core.kernels.jit import borrowing
 from tokenmill.core.progress.displays import Lines, function_listener, terminal_listener
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import Step
@@ -140,11 +140,12 @@ def test_functions_show_progress_where_it_is_wanted(run, monkeypatch, stream, pr
     assert expected in output.getvalue() if expected else output.getvalue() == ""
 
 
-def test_compiling_is_charged_to_its_stage(run):
+def test_compiling_is_charged_to_its_stage(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_KERNEL_CACHE", str(tmp_path))
     with function_listener(None) as listener:
         run = Run(run.workspace, run.budget, listener=listener)
         with run.stage("count") as count:
-            run.execute([Step("shard", "key", lambda task: {"sum": numba.njit(lambda: 1 + 1)()})])
+            run.execute([Step("shard", "key", lambda task: {"sum": borrowing(lambda: 1 + 1)()})])
         with run.stage("merge") as merge:
             pass
     assert 0 < count.compile_seconds <= count.wall_seconds and not merge.compile_seconds

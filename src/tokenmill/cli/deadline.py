@@ -13,19 +13,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from numba import types
 
 from tokenmill.cli.main import INTERRUPTED, INTERRUPTED_MESSAGE
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import External, borrowing
 
 _GRACE_SECONDS = 5
 _SIGINT, _SIGTERM = int(signal.SIGINT), int(signal.SIGTERM)
 _SHOW_CURSOR = "\x1b[?25h\n"  # the progress bars hide it
 
-_read = types.ExternalFunction("read", types.intp(types.intc, types.uintp, types.uintp))
-_write = types.ExternalFunction("write", types.intp(types.intc, types.uintp, types.uintp))
-_sleep = types.ExternalFunction("sleep", types.uintc(types.uintc))
-_exit = types.ExternalFunction("_exit", types.void(types.intc))
+_read = External("read", "intp", "intc", "uintp", "uintp")
+_write = External("write", "intp", "intc", "uintp", "uintp")
+_sleep = External("sleep", "uintc", "uintc")
+_exit = External("_exit", "void", "intc")
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
+
+from tokenmill.core.kernels.jit import cgutils, intrinsic, types
 
 _INT32, _INT64, _INT128 = ir.IntType(32), ir.IntType(64), ir.IntType(128)
 

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import types
-from numba.extending import intrinsic
 
 from tokenmill.core.kernels.intrinsics import address_of
+from tokenmill.core.kernels.jit import intrinsic, types
 from tokenmill.core.kernels.vectors import call, instruction_set, shuffle_bytes
 
 LANES = 8

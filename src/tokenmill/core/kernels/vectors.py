@@ -3,10 +3,9 @@
 from typing import Any, Literal
 
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
 from tokenmill.core.kernels.intrinsics import address_of
+from tokenmill.core.kernels.jit import cgutils, intrinsic, types
 
 LANES = 32
 TABLE_SIZE = 16

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 from tokenmill.core.progress.listeners import Display, Meter
 from tokenmill.core.workspace.run import Listener
@@ -51,7 +51,7 @@ class NotebookBars(Display):
 def terminal_listener() -> Iterator[Display]:
     """For the commands. The bars go when the block ends: print the closing table after it."""
     display = _display(python_warnings=False)
-    with closing(display), display.shown():
+    with display.shown():
         yield display
 
 
@@ -61,7 +61,7 @@ def function_listener(progress: bool | None) -> Iterator[Listener]:
     if progress is None:
         progress = _in_terminal() or _in_notebook()
     display = _display(python_warnings=True) if progress else Display(python_warnings=True)
-    with closing(display), display.shown():
+    with display.shown():
         yield display
 
 

@@ -7,7 +7,7 @@ import time
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tokenmill.core.workspace.records import Record
@@ -135,28 +135,11 @@ class MeteredListener(Listener):
 
 
 class Display(MeteredListener):
-    """Shows warnings and waits on stderr, and nothing of the stages. It notes the time that they spend compiling."""
+    """Shows warnings and waits on stderr, and nothing of the stages."""
 
     def __init__(self, python_warnings: bool = False, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(clock)
         self._python_warnings = python_warnings
-        self._in_stage = ExitStack()
-        self._compile_seconds: list[float] = []
-
-    def stage_started(self, name: str) -> None:
-        super().stage_started(name)
-        if numba_events := sys.modules.get("numba.core.event"):  # a stage with kernels has imported it
-            self._in_stage.enter_context(numba_events.install_timer("numba:compile", self._compile_seconds.append))
-
-    def stage_finished(self, stage: StageLog) -> None:
-        self._in_stage.close()
-        if self._compile_seconds:
-            stage.compile_seconds = self._compile_seconds.pop()
-        super().stage_finished(stage)
-
-    def close(self) -> None:
-        """A stage that fails never finishes."""
-        self._in_stage.close()
 
     @contextmanager
     def shown(self) -> Iterator[None]:

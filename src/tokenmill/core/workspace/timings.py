@@ -14,6 +14,7 @@ from tokenmill.core.workspace.records import Record
 
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_PER_CHILD_SEARCH = 20  # listing the children reads all of /proc
+_compilations: list[float] = []  # the seconds of each in this process
 
 
 @dataclass
@@ -26,14 +27,15 @@ class StageLog:
     records: list[Record] = field(default_factory=list)
     facts: dict[str, object] = field(default_factory=dict)  # JSON values; report/facts.py has their types
     unit: str = "bytes"  # in which its steps measure their progress
-    clocks: tuple[float, float] = (0, 0)  # wall and CPU, when its time was last added up
+    clocks: tuple[float, float, float] = (0, 0, 0)  # wall, CPU and compiling, when its time was last added up
     compile_seconds: float = 0
 
     def lap(self) -> None:
         """Add the time that has passed. The last stage calls it early, since the report is written in that stage."""
-        (wall, cpu), self.clocks = self.clocks, _clocks()
+        (wall, cpu, compiled), self.clocks = self.clocks, _clocks()
         self.wall_seconds += self.clocks[0] - wall
         self.cpu_seconds += self.clocks[1] - cpu
+        self.compile_seconds += self.clocks[2] - compiled
 
 
 @dataclass
@@ -59,9 +61,17 @@ def measure(stage: StageLog) -> Iterator[None]:
         stage.lap()
 
 
-def _clocks() -> tuple[float, float]:
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Count the block's time as that of compiling kernels."""
+    started = time.perf_counter()
+    yield
+    _compilations.append(time.perf_counter() - started)
+
+
+def _clocks() -> tuple[float, float, float]:
     """The CPU time includes that of child processes which have ended."""
-    return time.perf_counter(), time.process_time() + sum(os.times()[2:4])
+    return time.perf_counter(), time.process_time() + sum(os.times()[2:4]), sum(_compilations)
 
 
 def _sample_memory(stage: StageLog, done: threading.Event) -> None:

@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import types
-from numba.extending import intrinsic
 
 from tokenmill.core.kernels.intrinsics import address_of, load_eight, lowest_bit, mix
-from tokenmill.core.kernels.jit import borrowing, inlined, inner
+from tokenmill.core.kernels.jit import borrowing, inlined, inner, intrinsic, types
 from tokenmill.core.kernels.strings import Strings, signed, strings, strings_of_texts, unsigned
 from tokenmill.core.kernels.vectors import LANES
 

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 import xxhash
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
 from tokenmill.core.kernels.intrinsics import address_of, mix
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import borrowing, cgutils, inlined, intrinsic, types
 from tokenmill.core.kernels.strings import Strings, signed, unsigned
 from tokenmill.corpus.cleaning.byte_search import ODD_FACTOR, spread
 from tokenmill.corpus.cleaning.matching import HASHES, SHINGLE_WORDS

@@ -9,9 +9,8 @@ import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numba import types
 
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import External, borrowing
 from tokenmill.core.kernels.strings import offsets_of_lengths
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.corpus.formats.inputs import explain_damage
@@ -22,9 +21,9 @@ _MANY_FILES = 200  # fewer do not repay loading the kernel
 _BATCH_BYTES = 1 * MB
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
 
-_open = types.ExternalFunction("open", types.intc(types.uintp, types.intc))
-_read = types.ExternalFunction("read", types.intp(types.intc, types.uintp, types.intp))
-_close = types.ExternalFunction("close", types.intc(types.intc))
+_open = External("open", "intc", "uintp", "intc")
+_read = External("read", "intp", "intc", "uintp", "intp")
+_close = External("close", "intc", "intc")
 
 
 def read_small(file: SourceFile) -> bytes:

@@ -9,12 +9,10 @@ Most chunks never get that far: they are short and were seen just now, and so st
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.core import types
-from numba.extending import intrinsic
 
 from tokenmill.core.buffers import mapped_zeros
 from tokenmill.core.kernels.intrinsics import load_eight, lowest_bit, mix, prefetch
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import borrowing, inlined, intrinsic, types
 from tokenmill.core.kernels.quads import LANES, Quads, each
 from tokenmill.core.kernels.strings import Strings, copy_bytes, signed, strings, unsigned
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.kernels.jit import inlined, kernel
+from tokenmill.core.kernels.jit import borrowing, inlined
 from tokenmill.tokens.dataset.mixing import SourceShare
 from tokenmill.tokens.dataset.shuffling import indices, permutation, random_stream
 from tokenmill.trainers.loader.collating import PackedRows
@@ -155,18 +155,24 @@ class Unpacked(NamedTuple):
     shorter: np.ndarray  # by length: itself if some sequence has it, else a shorter length to look at
 
 
-@kernel
 def assign_rows(lengths: np.ndarray, width: int) -> np.ndarray:
     """The row of each sequence. Every length is from 1 to `width`."""
     count = len(lengths)
     left = Unpacked(np.full(width + 1, -1, np.int64), np.empty(count, np.int32), np.arange(width + 1))
+    rows = np.full(count, -1, np.int32)
+    _assign(lengths, width, left, np.zeros(_CANDIDATES, np.int64), rows)
+    return rows
+
+
+@borrowing
+def _assign(lengths: np.ndarray, width: int, left: Unpacked, candidates: np.ndarray, rows: np.ndarray) -> None:
+    count = len(lengths)
     for sequence in range(count - 1, -1, -1):
         left.following[sequence] = left.heads[lengths[sequence]]
         left.heads[lengths[sequence]] = sequence
     for length in range(1, width + 1):
         if left.heads[length] < 0:
             left.shorter[length] = length - 1
-    rows, candidates = np.full(count, -1, np.int32), np.zeros(_CANDIDATES, np.int64)
     row = drawn = 0
     room = width
     for _ in range(count):
@@ -176,7 +182,6 @@ def assign_rows(lengths: np.ndarray, width: int) -> np.ndarray:
         taken = _longest(left, room) if room == width else _best_length(candidates, left, room)
         rows[_take(left, taken)] = row
         room -= taken
-    return rows
 
 
 @inlined
