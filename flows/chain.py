@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tokenmill.core.collector import no_collections
+from tokenmill.errors import held_warnings
 from tokenmill.tasks import Plan, Results
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ def run_chain(run: Run, plan: Plan, *before_stage: Callable[[str], None]) -> Res
     from tokenmill.core.workspace.source_files import blaming_changes
     from tokenmill.tasks.select import check_rows, source_files
 
+    _pass_on_warnings(run)
     for warning in plan.warnings:
         run.warn(warning)
     results = Results()
@@ -52,6 +54,13 @@ def run_chain(run: Run, plan: Plan, *before_stage: Callable[[str], None]) -> Res
             with run.stage(stage.name) as log, blaming_changes(source_files(results)):
                 result = perform(run, plan, results)
                 log.facts.update(result.facts())
+                _pass_on_warnings(run)
             results = Results((*results.stages, result))
             check_rows(plan, results)
     return results
+
+
+def _pass_on_warnings(run: Run) -> None:
+    with held_warnings() as held:
+        while held:
+            run.warn(held.pop(0))

@@ -1,77 +1,96 @@
-"""Calling a flow for a command, and seeing that the server has heard all of it before the command ends."""
+"""How a command's run gets into Prefect. The command itself never loads Prefect: it keeps a transcript for a relay."""
 
+import os
 import shutil
+import subprocess
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
-import prefect.flow_engine
-import prefect.task_engine  # noqa: F401  (a flow would import the engines only once its clock is running)
-from httpx import HTTPError, HTTPStatusError
-from prefect import get_client
-from prefect.events.worker import EventsWorker
-from prefect.exceptions import CancelledRun
-from prefect.logging.handlers import APILogWorker
-
+from tokenmill.core.processes import start_module
+from tokenmill.core.workspace.files import explain_os_errors
 from tokenmill.errors import TokenmillError
-from tokenmill.flows import pipeline
-from tokenmill.flows.session import Caller
-from tokenmill.job import Job
-from tokenmill.runners.server import history_folder
-from tokenmill.units import MB
+from tokenmill.runners.environment import server_variables
+from tokenmill.runners.server import OwnServer, history_folder, make_history_folder, running_ui
+from tokenmill.runners.transcripts import READ_SECONDS, Transcript, TranscriptWriter, is_locked, relay_lock
 
-# How long to wait for a server that records nothing new.
-_PATIENCE_SECONDS = 30
-_PATIENCE_SECONDS_AFTER_FAILURE = 2
-_LEAST_FREE_BYTES = MB
-
-
-def call_flow(name: str, job: Job, caller: Caller) -> None:
-    """Afterwards the caller has the report, unless the run was cancelled."""
-    with _explain_server_faults(caller.has_own_server), suppress(CancelledRun):
-        caller.call(getattr(pipeline, name), job)
+_CATCH_UP_SECONDS = 10
+_EXIT_SECONDS = 10
+_RELAY_VARIABLES = {
+    "PREFECT_LOGGING_TO_API_BATCH_INTERVAL": "0.2",
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # the terminal is the command's
+}
 
 
 @contextmanager
-def _explain_server_faults(own: bool) -> Iterator[None]:
-    try:
-        yield
-    except HTTPError as error:
-        folder = history_folder()
-        if own and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
-            fault = f"The disk that holds {folder} is full. Free some space, or choose another PREFECT_HOME"
-        elif isinstance(error, HTTPStatusError):
-            log = folder / "server.log" if own else "its log"
-            fault = f"The Prefect server answered with status {error.response.status_code}; {log} may say why"
-        else:
-            fault = "The Prefect server stopped answering"
-        raise TokenmillError(f"{fault}. Finished steps are kept: run the same command to go on.") from None
+def transcript_for_history() -> Iterator[TranscriptWriter]:
+    """It waits in the history's folder until `tokenmill ui` runs. A home that cannot be written to keeps no history."""
+    writer = TranscriptWriter()
+    with suppress(TokenmillError, OSError):
+        folder = _transcripts_folder()
+        writer = TranscriptWriter(Transcript.new(folder), lambda: bool(running_ui()) and is_locked(relay_lock(folder)))
+    with closing(writer):
+        yield writer
 
 
 @contextmanager
-def recorded(caller: Caller, wait: bool) -> Iterator[None]:
-    """Send what Prefect still holds. A server records task runs in its own time, so a temporary one is waited for."""
+def transcript_for_users_server() -> Iterator[TranscriptWriter]:
+    """Its relay loads while the work starts. If this process is killed, the relay tells the server, and then ends."""
+    with explain_os_errors(Path(tempfile.gettempdir()), "TMPDIR"):
+        folder = Path(tempfile.mkdtemp(prefix="tokenmill-"))
+        writer = TranscriptWriter(Transcript.new(folder), lambda: relay.poll() is None)
+    relay = _start_relay("once", folder, {}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
-        yield
+        with closing(writer):
+            yield writer
     finally:
-        patience = _PATIENCE_SECONDS if caller.report else _PATIENCE_SECONDS_AFTER_FAILURE
-        with suppress(Exception):  # the outcome of the run stands, whatever became of the server
-            unsent = EventsWorker.drain_all(timeout=patience).not_done  # type: ignore[union-attr]
-            APILogWorker.drain_all(timeout=patience)
-            # Otherwise the lock's file stays, and whoever finds it ends what is still open.
-            if not unsent and (not wait or _wait_for_tasks(caller, patience)) and caller.lock:
-                caller.lock.release()
+        if not writer.has_begun:
+            relay.kill()
+        with suppress(subprocess.TimeoutExpired):  # after Ctrl-C, it may go on alone for some seconds
+            relay.communicate(timeout=_EXIT_SECONDS if writer.answer().is_done or not writer.has_begun else 0)
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-def _wait_for_tasks(caller: Caller, patience: float) -> bool:
-    finished = {
-        "flow_runs": {"id": {"any_": [caller.flow_run_id]}},
-        "task_runs": {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CANCELLED", "CRASHED"]}}},
-    }
-    known, last_news = 0, time.monotonic()
-    with get_client(sync_client=True) as client:
-        while known < caller.graph.tasks and time.monotonic() - last_news < patience:
-            time.sleep(0.05)
-            if (count := client.request("POST", "/task_runs/count", json=finished).json()) > known:
-                known, last_news = count, time.monotonic()
-    return known >= caller.graph.tasks
+@contextmanager
+def history_relayed(server: OwnServer) -> Iterator[Callable[[], None]]:
+    """While the block runs, the server hears of every command. Call what it yields once the server is ready: that
+    returns when the server has the earlier runs too, unless they are very many."""
+    folder, log_path = _transcripts_folder(), history_folder() / "relay.log"
+    variables = {**server_variables(server.address.api, server.address.password), "PREFECT_API_KEY": None}
+    with explain_os_errors(folder, "PREFECT_HOME"), open(log_path, "wb") as log:
+        relay = _start_relay("history", folder, variables, stdout=subprocess.PIPE, stderr=log)
+
+    def catch_up() -> None:
+        assert relay.stdin and relay.stdout
+        earlier = [transcript.path for transcript in Transcript.all_in(folder) if not transcript.is_being_written()]
+        with suppress(OSError):
+            os.write(relay.stdin.fileno(), b"\n")
+        if not relay.stdout.readline():
+            raise TokenmillError(f"The runs cannot be taken to the Prefect server; {log_path} says why.")
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        while any(map(Path.exists, earlier)) and time.monotonic() < deadline:
+            time.sleep(READ_SECONDS)
+
+    try:
+        yield catch_up
+    finally:
+        try:
+            relay.communicate(timeout=_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            relay.kill()
+            relay.wait()
+
+
+def _transcripts_folder() -> Path:
+    with explain_os_errors(history_folder(), "PREFECT_HOME"):
+        (folder := make_history_folder() / "transcripts").mkdir(exist_ok=True)
+    return folder
+
+
+def _start_relay(mode: str, folder: Path, variables: Mapping[str, str | None], **pipes: Any) -> subprocess.Popen[bytes]:
+    """It has a session of its own, since Ctrl-C must not reach it before it has told the end of the run."""
+    options = {"stdin": subprocess.PIPE, "start_new_session": True, "variables": {**_RELAY_VARIABLES, **variables}}
+    return start_module("tokenmill.flows.relay", mode, folder, **options, **pipes)

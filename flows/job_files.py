@@ -1,7 +1,6 @@
 """Reading a job file. Its relative paths start at its own folder, wherever the job runs."""
 
 import os
-import warnings
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ import yaml
 from tokenmill.core.places.addresses import is_hub_id
 from tokenmill.core.places.secrets import is_url, without_secrets
 from tokenmill.corpus.sources.arguments import may_be_hub_data_set
-from tokenmill.errors import TokenmillError, TokenmillWarning
+from tokenmill.errors import TokenmillError, warn
 from tokenmill.job import Job, Source, make_job
 from tokenmill.job_kinds import KINDS, idle_settings
 from tokenmill.settings import TrainSettings, names_function
@@ -65,7 +64,7 @@ def settings_for(flow: str, path: str | Path, options: Mapping[str, Any]) -> dic
     left_out = idle(job).keys() - options.keys()
     if KINDS[flow].adapts and (training := sorted(left_out & TrainSettings.model_fields.keys())):
         notice = f"{path} names a tokenizer, so `run` trains none. It leaves {', '.join(training)} to `train`."
-        warnings.warn(notice, TokenmillWarning, stacklevel=1)
+        warn(notice)
     return _without(settings, left_out)
 
 

@@ -2,7 +2,7 @@
 
 from prefect.client.schemas.objects import State
 
-from tokenmill.flows.session import pipeline_flow, run_in_prefect
+from tokenmill.flows.in_prefect import pipeline_flow, run_in_prefect
 from tokenmill.job import Job
 
 __all__ = ["extend", "prune", "run", "select", "tokenize", "train"]

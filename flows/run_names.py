@@ -1,4 +1,4 @@
-"""The name and the tags by which a run is told from others in Prefect's list."""
+"""The name, the tags and the settings by which a run is told from others in Prefect."""
 
 import re
 from typing import Any
@@ -10,6 +10,7 @@ from tokenmill.settings import RunSettings
 from tokenmill.wording import printable, shorten
 
 _MOST_TAGS = 12
+_STORED_SOURCES = 100
 _LONGEST_VALUE = 40
 
 
@@ -34,6 +35,13 @@ def run_tags(flow: str, job: Job) -> list[str]:
     left_out = {"sources", "shard_size"} | (set(RunSettings.model_fields) - {"out"})
     tags = [_tag(name, value) for name, value in job.changed(KINDS[flow].uses).items() if name not in left_out]
     return ["tokenmill", *tags[:_MOST_TAGS]]
+
+
+def with_fewer_sources(settings: dict[str, Any]) -> dict[str, Any]:
+    """Prefect refuses to store more than 512 kB, which a shell's glob can easily give."""
+    if not isinstance(sources := settings.get("sources"), list) or len(sources) <= _STORED_SOURCES:
+        return settings
+    return settings | {"sources": [*sources[:_STORED_SOURCES], f"… and {len(sources) - _STORED_SOURCES:,} more"]}
 
 
 def _tag(name: str, value: Any) -> str:

@@ -27,8 +27,8 @@ from tokenmill.core.workspace.files import explain_os_errors
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.threads import POLL_SECONDS
 from tokenmill.errors import TokenmillError
+from tokenmill.flows.in_prefect import PipelineFlow, pipeline_flow
 from tokenmill.flows.pipeline import run
-from tokenmill.flows.session import PipelineFlow, pipeline_flow
 from tokenmill.runners.dead_runs import LOOK_SECONDS, OPEN_STATES, end_run, is_alive, report_dead_runs
 from tokenmill.runners.environment import reach_loopback_directly
 from tokenmill.runners.server import history_folder, make_history_folder

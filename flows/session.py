@@ -1,38 +1,30 @@
-"""What every flow does around its stages, and its line to the command that called it."""
+"""What a command or a flow does around its stages: it keeps a transcript for Prefect, and heeds the answers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, cast
+import logging
+import threading
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
-from prefect import Flow, get_run_logger
-from prefect.artifacts import create_markdown_artifact
-from prefect.client.schemas.objects import FlowRun, State
-from prefect.context import FlowRunContext
-from prefect.settings import get_current_settings
-from prefect.states import Cancelled
-from pydantic_core import PydanticSerializationError, to_jsonable_python
-
-from tokenmill.core.progress.listeners import Display
-from tokenmill.core.workspace.run import Run
+from tokenmill.core.progress.listeners import Display, MeteredListener
+from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.run import Listener, Run
+from tokenmill.core.workspace.steps import Step
+from tokenmill.core.workspace.threads import POLL_SECONDS
+from tokenmill.core.workspace.timings import StageLog
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import STAGES, run_chain
-from tokenmill.flows.plan import make_plan
-from tokenmill.flows.prefect_listener import Listeners, RunCancelled, prefect_listener
-from tokenmill.flows.run_names import run_name, run_tags
-from tokenmill.job import Job
-from tokenmill.output.report.markdown import artifacts
 from tokenmill.output.report.schema import Report
-from tokenmill.runners.clusters import connect
-from tokenmill.runners.dead_runs import RunLock
-from tokenmill.runners.executor import TaskExecutor, TaskGraph
-from tokenmill.runners.server import history_folder, running_ui
+from tokenmill.runners.executor import TaskExecutor
+from tokenmill.runners.transcripts import LastLook, Logged, Progressed, Reported, RunEnded, Stop, TranscriptWriter
 from tokenmill.tasks import Plan
 from tokenmill.tasks.publish import PublishResult
 
+PATIENCE_SECONDS = 30  # with a relay that does not answer
+CANCELLED = "Cancelled. The finished steps are kept, and the output is as it was."
+_PROGRESS_SECONDS = 3
 _OUTPUT_STAGE = STAGES[-1]
-_STORED_SOURCES = 100
 _DESCRIPTIONS = {
     "tokenmill-stages": "Where the time and the memory went.",
     "tokenmill-timeline": "When each stage and task ran.",
@@ -40,133 +32,158 @@ _DESCRIPTIONS = {
 }
 
 
-@dataclass
-class Caller:
-    """What a command and its flow share. None of it is a parameter, since Prefect stores those."""
+class RunStopped(Exception):
+    """Somebody has stopped the run in Prefect."""
 
-    plan: Plan | None = None
-    display: Display | None = None
-    has_own_server: bool = False
-    interrupted: bool = False
-    flow_run_id: str | None = None
-    lock: RunLock | None = None  # the command releases it, once the server has heard everything
-    graph: TaskGraph = field(default_factory=TaskGraph)
-    report: Report | None = None
-
-    def call(self, flow: Flow[[Job], Any], job: Job) -> None:
-        token = _caller.set(self)
-        try:
-            flow(job)
-        finally:
-            _caller.reset(token)
+    def __init__(self, how: Stop) -> None:
+        super().__init__(f"{how.capitalize()} in Prefect.")
+        self.how = how
 
 
-_caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
+class Session:
+    def __init__(self, writer: TranscriptWriter, display: Display | None = None) -> None:
+        self.is_interrupted = False  # Python drops a KeyboardInterrupt that is raised in a finalizer
+        self._writer, self._display = writer, display
+        self._is_publishing = False
 
+    def run(self, plan: Plan) -> Report:
+        with self._end_noted():
+            report = self._run_stages(plan)
+            if self._writer.transcript:
+                from tokenmill.output.report.markdown import artifacts
 
-class PipelineFlow(Flow[[Job], Any]):
-    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """What Prefect stores and shows. It refuses more than 512 kB, which a shell's glob can easily give."""
-        try:
-            stored = to_jsonable_python(parameters)  # Prefect's own way has to import FastAPI
-        except PydanticSerializationError:
-            stored = super().serialize_parameters(parameters)
-        sources = stored["job"].get("sources") if isinstance(stored.get("job"), dict) else None
-        if isinstance(sources, list) and len(sources) > _STORED_SOURCES:
-            stored["job"]["sources"] = [*sources[:_STORED_SOURCES], f"… and {len(sources) - _STORED_SOURCES:,} more"]
-        return stored
+                for key, markdown in artifacts(report).items():
+                    self._writer.write(Reported(key, markdown, _DESCRIPTIONS.get(key)))
+        return report
 
+    def _run_stages(self, plan: Plan) -> Report:
+        with ExitStack() as stack:
+            scribe = _Scribe(self._writer)
+            stack.enter_context(scribe.noting_progress())
+            cluster = None
+            if plan.job.on_cluster:
+                from tokenmill.runners.clusters import connect
 
-def pipeline_flow(function: Callable[[Job], Any], kind: type[PipelineFlow] = PipelineFlow) -> Flow[[Job], Any]:
-    return kind(function, name=f"tokenmill-{function.__name__}", flow_run_name=_name, persist_result=False)
+                with self._waiting("Connecting to the cluster"):
+                    cluster = stack.enter_context(connect(plan.job, plan.workspace))
+            if cluster or self._writer.transcript:
+                write, workers = self._writer.write, plan.job.workers
+                executor = TaskExecutor(write, _OUTPUT_STAGE, self._check_stop, self._waiting, cluster, workers)
+                listener = _Listeners(*filter(None, [self._display, scribe, executor]))
+                run = Run(plan.workspace, cluster.budget if cluster else plan.budget, executor, listener)
+            else:
+                run = Run(plan.workspace, plan.budget, listener=self._display)
+            return run_chain(stack.enter_context(run), plan, self._before_stage).of(PublishResult).report
 
-
-def run_in_prefect(flow: str, job: Job) -> State | None:
-    caller, context = _caller.get() or Caller(), _context()
-    flow_run = cast(FlowRun, context.flow_run)
-    caller.flow_run_id = str(flow_run.id)
-    with _known_to_be_alive(caller):
-        context.client.update_flow_run(flow_run.id, tags=list(dict.fromkeys(flow_run.tags + run_tags(flow, job))))
-        try:
-            _run_stages(caller, caller.plan or make_plan(flow, job))
-        except RunCancelled:
-            return Cancelled(message="Cancelled. The finished steps are kept, and the output is as it was.")
-        except TokenmillError as error:
-            raise error from None  # Prefect logs the causes, which may quote a signed URL
-        except RuntimeError as error:
-            # A signal's exception inside `threading` can come out as "release unlocked lock". The run was stopped.
-            if error.__context__ and not isinstance(error.__context__, Exception):
-                raise error.__context__ from None
-            raise
-    return None
-
-
-def _run_stages(caller: Caller, plan: Plan) -> None:
-    is_publishing = False
-
-    def check_stop() -> None:
-        if caller.interrupted:
-            raise KeyboardInterrupt
-        if in_prefect.is_cancelled and not is_publishing:
-            raise RunCancelled
-
-    def last_look(stage: str) -> None:
-        """A Cancel leaves the output as it was, so one that comes later is too late."""
-        nonlocal is_publishing
+    def _before_stage(self, stage: str) -> None:
+        """A Cancel leaves the output as it was, so one that comes after this look is too late."""
         if stage == _OUTPUT_STAGE:
-            in_prefect.ask_for_cancel()
-            check_stop()
-            is_publishing = True
+            self._writer.write(LastLook())
+            self._writer.wait_for(lambda answer: answer.has_looked or answer.fault, PATIENCE_SECONDS)
+        self._check_stop()
+        self._is_publishing = stage == _OUTPUT_STAGE
+
+    def _check_stop(self) -> None:
+        if self.is_interrupted:
+            raise KeyboardInterrupt
+        if self._is_publishing:
+            return
+        if (answer := self._writer.answer()).is_paused and self._writer.is_heard():
+            with self._waiting("Paused in Prefect: no task starts until the run is resumed"):
+                while (answer := self._writer.answer()).is_paused and self._writer.is_heard():
+                    time.sleep(POLL_SECONDS)
+        if answer.stop:
+            raise RunStopped(answer.stop)
+        if answer.fault and not answer.run_id:  # a server that fails later must not stop the work
+            raise TokenmillError(answer.fault)
 
     @contextmanager
-    def waiting(text: str) -> Iterator[None]:
-        get_run_logger().info("%s", text)
-        with caller.display.waiting(text) if caller.display else ExitStack():
+    def _waiting(self, text: str) -> Iterator[None]:
+        self._writer.write(Logged(logging.INFO, text))
+        with self._display.waiting(text) if self._display else ExitStack():
             yield
 
-    with ExitStack() as stack:
-        in_prefect = stack.enter_context(prefect_listener())
-        cluster = None
-        if plan.job.on_cluster:
-            with waiting("Connecting to the cluster"):
-                cluster = stack.enter_context(connect(plan.job, plan.workspace))
-        executor = TaskExecutor(caller.graph, _OUTPUT_STAGE, check_stop, waiting, cluster, plan.job.workers)
-        listener = Listeners(*filter(None, [caller.display, in_prefect, executor]))
-        run = stack.enter_context(Run(plan.workspace, cluster.budget if cluster else plan.budget, executor, listener))
-        caller.report = run_chain(run, plan, last_look).of(PublishResult).report
-    for key, markdown in artifacts(caller.report).items():
-        create_markdown_artifact(markdown, key=key, description=_DESCRIPTIONS.get(key))
+    @contextmanager
+    def _end_noted(self) -> Iterator[None]:
+        write = self._writer.write
+        try:
+            yield
+        except RunStopped:
+            write(RunEnded("Cancelled", CANCELLED))
+            raise
+        except TokenmillError as error:
+            write(RunEnded("Failed", str(error)))
+            raise error from None  # Prefect logs the causes, which may quote a signed URL
+        except BaseException as error:
+            # A signal's exception inside `threading` can come out as "release unlocked lock". The run was stopped.
+            cause = error.__context__ if isinstance(error, RuntimeError) and error.__context__ else error
+            if isinstance(cause, Exception):
+                write(Logged(logging.ERROR, "".join(traceback.format_exception(error, chain=False))))
+                write(RunEnded("Failed", repr(error)))
+                raise
+            write(RunEnded("Crashed", "It was stopped by a signal, such as Ctrl-C. The finished steps are kept."))
+            raise cause from None
+        write(RunEnded("Completed"))
 
 
-@contextmanager
-def _known_to_be_alive(caller: Caller) -> Iterator[None]:
-    """If the process dies inside this block, Prefect is told by another. See runners/dead_runs.py."""
-    with suppress(OSError):  # a home that cannot be written to must not stop the run
-        caller.lock = RunLock(history_folder(), str(caller.flow_run_id))
-        settings = get_current_settings()
-        is_ours = caller.has_own_server or ((ui := running_ui()) and settings.api.url == ui.api)
-        if settings.api.url and not is_ours:
-            caller.lock.start_watchdog(settings.to_environment_variables(exclude_unset=True))
-    is_ending_in_order = True
-    try:
-        yield
-    except BaseException as error:
-        is_ending_in_order = isinstance(error, Exception)  # after a signal, Prefect may not get to report the tasks
-        raise
-    finally:
-        if caller.lock and is_ending_in_order and not _caller.get():
-            caller.lock.release()
+class _Scribe(MeteredListener):
+    """Writes the run's log and its progress bar into the transcript."""
+
+    def __init__(self, writer: TranscriptWriter) -> None:
+        super().__init__()
+        self._write = writer.write
+
+    def stage_finished(self, stage: StageLog) -> None:
+        super().stage_finished(stage)
+        self._write(Logged(logging.INFO, f"{stage.name}: {self.meters[stage.name].describe(self.clock())}"))
+
+    def warned(self, message: str) -> None:
+        self._write(Logged(logging.WARNING, message))
+
+    @contextmanager
+    def noting_progress(self) -> Iterator[None]:
+        """The bar shows the current stage. A run that is over within seconds gets none."""
+        ended = threading.Event()
+
+        def note() -> None:
+            while not ended.wait(_PROGRESS_SECONDS):
+                if (meter := self._current).name:
+                    text = f"{meter.name}: {meter.describe(self.clock())}"
+                    self._write(Progressed(round(100 * (meter.fraction or 0)), text))
+
+        threading.Thread(target=note, name="progress", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
 
-def _name() -> str:
-    """A run that a person has started from a deployment keeps the name that it has in the form."""
-    context = _context()
-    flow_run = cast(FlowRun, context.flow_run)
-    if flow_run.deployment_id and not flow_run.auto_scheduled:
-        return flow_run.name
-    flow = cast(Flow[[Job], Any], context.flow).name.removeprefix("tokenmill-")
-    return run_name(flow, Job.model_validate((context.parameters or {})["job"]))
+class _Listeners(Listener):
+    """Passes every event on to several listeners."""
 
+    def __init__(self, *listeners: Listener) -> None:
+        self._listeners = listeners
 
-def _context() -> FlowRunContext:
-    return cast(FlowRunContext, FlowRunContext.get())
+    def stage_started(self, name: str) -> None:
+        for listener in self._listeners:
+            listener.stage_started(name)
+
+    def planned(self, steps: Sequence[Step]) -> None:
+        for listener in self._listeners:
+            listener.planned(steps)
+
+    def advanced(self, size: int) -> None:
+        for listener in self._listeners:
+            listener.advanced(size)
+
+    def step_finished(self, step: Step, record: Record) -> None:
+        for listener in self._listeners:
+            listener.step_finished(step, record)
+
+    def stage_finished(self, stage: StageLog) -> None:
+        for listener in self._listeners:
+            listener.stage_finished(stage)
+
+    def warned(self, message: str) -> None:
+        for listener in self._listeners:
+            listener.warned(message)

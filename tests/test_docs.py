@@ -148,7 +148,7 @@ class Reader:
 def run_command(arguments, runs):
     """The functions stand in for the flows. They run the same stages, and tests/flows has a real server."""
 
-    def run_flow(name, job):
+    def run_flow(name, job, with_prefect):
         if runs:
             settings = {setting: getattr(job, setting) for setting in {"out"} | job.model_fields_set - {"sources"}}
             getattr(tokenmill, name)(job.sources, **settings)

@@ -1,6 +1,9 @@
 """The error and the warning that tokenmill addresses to its user."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from tokenmill.wording import printable
 
@@ -15,6 +18,33 @@ class TokenmillError(Exception):
 
 class TokenmillWarning(UserWarning):
     """The run goes on, but its result may not be what the user expects."""
+
+
+_held: ContextVar[list[str] | None] = ContextVar("held warnings", default=None)
+
+
+def warn(message: str, stacklevel: int = 1) -> None:
+    """For code that a job may call, but that has no run at hand. The job's run takes the warning over, and so puts it
+    on the terminal, in the report and in Prefect's log. Outside a job it is a `TokenmillWarning`."""
+    if (held := _held.get()) is None:
+        warnings.warn(message, TokenmillWarning, stacklevel=stacklevel + 1)
+    else:
+        held.append(message)
+
+
+@contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Around a job, from its settings on. What no run has taken, as after a refusal, is issued at the end."""
+    if (outer := _held.get()) is not None:
+        yield outer
+        return
+    token = _held.set(held := [])
+    try:
+        yield held
+    finally:
+        _held.reset(token)
+        for message in dict.fromkeys(held):
+            warnings.warn(message, TokenmillWarning, stacklevel=3)
 
 
 def near_miss(word: str, known: Iterable[str]) -> str | None:

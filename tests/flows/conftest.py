@@ -2,11 +2,13 @@ import pytest
 
 from tests.flows.support import VICTIMS, environment, ui, write_corpus
 from tests.flows.zygote import zygote
+from tokenmill.flows.chain import STAGES
 
 _PRELOADED = (
     VICTIMS,
     "tokenmill.api",
-    "tokenmill.flows.commands",
+    "tokenmill.flows.session",
+    *(f"tokenmill.tasks.{stage}" for stage in STAGES),
     "tokenmill.output.report.terminal",
     "duckdb",
     "pandas",

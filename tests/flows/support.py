@@ -103,6 +103,11 @@ class Server:
             base_url=f"{url}/api", auth=tuple(self.password.split(":")), trust_env=False, timeout=60
         )
 
+    def process(self):
+        """That of Prefect's server. The other child of `tokenmill ui` is the relay."""
+        [found] = matching(psutil.Process(self.pid).children(), lambda child: "server_process" in str(child.cmdline()))
+        return found
+
     def log_in(self, page):
         page.route(lambda url: not url.startswith(self.url), lambda route: route.abort())
         page.goto(f"{self.url}/runs")

@@ -2,10 +2,7 @@
 
 import csv
 import json
-import os
 import re
-import sys
-from subprocess import PIPE
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,11 +13,7 @@ from transformers import AutoTokenizer
 import tokenmill
 from tests.flows.support import (
     SAMPLE,
-    TOKENMILL,
     VICTIMS,
-    background,
-    eventually,
-    is_gone,
     results,
     states,
     task_count,
@@ -28,7 +21,6 @@ from tests.flows.support import (
     write_corpus,
 )
 from tests.sources.web import refusing_url, web  # noqa: F401
-from tokenmill.core.workspace.budget import machine_cores
 
 SMALL = ("--vocab-size", 400)
 TEXTS = [" ".join(json.loads(line)["text"].split())[:300].strip() for line in SAMPLE.read_bytes().splitlines()[::12]]
@@ -56,7 +48,6 @@ def test_the_demo(command, server, out):
     assert names == ["download", "select", "split", "count", "merge", "train", "tokenize", "evaluate", "publish"]
     assert all(stage["cpu_seconds"] > 0 and stage["peak_memory_bytes"] > 0 for stage in report["stages"])
     assert f"The slowest stage was {report['slowest_stage']}" in done.stdout
-    assert "Loading the compiled code" in done.stderr
 
     artifacts = {artifact["key"]: artifact["data"] for artifact in server.of_run("artifacts", run)}
     assert artifacts.keys() - {"progress"} == {"tokenmill-stages", "tokenmill-timeline", "tokenmill-advice"}
@@ -207,12 +198,35 @@ def test_the_password_is_found_for_our_server_and_asked_for_for_another(server, 
     assert done.returncode == 1 and "Set PREFECT_API_AUTH_STRING" in done.stderr
 
 
+def test_the_users_server_has_the_whole_run_when_the_command_ends(server, forked, corpus, out, tmp_path):
+    """To a command with another home, our server is as foreign as any. That home cannot be made."""
+    (temporary := tmp_path / "temporary").mkdir()
+    env = server.settings | {"PREFECT_HOME": str(corpus / "0.jsonl/home"), "TMPDIR": str(temporary)}
+    done = forked.call(f"{VICTIMS}:command_without_prefect_loaded", "train", corpus, *SMALL, cwd=tmp_path, env=env)
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    run = server.last_run()
+    assert (run["name"], run["state_name"]) == ("train corpus, 400 tokens like gpt2", "Completed")
+    assert states(server.of_run("task_runs", run)).total() == task_count(out) + 2
+    assert len(server.of_run("artifacts", run)) >= 3 and not list(temporary.glob("tokenmill-*"))
+
+
+def test_no_prefect_tells_no_server_and_gives_the_same_output(command, server, forked, corpus, out, tmp_path):
+    assert command("run", corpus, *SMALL, "--workspace", "other", "--out", "expected").returncode == 0
+    before, words = server.flow_runs(), ["run", corpus, *SMALL, "--no-prefect"]
+    with refusing_url() as url:
+        for env in ({}, {"PREFECT_API_URL": f"{url}/api", "PREFECT_HOME": str(tmp_path / "home")}):
+            done = forked.call(f"{VICTIMS}:command_without_prefect_loaded", *words, cwd=tmp_path, env=env)
+            assert done.returncode == 0 and "Prefect" not in done.stdout + done.stderr
+    assert results(out) == results(tmp_path / "expected")
+    assert server.flow_runs() == before and not (tmp_path / "home").exists()
+
+
 def test_a_server_that_fails_gets_one_message(forked, web, corpus, tmp_path):  # noqa: F811
     web.add("/api/hello", b"{}")
     web.faults["/api/flows/"] = [(500, {})]
     env = {"PREFECT_API_URL": f"{web.url}/api", "PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED": "false"}
     done = forked.command("select", corpus, cwd=tmp_path, env=env)
-    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.returncode == 1 and "Traceback" not in done.stderr and not (tmp_path / "out").exists()
     assert "Error: The Prefect server answered with status 500" in done.stderr
 
 
@@ -232,18 +246,6 @@ def test_pruning_everything_harms_no_output(command, corpus, out):
     assert all(row in rows for row in (["select", "4"], ["count", "2"], ["merge", "1"], ["tokenize", "2"]))
     assert command("cache", "prune", "--all").stdout.endswith("is empty.\n")
     assert results(out) == before
-
-
-@pytest.mark.skipif(machine_cores() < 2, reason="one core compiles alone")
-def test_a_first_run_compiles_in_two_processes_which_end_together(server, corpus, out, tmp_path):
-    env = server.env | {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
-    with background(*TOKENMILL, "train", corpus, "--out", out, env=env, stderr=PIPE) as process:
-        assert "Compiling for this machine (only on the first run)\n" in process.stderr
-        [compiler] = eventually(process.children)
-        if sys.platform == "linux":  # a thread that waits on the standard input would block NumPy's import on Windows
-            eventually(lambda: os.readlink(f"/proc/{compiler.pid}/fd/0") == os.devnull)
-        process.kill()
-        eventually(lambda: is_gone(compiler))
 
 
 def test_shards_that_share_a_task_are_cached_one_by_one(server, forked, out, tmp_path):

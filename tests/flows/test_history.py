@@ -1,4 +1,4 @@
-"""Runs with no server start a temporary one. `tokenmill ui` shows them all afterwards."""
+"""Runs with no server leave a transcript. `tokenmill ui` shows them all afterwards."""
 
 import json
 import os
@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
+from datetime import datetime
 from subprocess import PIPE
 from types import SimpleNamespace
 
@@ -29,7 +31,8 @@ from tests.flows.support import (
     work_done,
     write_corpus,
 )
-from tokenmill.runners.server import ServerAddress, own_server, running_ui
+from tokenmill.runners.server import ServerAddress, running_ui
+from tokenmill.runners.transcripts import Answer, RunBegan, TaskBegan, Transcript, TranscriptWriter
 
 FILES = 20  # more events than the server records in one batch
 NO_GRAPH = ["--disable-3d-apis"]  # drawing the run's graph in software would keep a core busy
@@ -46,33 +49,25 @@ def first(tmp_path_factory):
     (corpus / f"{MARKUP}.png").touch()  # named in a warning
     env = environment(folder / "prefect", PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{folder}/own.db")
     words = [*TOKENMILL, "run", "corpus", "--vocab-size", "400", "--workspace", "workspace"]
+    began = time.time()
     done = subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return SimpleNamespace(folder=folder, env=env, done=done, out=folder / "out", workspace=folder / "workspace")
+    return SimpleNamespace(folder=folder, env=env, done=done, out=folder / "out", began=began, ended=time.time())
 
 
-def test_the_first_run_says_what_it_waits_for_and_spares_the_users_database(first):
-    assert "Loading the compiled code" in first.done.stderr and "Creating Prefect's database" in first.done.stderr
-    assert not (first.folder / "own.db").exists() and not (first.folder / "prefect/prefect.db").exists()
+def test_a_run_without_a_server_makes_no_database(first):
+    assert "Prefect" not in first.done.stdout + first.done.stderr and not list(first.folder.rglob("*.db"))
+
+
+def test_a_home_that_cannot_be_written_to_stops_no_run(first, forked, tmp_path):
+    (tmp_path / "a.txt").write_text("some text")
+    env = {"PREFECT_HOME": str(tmp_path / "a.txt/home")}
+    done = forked.call(f"{VICTIMS}:command_without_prefect_loaded", "select", "a.txt", cwd=tmp_path, env=env)
+    assert done.returncode == 0, done.stderr
 
 
 def status_of(url, auth=None):
     return httpx.post(f"{url}/api/flow_runs/count", json={}, auth=auth, trust_env=False, timeout=60).status_code
-
-
-def test_a_temporary_server_needs_its_password_and_sleeps_while_it_has_nothing_to_do(first, monkeypatch):
-    monkeypatch.setattr(os, "environ", first.env)
-    with own_server(temporary=True) as temporary:
-        temporary.wait_until_ready()
-        url, password = temporary.address.url, tuple(temporary.address.password.split(":"))
-        assert [status_of(url, auth) for auth in (None, ("tokenmill", "wrong"), password)] == [401, 401, 200]
-        process = psutil.Process(temporary.process.pid)
-
-        def is_asleep():
-            time.sleep(0.005)
-            return process.status() == psutil.STATUS_SLEEPING
-
-        eventually(lambda: all(is_asleep() for _ in range(10)))
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
@@ -92,7 +87,7 @@ def test_a_stopped_command_leaves_no_process_and_keeps_its_shards(first, forked,
         os.kill(process.threads()[1].id if sys.platform == "linux" else process.pid, sent)
         _, errors = process.communicate(timeout=60)
         assert process.returncode == status and "Traceback" not in errors
-        assert children and eventually(lambda: all(map(is_gone, children)))
+        assert eventually(lambda: all(map(is_gone, children)))
     assert results(out) == results(first.out)
     assert forked.call(f"{VICTIMS}:run", corpus, out, {"vocab_size": 400}).returncode == 0
     assert work_done(out) == {"tokenize": 1, "evaluate": 1}
@@ -109,7 +104,7 @@ def test_ctrl_c_ends_a_command_whose_function_holds_the_gil(first, tmp_path):
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate(timeout=60)
         assert process.returncode == 130 and errors.splitlines()[-1].startswith("Interrupted.")
-        assert children and eventually(lambda: all(map(is_gone, children)))
+        assert eventually(lambda: all(map(is_gone, children)))
 
 
 def test_a_password_in_the_users_profile_wins_and_is_not_printed(first):
@@ -135,18 +130,23 @@ def test_the_address_of_a_ui_without_a_password_is_still_read(tmp_path, monkeypa
 def server(first):
     """Started only now: the commands above must find none."""
     with ui(first.env) as running:
+        eventually(lambda: not list(first.folder.glob("prefect/tokenmill/transcripts/*.jsonl")))
         yield running
 
 
+def test_the_ui_spares_the_users_database(first, server):
+    assert not (first.folder / "own.db").exists() and not (first.folder / "prefect/prefect.db").exists()
+
+
 def test_the_ui_listens_on_the_loopback_alone_and_only_once(first, server):
-    [child] = psutil.Process(server.pid).children()
+    child = server.process()
     assert [c.laddr.ip for c in child.net_connections() if c.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
     again = subprocess.run([*TOKENMILL, "ui", "--port", "0"], env=first.env, capture_output=True, text=True)
     assert again.stdout == f"The Prefect UI is already running at {server.url}\nPassword: {server.password}\n"
 
 
 def test_only_the_user_can_learn_the_password(first, server):
-    history, [child] = first.folder / "prefect/tokenmill", psutil.Process(server.pid).children()
+    history, child = first.folder / "prefect/tokenmill", server.process()
     assert status_of(server.url) == 401 and server.password not in " ".join(child.cmdline())
     holders = [path for path in history.glob("*.*") if server.password.encode() in path.read_bytes()]
     assert [(path.name, path.stat().st_mode & 0o077) for path in holders] == [("ui.json", 0)]
@@ -154,6 +154,7 @@ def test_only_the_user_can_learn_the_password(first, server):
 
 
 def test_the_ui_starts_with_no_stopped_command_shown_as_running(server):
+    assert len(server.flow_runs()) > 1
     for run in server.flow_runs()[1:]:
         assert run["state_type"] == "CRASHED" and "RUNNING" not in server.task_states(run)
 
@@ -175,6 +176,39 @@ def test_no_task_run_was_lost(first, server):
         ("publish", "Written"): 1,
     }
     assert {"count corpus/7.jsonl", f"select corpus/{MARKUP}.jsonl"} <= {t["name"].split(" · ")[0] for t in tasks}
+
+
+def test_a_run_has_the_times_of_its_work_although_prefect_heard_of_it_later(first, server):
+    def span(item):
+        start, end = (datetime.fromisoformat(item[name]).timestamp() for name in ("start_time", "end_time"))
+        assert item["total_run_time"] == pytest.approx(end - start, abs=0.001)
+        return start, end
+
+    run = server.flow_runs()[0]
+    start, end = span(run)
+    assert first.began < start < end < first.ended
+    tasks = {task["id"]: task for task in server.of_run("task_runs", run)}
+    for task in tasks.values():
+        assert start <= span(task)[0] <= span(task)[1] <= end
+        assert all(span(tasks[used["id"]])[1] <= span(task)[0] for used in task["task_inputs"].get("wait_for", []))
+    assert sum(len(task["task_inputs"].get("wait_for", [])) for task in tasks.values()) > 3 * FILES
+    logged = [datetime.fromisoformat(log["timestamp"]).timestamp() for log in server.of_run("logs", run)]
+    assert logged and start <= min(logged) and max(logged) < end + 0.01
+
+
+def test_a_transcript_that_was_cut_off_or_half_relayed_gives_one_crashed_run(first, server):
+    folder, half = first.folder / "prefect/tokenmill/transcripts", server.flow_runs()[-1]
+    transcript = Transcript.new(folder)
+    transcript.give(Answer(run_id=half["id"]))
+    with closing(TranscriptWriter(transcript)) as writer:
+        writer.write(RunBegan("run", "cut off", [], {}))
+        writer.write(TaskBegan(1, "select", None, "select a", []))
+        with open(transcript.path, "ab") as file:
+            file.write(b'\0\0\n["TaskEnd')
+    eventually(lambda: not transcript.path.exists())
+    run = server.last_run()
+    assert (run["name"], run["state_type"], server.task_states(run)) == ("cut off", "CRASHED", {"CRASHED"})
+    assert half["id"] not in [other["id"] for other in server.flow_runs()]
 
 
 @pytest.mark.system

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -38,6 +39,23 @@ def test_cancel_in_the_ui_stops_a_command(server, stuck_command, tmp_path):
     assert done.returncode == 130 and done.stderr.splitlines()[-1].startswith("Cancelled in Prefect.")
     assert server.state_of(run) == "CANCELLED" and not (tmp_path / "out").exists()
     eventually(lambda: server.task_states(run) == {"COMPLETED", "CANCELLED"}, 60)
+
+
+def test_deleting_the_run_stops_a_command_cleanly(server, stuck_command, tmp_path):
+    with stuck_command() as (run, outcome):
+        server.client.delete(f"/flow_runs/{run['id']}").raise_for_status()
+        done = outcome.result(60)
+    assert done.returncode == 130 and done.stderr.splitlines()[-1].startswith("Deleted in Prefect.")
+    assert "Traceback" not in done.stderr and not (tmp_path / "out").exists()
+    eventually(lambda: not list(Path(server.env["PREFECT_HOME"]).glob("tokenmill/transcripts/*.jsonl")))
+
+
+def test_a_paused_command_waits_until_it_is_resumed(server, stuck_command, tmp_path):
+    with stuck_command() as (run, outcome):
+        server.post(f"/flow_runs/{run['id']}/set_state", state={"type": "PAUSED"})
+        eventually(lambda: "Paused in Prefect" in str(server.of_run("logs", run)))
+        server.post(f"/flow_runs/{run['id']}/resume")
+    assert outcome.result(60).returncode == 0 and server.state_of(run) == "COMPLETED"
 
 
 def test_a_signal_that_lands_inside_a_lock_is_no_failure(server, forked, tmp_path):

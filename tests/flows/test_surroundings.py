@@ -20,9 +20,9 @@ def test_a_proxy_is_not_asked_for_a_server_on_this_machine(server, forked, tmp_p
 
 
 def test_the_server_sends_no_telemetry(server):
-    [process] = psutil.Process(server.pid).children()
     assert "PREFECT_SERVER_ANALYTICS_ENABLED" not in server.env
-    assert process.environ()["PREFECT_SERVER_ANALYTICS_ENABLED"] == "false"
+    for process in psutil.Process(server.pid).children():
+        assert process.environ()["PREFECT_SERVER_ANALYTICS_ENABLED"] == "false"
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+import tempfile
 import threading
 from unittest.mock import patch
 
@@ -51,6 +52,12 @@ def commands_at_once(first, second):
     if not (child := os.fork()):
         os._exit(main(first))
     return main(second) or os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def command_without_prefect_loaded(*words):
+    sys.modules["prefect"] = None  # so that importing it fails
+    tempfile.tempdir = None  # so that TMPDIR counts
+    return main([str(word) for word in words])
 
 
 def command_with_bundles(*words):

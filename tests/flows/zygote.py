@@ -1,4 +1,4 @@
-"""Runs commands and functions in processes forked from one that has imported and compiled everything."""
+"""Runs commands and functions in processes forked from one that has imported everything."""
 
 import gc
 import json
@@ -55,7 +55,8 @@ def _answer(request):
         os.dup2(os.open(Path(request["folder"], str(stream)), os.O_WRONLY | os.O_CREAT), stream)
     os.chdir(request["cwd"])
     os.environ.update(request["env"])
-    sys.modules["prefect.context"].refresh_global_settings_context()
+    if prefect := sys.modules.get("prefect.context"):
+        prefect.refresh_global_settings_context()
     module, name = request["function"].split(":")
     try:
         return getattr(import_module(module), name)(*request["arguments"]) or 0
@@ -68,12 +69,8 @@ def _answer(request):
 
 def _serve(modules):
     from tokenmill.cli.running import configure_libraries
-    from tokenmill.tokenizer.loading import load_base
 
     configure_libraries()
-
-    for name in ("count", "train", "tokenize"):
-        import_module(f"tokenmill.tasks.{name}").warm_up(load_base("gpt2"))
     for module in modules:
         import_module(module)
     gc.freeze()

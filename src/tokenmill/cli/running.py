@@ -1,92 +1,101 @@
-"""Running a flow from the terminal. The checks, imports and kernels all load while a temporary server starts."""
+"""Running a job from the terminal. The work starts at once, whether a Prefect server is to hear of it or not."""
 
 import gc
 import os
 import signal
 import sys
-from contextlib import ExitStack
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from tokenmill.cli.main import INTERRUPTED
 from tokenmill.core.collector import no_collections
-from tokenmill.flows.warming import warm_up
+from tokenmill.errors import TokenmillWarning, held_warnings
+from tokenmill.flows.commands import transcript_for_history, transcript_for_users_server
+from tokenmill.flows.run_names import run_name, run_tags, with_fewer_sources
 from tokenmill.job import Job
-from tokenmill.runners.environment import default_environment, reach_loopback_directly, set_library_defaults, use_server
-from tokenmill.runners.server import (
-    SERVER_BYTES,
-    ServerAddress,
-    check_answers,
-    own_server,
-    running_ui,
-    users_api,
-)
+from tokenmill.runners.environment import default_environment, set_library_defaults
+from tokenmill.runners.server import running_ui, users_api
+from tokenmill.runners.transcripts import RunBegan, TranscriptWriter
 
 if TYPE_CHECKING:
-    from tokenmill.flows.session import Caller
+    from tokenmill.flows.session import Session
+    from tokenmill.output.report.schema import Report
 
-_CLIENT_DEFAULTS = {
-    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # the terminal is ours; the logs still go to the server
-}
-# While one of Prefect's threads runs Python, a worker waits this long after each kernel. The default is 5 ms.
-_SWITCH_SECONDS = 0.0002
+_PATIENCE_SECONDS_AFTER_INTERRUPT = 2
 
 
 def configure_libraries() -> None:
     """Before they are imported."""
     set_library_defaults()
-    default_environment(_CLIENT_DEFAULTS)
+    default_environment({"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"})  # the terminal is ours
 
 
-def run_flow(name: str, job: Job) -> None:
+def run_flow(name: str, job: Job, with_prefect: bool = True) -> None:
     configure_libraries()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    with ExitStack() as whole, ExitStack() as stack:
-        api = users_api()
-        ui = None if api else running_ui()
-        server = None if api or ui else stack.enter_context(own_server(temporary=True))
-        if address := server.address if server else ui:
-            use_server(address.api, address.password)
-        from tokenmill.core.progress.displays import terminal_listener
+    uses_theirs = with_prefect and bool(users_api())
+    with ExitStack() as stack:
+        stack.enter_context(_all_warnings_held())
+        writer = stack.enter_context(_transcript(with_prefect, uses_theirs))
+        with no_collections():
+            from tokenmill.cli.deadline import deadline_after_interrupt
+            from tokenmill.core.progress.displays import terminal_listener
+            from tokenmill.flows.plan import PREFECT_BYTES, make_plan
+            from tokenmill.flows.session import PATIENCE_SECONDS, RunStopped, Session
 
-        with ExitStack() as showing:
-            listener = showing.enter_context(terminal_listener())
-            with no_collections():
-                from tokenmill.cli.deadline import deadline_after_interrupt
-                from tokenmill.flows.plan import PREFECT_BYTES, make_plan
-
-                whole.enter_context(deadline_after_interrupt())
-                plan = make_plan(name, job, PREFECT_BYTES + (SERVER_BYTES if server else 0))
-                with listener.waiting("Loading Prefect"):
-                    from tokenmill.flows.commands import call_flow, recorded
-                    from tokenmill.flows.session import Caller
-                gc.freeze()  # they stay to the end of the command
-            reach_loopback_directly()
-            if api:
-                check_answers(api)
-            warm_up(plan, listener)
-            if server:
-                task = "Creating Prefect's database (only once)" if server.is_new else "Starting a Prefect server"
-                with listener.waiting(f"{task}; a running `tokenmill ui` saves this wait"):
-                    server.wait_until_ready()
-            caller = Caller(plan, listener, has_own_server=not api)
-            _remember_interrupts(caller)
-            stack.enter_context(recorded(caller, wait=server is not None))
-            call_flow(name, job, caller)
-        if caller.report:
-            _print_outcome(caller, job, ui)
-    if not caller.report:
-        print(
-            "Cancelled in Prefect. Finished steps are kept: run the same command to go on.", file=sys.stderr, flush=True
-        )
+            stack.enter_context(deadline_after_interrupt())
+            plan = make_plan(name, job, PREFECT_BYTES if uses_theirs else 0)
+            gc.freeze()  # they stay to the end of the command
+        if writer.transcript:
+            settings = with_fewer_sources(job.model_dump(mode="json", warnings=False))
+            writer.write(RunBegan(name, run_name(name, job), run_tags(name, job), settings))
+        patience, stopped = PATIENCE_SECONDS, None
+        try:
+            with terminal_listener() as display:
+                _remember_interrupts(session := Session(writer, display))
+                report = session.run(plan)
+            _print_outcome(report, job)
+        except RunStopped as error:
+            stopped = error
+        except KeyboardInterrupt:
+            patience = _PATIENCE_SECONDS_AFTER_INTERRUPT
+            raise
+        finally:
+            answer = writer.wait_for(lambda answer: answer.is_done, patience)
+    if stopped:
+        print(stopped, "Finished steps are kept: run the same command to go on.", file=sys.stderr, flush=True)
         os._exit(INTERRUPTED)  # a normal exit would wait for threads inside compiled loops
+    if answer.fault:
+        print(f"Warning: {answer.fault} It has not heard how this run ended.", file=sys.stderr)
+    elif answer.run_id and not uses_theirs and (ui := running_ui()):
+        print(f"In Prefect: {ui.url}/v2/runs/flow-run/{answer.run_id}", flush=True)
 
 
-def _remember_interrupts(caller: "Caller") -> None:
-    """Python drops a KeyboardInterrupt that is raised in a finalizer. The run then stops at its next look."""
+def _transcript(with_prefect: bool, uses_theirs: bool) -> AbstractContextManager[TranscriptWriter]:
+    if not with_prefect:
+        return nullcontext(TranscriptWriter())
+    return transcript_for_users_server() if uses_theirs else transcript_for_history()
 
+
+@contextmanager
+def _all_warnings_held() -> Iterator[None]:
+    """Those of a library or of the user's function go to the run too. They may quote a row: hence the line end."""
+    with held_warnings() as held:
+        earlier = warnings.showwarning
+        warnings.showwarning = lambda message, category, *_, **__: held.append(
+            str(message) if category is TokenmillWarning else f"Python gave a {category.__name__}:\n{message}"
+        )
+        try:
+            yield
+        finally:
+            warnings.showwarning = earlier
+
+
+def _remember_interrupts(session: "Session") -> None:
     def interrupt(*_: object) -> None:
-        caller.interrupted = True
+        session.is_interrupted = True
         raise KeyboardInterrupt
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -94,14 +103,10 @@ def _remember_interrupts(caller: "Caller") -> None:
             signal.signal(number, interrupt)
 
 
-def _print_outcome(caller: "Caller", job: Job, ui: ServerAddress | None) -> None:
+def _print_outcome(report: "Report", job: Job) -> None:
     from tokenmill.output.publishing.destinations import located
     from tokenmill.output.report.terminal import print_report
     from tokenmill.wording import printable
 
-    assert caller.report
-    print_report(caller.report)
-    print(f"\nResults: {printable(str(located(job.out)))}")
-    if ui:
-        print(f"In Prefect: {ui.url}/v2/runs/flow-run/{caller.flow_run_id}")
-    sys.stdout.flush()
+    print_report(report)
+    print(f"\nResults: {printable(str(located(job.out)))}", flush=True)

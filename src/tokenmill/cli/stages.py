@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from tokenmill.cli.job_options import add_job_options, given_settings
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, held_warnings
 from tokenmill.job import Job, make_job
 
 _DEMO = {"vocab_size": 8192, "validation": 0.05}
@@ -17,14 +17,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config", metavar="JOB.yaml", help="A job file with any of these settings. Options win; conditions add up."
     )
+    parser.add_argument(
+        "--no-prefect", action="store_true", help="Tell no Prefect server of the run, and keep it out of the history."
+    )
     add_job_options(parser, command)
 
 
+@held_warnings()
 def main(arguments: argparse.Namespace) -> None:
     job = job_of(arguments)
     from tokenmill.cli.running import run_flow
 
-    run_flow(arguments.command, job)
+    run_flow(arguments.command, job, with_prefect=not arguments.no_prefect)
 
 
 def job_of(arguments: argparse.Namespace) -> Job:

@@ -59,11 +59,13 @@ def main(arguments: argparse.Namespace) -> None:
 
 @contextmanager
 def ui_server(port: int) -> Iterator["OwnServer"]:
+    from tokenmill.flows.commands import history_relayed
     from tokenmill.runners.server import announced, own_server
 
     print("Starting a Prefect server", file=sys.stderr, flush=True)
-    with own_server(temporary=False, port=port) as server:
+    with own_server(port) as server, history_relayed(server) as wait_for_earlier_runs:
         server.wait_until_ready()
+        wait_for_earlier_runs()
         with announced(server):
             yield server
 

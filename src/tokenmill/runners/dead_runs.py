@@ -2,7 +2,8 @@
 
 A run holds the lock of a file that is named after it. The system frees the lock however the process ends, and at a
 reboot. So a file that nobody has locked stands for a dead run. tokenmill's own server and `tokenmill serve` look for
-such files. On any other server a run starts a watchdog, `python -m tokenmill.runners.dead_runs`, which does the same.
+such files. On any other server a flow starts a watchdog, `python -m tokenmill.runners.dead_runs`, which does the same.
+A command needs none, since its relay outlives it.
 """
 
 import subprocess
@@ -13,14 +14,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from tokenmill.core.processes import start_module
 from tokenmill.core.workspace.files import make_private_folder
 from tokenmill.runners.environment import NO_TELEMETRY, reach_loopback_directly
+from tokenmill.runners.transcripts import is_locked
 
 LOOK_SECONDS = 5
 OPEN_STATES = {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
 _FOLDER_NAME = "running"
-_DIED = "Its process ended without a word: it was killed, or its machine was restarted."
+DIED = "Its process ended without a word: it was killed, or its machine was restarted."
 _RECORDING_SECONDS = 15  # a server may record a task this long after its start
 _FORGET_SECONDS = 30 * 24 * 3600
 _WATCHDOG_SECONDS = 120
@@ -28,8 +32,6 @@ _WATCHDOG_SECONDS = 120
 
 class RunLock:
     def __init__(self, history: Path, run_id: str) -> None:
-        from filelock import FileLock
-
         self._path = _lock_path(history, run_id)
         self._lock = FileLock(self._path, thread_local=False)
         self._watchdog: subprocess.Popen[bytes] | None = None
@@ -62,16 +64,8 @@ class RunLock:
 
 
 def is_alive(history: Path, run_id: str) -> bool:
-    from filelock import FileLock, Timeout
-
     path = _lock_path(history, run_id)
-    if not path.with_suffix(".run").exists():
-        return False
-    try:
-        with FileLock(path, blocking=False):
-            return False
-    except Timeout:
-        return True
+    return path.with_suffix(".run").exists() and is_locked(path)
 
 
 def report_dead_runs(history: Path, client: Any) -> None:
@@ -98,7 +92,7 @@ def end_run(client: Any, run_id: str) -> bool:
     if not (runs := post("/flow_runs/filter", flow_runs=only_this)):
         return False
     was_cancelled = runs[0]["state_type"] in ("CANCELLING", "CANCELLED")
-    ending = {"type": "CANCELLED" if was_cancelled else "CRASHED", "message": _DIED}
+    ending = {"type": "CANCELLED" if was_cancelled else "CRASHED", "message": DIED}
     if runs[0]["state_type"] in OPEN_STATES["type"]["any_"]:
         post(f"/flow_runs/{run_id}/set_state", state=ending, force=True)
     ended: set[str] = set()

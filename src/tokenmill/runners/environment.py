@@ -33,12 +33,15 @@ def default_environment(defaults: dict[str, str]) -> None:
         os.environ.setdefault(name, value)
 
 
+def server_variables(api: str, password: str | None) -> dict[str, str]:
+    """Those that point Prefect's clients at one of our servers."""
+    variables = {"PREFECT_API_URL": api, "PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED": "false"}
+    return variables | ({PASSWORD_SETTING: password} if password else {})
+
+
 def use_server(api: str, password: str | None) -> None:
     """Point this process and its children at one of our servers."""
-    os.environ["PREFECT_API_URL"] = api
-    if password:
-        os.environ[PASSWORD_SETTING] = password
-    default_environment({"PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED": "false"})
+    os.environ.update(server_variables(api, password))
     if "prefect.context" in sys.modules:
         sys.modules["prefect.context"].refresh_global_settings_context()
 

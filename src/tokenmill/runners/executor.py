@@ -1,57 +1,62 @@
-"""Executing a run's steps as Prefect tasks, each with the tasks whose results it uses as its upstream."""
+"""Executing a run's steps in tasks, each with the tasks whose results it uses as its upstream.
 
+The tasks go into the run's transcript, from which prefect_tasks.py makes Prefect's.
+"""
+
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from functools import partial
+from importlib import import_module
 from queue import SimpleQueue
-from typing import Any
-
-from prefect.futures import PrefectFuture
-from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.run import Listener
-from tokenmill.core.workspace.steps import ProgressCallback, Step
+from tokenmill.core.workspace.steps import Cancelled, ProgressCallback, Step
 from tokenmill.core.workspace.store import Workspace
-from tokenmill.core.workspace.threads import POLL_SECONDS, STOP_SECONDS
+from tokenmill.core.workspace.threads import POLL_SECONDS, STOP_SECONDS, DaemonPool
 from tokenmill.core.workspace.timings import StageLog
-from tokenmill.runners.prefect_tasks import StepBatch, task_of
+from tokenmill.errors import TokenmillError
+from tokenmill.runners.transcripts import Entry, TaskBegan, TaskEnded
 from tokenmill.runners.workers import Threads, Workers
-from tokenmill.units import MB
+from tokenmill.units import MB, format_bytes
+from tokenmill.wording import counted, format_seconds, printable, shorten
 
 EDGES_PER_BATCH = 256  # or FEWEST_EDGES for each task, if that is more
 FEWEST_EDGES = 4
-_MOST_TASKS_AT_ONCE = 4096  # each waits for its worker on a thread
+MOST_TASKS_AT_ONCE = 4096  # each waits for its worker on a thread
+_LONGEST_LABEL = 100
+_LEADING_FOLDERS = re.compile(r"^((?:\w+ )?)/.*/(?=[^/]+/[^/]+$)")
 
 
 class TaskGraph:
-    """Remembers which task completed each step."""
+    """Numbers the tasks, and remembers which of them completed each step."""
 
     def __init__(self) -> None:
         self.tasks = 0
         self.stages: set[str] = set()
-        self._task_of_key: dict[str, PrefectFuture[Any]] = {}
-        self._new_keys: dict[str, PrefectFuture[Any]] = {}
-        self._previous: list[PrefectFuture[Any]] = []  # the tasks of the last batch of steps
-        self._current: list[PrefectFuture[Any]] = []
-        self._skipped: list[PrefectFuture[Any]] = []  # the task of a stage without steps, just before this batch
+        self._task_of_key: dict[str, int] = {}
+        self._new_keys: dict[str, int] = {}
+        self._previous: list[int] = []  # the tasks of the last batch of steps
+        self._current: list[int] = []
+        self._skipped: list[int] = []  # the task of a stage without steps, just before this batch
 
-    def upstream(self, steps: Sequence[Step], tasks_in_batch: int) -> list[PrefectFuture[Any]]:
+    def upstream(self, steps: Sequence[Step], tasks_in_batch: int) -> list[int]:
         """Where there are too many to draw, each task of the batch gets another slice of them."""
         key_lists = {id(step.after): step.after for step in steps}.values()  # thousands of steps may share one
         known = [self._task_of_key[key] for keys in key_lists for key in keys if key in self._task_of_key]
-        found = list({id(task): task for task in self._skipped + (known or self._previous)}.values())
+        found = list(dict.fromkeys(self._skipped + (known or self._previous)))
         stride = -(-len(found) // max(FEWEST_EDGES, EDGES_PER_BATCH // tasks_in_batch))
         return found[len(self._current) % stride :: stride] if found else []
 
-    def add(self, batch: StepBatch, task: PrefectFuture[Any]) -> None:
+    def add(self, stage: str, steps: Sequence[Step]) -> int:
         self.tasks += 1
-        self.stages.add(batch.stage)
-        self._current.append(task)
-        self._new_keys |= {step.key: task for step in batch.steps}
+        self.stages.add(stage)
+        self._current.append(self.tasks)
+        self._new_keys |= {step.key: self.tasks for step in steps}
+        return self.tasks
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -68,25 +73,29 @@ class TaskExecutor(Listener):
 
     def __init__(
         self,
-        graph: TaskGraph,
+        write: Callable[[Entry], None],
         output_stage: str,
         check_stop: Callable[[], None],
         waiting: Callable[[str], AbstractContextManager[None]],
         cluster: Workers | None = None,
         most_at_once: int | None = None,
     ) -> None:
-        self._graph, self._check_stop, self._waiting = graph, check_stop, waiting
-        self._cluster, self._most_at_once = cluster, most_at_once or _MOST_TASKS_AT_ONCE
+        self._graph, self._write, self._check_stop, self._waiting = TaskGraph(), write, check_stop, waiting
+        self._cluster, self._most_at_once = cluster, most_at_once or MOST_TASKS_AT_ONCE
         self._output_stage = output_stage  # it has no steps, but writes in the flow's own process
-        self._running: set[Future[Any]] = set()
+        self._running: set[Future[None]] = set()
 
     def stage_finished(self, stage: StageLog) -> None:
         self._check_stop()
-        if stage.name not in self._graph.stages:
-            with self._task_runner() as runner:
-                self._submit(runner, StepBatch(stage.name, [], list, writes=stage.name == self._output_stage), 1)
-                while self._running:
-                    self._wait_a_moment()
+        if stage.name in self._graph.stages:
+            return
+        with self._graph.batch():
+            if stage.name == self._output_stage:
+                number = self._begin(stage.name, f"{stage.name} the output", [], 1, stage.started)
+                self._write(TaskEnded(number, "Written"))
+            else:
+                number = self._begin(stage.name, f"{stage.name} (nothing to do)", [], 1, stage.started)
+                self._write(TaskEnded(number, "Skipped", "The files are used as they are."))
 
     def __call__(
         self,
@@ -116,10 +125,11 @@ class TaskExecutor(Listener):
             return records
 
         def submit(positions: list[int]) -> None:
-            batch = StepBatch(steps[0].stage, [steps[position] for position in positions], partial(complete, positions))
-            self._submit(runner, batch, task_count)
+            own = [steps[position] for position in positions]
+            number = self._begin(own[0].stage, _name(own), own, task_count, time.time())
+            self._running.add(runner.submit(self._perform, number, own[0].unit, lambda: complete(positions)))
 
-        with closing(Threads(workers)) as threads, self._task_runner(watch) as runner:
+        with closing(Threads(workers)) as threads, self._task_threads(watch) as runner:
             pool = self._cluster or threads
             missing = [position for position in range(len(steps)) if position not in stored]
             cached = _bundled(steps, list(stored), 1)
@@ -136,23 +146,36 @@ class TaskExecutor(Listener):
                     done(*finished.get())
 
     @contextmanager
-    def _task_runner(self, watch: ProgressCallback | None = None) -> Iterator[TaskRunner[Any]]:
-        runner: TaskRunner[Any] = ThreadPoolTaskRunner(max_workers=_MOST_TASKS_AT_ONCE).__enter__()
+    def _task_threads(self, watch: ProgressCallback) -> Iterator[DaemonPool]:
+        runner = DaemonPool(MOST_TASKS_AT_ONCE, "task")
         try:
             with self._graph.batch():
                 yield runner
         except BaseException:
-            if watch:
-                watch.stop.set()
+            watch.stop.set()
             wait(self._running, 2 * STOP_SECONDS)
             raise
-        runner.__exit__(None, None, None)  # it waits for every task without a limit, so a failed run leaves it out
+        finally:
+            runner.shutdown(wait=False)
 
-    def _submit(self, runner: TaskRunner[Any], batch: StepBatch, tasks_in_batch: int) -> None:
-        upstream = self._graph.upstream(batch.steps, tasks_in_batch)
-        task = runner.submit(task_of(batch.stage), {"batch": batch}, wait_for=upstream)
-        self._running.add(task.wrapped_future)
-        self._graph.add(batch, task)
+    def _begin(self, stage: str, name: str, steps: Sequence[Step], tasks_in_batch: int, at: float) -> int:
+        upstream = self._graph.upstream(steps, tasks_in_batch)
+        number, description = self._graph.add(stage, steps), import_module(f"tokenmill.tasks.{stage}").__doc__
+        self._write(TaskBegan(number, stage, description, name, upstream, at=at))
+        return number
+
+    def _perform(self, number: int, unit: str, complete: Callable[[], list[Record]]) -> None:
+        try:
+            records = complete()
+        except Cancelled:
+            self._write(TaskEnded(number, "Cancelled", "The run was stopped."))
+            raise
+        except Exception as error:
+            self._write(TaskEnded(number, "Failed", str(error) if isinstance(error, TokenmillError) else repr(error)))
+            raise
+        warnings = list(dict.fromkeys(warning for record in records for warning in record.warnings))
+        is_cached = all(record.cached for record in records)
+        self._write(TaskEnded(number, "Cached" if is_cached else "Completed", None, _summary(records, unit), warnings))
 
     def _wait_a_moment(self) -> None:
         """Never without a limit. Python acts on Ctrl-C only in this thread, and a signal that arrives just before a
@@ -160,7 +183,7 @@ class TaskExecutor(Listener):
         ended, self._running = wait(self._running, POLL_SECONDS, FIRST_COMPLETED)
         self._check_stop()
         for future in ended:
-            future.result().result()  # raises what the task has failed with
+            future.result()  # raises what the task has failed with
 
     def _planned_slots(self, pool: Workers) -> int:
         return min(max(self._slots(pool), pool.expected_slots), self._most_at_once)
@@ -173,6 +196,29 @@ class TaskExecutor(Listener):
                 self._check_stop()
                 time.sleep(POLL_SECONDS)
         return min(slots, self._most_at_once)
+
+
+def _name(steps: Sequence[Step]) -> str:
+    stage, label = steps[0].stage, shorten(_LEADING_FOLDERS.sub(r"\1…/", printable(steps[0].label)), _LONGEST_LABEL)
+    others = f" and {counted(len(steps) - 1, 'other')}" if len(steps) > 1 else ""
+    return f"{stage} {label.removeprefix(f'{stage} ')}{others}"
+
+
+def _summary(records: list[Record], unit: str) -> str:
+    made = [record.timing for record in records if not record.cached]
+    if not made:
+        saved = sum(record.timing.wall_seconds for record in records)
+        return f"Found in the workspace, which saves {format_seconds(saved)}."
+    rows, size = sum(timing.rows for timing in made), sum(timing.bytes for timing in made)
+    if unit == "tokens":
+        work = f"Learned {counted(size, 'token')} from {counted(rows, 'word')}"
+    else:
+        amounts = [counted(rows, "row")] * bool(rows) + [format_bytes(size)] * bool(size)
+        work = f"Worked through {' and '.join(amounts)}" if amounts else "Finished"
+    wall, reading, writing = (
+        format_seconds(sum(getattr(timing, f"{kind}_seconds") for timing in made)) for kind in ("wall", "read", "write")
+    )
+    return f"{work} in {wall}, of which {reading} went to reading and {writing} to writing."
 
 
 def _load_all(workspace: Workspace, steps: Sequence[Step], workers: int) -> dict[int, Record]:

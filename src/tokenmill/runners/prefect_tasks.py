@@ -1,96 +1,101 @@
-"""The Prefect task of each stage. All do the same: have a worker complete some steps, and say how that went."""
+"""The Prefect task of each stage. All do the same: wait while a worker completes some steps, and say how that went."""
 
-import re
-import time
-from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from functools import cache
-from importlib import import_module
-from typing import Any
+from typing import Any, Self, cast
 
 from prefect import Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.context import TaskRunContext
-from prefect.states import Cancelled as CancelledState
-from prefect.states import Completed, Failed
+from prefect.exceptions import Pause
+from prefect.futures import PrefectFuture
+from prefect.states import Cancelled, Completed, Crashed, Failed
+from prefect.task_runners import ThreadPoolTaskRunner
 
-from tokenmill.core.workspace.records import Record
-from tokenmill.core.workspace.steps import Cancelled, Step
-from tokenmill.errors import TokenmillError
-from tokenmill.units import format_bytes
-from tokenmill.wording import counted, format_seconds, printable, shorten
-
-_LONGEST_LABEL = 100
-_LEADING_FOLDERS = re.compile(r"^((?:\w+ )?)/.*/(?=[^/]+/[^/]+$)")
+from tokenmill.runners.executor import MOST_TASKS_AT_ONCE
+from tokenmill.runners.transcripts import Ending, TaskBegan, TaskEnded
+from tokenmill.wording import format_seconds
 
 
 class StepBatch:
     """A task's one parameter. It is a plain class, since Prefect walks through and copies any that it knows."""
 
-    def __init__(
-        self, stage: str, steps: Sequence[Step], complete: Callable[[], list[Record]], writes: bool = False
-    ) -> None:
-        self.stage, self.steps, self.complete = stage, steps, complete
-        self.writes = writes  # the output, which takes no steps
+    def __init__(self, began: TaskBegan) -> None:
+        self.name, self.started = began.name, began.at
+        self.ended: Future[TaskEnded] = Future()
 
-    @property
-    def name(self) -> str:
-        if not self.steps:
-            return f"{self.stage} the output" if self.writes else f"{self.stage} (nothing to do)"
-        label = shorten(_LEADING_FOLDERS.sub(r"\1…/", printable(self.steps[0].label)), _LONGEST_LABEL)
-        others = f" and {counted(len(self.steps) - 1, 'other')}" if len(self.steps) > 1 else ""
-        return f"{self.stage} {label.removeprefix(f'{self.stage} ')}{others}"
+
+class PrefectTasks:
+    """A flow run's tasks, by the numbers that they have in its transcript."""
+
+    def __init__(self) -> None:
+        self._runner: ThreadPoolTaskRunner[Any] = ThreadPoolTaskRunner(max_workers=MOST_TASKS_AT_ONCE)
+        self._tasks: dict[int, PrefectFuture[Any]] = {}
+        self._open: dict[int, StepBatch] = {}
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def __enter__(self) -> Self:
+        self._runner.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.end_all("Crashed", None, datetime.now(UTC).timestamp())
+        self._runner.__exit__(*error)
+
+    def begin(self, began: TaskBegan) -> None:
+        known = (number for number in began.upstream if number in self._tasks and number not in self._open)
+        upstream, batch = [self._tasks[number] for number in known], StepBatch(began)
+        with suppress(Pause):  # a suspended run takes no more tasks
+            task = _task_of(began.stage, began.description)
+            self._tasks[began.number] = self._runner.submit(task, {"batch": batch}, wait_for=upstream)
+            self._open[began.number] = batch
+
+    def end(self, ended: TaskEnded) -> None:
+        if batch := self._open.pop(ended.number, None):
+            batch.ended.set_result(ended)
+            with suppress(Pause):
+                self._tasks[ended.number].wait()
+
+    def end_all(self, state: Ending, message: str | None, at: float) -> None:
+        for number in list(self._open):
+            self.end(TaskEnded(number, state, message, at=at))
+
+
+def final_state(name: Ending, message: str | None) -> State:
+    kinds = {"Failed": Failed, "Cancelled": Cancelled, "Crashed": Crashed}
+    return cast(State, kinds.get(name, Completed)(name=name, message=message))
 
 
 @cache
-def task_of(stage: str) -> Task[Any, State]:
+def _task_of(stage: str, description: str | None) -> Task[Any, State]:
     return Task(
         complete_steps,
         name=stage,
-        description=import_module(f"tokenmill.tasks.{stage}").__doc__,
+        description=description,
         task_run_name="{batch.name}",
         cache_policy=NO_CACHE,  # Prefect's cache would not notice an edited source or a deleted result
         persist_result=False,
+        retries=0,
     )
 
 
 def complete_steps(batch: StepBatch) -> State:
-    if batch.writes:
-        return Completed(name="Written")
-    if not batch.steps:
-        return Completed(name="Skipped", message="The files are used as they are.")
-    started = time.perf_counter()
-    try:
-        records = batch.complete()
-    except Cancelled:
-        return CancelledState(message="The run was stopped.")
-    except TokenmillError as error:  # raised, it would be logged with its causes, which may quote a signed URL
-        return Failed(message=str(error), data=TokenmillError(str(error)))
-    logger = get_run_logger()
-    logger.info("%s", _summary(records, batch.steps[0].unit))
-    for warning in dict.fromkeys(warning for record in records for warning in record.warnings):
+    ended, logger = batch.ended.result(), get_run_logger()
+    if ended.summary:
+        logger.info("%s", ended.summary)
+    for warning in ended.warnings:
         logger.warning("%s", warning)
-    if all(record.cached for record in records):
-        return Completed(name="Cached")
-    if context := TaskRunContext.get():
-        # The UI rounds a duration to whole seconds, and most tasks take less than one.
-        seconds = time.perf_counter() - started
-        context.task_run.name += f" · {format_seconds(seconds) if seconds >= 1 else f'{seconds * 1000:.0f} ms'}"
-    return Completed()
-
-
-def _summary(records: list[Record], unit: str) -> str:
-    made = [record.timing for record in records if not record.cached]
-    if not made:
-        saved = sum(record.timing.wall_seconds for record in records)
-        return f"Found in the workspace, which saves {format_seconds(saved)}."
-    rows, size = sum(timing.rows for timing in made), sum(timing.bytes for timing in made)
-    if unit == "tokens":
-        work = f"Learned {counted(size, 'token')} from {counted(rows, 'word')}"
-    else:
-        amounts = [counted(rows, "row")] * bool(rows) + [format_bytes(size)] * bool(size)
-        work = f"Worked through {' and '.join(amounts)}" if amounts else "Finished"
-    wall, reading, writing = (
-        format_seconds(sum(getattr(timing, f"{kind}_seconds") for timing in made)) for kind in ("wall", "read", "write")
-    )
-    return f"{work} in {wall}, of which {reading} went to reading and {writing} to writing."
+    task_run = cast(TaskRunContext, TaskRunContext.get()).task_run
+    seconds, state = max(0, ended.at - batch.started), final_state(ended.state, ended.message)
+    if ended.state == "Completed":  # the UI rounds a duration to whole seconds, and most tasks take less than one
+        task_run.name += f" · {format_seconds(seconds) if seconds >= 1 else f'{seconds * 1000:.0f} ms'}"
+    # The times are those of the work, however late Prefect hears of it. It will add the time spent in this function.
+    task_run.start_time = task_run.expected_start_time = datetime.fromtimestamp(batch.started, UTC)
+    task_run.end_time = task_run.start_time + timedelta(seconds=seconds)
+    task_run.total_run_time = timedelta(seconds=seconds) - (state.timestamp - cast(State, task_run.state).timestamp)
+    return state

@@ -1,4 +1,4 @@
-"""Finding the Prefect server to use: the user's own, a running `tokenmill ui`, or one that we start."""
+"""Finding the Prefect server to use: the user's own or a running `tokenmill ui`. And starting the server of that."""
 
 import json
 import os
@@ -17,9 +17,7 @@ from tokenmill.core.processes import start_module
 from tokenmill.core.workspace.files import explain_os_errors, make_private_folder, write_atomically
 from tokenmill.errors import TokenmillError
 from tokenmill.runners.environment import NO_TELEMETRY, PASSWORD_SETTING
-from tokenmill.units import MB
 
-SERVER_BYTES = 250 * MB  # the peak of a temporary server
 ADDRESS_FORMAT = 2  # format 1 has no password
 _SERVER_PASSWORD_SETTING = "PREFECT_SERVER_API_AUTH_STRING"
 _EXIT_SECONDS = 60
@@ -27,18 +25,11 @@ _SERVER_DEFAULTS = {
     "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
     # One write for each event falls behind a run of many short tasks.
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.2",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "200",
     "PREFECT_SERVER_UI_API_URL": "/api",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "PY_KEY_VALUE_DISABLE_BEARTYPE": "true",  # a dependency of Prefect would add type checks to itself at each start
-}
-# A temporary server records runs, logs and artifacts. All else would only delay the run.
-_TEMPORARY_DEFAULTS = {
-    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
-    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
-    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
 }
 # Settings that would tie our server to the database or the queues of the user's own, and proxies, which it never needs.
 _FOREIGN = re.compile(
@@ -78,25 +69,22 @@ class ServerAddress:
 class OwnServer:
     process: subprocess.Popen[bytes]
     address: ServerAddress
-    is_new: bool  # whether it must create its database first
 
     def wait_until_ready(self) -> None:
         _next_line(self.process)
 
 
 @contextmanager
-def own_server(temporary: bool, port: int = 0) -> Iterator[OwnServer]:
+def own_server(port: int) -> Iterator[OwnServer]:
     """Start a server, and return before it is ready. It cannot outlive this process, however that ends."""
     folder, password = make_history_folder(), users_password() or f"tokenmill:{secrets.token_urlsafe(18)}"
-    defaults = NO_TELEMETRY | _SERVER_DEFAULTS | (_TEMPORARY_DEFAULTS if temporary else {})
+    defaults = NO_TELEMETRY | _SERVER_DEFAULTS
     defaults["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
     variables: dict[str, str | None] = {name: value for name, value in defaults.items() if name not in os.environ}
     variables |= dict.fromkeys(filter(_FOREIGN.match, os.environ))
-    is_new = not (folder / "prefect-version").exists()
     with explain_os_errors(folder, "PREFECT_HOME"), open(folder / "server.log", "wb") as log:
         process = start_module(
             "tokenmill.runners.server_process",
-            "temporary" if temporary else "ui",
             port,
             variables=variables | {"PREFECT_HOME": str(folder), _SERVER_PASSWORD_SETTING: password},
             stdin=subprocess.PIPE,
@@ -106,7 +94,7 @@ def own_server(temporary: bool, port: int = 0) -> Iterator[OwnServer]:
             start_new_session=True,  # Ctrl-C must not reach it before it has recorded the end of the run
         )
     try:
-        yield OwnServer(process, ServerAddress(f"http://127.0.0.1:{_next_line(process)}", password), is_new)
+        yield OwnServer(process, ServerAddress(f"http://127.0.0.1:{_next_line(process)}", password))
     finally:
         try:
             process.communicate(timeout=_EXIT_SECONDS)
@@ -151,35 +139,36 @@ def running_ui() -> ServerAddress | None:
 
 def users_api() -> str | None:
     """The API that the user has set up for Prefect, unless that is the running `tokenmill ui`."""
-    url = os.environ.get("PREFECT_API_URL") or ((settings := _settings_in_files()) and settings.api.url)
+    url = os.environ.get("PREFECT_API_URL") or ((settings := _settings_in_files(b"url")) and settings.api.url)
     is_ours = url and (ui := running_ui()) and url.rstrip("/").replace("//localhost:", "//127.0.0.1:") == ui.api
     return None if is_ours else url
 
 
 def users_password() -> str | None:
     """The password that the user has set for Prefect's servers, or else for its clients."""
-    if settings := _settings_in_files():
+    if settings := _settings_in_files(b"auth_string"):
         secret = settings.server.api.auth_string or settings.api.auth_string
         return secret.get_secret_value() if secret else None
     return os.environ.get(_SERVER_PASSWORD_SETTING) or os.environ.get(PASSWORD_SETTING)
 
 
-def _settings_in_files() -> Any:
-    """Prefect's settings, if a file may hold some. Importing Prefect is slow."""
+def _settings_in_files(word: bytes) -> Any:
+    """Prefect's settings, if a file may hold one with this word in its name. Importing Prefect is slow."""
     profiles = os.environ.get("PREFECT_PROFILES_PATH") or prefect_home() / "profiles.toml"
-    clues = {profiles: b"", "prefect.toml": b"", ".env": b"PREFECT_", "pyproject.toml": b"[tool.prefect"}
-    if not any(_holds(Path(name), clue) for name, clue in clues.items()):
+    clues = {profiles: b"", "prefect.toml": b"", ".env": b"prefect_", "pyproject.toml": b"[tool.prefect"}
+    if not any(_holds(Path(name), clue, word) for name, clue in clues.items()):
         return None
     from prefect.settings import get_current_settings
 
     return get_current_settings()
 
 
-def _holds(path: Path, clue: bytes) -> bool:
+def _holds(path: Path, *clues: bytes) -> bool:
     try:
-        return clue in path.read_bytes()
+        content = path.read_bytes().lower()
     except OSError:
         return False
+    return all(clue in content for clue in clues)
 
 
 def check_answers(api: str) -> None:
@@ -200,5 +189,5 @@ def check_answers(api: str) -> None:
         raise TokenmillError(
             f"The Prefect server at {without_secrets(api)} does not answer: "
             f"{scrub(str(error)).partition(chr(10))[0].rstrip('.')}. "
-            "Start it, or unset PREFECT_API_URL in your environment and profile to run without it."
+            "Start it, or unset PREFECT_API_URL in your environment and profile. A run needs none with --no-prefect."
         ) from None

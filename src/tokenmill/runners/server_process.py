@@ -1,7 +1,7 @@
-"""The process of tokenmill's own Prefect server: `python -m tokenmill.runners.server_process MODE PORT`.
+"""The process of tokenmill's own Prefect server: `python -m tokenmill.runners.server_process PORT`.
 
 It prints its port, then `ready`. It ends when its standard input closes, which also happens when its parent is killed.
-While it serves the UI, it ends the runs whose process has died.
+It also ends the runs whose process has died.
 """
 
 import asyncio
@@ -17,6 +17,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from tokenmill.core.processes import when_parent_lets_go
 from tokenmill.runners.dead_runs import LOOK_SECONDS, report_dead_runs
 
@@ -27,8 +29,7 @@ _SIGTERM_SECONDS = 30
 class Shutdown:
     """Ends the process, whatever it is doing."""
 
-    def __init__(self, temporary: bool) -> None:
-        self.temporary = temporary
+    def __init__(self) -> None:
         self.server: Any = None
         self.upgrading = threading.Lock()  # half an upgrade would ruin the history
 
@@ -37,15 +38,15 @@ class Shutdown:
         threading.Timer(_SIGTERM_SECONDS, self.now).start()
 
     def now(self) -> None:
-        if self.server and self.server.started and not self.temporary:  # a command waits until its run is recorded
+        if self.server and self.server.started:
             self.server.should_exit = True
             threading.Event().wait(_SHUTDOWN_SECONDS)
         with self.upgrading:
             os._exit(0)
 
 
-def main(mode: str, port: str) -> None:
-    shutdown = Shutdown(temporary=mode == "temporary")
+def main(port: str) -> None:
+    shutdown = Shutdown()
     when_parent_lets_go(shutdown.now)
     signal.signal(signal.SIGTERM, shutdown.soon)
     listener = _listen(int(port))
@@ -53,7 +54,7 @@ def main(mode: str, port: str) -> None:
     # Prefect's default lets any web page that the user opens call the API.
     os.environ.setdefault("PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS", f"http://127.0.0.1:{listener.getsockname()[1]}")
     gc.disable()  # the imports leave little garbage, and looking for it takes a fifth of their time
-    asyncio.run(_serve(listener, shutdown, temporary=mode == "temporary"))
+    asyncio.run(_serve(listener, shutdown))
 
 
 def _listen(port: int) -> socket.socket:
@@ -68,13 +69,13 @@ def _tell(line: str) -> None:
         os.write(1, f"{line}\n".encode())
 
 
-async def _serve(listener: socket.socket, shutdown: Shutdown, temporary: bool) -> None:
+async def _serve(listener: socket.socket, shutdown: Shutdown) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
     home = Path(os.environ["PREFECT_HOME"])
     await _prepare_database(home, shutdown)
-    app = create_app(ephemeral=temporary)
+    app = create_app()
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=1))
     server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]
     shutdown.server = server
@@ -83,9 +84,7 @@ async def _serve(listener: socket.socket, shutdown: Shutdown, temporary: bool) -
         await asyncio.sleep(0.01)
     gc.freeze()
     gc.enable()
-    if server.started and temporary:
-        _tell("ready")
-    elif server.started:
+    if server.started:
         threading.Thread(target=_look_after_runs, args=(home, listener.getsockname()[1]), daemon=True).start()
     await serving
     os._exit(0)  # all is written, and taking the modules apart would keep the user waiting
@@ -109,7 +108,6 @@ def _look_after_runs(history: Path, port: int) -> None:
 
 async def _prepare_database(home: Path, shutdown: Shutdown) -> None:
     """Migrate only when Prefect has changed: finding that there is nothing to do takes it a second."""
-    from filelock import FileLock
     from prefect.server.database import provide_database_interface
 
     stamp = home / "prefect-version"

@@ -3,7 +3,6 @@
 import json
 import os
 import tempfile
-import warnings
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from tokenmill.core.places.addresses import is_hub_id
-from tokenmill.errors import TokenmillError, TokenmillWarning
+from tokenmill.errors import TokenmillError, warn
 from tokenmill.tokenizer.auto import describe_pretrained, steps_lost_by_object, unpadded_json
 from tokenmill.tokenizer.base import Base, TokenizerJson, restore_scores
 from tokenmill.tokenizer.configuration import (
@@ -56,11 +55,10 @@ def load_trained(like: Any) -> Base:
             "model that it was made from. Otherwise train a tokenizer first, with `tokenmill train`."
         )
     if base.file_steps and isinstance(like, str | os.PathLike):
-        warnings.warn(
+        warn(
             f"AutoTokenizer splits text for {base.name} differently than its {TOKENIZER_NAME} says. Extending and "
             f"pruning follow the file. Everything else follows AutoTokenizer, unless you pass the path of the "
             f"{TOKENIZER_NAME} itself.",
-            TokenmillWarning,
             stacklevel=2,
         )
     return base

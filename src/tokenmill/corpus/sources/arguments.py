@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from tokenmill.core.places.addresses import is_hub_id
 from tokenmill.corpus.formats.file_types import known_format
-from tokenmill.errors import TokenmillError, TokenmillWarning
+from tokenmill.errors import TokenmillError, warn
 from tokenmill.job import Source
 
 _ITEMS_JUDGED = 1000
@@ -77,9 +76,8 @@ def _are_texts(items: list[str]) -> bool:
         return True
     if (items and not any(" " in item for item in items)) or any(map(os.path.lexists, items)):
         return False
-    warnings.warn(
+    warn(
         "The strings in the list are taken as texts, not as paths. Pass iter(texts) or Path objects to say which.",
-        TokenmillWarning,
         stacklevel=2,
     )
     return True
