@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile -
 # Python compiles the modules that are used, once. That is a fraction of what pip would compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-system lint reference bench-install clean-kernels kernels bounds
+.PHONY: run test test-system lint reference bench-install clean-kernels kernels kernel-list bounds
 
 # The whole flow on data/sample.jsonl. Add arguments like this: make run ARGS="--like bert"
 run: .venv/run.installed
@@ -27,9 +27,13 @@ lint: .venv/test.installed
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 
-# Once, so that no test waits for the compiler.
+# Once, so that no test waits for the compiler. If the list is stale, the tests must still run: it is made from them.
 kernels: .venv/test.installed
-	$(BIN)/python -m tests.compile_kernels
+	-$(BIN)/tokenmill warm
+
+# After the tests of a new kernel, or of new argument types, have run.
+kernel-list: .venv/test.installed
+	$(BIN)/python -m tests.write_kernel_list
 
 # Numba checks no index unless it is told to, and then compiles each kernel anew.
 bounds: .venv/test.installed
@@ -40,7 +44,7 @@ bench-install: .venv/run.installed
 	$(INSTALL) --editable '.[bench]'
 
 clean-kernels:
-	find src -name '*.nb[ci]' -delete
+	rm -rf "$${TOKENMILL_KERNEL_CACHE:-$${XDG_CACHE_HOME:-$$HOME/.cache}/tokenmill-kernels}"/cpython-*
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -32,6 +32,7 @@ COMMANDS = {
     "ui": ("ui", "open the history of runs in Prefect's web interface"),
     "serve": ("serve", "run a job file on a schedule"),
     "cache": ("cache", "list or prune the workspace"),
+    "warm": ("warm", "compile every kernel that the install lacks, as for an image"),
 }
 _EXAMPLES = """\
 examples:

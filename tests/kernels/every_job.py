@@ -1,9 +1,8 @@
-"""Fills Numba's cache: by training and tokenizing with each family of model, by cleaning, and by using an output."""
+"""Trains and tokenizes with each family of model, cleans, and uses an output."""
 
 import io
 import tempfile
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -50,5 +49,5 @@ def in_a_new_folder(job):
 
 if __name__ == "__main__":
     families = [partial(run, like=like) for like in ("t5", "gpt2", "gemma", "bert")]
-    with ProcessPoolExecutor(2) as pool:
-        list(pool.map(in_a_new_folder, [partial(run, superwords=0.2), clean, *families, use_an_output]))
+    for job in [partial(run, superwords=0.2), clean, *families, use_an_output]:
+        in_a_new_folder(job)
