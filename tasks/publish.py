@@ -11,9 +11,10 @@ from tokenmill.core.workspace.run import Run
 from tokenmill.corpus.selection.drops import RowTotals, content_of, totals_by_source
 from tokenmill.corpus.selection.selecting import shard_outputs
 from tokenmill.output.provenance.local import report_key, save_local_trace, save_report
+from tokenmill.output.provenance.made_from import INPUTS_NAME, inputs_record
 from tokenmill.output.provenance.recording import Recorder
-from tokenmill.output.provenance.trace import TOKENIZER_FILE, trace_files
-from tokenmill.output.publishing.destinations import publish
+from tokenmill.output.provenance.trace import FOLDER, TOKENIZER_FILE, trace_files
+from tokenmill.output.publishing.destinations import publish, with_lasting_names
 from tokenmill.output.report.facts import Quality, RowFigures, RunRows
 from tokenmill.output.report.report_json import build_report, report_outputs
 from tokenmill.output.report.schema import Report
@@ -38,12 +39,15 @@ def perform(run: Run, plan: Plan, earlier: Results) -> PublishResult:
     results = Results((*earlier.stages, own))
     check_rows(plan, results)
     parts = {part: files for result in results.stages for part, files in result.outputs.items()}
+    parts = with_lasting_names(plan.job.out, parts, hub_token=plan.hub_token)
+    shards = {part: parts[part] for part in own.outputs}
     traced = next(part for part in ("dataset", "shards", "tokenizer") if part in parts)
     fetched, selected = results.of(DownloadResult).fetched, results.of(SelectResult).selected
     recorder = Recorder(fetched.sources, fetched.files, selected, results.corpus, results.drops)
     key = save_local_trace(run.workspace, recorder.local)
     trace = replace(recorder.trace, tokenizer_hash=_tokenizer_hash(plan, results, parts), local_key=key)
-    parts[traced] = {**trace_files(trace, traced), **parts[traced]}
+    made_from = inputs_record(plan.kind.name, plan.job, plan.base and plan.base.key, fetched, run.log.hashes)
+    parts[traced] = {f"{FOLDER}/{traced}/{INPUTS_NAME}": made_from, **trace_files(trace, traced), **parts[traced]}
     provenance = recorder.facts(_clusters(plan, results))
     provenance["local_key"] = report_key(plan.job.out)
     report: Report | None = None
@@ -59,7 +63,7 @@ def perform(run: Run, plan: Plan, earlier: Results) -> PublishResult:
 
     publish(plan.job.out, parts, report=report_files, sources=fetched.files, warn=run.warn, hub_token=plan.hub_token)
     assert report, "publishing asks for the report"
-    return PublishResult(report, drops=own.drops, outputs=own.outputs)
+    return PublishResult(report, drops=own.drops, outputs=shards)
 
 
 def _clusters(plan: Plan, results: Results) -> list["CopyCluster"]:

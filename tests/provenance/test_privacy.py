@@ -150,9 +150,8 @@ def test_a_rerun_removes_what_an_earlier_release_stored(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert list(Path("cleaned").rglob("*.texts"))
     select(write(Path("new.txt"), "one\n"), "cleaned")
-    assert [path.name for path in Path("cleaned/.provenance/shards").iterdir() if path.suffix != ".runs"] == [
-        "trace.json"
-    ]
+    kept = Path("cleaned/.provenance/shards").iterdir()
+    assert sorted(path.name for path in kept if path.suffix != ".runs") == ["inputs.json", "trace.json"]
 
 
 def test_a_setting_that_is_not_known_to_be_harmless_is_named_without_its_value(tmp_path):

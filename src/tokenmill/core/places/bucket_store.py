@@ -111,7 +111,7 @@ class BucketStore(RemoteStore):
         version = make_key(_scheme(self.url), path, validator, info["size"]) if validator else None
         reader = BucketReader(name, self.filesystem, path, validator)
         cost = HUB_REQUESTS if self.is_on_hub else PLAIN_REQUESTS
-        return RemoteFile(name, path.rpartition("/")[2], info["size"], version, reader, cost)
+        return RemoteFile(name, path.rpartition("/")[2], info["size"], version, reader, cost, etag=validator)
 
     def check_writable(self, names: Collection[str]) -> None:
         probe = f"{OWN_FOLDER}/probe-{uuid.uuid4().hex}"

@@ -131,7 +131,7 @@ def hub_file(source: HubRepository, path: str, size: int, blob: str) -> RemoteFi
     """The version is the file's own hash, so that a new commit costs only the files that it changed."""
     reader = HubReader(replace(source, path=path), size, constants.ENDPOINT)
     name, version = f"hf://datasets/{source.id}/{path}", make_key("hub", blob)
-    return RemoteFile(name, path.rpartition("/")[2], size, version, reader, HUB_REQUESTS, reader.download)
+    return RemoteFile(name, path.rpartition("/")[2], size, version, reader, HUB_REQUESTS, reader.download, blob)
 
 
 def commit_of(source: HubRepository) -> str:

@@ -82,6 +82,7 @@ class RemoteFile:
     ranges: RequestCost | None = PLAIN_REQUESTS  # None if the server sends only whole files
     # The store's own way to fetch all of the file into a folder, telling of the bytes as they come.
     download: Callable[[Path, Callable[[int], None]], Path] | None = field(default=None, repr=False)
+    etag: str | None = None  # what the server itself calls this version: an ETag, or else a time, or a Git hash
 
 
 class Retries:

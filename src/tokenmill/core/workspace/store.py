@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from tokenmill.core.workspace.files import explain_os_errors, make_private_folder
 from tokenmill.core.workspace.keys import hash_file
 from tokenmill.core.workspace.records import Facts, Record, StoredFile, read_record
-from tokenmill.core.workspace.source_files import blaming_changes, check_unchanged
+from tokenmill.core.workspace.source_files import SourceFile, blaming_changes, check_unchanged
 from tokenmill.core.workspace.steps import Cancelled, ProgressCallback, Step, StepContext
 from tokenmill.core.workspace.threads import POLL_SECONDS
 
@@ -73,6 +73,9 @@ class Workspace:
                     if acquired:
                         return self.load(step) or self._build(step, progress)
         raise Cancelled
+
+    def before_hashing(self, files: Sequence[SourceFile]) -> None:
+        """Source files are about to be read whole for their hash. A dry run's view of the workspace stops that."""
 
     @contextmanager
     def locked(self, name: str, seconds: float = 0) -> Iterator[bool]:

@@ -11,6 +11,7 @@ import psutil
 
 from tokenmill.core.workspace.budget import Budget
 from tokenmill.core.workspace.records import Record
+from tokenmill.core.workspace.source_files import SourceFile
 
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_PER_CHILD_SEARCH = 20  # listing the children reads all of /proc
@@ -44,6 +45,7 @@ class RunLog:
     started: float = field(default_factory=time.time)
     stages: dict[str, StageLog] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    hashes: dict[SourceFile, str] = field(default_factory=dict, repr=False)  # of the files read, as METHOD:HASH
 
 
 @contextmanager

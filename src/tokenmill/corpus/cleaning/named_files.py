@@ -24,4 +24,4 @@ def named_file(name: str, option: str) -> SourceFile:
 
 def content_hash(run: Run, file: SourceFile) -> str:
     with ThreadPoolExecutor(run.budget.workers, thread_name_prefix="hasher") as pool:
-        return Hasher(run.workspace, pool).large_file(file, [(0, file.size)])
+        return Hasher(run, pool).large_file(file, [(0, file.size)])

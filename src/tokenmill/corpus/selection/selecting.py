@@ -131,7 +131,7 @@ def plan_selection(
     planners = DaemonPool(run.budget.workers, "planner")
     hashers = DaemonPool(run.budget.workers, "hasher")
     try:
-        hasher = Hasher(run.workspace, hashers)
+        hasher = Hasher(run, hashers)
         groups = [
             FileGroup(group, settings[source], hasher)
             for (source, _), members in groupby(files, lambda file: (file.source, file.split))

@@ -50,6 +50,7 @@ class FetchedFiles:
     iterables: dict[str, TaskTiming]  # what reading each Python object cost
     left_out: list[tuple[int, str, str]] = field(default_factory=list)  # of repositories: source, name and reason
     beside: list[tuple[int, str, str]] = field(default_factory=list)  # the same of other sources, where it is no data
+    originals: dict[tuple[int, str], RemoteFile] = field(default_factory=dict)  # of downloads, by source and `relative`
 
 
 @dataclass
@@ -120,6 +121,7 @@ def download(
     fetched = FetchedFiles(files, [entry.source for entry in found], commits, iterables)
     for entry in found:
         _account(run, entry, fetched)
+        fetched.originals.update(_originals(entry))
     return fetched
 
 
@@ -285,6 +287,12 @@ def _files(entry: _Found, chosen: list[tuple[str, str]]) -> Iterator[SourceFile]
         else:
             copy = _stored(entry.copies[path], file.name, entry.position)
             yield replace(copy, split=split, relative=relative, members=members)
+
+
+def _originals(entry: _Found) -> Iterator[tuple[tuple[int, str], RemoteFile]]:
+    for path in entry.copies:
+        if entry.listing and isinstance(file := entry.listing.file(path), RemoteFile):
+            yield (entry.position, "" if entry.listing.kind == "file" else path), file
 
 
 def _stored(record: Record, name: str, position: int) -> SourceFile:

@@ -7,11 +7,13 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import xxhash
 
 from tokenmill.core.workspace.files import explain_os_errors, write_atomically
 from tokenmill.core.workspace.keys import make_key
+from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.core.workspace.store import Workspace
 from tokenmill.corpus.formats.inputs import explain_damage
@@ -28,9 +30,12 @@ Span = tuple[int, int]  # of bytes: start and end
 
 @dataclass(frozen=True)
 class Hasher:
-    """A hash is remembered until the size, a time or the inode of one of its files changes."""
+    """A hash is remembered until the size, a time or the inode of one of its files changes.
 
-    workspace: Workspace
+    The run's log gets the hash of each file, for the output's record of its inputs.
+    """
+
+    run: Run
     pool: Executor
 
     def large_file(self, file: SourceFile, spans: Sequence[Span]) -> str:
@@ -40,25 +45,46 @@ class Hasher:
             for start, end in spans
             for offset in range(start, end, _SEGMENT_BYTES)
         ]
-        return self._remembered([file], spans, lambda: list(self.pool.map(partial(_hash_span, file), segments)))
+        digests = self._remembered([file], spans, lambda: list(self.pool.map(partial(_hash_span, file), segments)))
+        key = make_key(digests)
+        if list(spans) != [(0, file.size)]:
+            self.run.log.hashes[file] = f"xxh3-columns:{key}"
+        else:
+            self.run.log.hashes[file] = f"xxh3:{digests[0]}" if len(digests) == 1 else f"xxh3-segments:{key}"
+        return key
 
     def small_files(self, files: Sequence[SourceFile]) -> str:
         """One hash for the files' contents, in order."""
-        return self._remembered(files, (), partial(_hash_small, files))
+        digests = self._remembered(files, (), partial(_hash_small, files))
+        self.run.log.hashes.update({file: f"xxh3:{digest}" for file, digest in zip(files, digests, strict=True)})
+        return make_key(digests)
 
-    def _remembered(self, files: Sequence[SourceFile], spans: Sequence[Span], digests: Callable[[], list[str]]) -> str:
-        stats = [_identity(file) for file in files]
-        identity = make_key(stats, spans, "" if files[0].path.is_absolute() else os.getcwd())
-        memo = self.workspace.root / "hashes" / identity
+    def _remembered(
+        self, files: Sequence[SourceFile], spans: Sequence[Span], compute: Callable[[], list[str]]
+    ) -> list[str]:
+        workspace, memo = self.run.workspace, _memo(self.run.workspace, files, spans)
         with suppress(OSError, ValueError):
-            if not self.workspace.verify and len(known := memo.read_text()) == len(identity):
+            checksum, *known = memo.read_text().split()
+            if not workspace.verify and checksum == make_key(known):
                 return known
-        settled = time.time_ns() - max(changed for changed, *_ in stats) > _SETTLE_NS
-        digest = make_key(digests())
+        workspace.before_hashing(files)
+        settled = time.time_ns() - max(_identity(file)[0] for file in files) > _SETTLE_NS
+        digests = compute()
         if settled:
-            with explain_os_errors(self.workspace.root, "--workspace"):
-                write_atomically(memo, digest.encode())
-        return digest
+            with explain_os_errors(workspace.root, "--workspace"):
+                write_atomically(memo, " ".join([make_key(digests), *digests]).encode())
+                _memo(workspace, files, ()).touch()
+        return digests
+
+
+def hashed_before(workspace: Workspace, files: Sequence[SourceFile]) -> bool:
+    """Whether a run has hashed this large file, or this group of small ones, as they are now."""
+    return all(file.hash for file in files) or _memo(workspace, files, ()).exists()
+
+
+def _memo(workspace: Workspace, files: Sequence[SourceFile], spans: Sequence[Span]) -> Path:
+    stats = [_identity(file) for file in files]
+    return workspace.root / "hashes" / make_key(stats, spans, "" if files[0].path.is_absolute() else os.getcwd())
 
 
 def _hash_small(files: Sequence[SourceFile]) -> list[str]:

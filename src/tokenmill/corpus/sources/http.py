@@ -102,7 +102,7 @@ class HttpReader:
 def without_version(file: RemoteFile) -> RemoteFile:
     """The same file, to be fetched in one request, whatever the server then says of it."""
     assert isinstance(file.reader, HttpReader)
-    return replace(file, version=None, ranges=None, reader=replace(file.reader, validator=None))
+    return replace(file, version=None, etag=None, ranges=None, reader=replace(file.reader, validator=None))
 
 
 def http_file(address: Address) -> RemoteFile:
@@ -137,6 +137,7 @@ def _probe(reader: HttpReader) -> RemoteFile:
         version=make_key(_identity(reader.url), validator, size) if validator else None,
         reader=HttpReader(reader.name, reader.url, validator, size, has_ranges, codings),
         ranges=PLAIN_REQUESTS if has_ranges else None,
+        etag=validator and validator.strip('"'),
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from tokenmill.core.places.manifests import content_hash
 from tokenmill.corpus.selection.drops import Drops, Stored
 from tokenmill.corpus.selection.shards import Mask
 from tokenmill.errors import TokenmillError
@@ -55,7 +56,10 @@ class Trace:
 
 
 def trace_files(trace: Trace, part: str) -> dict[str, Stored]:
-    """The files that store `trace` beside the output `part`. The index comes last."""
+    """The files that store `trace` beside the output `part`. The index comes last.
+
+    They are named by their content, so that a new source file changes no other's.
+    """
     names: dict[Stored, str] = {}
 
     def stored(value: Any) -> Any:
@@ -64,7 +68,7 @@ def trace_files(trace: Trace, part: str) -> dict[str, Stored]:
         fields = {name: item for name, item in vars(value).items() if item not in (None, {}) and name != "texts"}
         for name, item in fields.items():
             if isinstance(item, Path | bytes):
-                fields[name] = {_FILE: names.setdefault(item, f"{len(names):05}.{name}")}
+                fields[name] = {_FILE: names.setdefault(item, f"{content_hash(item)}.{name}")}
         return fields
 
     index = json.dumps(trace, default=stored, separators=(",", ":")).encode()

@@ -24,7 +24,7 @@ _TAG = "tokenmill"
 # The files of a split, for each kind of output that `datasets` can load. The first that an output has is its default.
 _KINDS = {
     "tokens": (re.compile(r"dataset/(?P<split>[^/]+)/[^/]+\.arrow"), "*.arrow"),
-    "documents": (re.compile(r"(?:(?P<split>[^/]+)/)?part-\d+\.parquet"), "part-*.parquet"),
+    "documents": (re.compile(r"(?:(?P<split>[^/]+)/)?part-\d[\d_-]*\.parquet"), "part-*.parquet"),
 }
 _OUR_PATH = re.compile(r"(.*/)?(dataset/[^/]+/\*\.arrow|part-\*\.parquet)")
 _USUAL_NAMES = ("report.json", "tokenizer/tokenizer.json", "dataset/train/00000.arrow", "part-00000.parquet")

@@ -26,6 +26,7 @@ from tokenmill.core.workspace.leases import lease
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.core.workspace.store import Workspace
 from tokenmill.errors import TokenmillError
+from tokenmill.output.publishing.shard_names import renamed_to_stay
 from tokenmill.output.publishing.tokenizer_folders import keeping_dataset_whole, refuse_foreign_files
 
 _MOST_MARKS = 10_000
@@ -68,6 +69,13 @@ def check_inputs(
 def published(out: Location, *, hub_token: str | None = None) -> dict[str, str]:
     """The files that tokenmill wrote there, each with its part."""
     return {name: claim.part for name, claim in _store(out, hub_token).claims().items()}
+
+
+def with_lasting_names(
+    out: Location, parts: Mapping[str, Outputs], *, hub_token: str | None = None
+) -> dict[str, Outputs]:
+    """At an address, a shard that is there already keeps its name. In a folder a new name costs only a link."""
+    return renamed_to_stay(parts, _store(out, hub_token).claims()) if is_address(out) else dict(parts)
 
 
 def read_output(out: Location, name: str, *, hub_token: str | None = None) -> bytes | None:

@@ -11,14 +11,13 @@ from tokenmill.core.places.replacement import Outputs
 from tokenmill.core.places.secrets import without_secrets
 from tokenmill.core.workspace.timings import RunLog
 from tokenmill.job import Job
-from tokenmill.output.provenance.privacy import without_paths
+from tokenmill.output.provenance.privacy import shared_settings, shown_settings, without_paths
 from tokenmill.output.report import cleaning_section
 from tokenmill.output.report.advice import advise
 from tokenmill.output.report.facts import Quality, RunRows
 from tokenmill.output.report.html_pages import run_page
 from tokenmill.output.report.schema import REPORT_FORMAT, AnyStageFacts, Report, facts_of
 from tokenmill.output.report.stage_figures import stage_figures
-from tokenmill.settings import ClusterSettings
 from tokenmill.version import VERSION
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ def build_report(log: RunLog, job: Job, rows: RunRows | None = None, quality: Qu
         "warnings": log.warnings[:_MOST_ITEMS] + ([f"And {more_warnings:,} more."] if more_warnings > 0 else []),
         "sources": [],
         "source_count": 0,
-        "settings": _settings(job),
+        "settings": {name: _bounded(value) for name, value in shown_settings(job).items()},
         "budget": {"memory_bytes": log.budget.total, "workers": log.budget.workers, "cores": log.budget.cores},
         "stages": stages,
     }
@@ -67,33 +66,11 @@ def report_outputs(report: Report, has_rows: bool = False) -> Outputs:
     return {"report.json": json.dumps(report).encode(), "report.html": run_page(report).encode()}
 
 
-def _settings(job: Job) -> dict[str, object]:
-    """Those that differ from the defaults."""
-    defaults = {name: field.default for name, field in Job.model_fields.items() if name != "sources"}
-    return {name: _shown(value) for name, default in defaults.items() if (value := getattr(job, name)) != default}
-
-
-def _shown(setting: Any) -> Any:
-    """A setting as JSON, without its secrets. A Python object is shown by its name."""
-    if isinstance(setting, str):
-        return without_secrets(setting)
-    if isinstance(setting, ClusterSettings):
-        return setting.model_dump(exclude_unset=True, exclude={"setup"})  # shell lines may hold secrets
-    if isinstance(setting, list):
-        return [_shown(item) for item in _bounded(setting)]
-    numbers = setting.values() if type(setting) is dict else [setting]
-    if all(isinstance(number, int | float | None) for number in numbers):
-        return setting
-    return getattr(setting, "__name__", type(setting).__name__)
-
-
 def _bounded(value: Any) -> Any:
     return value[:_MOST_ITEMS] if isinstance(value, list) else value
 
 
 # The report that goes into the output, which users pass on. The whole one stays in the workspace.
-
-NOT_SHARED = "(not shared)"
 
 _OF_DROPPED_ROWS = ("file", "row", "value", "duplicate_of")
 _QUOTED: Final = "text"  # the key of what a report quotes from a row
@@ -101,12 +78,7 @@ _QUOTED: Final = "text"  # the key of what a report quotes from a row
 
 def shared(report: Report, has_rows: bool) -> Report:
     """It quotes only rows that the output has. Of a warning it keeps the first line: the others may quote anything."""
-    # Numbers and switches are shared. A setting that holds text is private unless its field is marked.
-    marked = Job.marked(lambda marks: marks.is_shared)
-    settings = {
-        name: value if name in marked or _is_numeric(value) else NOT_SHARED
-        for name, value in report["settings"].items()
-    }
+    settings = shared_settings(report["settings"])
     warnings = [message.partition("\n")[0] for message in report["warnings"]]
     copy: Report = _without_paths(report | {"settings": settings, "warnings": warnings})
     provenance: ProvenanceFacts = copy.get("provenance") or {"sources": [], "source_count": 0, "clusters": []}
@@ -124,11 +96,6 @@ def shared(report: Report, has_rows: bool) -> Report:
 def _place_alone(row: "DroppedExample") -> "DroppedExample":
     place = {name: value for name, value in row.items() if name in _OF_DROPPED_ROWS}
     return cast("DroppedExample", place | {_QUOTED: None})
-
-
-def _is_numeric(value: Any) -> bool:
-    values = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-    return all(isinstance(item, int | float | None) for item in values)
 
 
 def _without_paths(value: Any) -> Any:
