@@ -191,16 +191,17 @@ def _perform(flow: str, source: Any, options: Mapping[str, Any], **named: Any) -
 
 @contextmanager
 def _transformers_meanwhile() -> Iterator[Callable[[str], None]]:
-    """Only the result needs transformers. Training leaves a core idle, so it is imported during that stage."""
+    """Only the result needs transformers. Merging and training leave a core idle, so it is imported meanwhile."""
 
     def load() -> None:
         with suppress(Exception), no_collections():  # making the result raises it again
             from transformers import PreTrainedTokenizerFast  # noqa: F401
 
     def before_stage(name: str) -> None:
-        wait()
-        if name == "train" and "transformers" not in sys.modules:
+        if name == "merge" and "transformers" not in sys.modules:
             importer.start()
+        elif name != "train":
+            wait()
 
     def wait() -> None:
         if importer.is_alive():  # transformers swaps its own module, so a second import at the same time would fail

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, it does not import PyTorch
 
 from tokenmill.tokenizer.saving import config_text
@@ -16,6 +17,7 @@ class PortableTokenizerFast(PreTrainedTokenizerFast):
         """`save_pretrained` calls this between writing the settings and pushing them to the Hub."""
         path = Path(file_names[0])
         config = json.loads(path.read_bytes()) | {"model_input_names": self.model_input_names}
-        splitting = json.loads(self.backend_tokenizer.to_str())["pre_tokenizer"]
-        path.write_bytes(config_text(config, splitting).encode())
+        bare = Tokenizer(models.BPE())  # writing and parsing the vocabulary too would double the time of saving
+        bare.pre_tokenizer = self.backend_tokenizer.pre_tokenizer
+        path.write_bytes(config_text(config, json.loads(bare.to_str())["pre_tokenizer"]).encode())
         return super()._save_pretrained(save_directory, file_names, *args, **options)
