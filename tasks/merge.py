@@ -26,7 +26,7 @@ from tokenmill.tokenizer.base import TokenizerJson
 from tokenmill.units import MB
 from tokenmill.wording import counted
 
-_FILES_PER_STEP = 16
+_FILES_PER_STEP = 64
 _SPLIT_BYTES, _MOST_SPLIT_PARTS = 4 * MB, 64
 
 
@@ -68,13 +68,13 @@ def perform(run: Run, plan: Plan, earlier: Results) -> MergeResult:
 def _split(run: Run, chunks: list[CountFile], pipeline: TokenizerJson) -> list[CountFile]:
     """What the compiled code left to `tokenizers` is split once for each distinct chunk."""
     [distinct] = _add(run, [_fewer(run, chunks, "unsplit text")], "unsplit text")
-    size = distinct.facts["word_bytes"]
+    size = distinct.facts["word_bytes"]  # which chunks a part has depends on their order, hence the hash in its key
     parts = min(size // _SPLIT_BYTES + 1, _MOST_SPLIT_PARTS)
     memory = run.budget.working // min(parts, run.budget.workers)
     steps = [
         Step(
             f"split part {part + 1} of {parts}",
-            make_key("split", distinct.key, part, parts),
+            make_key("split", distinct.key, distinct.files[WORDS_NAME].hash, part, parts),
             partial(split_chunks, distinct.path(WORDS_NAME), part, parts, pipeline, memory),
             size // parts,
         )

@@ -18,7 +18,7 @@ from tokenmill.core.workspace.steps import StepContext
 from tokenmill.core.workspace.store import Workspace
 from tokenmill.learning.counting.merging import TableLimit
 from tokenmill.learning.counting.summing import CountSummer
-from tokenmill.learning.counting.table import TABLE_NAME, read_table
+from tokenmill.learning.counting.table import SHARD_SCHEMA, TABLE_NAME, count_writer, read_counts, read_table
 from tokenmill.tokenizer.loading import load_base
 from tokenmill.units import GB, MB
 
@@ -68,6 +68,13 @@ def test_sums_have_64_bits(tmp_path):
     batch = pa.array([b"ab", b"cd"]), np.array([2**40, 5])
     [(words, counts)] = CountSummer(StepContext(tmp_path), GB, 1)([batch] * 3)
     assert (words.to_pylist(), counts.tolist()) == ([b"ab", b"cd"], [3 * 2**40, 15])
+
+
+def test_a_shard_can_hold_a_count_of_over_32_bits(tmp_path):
+    with count_writer(tmp_path / "counts", SHARD_SCHEMA) as writer:
+        writer.write(pa.array([b"ab", b"cd", b"ef"]), np.array([2**33 + 7, 2**32 - 1, 2**32]))
+    [(words, counts)] = CountSummer(StepContext(tmp_path), GB, 1)(read_counts(tmp_path / "counts"))
+    assert (words.to_pylist(), counts.tolist()) == ([b"ab", b"cd", b"ef"], [2**33 + 7, 2**32 - 1, 2**32])
 
 
 def test_weights_multiply_the_counts_and_read_no_text_again(run, tmp_path):

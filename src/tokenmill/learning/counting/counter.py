@@ -5,16 +5,16 @@ from functools import lru_cache
 
 import numpy as np
 
-from tokenmill.core.kernels.jit import borrowing
-from tokenmill.core.kernels.strings import Strings, gather, strings, strings_of_texts, unsigned
+from tokenmill.core.kernels.strings import Strings, gather, strings, strings_of_texts
 from tokenmill.core.workspace.steps import StepContext
 from tokenmill.corpus.selection.drops import DropFacts
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shards import Shard
-from tokenmill.learning.counting.table import CHUNKS_NAME, WORDS_NAME, count_writer
+from tokenmill.learning.counting.combining import Combiner
+from tokenmill.learning.counting.summing import Sums
+from tokenmill.learning.counting.table import CHUNKS_NAME, SHARD_SCHEMA, WORDS_NAME, count_writer
 from tokenmill.tokenizer.base import Base, dump_spec
 from tokenmill.tokenizer.words import pipelines
-from tokenmill.tokenizer.words.chunk_table import ChunkTable, warm_up_growth
 from tokenmill.tokenizer.words.reference import WordFinder, groups
 from tokenmill.tokenizer.words.scanners import scan
 from tokenmill.tokenizer.words.segments import chunker_and_scanner, segmenter_for
@@ -23,6 +23,8 @@ from tokenmill.tokenizer.words.tiers import choose_splitting, splitting_pipeline
 from tokenmill.units import MB
 
 _SCANNED_AT_ONCE = 1 << 16
+# A shard's table starts with room for the distinct chunks of ordinary text, if that takes little of the memory.
+_USUAL_CHUNKS, _BYTES_PER_NEW_CHUNK, _MEMORY_PER_CHUNK = 1 << 18, 64, 1500
 
 
 class Counter:
@@ -65,37 +67,28 @@ class Counter:
 class Tally:
     """The counts of one shard. When they outgrow their share of `memory`, they go to `write`, and start again."""
 
-    def __init__(self, counter: Counter, memory: int, write: Callable[[Strings, np.ndarray, bool], object]) -> None:
-        """`write` gets what `Counter.words` yields."""
+    def __init__(
+        self, counter: Counter, memory: int, write: Callable[[Strings, np.ndarray, bool], object], text_bytes: int = 0
+    ) -> None:
+        """`write` gets what `Counter.words` yields. About `text_bytes` are to come."""
         self._counter, self._memory, self._write = counter, memory, write
-        self._table, self._counts = ChunkTable(), np.zeros(0, np.int64)
+        self._combiner = Combiner()
+        self._sums = Sums(min(text_bytes // _BYTES_PER_NEW_CHUNK, memory // _MEMORY_PER_CHUNK, _USUAL_CHUNKS))
         self.spilled_bytes = 0
 
     def add(self, documents: Strings) -> None:
         for chunks in self._counter.chunks(documents, self._memory):
-            if self._table.outgrows(self._memory, self._counts.nbytes):
-                self.spilled_bytes += len(self._table.chunks().data)
+            if self._sums.outgrows(self._memory):
+                self.spilled_bytes += len(self._sums.result()[0].data)
                 self.flush()
-            numbers = self._table.number(chunks)
-            if len(self._counts) < self._table.size:
-                self._counts = np.pad(self._counts, (0, self._table.size))
-            _count(numbers, self._counts)
+            self._sums.add(*self._combiner.add(chunks))
 
     def flush(self) -> None:
-        for found in self._counter.words(self._table.chunks(), self._counts[: self._table.size]):
+        self._sums.add(*self._combiner.drain())
+        chunks, counts = self._sums.result()
+        self._sums = Sums()
+        for found in self._counter.words(chunks, counts):
             self._write(*found)
-        self._table, self._counts = ChunkTable(), np.zeros(0, np.int64)
-
-
-@borrowing
-def _count(numbers: np.ndarray, counts: np.ndarray) -> None:
-    whole = len(numbers) // 4 * 4
-    for index in range(0, whole, 4):  # four loads ahead of the stores, which the next load would wait for
-        first, second = numbers[unsigned(index)], numbers[unsigned(index + 1)]
-        for number in (first, second, numbers[unsigned(index + 2)], numbers[unsigned(index + 3)]):
-            counts[unsigned(number)] += 1
-    for index in range(whole, len(numbers)):
-        counts[unsigned(numbers[index])] += 1
 
 
 # Counting the words of one shard into files of counts.
@@ -107,7 +100,6 @@ def warm_up(base: Base) -> None:
     """Load the kernels that counting needs, or compile them."""
     counter = shared_counter(splitting_rules(base))
     text = " ".join(["café", *base.added_tokens[:1]])
-    warm_up_growth()
     tally = Tally(counter, 100 * MB, lambda *found: None)
     tally.add(strings_of_texts([text]))
     tally.flush()
@@ -131,13 +123,16 @@ class CountedFacts(DropFacts):
 
 def count_shard(rules: str, memory: int, shard: Shard, context: StepContext) -> CountedFacts:
     counter, reader = shared_counter(rules), ShardReader(shard)
-    with count_writer(context.folder / WORDS_NAME) as words, count_writer(context.folder / CHUNKS_NAME) as chunks:
+    with (
+        count_writer(context.folder / WORDS_NAME, SHARD_SCHEMA) as words,
+        count_writer(context.folder / CHUNKS_NAME, SHARD_SCHEMA) as chunks,
+    ):
 
         def write(found: Strings, counts: np.ndarray, are_words: bool) -> None:
             with context.writing():
                 (words if are_words else chunks).write(found.to_arrow(), counts)
 
-        tally = Tally(counter, memory, write)
+        tally = Tally(counter, memory, write, shard.text_bytes)
         for_each_batch(reader, context, lambda documents, _: tally.add(documents))
         tally.flush()
     context.timing.spilled_bytes = tally.spilled_bytes

@@ -58,7 +58,7 @@ class TableFacts(TypedDict):
 def add_counts(files: Sequence[CountFile], memory: int, context: StepContext) -> SumFacts:
     """One file of counts in place of several."""
     with count_writer(context.folder / WORDS_NAME) as writer:
-        for words, counts in CountSummer(context, memory, 1)(_weighted(files, context)):
+        for words, counts in CountSummer(context, memory, 1)(_weighted(files, context), in_order=False):
             with context.writing():
                 writer.write(words, counts)
     return {"word_bytes": writer.word_bytes}
@@ -88,7 +88,7 @@ def write_table(
 ) -> TableFacts:
     """The weighted counts are in parts of `unit`."""
     add_up, table = CountSummer(context, memory, workers), context.folder / TABLE_NAME
-    with count_writer(table, compressed=False) as writer:
+    with count_writer(table) as writer:
         for words, counts in add_up(_weighted(files, context), unit):
             with context.writing():
                 writer.write(words, counts)
@@ -100,7 +100,7 @@ def write_table(
     share, whole_bytes = 0.0, writer.word_bytes
     if whole_bytes > (most_bytes := limit.most_bytes(writer.rows, whole_bytes)):
         whole = table.rename(context.folder / "whole.arrow")
-        with count_writer(table, compressed=False) as writer:
+        with count_writer(table) as writer:
             share = reduce_table(whole, writer, most_bytes, add_up)
         whole.unlink()
         context.warn(

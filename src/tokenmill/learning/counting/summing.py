@@ -9,9 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.core.kernels.strings import strings_of_arrow
+from tokenmill.core.buffers import mapped_zeros
+from tokenmill.core.kernels.intrinsics import prefetch
+from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.strings import Strings, gather, strings_of_arrow, unsigned
 from tokenmill.core.workspace.steps import StepContext
 from tokenmill.errors import TokenmillError
+from tokenmill.learning.counting.sorting import byte_order
 from tokenmill.learning.counting.table import TABLE_SCHEMA, count_batch
 from tokenmill.tokenizer.words.chunk_table import ChunkTable
 from tokenmill.units import MB
@@ -20,6 +24,35 @@ Counts = Iterable[tuple[pa.Array, np.ndarray]]
 
 _RESULT_ROWS = 1 << 14
 _THREAD_BYTES = 250 * MB  # with less for each thread, DuckDB runs out before it can spill
+_AHEAD = 16
+
+
+class Sums:
+    """Distinct strings, each with the sum of its counts."""
+
+    def __init__(self, capacity: int = 0) -> None:
+        """It grows as needed, but room for `capacity` strings saves that time."""
+        self._table, self._sums = ChunkTable(capacity), mapped_zeros(max(capacity, 1), np.int64)
+
+    def add(self, found: Strings, counts: np.ndarray) -> None:
+        numbers = self._table.number(found)
+        if len(self._sums) < self._table.size:
+            old, self._sums = self._sums, mapped_zeros(2 * self._table.size, np.int64)
+            self._sums[: len(old)] = old
+        _add(numbers, np.require(counts, np.int64, ["C", "W"]), self._sums)
+
+    def outgrows(self, memory: int) -> bool:
+        return self._table.outgrows(memory, self._table.size * self._sums.itemsize)
+
+    def result(self) -> tuple[Strings, np.ndarray]:
+        return self._table.chunks(), self._sums[: self._table.size]
+
+
+@borrowing
+def _add(numbers: np.ndarray, counts: np.ndarray, sums: np.ndarray) -> None:
+    for index in range(len(numbers)):
+        prefetch(sums, numbers[unsigned(min(index + _AHEAD, len(numbers) - 1))])
+        sums[unsigned(numbers[index])] += counts[index]
 
 
 @dataclass(frozen=True)
@@ -28,22 +61,26 @@ class CountSummer:
     memory: int
     workers: int
 
-    def __call__(self, counts: Counts, divisor: int = 1) -> Iterator[tuple[pa.Array, np.ndarray]]:
-        """Each distinct word in the order of its bytes, with its sum divided by `divisor` and rounded."""
-        table, sums, batches = ChunkTable(), np.zeros(0, np.int64), iter(counts)
-        for words, numbers in batches:
-            places = table.number(strings_of_arrow(words))
-            sums = sums if len(sums) >= table.size else np.pad(sums, (0, table.size))
-            np.add.at(sums, places, numbers)
-            if table.outgrows(self.memory, sums.nbytes):
+    def __call__(
+        self, counts: Counts, divisor: int = 1, in_order: bool = True
+    ) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        """Each distinct word in the order of its bytes, with its sum divided by `divisor` and rounded.
+
+        Without `in_order`, the order depends on the memory.
+        """
+        table, batches = Sums(), iter(counts)
+        for some, numbers in batches:
+            table.add(strings_of_arrow(some), numbers)
+            if table.outgrows(self.memory):
                 break
         else:
-            words, sums = table.chunks().to_arrow(), sums[: table.size]
+            words, sums = table.result()
             del table
-            yield from _in_order(words, (sums + divisor // 2) // divisor)
+            sums = sums if divisor == 1 else (sums + divisor // 2) // divisor
+            yield from _in_order(words, sums) if in_order else _in_batches(words, sums)
             return
-        so_far = _in_batches(table.chunks().to_arrow(), sums)
-        del table, sums
+        so_far = _in_batches(*table.result())
+        del table
         yield from self._on_disk(chain(so_far, batches), divisor)
 
     def _on_disk(self, counts: Counts, divisor: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
@@ -84,20 +121,18 @@ class CountSummer:
             shutil.rmtree(spill, ignore_errors=True)
 
 
-def _in_order(words: pa.Array, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
+def _in_order(words: Strings, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
     """In batches of the size that DuckDB gives, so that the table's file, and the keys made from it, are the same."""
-    import pyarrow.compute as pc
-
-    order = pc.sort_indices(words)
+    order = byte_order(words)
     for start in range(0, len(order), _RESULT_ROWS):
-        some = order.slice(start, _RESULT_ROWS)
-        yield words.take(some), sums[np.asarray(np.from_dlpack(some), np.int64)]
+        some = order[start : start + _RESULT_ROWS]
+        yield gather(words.data, words.offsets[some], words.offsets[some + 1]).to_arrow(), sums[some]
 
 
-def _in_batches(words: pa.Array, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
-    for start in range(0, len(words), _RESULT_ROWS):
-        some = words.slice(start, _RESULT_ROWS)
-        yield some, sums[start : start + len(some)]
+def _in_batches(words: Strings, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    array = words.to_arrow()
+    for start in range(0, words.size, _RESULT_ROWS):
+        yield array.slice(start, _RESULT_ROWS), sums[start : start + _RESULT_ROWS]
 
 
 class _Stream:

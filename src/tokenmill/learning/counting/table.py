@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.core.buffers import offsets_of
 from tokenmill.core.kernels.strings import arrow_numbers, offsets_of_lengths, strings_of_arrow
 
 WORDS_NAME = "counts.arrow"
@@ -18,6 +19,9 @@ CHUNKS_NAME = "chunks.arrow"  # what is left for `tokenizers` to split, once all
 _BATCH_BYTES = 1 << 20
 TABLE_NAME = "words.arrow"
 TABLE_SCHEMA = pa.schema({"word": pa.large_binary(), "count": pa.int64()}, metadata={"format_version": "1"})
+# Narrow numbers make a shard's file nearly as small as compressing would, and take no time.
+SHARD_SCHEMA = pa.schema({"word": pa.binary(), "count": pa.uint32()}, metadata=TABLE_SCHEMA.metadata)
+_MOST_IN_ROW = 2**32 - 1  # of a shard's file
 
 
 class WordTable(NamedTuple):
@@ -42,19 +46,27 @@ class WordTable(NamedTuple):
         return {data[offsets[i] : offsets[i + 1]]: count for i, count in enumerate(self.counts.tolist())}
 
 
-def count_batch(words: pa.Array, counts: np.ndarray) -> pa.RecordBatch:
-    numbers = arrow_numbers(np.ascontiguousarray(counts, np.int64))
-    return pa.record_batch([words.cast(pa.large_binary()), numbers], schema=TABLE_SCHEMA)
+def count_batch(words: pa.Array, counts: np.ndarray, schema: pa.Schema = TABLE_SCHEMA) -> pa.RecordBatch:
+    """Arrow's own casts would import pyarrow.compute."""
+    is_wide = schema is TABLE_SCHEMA
+    offsets = np.ascontiguousarray(offsets_of(words), np.int64 if is_wide else np.int32)
+    spelled = pa.Array.from_buffers(schema.types[0], len(words), [None, pa.py_buffer(offsets), words.buffers()[2]])
+    numbers = arrow_numbers(np.ascontiguousarray(counts, np.int64 if is_wide else np.uint32))
+    return pa.record_batch([spelled, numbers], schema=schema)
 
 
 class CountWriter:
-    def __init__(self, stream: pa.ipc.RecordBatchStreamWriter) -> None:
-        self._stream = stream
+    def __init__(self, stream: pa.ipc.RecordBatchStreamWriter, schema: pa.Schema) -> None:
+        self._stream, self._schema = stream, schema
         self.rows = self.word_bytes = 0
 
     def write(self, words: pa.Array, counts: np.ndarray) -> None:
         """In small batches, so that a reader holds little."""
-        batch = count_batch(words, counts)
+        if self._schema is SHARD_SCHEMA and counts.max(initial=0) > _MOST_IN_ROW:
+            large = np.flatnonzero(counts > _MOST_IN_ROW)
+            self.write(words.take(arrow_numbers(large)), counts[large] - _MOST_IN_ROW)
+            counts = np.minimum(counts, _MOST_IN_ROW)
+        batch = count_batch(words, counts, self._schema)
         step = max(1, len(batch) * _BATCH_BYTES // (batch.nbytes + 1))
         for start in range(0, len(batch), step):
             self._stream.write_batch(batch.slice(start, step))
@@ -63,16 +75,16 @@ class CountWriter:
 
 
 @contextmanager
-def count_writer(path: Path, compressed: bool = True) -> Iterator[CountWriter]:
-    options = pa.ipc.IpcWriteOptions(compression="lz4" if compressed else None, use_threads=False)
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, TABLE_SCHEMA, options=options) as stream:
-        yield CountWriter(stream)
+def count_writer(path: Path, schema: pa.Schema = TABLE_SCHEMA) -> Iterator[CountWriter]:
+    options = pa.ipc.IpcWriteOptions(use_threads=False)
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema, options=options) as stream:
+        yield CountWriter(stream, schema)
 
 
 def read_counts(path: Path, mapped: bool = False) -> Iterator[tuple[pa.Array, np.ndarray]]:
     with pa.memory_map(str(path)) if mapped else pa.OSFile(str(path)) as file:
         for batch in pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False)):
-            yield batch["word"], np.from_dlpack(batch["count"])
+            yield batch["word"], np.asarray(np.from_dlpack(batch["count"]), np.int64)
 
 
 def read_table(path: Path) -> WordTable:

@@ -120,9 +120,9 @@ class _Arrays(NamedTuple):
 
 
 class ChunkTable:
-    def __init__(self) -> None:
-        self.size = 0
-        self._arrays = _allocate(_FIRST_CAPACITY, np.empty(_FIRST_CAPACITY * _KEY_BYTES, np.uint8))
+    def __init__(self, capacity: int = 0) -> None:
+        self.size, capacity = 0, max(_FIRST_CAPACITY, 1 << (capacity - 1).bit_length())
+        self._arrays = _allocate(capacity, mapped_zeros(capacity * _KEY_BYTES, np.uint8))
         self._near = np.concatenate([np.zeros(_LOW_MASKS, np.int64), *_MASKS.reshape(-1, 2).T])
         self._recent = no_recent_chunks()
         self._numbers = np.empty(0, np.int32)
