@@ -16,6 +16,7 @@ _BYTES_PER_PAIR = 150  # two slots, a queue entry, and copies while pruning
 _COUNTING_BYTES = 8 << 20  # copies of a batch of pairs while the best are chosen
 _MOST_PAIRS = 1 << 21
 _BLOCK = 1 << 20
+_MOST_EXTRA_POSITIONS = 1 << 24  # with two positions for each cell, ordinary text needs no second round
 
 
 class MemoryPlan(NamedTuple):
@@ -41,7 +42,7 @@ def plan_memory(
 
 def plan_for_cells(cells: int, vocab_size: int, new_tokens: int, spare_beside: Callable[[int], int]) -> MemoryPlan:
     """`spare_beside` tells how much memory is left beside so many bytes, and refuses if they do not fit."""
-    least_positions, ample_positions = cells // 3 + _BLOCK, cells + _BLOCK
+    least_positions, ample_positions = cells // 3 + _BLOCK, cells + min(cells, _MOST_EXTRA_POSITIONS) + _BLOCK
     keep = min(max(3 * new_tokens // 2, cells // 512), _MOST_PAIRS)
     pair_bytes = pair_capacity(keep, vocab_size) * _BYTES_PER_PAIR
     needed = 4 * (cells + least_positions) + cells // 4 + pair_bytes + vocab_size * _BYTES_PER_TOKEN

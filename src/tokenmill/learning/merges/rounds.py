@@ -76,11 +76,14 @@ class Rounds:
         vocab_size: int,
         min_frequency: int,
         on_progress: Callable[[int], None],
+        likely_count: int = 0,
     ) -> None:
+        """Until it proves wrong, rounds take it that no merge will have a count below `likely_count`."""
         self.vocabulary, self.spellings, self.text, self.arena = vocabulary, spellings, text, arena
         self.keep, self.most_pairs = plan.first_pairs, plan.most_pairs
         self.vocab_size, self.on_progress = vocab_size, on_progress
         self.lowest_floor = (max(min_frequency, 1) - 1, 0)
+        self.floor = max(self.lowest_floor, (likely_count - 1, 0))
         self.neighbours = loop.new_neighbours(vocab_size)
         self.made = np.zeros((vocab_size + 1, 3), np.int64)
         self.forbidden_keys: list[int] = []
@@ -102,7 +105,7 @@ class Rounds:
 
     def _round(self) -> None:
         positions = self.arena[len(self.text.cells) :]
-        best, floor = count_pairs(self.text, positions, self.keep, self.lowest_floor, self._is_allowed, self._report)
+        best, floor = count_pairs(self.text, positions, self.keep, self.floor, self._is_allowed, self._report)
         share = 2 * len(positions) // 3
         best, floor = select_fitting(best, floor, share)
         if best["length"].sum() > share:
@@ -121,7 +124,10 @@ class Rounds:
         if why == loop.PAUSED:
             return True
         if why == loop.AT_FLOOR:
-            self.pairs_remain = pairs.state[["floor_count", "floor_key"]].item() != self.lowest_floor
+            floor = pairs.state[["floor_count", "floor_key"]].item()
+            self.pairs_remain = floor != self.lowest_floor
+            if floor == self.floor:
+                self.floor = self.lowest_floor
             self.keep = min(2 * self.keep, self.most_pairs)
             self.text = close_gaps(self.text)
             return False

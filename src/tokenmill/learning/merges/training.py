@@ -46,6 +46,7 @@ def learn_merges(
     vocab_size = min(vocab_size, len(tokens) + len(table.data))
     if vocab_size <= len(tokens):
         return vocabulary.learned
+    likely_count = _likely_count(table, vocab_size)
     runs = group_by_count(table)
     plan = plan_memory(table, runs, byte_level, vocab_size, vocab_size - len(tokens), len(merges), memory)
     given = [(left + 1, right + 1, vocabulary.ids[vocabulary.join(left, right)] + 1) for left, right in merges]
@@ -54,8 +55,17 @@ def learn_merges(
     text = lay_out(table, runs, byte_level, ids, index_merges(given) if given else None, arena, lambda: on_progress(0))
     del runs, given
     spellings = index_spellings(tokens, forbidden, vocab_size, prefix, suffix, max_token_length or len(table.data))
-    Rounds(vocabulary, spellings, text, arena, plan, vocab_size, min_frequency, on_progress).run()
+    Rounds(vocabulary, spellings, text, arena, plan, vocab_size, min_frequency, on_progress, likely_count).run()
     return vocabulary.learned
+
+
+def _likely_count(table: WordTable, vocab_size: int) -> int:
+    """Of the `vocab_size + 1` most frequent words, one never becomes a token, so one of its pairs is always on offer.
+
+    No merge then has a lower count than that word, unless a limit rules the pair out.
+    """
+    rank = len(table.counts) - vocab_size - 1
+    return int(np.partition(table.counts, rank)[rank]) if rank >= 0 else 0
 
 
 # Cutting one BPE training down to a size.
