@@ -2,11 +2,14 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
+
+_PR_SET_PDEATHSIG = 1
 
 
 def start_module(
@@ -34,6 +37,15 @@ def ask_module(module: str, *arguments: object, variables: Mapping[str, str | No
         complaint = complaints.decode(errors="replace").strip().rpartition("\n")[2]
         raise ChildProcessError(complaint or f"its process ended with status {child.returncode}")
     return json.loads(answer.splitlines()[-1])
+
+
+def end_with_parent() -> None:
+    """Have Linux kill this process when the thread that started it ends. That also reaches a long call which holds
+    the GIL. On other systems a process must notice that its pipe has closed."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def when_parent_lets_go(call: Callable[[], object]) -> None:

@@ -8,11 +8,24 @@ from pathlib import Path
 import psutil
 
 from tokenmill.errors import TokenmillError
-from tokenmill.units import MB, format_bytes
+from tokenmill.units import GB, MB, format_bytes
 
 LIBRARY_BYTES = 450 * MB  # the interpreter with Arrow, DuckDB, Numba and transformers loaded
 LEAST_WORKER_BYTES = 250 * MB
+PROCESS_BYTES = 250 * MB  # a worker process with its libraries and a tokenizer
 _DEFAULT_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How much a kind of step holds the GIL, told as what follows from it."""
+
+    threads: int  # so many such steps can share a process without waiting for each other
+    least_bytes: int  # on fewer, the GIL costs less time than starting processes does
+
+
+PYTHON = Pace(threads=1, least_bytes=24 * MB)  # a loop over rows, such as rendering chats
+COMPILED = Pace(threads=4, least_bytes=8 * GB)  # kernels and Arrow, with some Python for each batch
 
 
 @dataclass(frozen=True)
@@ -21,10 +34,27 @@ class Budget:
     working: int  # what is left for data; a stage with one step may use it all
     workers: int
     cores: int
+    starts_processes: bool = False  # a cluster has its own
 
     @property
     def per_worker(self) -> int:
-        return self.working // self.workers
+        return self.per_worker_at(COMPILED)
+
+    def per_worker_at(self, pace: Pace) -> int:
+        """It fits whether such steps run in this process or in others."""
+        on_threads = self.working // self.workers
+        if not (processes := self.processes(pace)):
+            return on_threads
+        return min(on_threads, (self.working - processes * PROCESS_BYTES) // self.workers_in_processes(pace))
+
+    def processes(self, pace: Pace) -> int:
+        """How many worker processes such steps can have. One would gain nothing."""
+        fitting = self.working // (PROCESS_BYTES + pace.threads * LEAST_WORKER_BYTES)
+        count = min(-(-self.workers // pace.threads), fitting)
+        return count if self.starts_processes and count > 1 else 0
+
+    def workers_in_processes(self, pace: Pace) -> int:
+        return min(self.workers, self.processes(pace) * pace.threads)
 
 
 def plan_budget(memory: int | None, workers: int | None, reserved: int = 0) -> Budget:
@@ -35,7 +65,7 @@ def plan_budget(memory: int | None, workers: int | None, reserved: int = 0) -> B
         least = -(-(LIBRARY_BYTES + reserved + LEAST_WORKER_BYTES) // MB)
         raise TokenmillError(f"{format_bytes(total)} of memory is too little. The least is --memory {least}MB.")
     cores = machine_cores()
-    return Budget(total, working, min(workers or cores, working // LEAST_WORKER_BYTES), cores)
+    return Budget(total, working, min(workers or cores, working // LEAST_WORKER_BYTES), cores, starts_processes=True)
 
 
 def machine_memory() -> int:

@@ -12,6 +12,7 @@ from tokenmill.core.collector import release_freed_memory
 from tokenmill.core.workspace.budget import Budget
 from tokenmill.core.workspace.leases import lease
 from tokenmill.core.workspace.records import Facts, Record
+from tokenmill.core.workspace.step_processes import StepProcesses
 from tokenmill.core.workspace.steps import ProgressCallback, Step
 from tokenmill.core.workspace.store import Workspace
 from tokenmill.core.workspace.threads import POLL_SECONDS, STOP_SECONDS, DaemonPool
@@ -76,7 +77,7 @@ def execute_on_threads(
 
 
 class Run:
-    """Use it in a `with` block: until that ends, nothing that the run has used is pruned."""
+    """Use it in a `with` block: until that ends, nothing that the run has used is pruned, and its processes last."""
 
     def __init__(
         self,
@@ -91,6 +92,7 @@ class Run:
         self._executor = executor
         self._listener = listener or Listener()
         self._held = ExitStack()
+        self._processes = StepProcesses(workspace, budget)
         self._stage = StageLog("", 0)
         self._last_keys: tuple[str, ...] = ()
 
@@ -99,6 +101,7 @@ class Run:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._processes.close()
         self._held.close()
 
     @contextmanager
@@ -128,8 +131,8 @@ class Run:
             self._listener.step_finished(steps[index], record)
 
         self._listener.planned(steps)
-        queue = [steps[index] for index in order]
-        self._executor(self.workspace, queue, self.budget.workers, ProgressCallback(self._listener.advanced), done)
+        queue, workers = self._processes.place([steps[index] for index in order])
+        self._executor(self.workspace, queue, workers, ProgressCallback(self._listener.advanced), done)
         records = [finished[index] for index in range(len(steps))]
         for record in records:
             stage.records.append(record)

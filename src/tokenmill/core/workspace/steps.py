@@ -4,12 +4,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
+from tokenmill.core.workspace.budget import Pace
 from tokenmill.core.workspace.keys import HashedFile
 from tokenmill.core.workspace.records import Facts, TaskTiming
 from tokenmill.core.workspace.source_files import SourceFile
@@ -26,7 +28,7 @@ class Cancelled(BaseException):
 
 @dataclass
 class ProgressCallback:
-    """How steps in the run's own process report their progress, and learn that they must stop."""
+    """How steps report their progress, and learn that they must stop."""
 
     on_bytes: Callable[[int], None] = lambda size: None
     stop: threading.Event = field(default_factory=threading.Event)
@@ -36,6 +38,14 @@ def check_stop() -> None:
     """For a long loop in Python, however deep inside a step: it raises `Cancelled` once the step must stop."""
     if (stop := _stop.get()) and stop.is_set():
         raise Cancelled
+
+
+def result_of(future: Future[T]) -> T:
+    """Wait for it inside a step, as long as that need not stop."""
+    while wait([future], POLL_SECONDS).not_done:
+        check_stop()
+    check_stop()
+    return future.result()
 
 
 @contextmanager
@@ -71,22 +81,30 @@ class StepContext:
         self.warnings: list[str] = []
         self.hashes: dict[Path, str] = {}  # of the files from `create`
         self.timing = TaskTiming(started=time.time(), worker=f"{os.getpid()}/{threading.current_thread().name}")
-        self._progress = progress or ProgressCallback()
+        self.progress = progress or ProgressCallback()
 
     def perform(self, work: "Work[Facts]") -> Facts:
-        token = _stop.set(self._progress.stop)
+        token = _stop.set(self.progress.stop)
         try:
             return work(self)
         finally:
             _stop.reset(token)
 
+    @contextmanager
+    def clocked(self) -> Iterator[None]:
+        """Add what this thread spends in the block, on a core and waiting for one."""
+        cpu_start, queued_start = time.thread_time(), _queued_seconds()
+        yield
+        self.timing.cpu_seconds += time.thread_time() - cpu_start
+        self.timing.queued_seconds += _queued_seconds() - queued_start
+
     def advance(self, rows: int = 0, size: int = 0) -> None:
         """Count work done. Call it every second or so: it is also where a cancelled step stops."""
-        if self._progress.stop.is_set():
+        if self.progress.stop.is_set():
             raise Cancelled
         self.timing.rows += rows
         self.timing.bytes += size
-        self._progress.on_bytes(size)
+        self.progress.on_bytes(size)
 
     def warn(self, message: str) -> None:
         """Stored with the result, so that a cached rerun repeats it."""
@@ -121,6 +139,14 @@ class StepContext:
             start = time.perf_counter()
 
 
+def _queued_seconds() -> float:
+    """How long this thread has waited for a core. Only Linux tells."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
+        return 0
+
+
 Work = Callable[[StepContext], Facts]
 
 
@@ -136,3 +162,4 @@ class Step(Generic[Facts]):
     after: tuple[str, ...] = ()  # the keys of the steps whose results it uses; default: the run's last batch of steps
     inputs: tuple[SourceFile, ...] = field(default=(), repr=False)  # the users' files that it reads
     stage: str = ""  # the run fills it in
+    pace: Pace | None = None  # if the work may move to a worker process

@@ -135,25 +135,16 @@ def _acquired(lock: FileLock, seconds: float) -> bool:
 
 
 def _perform(step: Step[Facts], context: StepContext) -> Record[Facts]:
-    wall_start, cpu_start, queued_start = time.perf_counter(), time.thread_time(), _queued_seconds()
-    facts = context.perform(step.work)
-    with context.writing():
-        paths = sorted(path for path in context.folder.rglob("*") if path.is_file())
-        files = {path.relative_to(context.folder).as_posix(): _describe(path, context) for path in paths}
+    wall_start = time.perf_counter()
+    with context.clocked():
+        facts = context.perform(step.work)
+        with context.writing():
+            paths = sorted(path for path in context.folder.rglob("*") if path.is_file())
+            files = {path.relative_to(context.folder).as_posix(): _describe(path, context) for path in paths}
     context.timing.wall_seconds = time.perf_counter() - wall_start
-    context.timing.cpu_seconds = time.thread_time() - cpu_start
-    context.timing.queued_seconds = _queued_seconds() - queued_start
     return Record(
         stage=step.stage, key=step.key, files=files, facts=facts, warnings=context.warnings, timing=context.timing
     )
-
-
-def _queued_seconds() -> float:
-    """How long this thread has waited for a core. Only Linux tells."""
-    try:
-        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
-    except (OSError, ValueError, IndexError):
-        return 0
 
 
 def _describe(path: Path, context: StepContext) -> StoredFile:

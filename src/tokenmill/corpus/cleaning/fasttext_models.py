@@ -203,7 +203,7 @@ class _Worker:
                 variables={"OPENBLAS_NUM_THREADS": "1"},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is the run's to handle
+                process_group=0,  # Ctrl-C is the run's to handle
             )
         return model, ours, process
 

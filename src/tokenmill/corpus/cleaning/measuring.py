@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.core.workspace.budget import COMPILED, PYTHON
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.steps import Step, StepContext
@@ -93,7 +94,8 @@ def _step(
     *names: str,
     after: tuple[str, ...] = (),
 ) -> Step[MeasuredFacts]:
-    return texts.shard.step(make_key(names, texts.key, settings), partial(_store, texts, start, names), verb, after)
+    key, work = make_key(names, texts.key, settings), partial(_store, texts, start, names)
+    return texts.shard.step(key, work, verb, after, PYTHON if texts.are_examples else COMPILED)
 
 
 def _store(

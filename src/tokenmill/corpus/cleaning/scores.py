@@ -117,7 +117,7 @@ def _run_scorer(run: Run, scorer: Scorer, shards: Sequence[Texts]) -> list[Recor
 
 def _score_step(texts: Texts, scorer: Scorer, scorer_key: str) -> Step[DropFacts]:
     key = make_key("score", SCORES_VERSION, texts.key, scorer_key)
-    return texts.shard.step(key, partial(_score, texts, scorer), "score")
+    return texts.shard.step(key, partial(_score, texts, scorer), "score", pace=None)  # the model is loaded once
 
 
 def _score(texts: Texts, scorer: Scorer, context: StepContext) -> DropFacts:

@@ -1,24 +1,12 @@
-"""From a page's bytes to its text, here or in other processes: resiliparse holds the GIL, so threads would not help.
-
-Those processes run this module. They are not `multiprocessing`'s, which would import the user's main module again, and
-which a Dask worker may not have. Each ends when its pipe does, so none outlives a run that is killed.
-"""
+"""From a page's bytes to its text. Worker processes import this module alone, so it needs neither Arrow nor NumPy."""
 
 import io
-import pickle
 import re
-import subprocess
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from importlib import import_module
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
-from tokenmill.core.processes import start_module
-from tokenmill.errors import TokenmillError
 from tokenmill.units import MB, format_bytes
 
 MAX_PAGE_BYTES = 10 * MB
@@ -57,6 +45,10 @@ def text_of(page: Page) -> str | NoText:
     if max(accumulate(-1 if slash else 1 for slash in _BLOCK_TAG.findall(html)), default=0) > MAX_DEPTH:
         return NoText(TOO_LARGE.reason, f"it is nested over {MAX_DEPTH:,} levels deep")
     return or_no_text(extract_plain_text(html, main_content=True))
+
+
+def texts_of(pages: Sequence[Page]) -> list[str | NoText]:
+    return [text_of(page) for page in pages]
 
 
 def or_no_text(text: str) -> str | NoText:
@@ -102,80 +94,3 @@ def _decoded(body: bytes, charset: str | None) -> str:
     own = detect_encoding(body, from_html_meta=True) or "utf-8"
     declared = charset and not body.startswith(_WIDE_MARKS) and map_encoding_to_html5(charset, fallback_utf8=False)
     return bytes_to_str(body, declared or own, errors="replace", fallback_encodings=[own])
-
-
-class Extractors:
-    """Processes that all the steps of this process share, so that one file can use them all, and many files no more."""
-
-    def __init__(self, count: int) -> None:
-        self.users = 0
-        self._count = count
-        self._threads = ThreadPoolExecutor(count, thread_name_prefix="extractor")
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}  # by thread
-
-    @property
-    def share(self) -> int:
-        """How many batches each user should have under way, for no process to wait."""
-        return 2 * -(-self._count // self.users)
-
-    def submit(self, pages: Sequence[Page], name: str) -> Future[list[str | NoText]]:
-        return self._threads.submit(self._extract, pages, name)
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for process in list(self._processes.values()):
-            process.kill()
-        self._threads.shutdown()
-        for process in self._processes.values():
-            with suppress(BrokenPipeError):
-                process.communicate()
-
-    def _extract(self, pages: Sequence[Page], name: str) -> list[str | NoText]:
-        thread = threading.get_ident()
-        if thread not in self._processes:
-            # In a session of its own, since Ctrl-C is for the run, which ends them.
-            self._processes[thread] = start_module(
-                __name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-            )
-        process = self._processes[thread]
-        assert process.stdin and process.stdout
-        try:
-            pickle.dump(pages, process.stdin)
-            process.stdin.flush()
-            return list(pickle.load(process.stdout))
-        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            del self._processes[thread]
-            process.communicate()
-            raise TokenmillError(
-                f"The process that extracted pages of {name} ended with status {process.returncode}. "
-                "If memory ran out, run again with fewer --workers; otherwise leave that file out."
-            ) from None
-
-
-_lock = threading.Lock()
-_shared: dict[int, Extractors] = {}  # by the number of processes
-
-
-@contextmanager
-def shared_extractors(count: int) -> Iterator[Extractors]:
-    with _lock:
-        extractors = _shared[count] = _shared.get(count) or Extractors(count)
-        extractors.users += 1
-    try:
-        yield extractors
-    finally:
-        with _lock:
-            extractors.users -= 1
-            if not extractors.users:
-                _shared.pop(count).close()
-
-
-def serve() -> None:
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        while True:
-            pickle.dump([text_of(page) for page in pickle.load(sys.stdin.buffer)], sys.stdout.buffer)
-            sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    import_module(__spec__.name).serve()  # under its own name, so that the run can unpickle a `NoText`

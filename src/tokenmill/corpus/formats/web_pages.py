@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
 import pyarrow as pa
 
+from tokenmill.core.workspace.process_pool import NoProcess, ProcessEnded, shared_pool
+from tokenmill.core.workspace.steps import result_of
 from tokenmill.corpus.formats.arrays import parse_table
 from tokenmill.corpus.formats.arrow_strings import BATCH_BYTES
 from tokenmill.corpus.formats.column_choice import FileColumns, FileLayout, Survey
@@ -22,8 +24,8 @@ from tokenmill.corpus.formats.extraction import (
     NoText,
     Page,
     or_no_text,
-    shared_extractors,
     text_of,
+    texts_of,
 )
 from tokenmill.corpus.formats.file_types import signature
 from tokenmill.corpus.formats.inputs import Chunk, Input, Parsed, Unread, explain_damage
@@ -76,7 +78,8 @@ def chunks(input: Input, layout: FileLayout) -> Iterator[Chunk]:
 
 
 def extracted(batches: Iterator[list[Chunk]], processes: int) -> Iterator[list[Chunk]]:
-    """The same batches. The pages of the next few are extracted by other processes meanwhile."""
+    """The same batches. The pages of the next few are extracted by other processes meanwhile, since
+    resiliparse holds the GIL."""
     if processes < 2:
         yield from batches
         return
@@ -85,8 +88,16 @@ def extracted(batches: Iterator[list[Chunk]], processes: int) -> Iterator[list[C
     def finished(leaving: int) -> Iterator[list[Chunk]]:
         while len(waiting) > leaving:
             batch, rows, texts = waiting.popleft()
-            for row, text in zip(rows, texts.result(), strict=True):
-                row.text = text
+            try:
+                for row, text in zip(rows, result_of(texts), strict=True):
+                    row.text = text
+            except NoProcess:
+                pass  # parsing extracts what is left
+            except ProcessEnded as error:
+                raise TokenmillError(
+                    f"The process that extracted pages of {batch[0].input.name} ended with status {error}. "
+                    "If memory ran out, run again with fewer --workers; otherwise leave that file out."
+                ) from None
             yield batch
 
     with ExitStack() as stack:
@@ -97,10 +108,10 @@ def extracted(batches: Iterator[list[Chunk]], processes: int) -> Iterator[list[C
                 yield from finished(0)
                 yield batch
                 continue
-            extractors = extractors or stack.enter_context(shared_extractors(processes))
+            extractors = extractors or stack.enter_context(shared_pool(processes))
             rows = [row for row in rows if isinstance(row.text, Page)]
-            waiting.append((batch, rows, extractors.submit(pages, batch[0].input.name)))
-            yield from finished(extractors.share)
+            waiting.append((batch, rows, extractors.submit(partial(texts_of, pages))))
+            yield from finished(2 * extractors.share)  # so that no process waits
         yield from finished(0)
 
 

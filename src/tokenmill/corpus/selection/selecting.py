@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from tokenmill.core.places.replacement import Outputs
 from tokenmill.core.places.secrets import without_secrets
+from tokenmill.core.workspace.budget import COMPILED, PYTHON, Budget, Pace
 from tokenmill.core.workspace.cleanup import replace_earlier
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Record
@@ -86,7 +87,15 @@ def select_documents(run: Run, sources: Sequence[Source], files: Sequence[Source
 
 def _build_step(plan: ShardPlan, settings: list[SelectSettings]) -> Step[BuildFacts]:
     files = tuple(part.file for part in plan.ranges)
-    return Step(plan.label, plan.key, partial(build_shards, plan, settings[files[0].source]), plan.size, inputs=files)
+    work = partial(build_shards, plan, settings[files[0].source])
+    return Step(plan.label, plan.key, work, plan.size, inputs=files, pace=_pace_of(plan))
+
+
+def _pace_of(plan: ShardPlan) -> Pace | None:
+    """A step that calls a transform or extracts pages stays here, and hands its batches to processes by itself."""
+    if plan.transform or plan.layout.extractor:
+        return None
+    return PYTHON if plan.choice.examples else COMPILED
 
 
 def shard_outputs(run: Run, corpus: Corpus) -> tuple[Outputs, list[Drops]]:
@@ -148,13 +157,14 @@ def plan_selection(
                 schema = replace(settled[source], layout=layout)
                 tasks[group] = planners.submit(plan_group, group, schema, partitions, len(files) == 1)
         planned = [item for group in groups for item in tasks[group].result()]
-        memory, workers = run.budget.per_worker, run.budget.workers
-        return [
-            replace(item, memory=memory, workers=workers) if isinstance(item, ShardPlan) else item for item in planned
-        ], settled
+        return [_within(run.budget, item) if isinstance(item, ShardPlan) else item for item in planned], settled
     finally:
         hashers.shutdown(wait=False, cancel_futures=True)
         planners.shutdown(wait=False, cancel_futures=True)
+
+
+def _within(budget: Budget, plan: ShardPlan) -> ShardPlan:
+    return replace(plan, memory=budget.per_worker_at(_pace_of(plan) or COMPILED), workers=budget.workers)
 
 
 def _scan_columns(run: Run, planners: Executor, groups: Sequence[FileGroup]) -> dict[int, SourceColumns]:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
+from tokenmill.core.workspace.budget import COMPILED, Pace
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Facts, Record
 from tokenmill.core.workspace.source_files import SourceFile
@@ -62,10 +63,12 @@ class Shard:
     selected: Drops | None = field(default=None, compare=False, repr=False)  # None if it is read in place
     first_document: int = 0  # among those that `selected` kept
 
-    def step(self, key: str, work: Work[Facts], verb: str = "", after: tuple[str, ...] = ()) -> Step[Facts]:
+    def step(
+        self, key: str, work: Work[Facts], verb: str = "", after: tuple[str, ...] = (), pace: Pace | None = COMPILED
+    ) -> Step[Facts]:
         """A step that reads this shard."""
         label = f"{verb} {self.label}" if verb else self.label
-        return Step(label, key, work, self.text_bytes, after=self.made_by + after, inputs=self.inputs)
+        return Step(label, key, work, self.text_bytes, after=self.made_by + after, inputs=self.inputs, pace=pace)
 
     @property
     def whole(self) -> "Shard":

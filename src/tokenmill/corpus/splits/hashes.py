@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from tokenmill.core.workspace.budget import COMPILED, PYTHON
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.corpus.cleaning.masking import MASKS_VERSION, AddressMasker
@@ -66,7 +67,9 @@ def hash_step(shard: Shard, hashing: Hashing) -> Step[DropFacts]:
     mask = hashing.mask and (MASKS_VERSION, hashing.mask)
     screen = hashing.screen and (hashing.screen.key, shard.split)
     key = make_key("hashes", HASHES_VERSION, shard.key, hashing.for_copies, hashing.are_examples, mask, screen)
-    return shard.step(key, partial(_hash_documents, shard, hashing), "hash")
+    return shard.step(
+        key, partial(_hash_documents, shard, hashing), "hash", pace=PYTHON if hashing.are_examples else COMPILED
+    )
 
 
 def _hash_documents(shard: Shard, hashing: Hashing, context: StepContext) -> DropFacts:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.core.kernels.strings import arrow_numbers
+from tokenmill.core.workspace.budget import PYTHON
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.run import Run
@@ -191,15 +192,16 @@ def tokenize_examples(
     plan = plan_examples("chat" if "chat" in kinds else kinds.pop(), base, layout, job, info.eos_id)
     if sources[0].label:
         surveys = [
-            s.step(make_key("labels", EXAMPLES_VERSION, s.key), partial(survey_labels, s), "labels of") for s in shards
+            s.step(make_key("labels", EXAMPLES_VERSION, s.key), partial(survey_labels, s), "labels of", pace=PYTHON)
+            for s in shards
         ]
         plan = replace(plan, labels=settle_labels([record.facts for record in run.execute(surveys)]))
     steps = []
     for shard in shards:
         source = sources[shard.source]
         rules = SourceRules(source.prefix or "", source.on_error == "stop", shard.split == "train")
-        work = partial(_tokenize_shard, base, plan, rules, run.budget.per_worker, shard)
-        steps.append(shard.step(make_key(key, plan.key, astuple(rules), shard.key), work))
+        work = partial(_tokenize_shard, base, plan, rules, run.budget.per_worker_at(PYTHON), shard)
+        steps.append(shard.step(make_key(key, plan.key, astuple(rules), shard.key), work, pace=PYTHON))
     records = execute_sharing(run, steps)
     facts = [record.facts for record in records]
     count, has_chats = sum(own["documents"] for own in facts), any(own["chats"] for own in facts)
