@@ -1,8 +1,10 @@
 import bz2
 import gzip
+import os
 import shutil
 import sys
 import zlib
+from functools import partial
 
 import brotli
 import psutil
@@ -150,9 +152,16 @@ def test_all_workers_extract_one_file_and_leave_no_process(tmp_path):
 
 
 def test_a_process_that_dies_is_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "executable", shutil.which("false"))
-    with pytest.raises(TokenmillError, match="extracted pages of .*a.warc ended with status 1"):
+    monkeypatch.setattr("tokenmill.corpus.formats.web_pages.partial", lambda *_: partial(os._exit, 7))
+    with pytest.raises(TokenmillError, match="extracted pages of .*a.warc ended with status 7"):
         select(write(tmp_path / "a.warc", response(page(TEXT * 20_000))), workers=2)
+
+
+def test_pages_are_extracted_where_no_process_can_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    html = page(TEXT * 20_000)
+    result = tokenmill.select(write(tmp_path / "a.warc", response(html)), tmp_path / "out", workers=2)
+    assert pq.read_table(result.files)["text"].to_pylist() == [extract_plain_text(html, main_content=True)]
 
 
 def test_a_missing_extra_is_refused(tmp_path, monkeypatch):

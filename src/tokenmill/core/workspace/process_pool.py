@@ -9,11 +9,13 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
 from itertools import count
@@ -24,7 +26,7 @@ from tokenmill.core.processes import end_with_parent, start_module
 from tokenmill.core.workspace.threads import DaemonPool
 
 T = TypeVar("T")
-Message = tuple[Literal["note", "warning", "result", "error"], Any]
+Message = tuple[Literal["note", "warning", "seconds", "result", "error"], Any]
 
 _GREETING = b"tokenmill's worker is ready\n"  # a site's hooks may print before it
 _VARIABLES = {"OPENBLAS_NUM_THREADS": "1"} | (
@@ -32,6 +34,8 @@ _VARIABLES = {"OPENBLAS_NUM_THREADS": "1"} | (
 )
 
 living: set[int] = set()  # the ids of all pools' processes. The system adds their CPU time to ours only as they end.
+# It is told the CPU time of the calls that this thread submits.
+cpu_account: ContextVar[Callable[[float], None]] = ContextVar("cpu_account", default=lambda seconds: None)
 
 
 class NoProcess(Exception):
@@ -54,7 +58,7 @@ class ProcessPool:
 
     def submit(self, call: Callable[[], T], on_note: Callable[[Any], object] = lambda note: None) -> Future[T]:
         """`call` must pickle. What it gives to `tell_caller` arrives at `on_note`."""
-        return self._callers.submit(self._call, call, on_note)
+        return self._callers.submit(self._call, call, on_note, cpu_account.get())
 
     def close(self) -> None:
         """Once this returns, the processes are gone, whatever they were doing."""
@@ -66,7 +70,7 @@ class ProcessPool:
         for worker in self._workers:
             worker.join()
 
-    def _call(self, call: Callable[[], T], on_note: Callable[[Any], object]) -> T:
+    def _call(self, call: Callable[[], T], on_note: Callable[[Any], object], charge: Callable[[float], None]) -> T:
         request = pickle.dumps(call, pickle.HIGHEST_PROTOCOL)
         with self._lock:
             if self._is_closed:
@@ -87,7 +91,7 @@ class ProcessPool:
                 if kind == "warning":
                     warnings.warn_explicit(*value, registry=_warned)
                 else:
-                    on_note(value)
+                    (on_note if kind == "note" else charge)(value)
         finally:
             del worker.calls[number]
 
@@ -240,8 +244,11 @@ def serve(threads: int) -> None:
 
     def perform(number: int, request: bytes) -> None:
         _current.answer = partial(answer, number)
+        started = time.thread_time()
         try:
-            answer(number, ("result", pickle.loads(request)()))
+            result = pickle.loads(request)()
+            answer(number, ("seconds", time.thread_time() - started))
+            answer(number, ("result", result))
         except BaseException as error:
             answer(number, ("error", _portable(error)))
 

@@ -13,6 +13,7 @@ from typing import Generic, Literal, TypeVar
 
 from tokenmill.core.workspace.budget import Pace
 from tokenmill.core.workspace.keys import HashedFile
+from tokenmill.core.workspace.process_pool import cpu_account
 from tokenmill.core.workspace.records import Facts, TaskTiming
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.core.workspace.threads import POLL_SECONDS
@@ -84,11 +85,15 @@ class StepContext:
         self.progress = progress or ProgressCallback()
 
     def perform(self, work: "Work[Facts]") -> Facts:
-        token = _stop.set(self.progress.stop)
+        def charge(seconds: float) -> None:
+            self.timing.cpu_seconds += seconds
+
+        stop, account = _stop.set(self.progress.stop), cpu_account.set(charge)
         try:
             return work(self)
         finally:
-            _stop.reset(token)
+            _stop.reset(stop)
+            cpu_account.reset(account)
 
     @contextmanager
     def clocked(self) -> Iterator[None]:

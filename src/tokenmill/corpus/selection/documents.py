@@ -58,6 +58,15 @@ class Judge:
         self._still_working = still_working
         self._query = Query(settings.query, plan.memory) if settings.query else None
         self._condition = Condition(settings.condition, plan.memory) if settings.condition else None
+        self._calls = None
+        if plan.transform:
+            from tokenmill.corpus.selection.transforms import TransformCalls
+
+            self._calls = TransformCalls(plan.transform, plan.placement, plan.memory // 2)
+
+    def close(self) -> None:
+        if self._calls:
+            self._calls.close()
 
     def __call__(self, rows: Rows, place: Locate) -> Iterator[Judged]:
         if not self._query:
@@ -133,27 +142,22 @@ class Judge:
     ) -> tuple[pa.Array, np.ndarray]:
         """The texts with the chosen ones transformed, and where the function returned None."""
         transform = self._plan.transform
-        assert transform
-        function = transform.function()
-        results = texts.to_pylist()
+        assert transform and self._calls
+        results = texts.view(pa.binary()).to_pylist()
         returned_none = np.zeros(len(results), bool)
-        for position in np.flatnonzero(chosen).tolist():
-            self._still_working()
-            try:
-                result = function(results[position])
-                if result is None:
-                    returned_none[position] = True
-                elif not isinstance(result, str):
-                    raise TypeError(f"it returned {type(result).__name__}, not str or None")
-                else:
-                    results[position] = result.encode()
-            except (Exception, SystemExit) as error:
-                failures[position] = describe_failure(error)
+        positions = np.flatnonzero(chosen).tolist()
+        for position, outcome in zip(positions, self._calls([results[at] for at in positions]), strict=True):
+            if isinstance(outcome, bytes):
+                results[position] = outcome
+            elif outcome is None:
+                returned_none[position] = True
+            else:
+                failures[position] = describe_failure(outcome)
                 if self._settings.on_error == "stop":
                     raise TokenmillError(
                         f"{place(position)}: the transform {transform.name} failed with {failures[position]}. "
                         "Mend the function, or pass --on-error skip to drop such rows."
-                    ) from error
+                    ) from outcome
         return pa.array(results, pa.string()), returned_none
 
 

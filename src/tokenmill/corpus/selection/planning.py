@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -28,6 +29,9 @@ from tokenmill.corpus.selection.source_schema import SourceSchema
 from tokenmill.corpus.selection.user_functions import UserFunction
 from tokenmill.settings import SelectSettings
 
+if TYPE_CHECKING:
+    from tokenmill.corpus.selection.transforms import Placement
+
 SELECT_VERSION = 1  # of the shards' keys. Raising it makes every later stage start again.
 READ_VERSION = 4  # of the steps that read files and write shards
 _BYTES_PER_TEXT = 10  # about, in web pages
@@ -45,6 +49,7 @@ class ShardPlan:
     schema: SourceSchema
     partitions: tuple[str, ...] = ()  # the columns that come from the files' paths
     transform: UserFunction | None = None
+    placement: "Placement | None" = None  # of the transform, if it may move to processes
     unsplittable: bool = False
     memory: int = 0  # of one worker; it decides no result, so it is in no key
     workers: int = 1  # of the run, likewise. So many processes extract pages.

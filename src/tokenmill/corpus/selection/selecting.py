@@ -71,7 +71,7 @@ def select_documents(run: Run, sources: Sequence[Source], files: Sequence[Source
     settings = [source.selection for source in sources]
     planned, settled = plan_selection(run, settings, files)
     _check_reading_settings(settings, settled)
-    plans = [item for item in planned if isinstance(item, ShardPlan)]
+    plans = _with_placements(run.budget, [item for item in planned if isinstance(item, ShardPlan)])
     steps = [_build_step(plan, settings) for plan in plans]
     for plan, step in zip(plans, steps, strict=True):
         if plan.transform and not plan.transform.is_cached:
@@ -83,6 +83,15 @@ def select_documents(run: Run, sources: Sequence[Source], files: Sequence[Source
     built, in_place = iter(logs), (shard.in_place() for shard in shards if not shard.selected)
     drops = [next(in_place if isinstance(item, Shard) else built) for item in planned]
     return SelectedShards(shards, drops, findings, settled)
+
+
+def _with_placements(budget: Budget, plans: list[ShardPlan]) -> list[ShardPlan]:
+    if not (budget.starts_processes and any(plan.transform for plan in plans)):
+        return plans
+    from tokenmill.corpus.selection.transforms import Placement
+
+    placements = {plan.transform.key: Placement(budget.workers) for plan in plans if plan.transform}
+    return [replace(plan, placement=placements[plan.transform.key]) if plan.transform else plan for plan in plans]
 
 
 def _build_step(plan: ShardPlan, settings: list[SelectSettings]) -> Step[BuildFacts]:

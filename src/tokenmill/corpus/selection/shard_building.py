@@ -54,16 +54,24 @@ class UnsplittableFile(TypedDict):
     seconds: float
 
 
+class LocalTransform(TypedDict):
+    """One that was slow enough for worker processes, but could not move there."""
+
+    name: str
+    reason: str
+
+
 class Findings(TypedDict):
     unsplittable: list[UnsplittableFile]
     replaced_surrogates: NotRequired[int]
     skipped_file: NotRequired[str]
+    local_transforms: NotRequired[list[LocalTransform]]
 
 
 def build_shards(plan: ShardPlan, settings: SelectSettings, context: StepContext) -> BuildFacts:
     _reuse_freed_memory()
     log, judge = _StepLog(context, plan, settings), Judge(plan, settings, context.advance)
-    with closing(ShardWriter(context, plan.shard_size)) as writer:
+    with closing(judge), closing(ShardWriter(context, plan.shard_size)) as writer:
         batches = read_rows(plan, settings, log, context.folder)
         for rows in context.read(gathered(batches) if settings.query else batches):
             context.advance(rows=len(rows))
@@ -217,6 +225,8 @@ def report_findings(run: Run, plans: Sequence[ShardPlan], records: Sequence[Reco
     facts: Findings = {"unsplittable": unsplittable}
     if surrogates := sum(record.facts["surrogates"] for record in records):
         facts["replaced_surrogates"] = surrogates
+    if stayed := {str(plan.transform): why for plan in plans if plan.placement and (why := plan.placement.reason)}:
+        facts["local_transforms"] = [{"name": name, "reason": reason} for name, reason in stayed.items()]
     _warn(run, done)
     if skipped := sum(dict(record.facts["drops"]["counts"]).get("malformed", 0) for record in records):
         path = _save_skipped(run, done)

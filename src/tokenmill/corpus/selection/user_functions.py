@@ -31,12 +31,13 @@ _loading = threading.RLock()
 
 
 @dataclass(eq=False)
-class _File:
+class UserFile:
     """A Python file as one job read it. It travels to a worker as its content, and runs there once."""
 
     path: Path
     code: bytes = field(repr=False)
     job: str
+    earlier_modules: frozenset[str] = field(default=frozenset(), repr=False)  # imported here before it ran
     _module: types.ModuleType | None = field(default=None, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,13 +45,15 @@ class _File:
 
     def module(self) -> types.ModuleType:
         with _loading:
-            self._module = self._module or _run_file(self.path, self.code)
+            if not self._module:
+                self.earlier_modules = frozenset(sys.modules)
+                self._module = _run_file(self.path, self.code)
             return self._module
 
 
 @lru_cache(maxsize=8)
-def _arrived(path: Path, code: bytes, job: str) -> _File:
-    return _File(path, code, job)
+def _arrived(path: Path, code: bytes, job: str) -> UserFile:
+    return UserFile(path, code, job)
 
 
 @dataclass(frozen=True)
@@ -58,13 +61,18 @@ class UserFunction:
     name: str  # without folders, so that it may be stored in an output
     key: str  # for the steps that call it
     is_cached: bool  # if not, `key` is new in each job
-    _home: Function | _File = field(repr=False)
+    _home: Function | UserFile = field(repr=False)
 
     def __str__(self) -> str:
         return self.name
 
     def function(self) -> Function:
-        return _attribute(self._home.module(), self.name) if isinstance(self._home, _File) else self._home
+        return _attribute(self._home.module(), self.name) if isinstance(self._home, UserFile) else self._home
+
+    @property
+    def file(self) -> UserFile | None:
+        """If it was named by its file."""
+        return self._home if isinstance(self._home, UserFile) else None
 
 
 class JobFunctions:
@@ -72,7 +80,7 @@ class JobFunctions:
 
     def __init__(self) -> None:
         self._job = uuid.uuid4().hex
-        self._files: dict[Path, _File] = {}
+        self._files: dict[Path, UserFile] = {}
         self._namesakes: dict[tuple[str, str], list[Function]] = {}
 
     def load(self, setting: str | Function | UserFunction, code_version: str | None) -> UserFunction:
@@ -83,8 +91,8 @@ class JobFunctions:
             name, home = self._named(setting)
         else:
             name, home = _name_of(setting), _callable(setting, _name_of(setting))
-        function = _attribute(home.module(), name) if isinstance(home, _File) else home
-        line, code = (0, home.code) if isinstance(home, _File) else _definition(function)
+        function = _attribute(home.module(), name) if isinstance(home, UserFile) else home
+        line, code = (0, home.code) if isinstance(home, UserFile) else _definition(function)
         content = xxhash.xxh3_128_hexdigest(code)
         # Closures and partials of one function share its name and file.
         namesakes = self._namesakes.setdefault((name, content), [])
@@ -93,7 +101,7 @@ class JobFunctions:
         key = make_key("function", code_version, job, name, line, content, namesakes.index(function))
         return UserFunction(name, key, code_version is not None, home)
 
-    def _named(self, setting: str) -> tuple[str, Function | _File]:
+    def _named(self, setting: str) -> tuple[str, Function | UserFile]:
         place, _, name = setting.rpartition(":")
         if not place or not all(part.isidentifier() for part in name.split(".")):
             raise TokenmillError(f'"{setting}" does not name a function. {_FORM}')
@@ -102,7 +110,7 @@ class JobFunctions:
         path = Path(place).expanduser().absolute()
         if path not in self._files:
             try:
-                self._files[path] = _File(path, path.read_bytes(), self._job)
+                self._files[path] = UserFile(path, path.read_bytes(), self._job)
             except OSError as error:
                 raise TokenmillError(f"Cannot read {place}: {error.strerror}. Check the path.") from None
         return f"{path.name}:{name}", self._files[path]
@@ -111,7 +119,7 @@ class JobFunctions:
 def describe_failure(error: BaseException) -> str:
     """The exception, and the last line of the user's own code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if not _is_installed(frame.filename)]
+    own = [frame for frame in frames if not is_installed(frame.filename)]
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
     message = str(error).strip().partition("\n")[0][:300]
     return f"{type(error).__name__}{': ' if message else ''}{message}{place}"
@@ -171,7 +179,7 @@ def _lies_in(module: types.ModuleType, folder: Path) -> bool:
     if spec is None or spec.name.partition(".")[0] == "tokenmill":
         return False
     places = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
-    return any(Path(place).is_relative_to(folder) and not _is_installed(place) for place in places)
+    return any(Path(place).is_relative_to(folder) and not is_installed(place) for place in places)
 
 
 def _imported(name: str) -> types.ModuleType:
@@ -201,8 +209,8 @@ def _callable(function: Any, name: str) -> Function:
     return function  # type: ignore[no-any-return]
 
 
-def _is_installed(file: str) -> bool:
-    return file.startswith(_library_folders())
+def is_installed(file: str) -> bool:
+    return file.startswith(_library_folders()) or "site-packages" in Path(file).parts  # also another environment's
 
 
 @cache

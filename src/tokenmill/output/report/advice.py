@@ -68,6 +68,7 @@ def advise(report: Report, job: Job, budget: Budget) -> list[Advice]:
         _slow_iterable,
         _slow_disk,
         _unsplittable,
+        _local_transform,
         _giant_shard,
         _tier_3,
         _memory,
@@ -170,6 +171,21 @@ def _unsplittable(run: _Evidence) -> Iterator[Advice]:
                 f"Cut it into {run.budget.workers} or more files, or store it as Parquet or uncompressed JSONL, "
                 "which all workers read at once.",
             )
+
+
+def _local_transform(run: _Evidence) -> Iterator[Advice]:
+    for stage in run.among("select"):
+        idle = run.idle_share(stage["wall_seconds"], stage["cpu_seconds"])
+        if idle >= _LEAST_IDLE_SHARE and run.costs(idle * stage["wall_seconds"], _LEAST_WAIT_SECONDS):
+            for transform in facts_of(run.report)["select"].get("local_transforms", ()):
+                yield make_advice(
+                    "local_transform",
+                    "select",
+                    "The transform ran in one process",
+                    f"{transform['name']} could not be copied to worker processes: {transform['reason']}.",
+                    "A function that only computes runs on all workers. If it needs a library, name it as "
+                    "FILE.py:FUNCTION, and import the library only in that file.",
+                )
 
 
 def _giant_shard(run: _Evidence) -> Iterator[Advice]:

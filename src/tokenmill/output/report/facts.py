@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 if TYPE_CHECKING:  # the parts lie beside the code that makes them, which only some jobs import
     from tokenmill.corpus.cleaning.judging import BenchmarkFigures, SourceFigures
-    from tokenmill.corpus.selection.shard_building import UnsplittableFile
+    from tokenmill.corpus.selection.shard_building import LocalTransform, UnsplittableFile
     from tokenmill.learning.pruning.pruning_steps import HeldOutCost, ScriptCost
     from tokenmill.learning.trainer import Cost
     from tokenmill.tokens.dataset.mixing import DatasetSource
@@ -33,6 +33,7 @@ class SelectFacts(TypedDict):
     columns: list[str]
     replaced_surrogates: NotRequired[int]
     skipped_file: NotRequired[str]
+    local_transforms: NotRequired[list[LocalTransform]]
 
 
 class CleanFacts(TypedDict):
