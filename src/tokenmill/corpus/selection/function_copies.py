@@ -35,7 +35,7 @@ _PLAIN_LIBRARIES = frozenset(
     """abc array ast base64 binascii bisect blake2 builtins cloudpickle collections contextlib copy copyreg dataclasses
     datetime difflib enum fnmatch fractions functools future__ hashlib heapq hmac html io ipaddress itertools json
     keyword math operator pathlib posixpath re statistics string struct textwrap thread time token tokenize types typing
-    unicodedata urllib zlib""".split()  # noqa: SIM905
+    unicodedata urllib zlib frozen_importlib frozen_importlib_external""".split()  # noqa: SIM905
 )
 _GPU_LIBRARIES = frozenset({"torch", "tensorflow", "jax", "cupy", "onnxruntime", "mlx"})
 _UNCOPIED_BUILTINS = frozenset({"globals", "eval", "exec", "__import__", "hash"})  # each process has its own salt
