@@ -16,13 +16,10 @@ from tokenmill.learning.counting.counter import (
     count_shard,
     shared_counter,
     splitting_rules,
-    warm_up,
 )
 from tokenmill.output.report.facts import CountFacts
 from tokenmill.tasks import Plan, Results, StageResult
 from tokenmill.tokenizer.words.tiers import Splitting
-
-__all__ = ["CountResult", "perform", "warm_up"]
 
 
 @dataclass(frozen=True)

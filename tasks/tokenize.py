@@ -36,7 +36,6 @@ from tokenmill.tokens.encoding.document_shards import (
     TokenizedFacts,
     execute_sharing,
     tokenize_shard,
-    warm_up,
 )
 from tokenmill.tokens.encoding.markers import plan_layout
 from tokenmill.tokens.fine_tuning.kinds import kind_of
@@ -44,7 +43,6 @@ from tokenmill.tokens.fine_tuning.kinds import kind_of
 if TYPE_CHECKING:
     from tokenmill.tokens.fine_tuning.lengths import ExampleFigures
 
-__all__ = ["TokenizeResult", "perform", "warm_up"]
 
 _TOKENIZER, _CONFIG = f"tokenizer/{TOKENIZER_NAME}", f"tokenizer/{CONFIG_NAME}"
 _ADDED_BY_JOBS = {"chat_template", "eos_token"}

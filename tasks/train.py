@@ -20,7 +20,6 @@ from tokenmill.learning.trainer import (
     LearnedFacts,
     extend_base,
     train_sizes,
-    warm_up,
 )
 from tokenmill.output.report.facts import TrainFacts
 from tokenmill.tasks import Plan, Results, StageResult
@@ -31,8 +30,6 @@ from tokenmill.tokenizer.saving import ID_MAP_NAME, NEW_TOKENS_NAME, tokenizer_f
 
 if TYPE_CHECKING:
     from tokenmill.learning.pruning.pruning_steps import CostFacts
-
-__all__ = ["TrainResult", "perform", "warm_up"]
 
 
 @dataclass(frozen=True)

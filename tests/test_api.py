@@ -9,7 +9,6 @@ from transformers import AutoTokenizer
 
 import tokenmill
 from tests.texts import SAMPLE, sample_texts
-from tokenmill.tasks import count, tokenize
 from tokenmill.tokenizer.loading import load_base, to_transformers
 from tokenmill.tokenizer.presets import PRESETS
 
@@ -47,16 +46,6 @@ def test_each_preset_gives_outputs_that_open_and_agree_for_any_means(like, tmp_p
         assert list(datasets.load_from_disk(tmp_path / number / "dataset")["train"]["input_ids"]) == expected
         facts = json.loads((tmp_path / number / "report.json").read_text())["stages"][-3]["facts"]
         assert (facts["tier"], facts["redone_shards"]) == (1, 0)
-
-
-@pytest.mark.parametrize("like", PRESETS)
-def test_an_untrained_base_can_warm_up_the_kernels(like):
-    from tokenmill.tokenizer.words.scanners import _scan
-    from tokenmill.tokens.encoding.id_cache import _emit
-
-    count.warm_up(load_base(like))
-    tokenize.warm_up(load_base(like))
-    assert len(_scan.signatures) == len(_emit.signatures) == 1
 
 
 def test_only_what_changed_is_redone(tmp_path):

@@ -1,4 +1,4 @@
-"""NumPy arrays over memory that is not NumPy's. It imports no Numba, so that code without kernels can use it."""
+"""NumPy arrays over memory that is not NumPy's."""
 
 import mmap
 from contextlib import suppress

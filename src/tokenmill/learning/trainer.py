@@ -4,7 +4,7 @@ import json
 import unicodedata
 from bisect import bisect_left
 from functools import cache, partial
-from itertools import groupby, permutations
+from itertools import groupby
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -14,11 +14,8 @@ from tokenmill.learning.assembling import assemble
 from tokenmill.learning.counting.table import WordTable, read_table
 from tokenmill.learning.extension import extend_model
 from tokenmill.learning.families import Limits, TrainingResources, train_models
-from tokenmill.learning.initial_vocabulary import least_size
-from tokenmill.learning.merges.pairs import warm_up_pruning
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.saving import NEW_TOKENS_FORMAT, NEW_TOKENS_NAME
-from tokenmill.units import GB
 
 TRAINING_VERSION = 1  # raise it when anything in this package changes a result
 EXTENDED_NAME = "extended.json"
@@ -39,14 +36,6 @@ class LearnedFacts(TypedDict):
     superwords: NotRequired[int]
     old_size: NotRequired[int]  # of a tokenizer that was extended or pruned
     corpus_cost: NotRequired[Cost]
-
-
-def warm_up(base: Base) -> None:
-    """Load or compile the kernels of the base's family, by training on a few words."""
-    table = WordTable.from_counts({bytes(word): 2 for word in permutations(b"abcd")})
-    list(train_models(base, table, [least_size(base) + 20], Limits(), TrainingResources(GB, 1), lambda made: None))
-    if base.spec["model"]["type"] != "WordLevel":
-        warm_up_pruning()
 
 
 def train_sizes(

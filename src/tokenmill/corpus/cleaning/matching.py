@@ -1,4 +1,4 @@
-"""How much text makes a match: with a benchmark, and between near copies. Unlike the kernels, this needs no Numba."""
+"""How much text makes a match: with a benchmark, and between near copies."""
 
 from typing import NamedTuple
 

@@ -1,6 +1,6 @@
 """The steps that read a shard's text. Each stores one measurement of every document, and knows no threshold.
 
-Their kernels are imported inside the steps, so a run that finds them all cached does not load Numba for them.
+Their kernels are imported inside the steps, so a run that finds them all cached does not pay for that.
 """
 
 import unicodedata

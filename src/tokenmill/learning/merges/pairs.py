@@ -155,13 +155,6 @@ def slot_of(pairs: Pairs, key: int) -> np.void:
     return pairs.slots[_slot_of(pairs.slots, key)]
 
 
-def warm_up_pruning() -> None:
-    """Load or compile the kernels that only a large text reaches."""
-    pairs = new_pairs(1, np.zeros(1, np.int32))
-    prune(pairs, 1)
-    slot_of(pairs, 1)
-
-
 def _restart(pairs: Pairs, best: np.ndarray, used: int, floor: Rank) -> None:
     _index(pairs, best)
     pairs.state[0] = (len(best), len(best), used, *floor)

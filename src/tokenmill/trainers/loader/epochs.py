@@ -56,7 +56,7 @@ def make_epochs(documents: Documents, options: Options, mix: Mix | None) -> "Epo
             mix = replace(mix, from_job=False)
         draws = Draws(mix, rows.tokens, rows.source_bounds, options)
     if options.pack:
-        from tokenmill.trainers.loader.whole_packing import WholePacking  # only this needs Numba
+        from tokenmill.trainers.loader.whole_packing import WholePacking  # only this has a kernel
 
         return PackedEpochs(WholePacking(rows, draws, options), collator, options)
     return PaddedEpochs(rows, draws, collator, options)

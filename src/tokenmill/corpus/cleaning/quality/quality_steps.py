@@ -1,6 +1,6 @@
 """What the clean stage does for the quality rules: measure a shard, judge it, remove C4's lines, and sum up.
 
-The kernels are imported when they are needed, so a run that finds its measurements cached does not load Numba.
+The kernels are imported when they are needed, so a run that finds its measurements cached does not pay for that.
 """
 
 from collections import Counter

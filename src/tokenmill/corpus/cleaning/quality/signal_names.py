@@ -1,4 +1,4 @@
-"""What the quality kernels are given, and the counts that they store. In a file of their own, these need no Numba."""
+"""What the quality kernels are given, and the counts that they store. A cached run imports only these."""
 
 from enum import IntEnum, auto
 from typing import NamedTuple
