@@ -51,6 +51,7 @@ $(BIN)/pip:
 
 .venv/run.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing tokenmill and its dependencies into .venv. This takes a minute or two, once."
+	@echo "The first run then compiles the kernels that it needs, which an editable install does not bring."
 	$(INSTALL) --editable .
 	touch $@
 

@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tasks", nargs="+", default=["*"], metavar="NAME", help="as in the tables; * works")
     add("--tools", nargs="+", default=["*"], metavar="NAME", help="as in the tables; * works")
     add("--runs", type=int, default=3, metavar="N", help="default: 3")
-    add("--slow-runs", type=int, metavar="N", help="runs of slow peers and cold starts; 0 leaves them out")
+    add("--slow-runs", type=int, metavar="N", help="runs of slow peers; 0 leaves them out")
     add("--timeout", type=float, default=3600, metavar="SECONDS", help="stop a peer then, and record that")
     add("--set", nargs="+", type=_setting, default=[], metavar="OPTION=VALUE", help="further options for tokenmill")
     add("--add", action="store_true", help="add to the stored runs, in place of replacing them")

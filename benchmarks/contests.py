@@ -41,7 +41,7 @@ def order_for(corpora: Corpora, contest: Contest, entry: Entry) -> dict[str, Any
         "function": entry.function,
         "options": options,
         "source": str(corpora.get(contest.corpus, entry.form)),
-        "warm_up": str(corpora.get(tiny, entry.form)) if contest.is_timed and not options.get("cold") else None,
+        "warm_up": str(corpora.get(tiny, entry.form)) if contest.is_timed else None,
         "held_out": None if contest.is_timed else str(corpora.get(contest.corpus.replace("sample-", "held-out-"))),
         "text_bytes": corpora.text_bytes(contest.corpus, entry.form),
         "check": contest.check if entry.is_checked else None,

@@ -172,8 +172,6 @@ def _start(corpus: str) -> Iterator[Contest]:
         Entry("function", "script", {"name": "run"} | _GPT2),
         _command("command, running server", needs_server=True, **_GPT2),
         _command("command, temporary server", **_GPT2),
-        Entry("function, cold", "script", {"name": "run", "cold": True} | _GPT2, is_slow=True),
-        Entry("command, cold", "command", {"name": "run", "cold": True} | _GPT2, is_slow=True),
     ]
     yield Contest(corpus, "run", "ids", entries)
 

@@ -39,22 +39,20 @@ def train(source: Path, out: Path, **options: Any) -> None:
     tokenmill.train(source, workspace=out.with_name("workspace"), **options).save_pretrained(out / "tokenizer")
 
 
-def script(source: Path, out: Path, name: str, cold: bool = False, **options: Any) -> None:
+def script(source: Path, out: Path, name: str, **options: Any) -> None:
     """The function in a process of its own, so that its imports count as they do for the command."""
     options |= {"out": str(out), "workspace": str(out.with_name("workspace"))}
-    _spawn(["-c", f"import tokenmill; tokenmill.{name}({str(source)!r}, **{options!r})"], out, cold)
+    _spawn(["-c", f"import tokenmill; tokenmill.{name}({str(source)!r}, **{options!r})"])
 
 
-def command(source: Path, out: Path, name: str, cold: bool = False, **options: Any) -> None:
+def command(source: Path, out: Path, name: str, **options: Any) -> None:
     options |= {"out": out, "workspace": out.with_name("workspace")}
     flags = [f"--{option.replace('_', '-')}={value}" for option, value in options.items()]
-    _spawn([str(Path(sys.executable).with_name("tokenmill")), name, str(source), *flags], out, cold)
+    _spawn([str(Path(sys.executable).with_name("tokenmill")), name, str(source), *flags])
 
 
-def _spawn(arguments: list[str], out: Path, cold: bool) -> None:
-    """Cold is the first run after installing: no compiled kernel, no cache and no Prefect database."""
-    empty = {name: str(out.with_name(name)) for name in ("NUMBA_CACHE_DIR", "PREFECT_HOME", "XDG_CACHE_HOME") if cold}
-    subprocess.run([sys.executable, *arguments], env=os.environ | empty, check=True)
+def _spawn(arguments: list[str]) -> None:
+    subprocess.run([sys.executable, *arguments], check=True)
 
 
 def bare_read(source: Path, out: Path) -> None:

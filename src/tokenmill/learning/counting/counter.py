@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tokenmill.core.kernels.strings import Strings, gather, strings, strings_of_texts
+from tokenmill.core.kernels.strings import Strings, gather, strings
 from tokenmill.core.workspace.steps import StepContext
 from tokenmill.corpus.selection.drops import DropFacts
 from tokenmill.corpus.selection.shard_reader import ShardReader
@@ -20,7 +20,6 @@ from tokenmill.tokenizer.words.scanners import scan
 from tokenmill.tokenizer.words.segments import chunker_and_scanner, segmenter_for
 from tokenmill.tokenizer.words.text_batches import for_each_batch
 from tokenmill.tokenizer.words.tiers import choose_splitting, splitting_pipeline
-from tokenmill.units import MB
 
 _SCANNED_AT_ONCE = 1 << 16
 # A shard's table starts with room for the distinct chunks of ordinary text, if that takes little of the memory.
@@ -94,15 +93,6 @@ class Tally:
 # Counting the words of one shard into files of counts.
 
 WORDS_VERSION = 1  # raise it when anything in tokenizer/words/ or counting/ changes a result
-
-
-def warm_up(base: Base) -> None:
-    """Load the kernels that counting needs, or compile them."""
-    counter = shared_counter(splitting_rules(base))
-    text = " ".join(["café", *base.added_tokens[:1]])
-    tally = Tally(counter, 100 * MB, lambda *found: None)
-    tally.add(strings_of_texts([text]))
-    tally.flush()
 
 
 def splitting_rules(base: Base) -> str:
