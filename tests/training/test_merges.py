@@ -1,6 +1,7 @@
 import json
 import re
 from collections import Counter
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -155,6 +156,13 @@ def test_the_longest_token_is_inclusive_and_leaves_out_the_prefix():
     assert learned.tokens[len(tokens) :] == ["##ab", "##cd", "xab"]
     learned = learn({"xabcd": 1}, tokens=tokens[:-1], vocab_size=99, prefix="##", max_token_length=4)
     assert learned.tokens[-1] == "##abcd"
+
+
+def test_rare_pairs_are_merged_once_the_frequent_words_have_nothing_left_to_offer():
+    words = {"".join(letters): 100 for letters in product("ab", repeat=6)} | {"cd": 1}
+    learned = learn(words, tokens=list("abcd"), vocab_size=12, max_token_length=2)
+    assert learned.tokens[-1] == "cd"
+    assert learned == reference_merges(words, tokens=list("abcd"), vocab_size=12, max_token_length=2)
 
 
 def test_one_long_word_of_one_letter():

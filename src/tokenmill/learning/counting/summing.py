@@ -23,6 +23,7 @@ from tokenmill.units import MB
 Counts = Iterable[tuple[pa.Array, np.ndarray]]
 
 _RESULT_ROWS = 1 << 14
+_GATHERED_BYTES = 2 * MB  # at once: after each call into NumPy, this thread may wait for the interpreter
 _THREAD_BYTES = 250 * MB  # with less for each thread, DuckDB runs out before it can spill
 _AHEAD = 16
 
@@ -124,9 +125,10 @@ class CountSummer:
 def _in_order(words: Strings, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
     """In batches of the size that DuckDB gives, so that the table's file, and the keys made from it, are the same."""
     order = byte_order(words)
-    for start in range(0, len(order), _RESULT_ROWS):
-        some = order[start : start + _RESULT_ROWS]
-        yield gather(words.data, words.offsets[some], words.offsets[some + 1]).to_arrow(), sums[some]
+    step = _RESULT_ROWS * max(1, _GATHERED_BYTES * words.size // (len(words.data) + 1) // _RESULT_ROWS)
+    for start in range(0, len(order), step):
+        some = order[start : start + step]
+        yield from _in_batches(gather(words.data, words.offsets[some], words.offsets[some + 1]), sums[some])
 
 
 def _in_batches(words: Strings, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:

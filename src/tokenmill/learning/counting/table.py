@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.core.buffers import offsets_of
 from tokenmill.core.kernels.strings import arrow_numbers, offsets_of_lengths, strings_of_arrow
 
 WORDS_NAME = "counts.arrow"
@@ -47,10 +46,15 @@ class WordTable(NamedTuple):
 
 
 def count_batch(words: pa.Array, counts: np.ndarray, schema: pa.Schema = TABLE_SCHEMA) -> pa.RecordBatch:
-    """Arrow's own casts would import pyarrow.compute."""
+    """Arrow's own casts would import pyarrow.compute, and keep the bytes after a slice to pad it in a file."""
     is_wide = schema is TABLE_SCHEMA
-    offsets = np.ascontiguousarray(offsets_of(words), np.int64 if is_wide else np.int32)
-    spelled = pa.Array.from_buffers(schema.types[0], len(words), [None, pa.py_buffer(offsets), words.buffers()[2]])
+    found = strings_of_arrow(words)
+    buffers = [
+        None,
+        pa.py_buffer(found.offsets.astype(np.int64) if is_wide else found.offsets),
+        pa.py_buffer(found.data),
+    ]
+    spelled = pa.Array.from_buffers(schema.types[0], len(words), buffers)
     numbers = arrow_numbers(np.ascontiguousarray(counts, np.int64 if is_wide else np.uint32))
     return pa.record_batch([spelled, numbers], schema=schema)
 
