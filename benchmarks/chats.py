@@ -25,12 +25,12 @@ _COMPARED_CHATS = 2000
 _PARTS = ("prompt", "chosen", "rejected")
 
 
-def write_chats(path: Path, count: int, tools_share: float = 0, pairs: bool = False) -> None:
+def write_chats(path: Path, count: int, tools_share: float = 0, pairs: bool = False, prose: Path = PROSE) -> None:
     """One to four exchanges, cut from real prose at random places. A third of the chats have a system message.
 
     A pair has two last answers.
     """
-    text = "\n".join(next(pq.ParquetFile(PROSE).iter_batches(5000, columns=["text"]))["text"].to_pylist())
+    text = "\n".join(next(pq.ParquetFile(prose).iter_batches(5000, columns=["text"]))["text"].to_pylist())
     chooser = random.Random(0)
 
     def passage(typical: int) -> str:

@@ -7,6 +7,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from tokenmill.core.workspace.budget import COMPILED, PYTHON
 from tokenmill.core.workspace.run import Run
 from tokenmill.corpus.cleaning.masking import MASKS_VERSION, AddressMasker
 from tokenmill.corpus.cleaning.rewriting import Change, Edit, RewriteFacts, rewrite_step, rewritten
@@ -34,7 +35,8 @@ def perform(run: Run, plan: Plan, earlier: Results) -> MaskResult:
     for own in views.values():
         source = plan.sources[own[0].source]
         settings = sorted(set(source.mask)), bool(source.example_columns)
-        steps.append(rewrite_step(own, Edit("mask", [MASKS_VERSION, *settings], partial(_masking, *settings))))
+        pace = PYTHON if source.example_columns else COMPILED
+        steps.append(rewrite_step(own, Edit("mask", [MASKS_VERSION, *settings], partial(_masking, *settings), pace)))
     records = dict(zip(views, run.execute(steps), strict=True))
     replaced = Counter[str]()
     for record in records.values():

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal
 import tokenizers
 
 from tokenmill.core.places.replacement import Outputs
+from tokenmill.core.workspace.budget import COMPILED
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.run import Run
@@ -86,8 +87,10 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
     records: Sequence[Record[TokenizedFacts]]
     examples = None
     if kind_of(plan.sources[0]) == "documents":
-        work = partial(tokenize_shard, base, layout, run.budget.per_worker)
-        records = execute_sharing(run, [s.step(make_key(key, s.key), partial(work, s), after=made_by) for s in shards])
+        pace = COMPILED.with_tokenizer(base.json)
+        work = partial(tokenize_shard, base, layout, run.budget.per_worker_at(pace))
+        steps = [s.step(make_key(key, s.key), partial(work, s), after=made_by, pace=pace) for s in shards]
+        records = execute_sharing(run, steps)
     else:
         from tokenmill.tokens.fine_tuning.example_shards import tokenize_examples
 

@@ -26,7 +26,6 @@ from tokenmill.core.workspace.budget import (
     COMPILED,
     LEAST_WORKER_BYTES,
     LIBRARY_BYTES,
-    PROCESS_BYTES,
     PYTHON,
     Pace,
     plan_budget,
@@ -134,12 +133,16 @@ def test_the_processes_end_with_the_run_even_inside_a_call_that_holds_the_gil(tm
         assert worker.status() == psutil.STATUS_ZOMBIE
 
 
-@given(st.integers(700 * MB, 300 * GB), st.integers(1, 200), st.sampled_from([PYTHON, COMPILED]))
+@given(
+    st.integers(700 * MB, 300 * GB),
+    st.integers(1, 200),
+    st.sampled_from([PYTHON, COMPILED, PYTHON.with_tokenizer(" " * 9 * MB)]),
+)
 def test_the_budget_covers_every_process(memory, workers, pace):
     budget = plan_budget(memory, workers)
     share, processes = budget.per_worker_at(pace), budget.processes(pace)
     assert share >= LEAST_WORKER_BYTES and LIBRARY_BYTES + budget.workers * share <= memory
-    assert LIBRARY_BYTES + processes * PROCESS_BYTES + budget.workers_in_processes(pace) * share <= memory
+    assert LIBRARY_BYTES + processes * pace.process_bytes + budget.workers_in_processes(pace) * share <= memory
 
 
 def in_processes(monkeypatch):
@@ -170,7 +173,7 @@ def test_one_file_of_chats_spreads_over_processes_with_the_same_result(tmp_path,
     in_processes(monkeypatch)
     second = tokenize(tmp_path / "processes", workspace=tmp_path / "second")
     files, moved = outcome(tmp_path / "threads")
-    assert not moved and second.dropped == {"malformed": 2, "duplicate": 300}
+    assert not moved and first.dropped == second.dropped == {"malformed": 2, "duplicate": 300}
     assert outcome(tmp_path / "processes") == (files, {"select", "split", "tokenize"})
 
 

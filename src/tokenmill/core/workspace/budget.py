@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -12,7 +12,7 @@ from tokenmill.units import GB, MB, format_bytes
 
 LIBRARY_BYTES = 450 * MB  # the interpreter with Arrow, DuckDB, Numba and transformers loaded
 LEAST_WORKER_BYTES = 250 * MB
-PROCESS_BYTES = 250 * MB  # a worker process with its libraries and a tokenizer
+_LOADED_PER_JSON_BYTE = 100  # of a tokenizer, with its tables and in `tokenizers`: 80 for a BPE, 100 for a Unigram
 _DEFAULT_SHARE = 0.75
 
 
@@ -22,6 +22,11 @@ class Pace:
 
     threads: int  # so many such steps can share a process without waiting for each other
     least_bytes: int  # on fewer, the GIL costs less time than starting processes does
+    process_bytes: int = 150 * MB  # what a process holds beside its steps' data
+
+    def with_tokenizer(self, text: str) -> "Pace":
+        """For steps that load this tokenizer.json, once in each process."""
+        return replace(self, process_bytes=self.process_bytes + _LOADED_PER_JSON_BYTE * len(text))
 
 
 PYTHON = Pace(threads=1, least_bytes=24 * MB)  # a loop over rows, such as rendering chats
@@ -45,11 +50,11 @@ class Budget:
         on_threads = self.working // self.workers
         if not (processes := self.processes(pace)):
             return on_threads
-        return min(on_threads, (self.working - processes * PROCESS_BYTES) // self.workers_in_processes(pace))
+        return min(on_threads, (self.working - processes * pace.process_bytes) // self.workers_in_processes(pace))
 
     def processes(self, pace: Pace) -> int:
         """How many worker processes such steps can have. One would gain nothing."""
-        fitting = self.working // (PROCESS_BYTES + pace.threads * LEAST_WORKER_BYTES)
+        fitting = self.working // (pace.process_bytes + pace.threads * LEAST_WORKER_BYTES)
         count = min(-(-self.workers // pace.threads), fitting)
         return count if self.starts_processes and count > 1 else 0
 

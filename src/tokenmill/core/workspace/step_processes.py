@@ -31,7 +31,7 @@ class StepProcesses:
     def place(self, steps: Sequence[Step]) -> tuple[Sequence[Step], int]:
         """The steps, with the work of some moved if that saves time, and how many may run at once."""
         pace = self._deciding_pace(steps)
-        if self._pool and (not pace or pace.threads != self._pool.threads):
+        if self._pool and not (pace and self._has_pool_for(pace)):
             self.close()  # these steps count on all the memory
         if not pace:
             return steps, self._budget.workers
@@ -44,11 +44,15 @@ class StepProcesses:
             self._pool.close()
             self._pool = None
 
+    def _has_pool_for(self, pace: Pace) -> bool:
+        wanted = (self._budget.processes(pace), pace.threads)
+        return self._pool is not None and (self._pool.size, self._pool.threads) == wanted
+
     def _deciding_pace(self, steps: Sequence[Step]) -> Pace | None:
         """The pace for which processes pay, if there is one. A step whose folder exists is almost always cached."""
         for pace in sorted({step.pace for step in steps if step.pace}, key=lambda pace: pace.threads):
             own = [step for step in steps if step.pace == pace]
-            least = 0 if self._pool and self._pool.threads == pace.threads else pace.least_bytes
+            least = 0 if self._has_pool_for(pace) else pace.least_bytes
             if self._budget.processes(pace) and sum(step.size for step in own) >= least:
                 new = [step for step in own if not (self._workspace.root / step.stage / step.key).exists()]
                 if len(new) > pace.threads and sum(step.size for step in new) >= least:

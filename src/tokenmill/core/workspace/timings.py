@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from tokenmill.core.workspace import process_pool
 from tokenmill.core.workspace.budget import Budget
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.source_files import SourceFile
@@ -72,8 +73,12 @@ def compiling() -> Iterator[None]:
 
 
 def _clocks() -> tuple[float, float, float]:
-    """The CPU time includes that of child processes which have ended."""
-    return time.perf_counter(), time.process_time() + sum(os.times()[2:4]), sum(_compilations)
+    """The CPU time includes that of worker processes, and of other children once they have ended."""
+    seconds = time.process_time() + sum(os.times()[2:4])
+    for pid in list(process_pool.living):
+        with suppress(psutil.Error):
+            seconds += sum(psutil.Process(pid).cpu_times()[:4])
+    return time.perf_counter(), seconds, sum(_compilations)
 
 
 def _sample_memory(stage: StageLog, done: threading.Event) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.buffers import offsets_of
+from tokenmill.core.workspace.budget import COMPILED, Pace
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Record
 from tokenmill.core.workspace.steps import Step, StepContext
@@ -40,12 +41,13 @@ class Edit(NamedTuple):
     verb: str
     key: object  # all that the change depends on
     start: Callable[[RewriteFacts], Change]  # is given the facts of the step, and may add to them
+    pace: Pace = COMPILED
 
 
 def rewrite_step(views: Sequence[Shard], edit: Edit) -> Step[RewriteFacts]:
     """`views` are of one shard, such as its parts in train and in validation."""
     key = make_key("rewrite", REWRITE_VERSION, [view.key for view in views], edit.verb, edit.key)
-    return views[0].step(key, partial(_rewrite, views, edit.start), edit.verb)
+    return views[0].step(key, partial(_rewrite, views, edit.start), edit.verb, pace=edit.pace)
 
 
 def rewritten(shard: Shard, record: Record[RewriteFacts], kept: pa.Schema | None = None) -> Shard:

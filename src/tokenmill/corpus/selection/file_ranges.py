@@ -35,7 +35,8 @@ READERS: dict[str, Reader] = {
     "html": web_pages,
 }
 LEAST_SHARD_BYTES = 8 * MB
-SHARDS_PER_FILE = 8
+_SHARDS_PER_FILE = 8
+_SHARDS_PER_FILE_OF_EXAMPLES = 64  # a byte of those takes some twenty times as long
 _FEW_FILES = 32  # the first files of a source, which have shards of their own however small they are
 _FILE_COST_BYTES = 16 * KB  # opening a file takes as long as reading this much
 _COMPRESSION_RATIO = 4
@@ -66,7 +67,7 @@ class FileGroup:
             for file, format in zip(files, self.formats, strict=True)
         )
         self.is_large = len(files) == 1 and (
-            self.size >= 2 * _target(self.size, settings.shard_size) or self.size > settings.shard_size
+            self.size >= 2 * _target(self.size, settings) or self.size > settings.shard_size
         )
 
     @property
@@ -111,7 +112,7 @@ class FileGroup:
             return self._runs([member.file_size + _FILE_COST_BYTES for member in zip_members(input)], continuing=False)
         reader, cuts = cast(CuttableReader, READERS[input.kind]), [0]
         input.dialect = reader.dialect_of(input)
-        target = _target(file.size, self.settings.shard_size)
+        target = _target(file.size, self.settings)
         for offset in range(target, file.size, target) if input.dialect else ():
             if offset > cuts[-1]:
                 cut = reader.next_row(input, cuts[-1], offset)
@@ -127,7 +128,7 @@ class FileGroup:
                 FileRange(self.files[0], run.start, run.stop, continues=continuing and run.start > 0),
                 sum(sizes[run.start : run.stop]),
             )
-            for run in balanced(sizes, self.settings.shard_size)
+            for run in balanced(sizes, self.settings)
         ]
 
     @property
@@ -159,14 +160,14 @@ def file_groups(files: Sequence[SourceFile], shard_size: int) -> Iterator[list[S
         yield group
 
 
-def balanced(sizes: Sequence[int], shard_size: int) -> list[range]:
+def balanced(sizes: Sequence[int], settings: SelectSettings) -> list[range]:
     """Runs of neighbours, each of about the target size. An item goes where its middle lies."""
-    target = _target(sum(sizes), shard_size)
+    target = _target(sum(sizes), settings)
     starts: list[int] = []
     filled, slot, passed = 0, -1, 0
     for position, size in enumerate(sizes):
         middle = (passed + size // 2) // target
-        if not starts or (size and (middle != slot or filled + size > shard_size * 5 // 4)):
+        if not starts or (size and (middle != slot or filled + size > settings.shard_size * 5 // 4)):
             starts.append(position)
             filled, slot = 0, middle
         filled += size
@@ -222,9 +223,14 @@ def _draw(name: str) -> float:
     return xxhash.xxh3_64_intdigest(os.fsencode("/".join(name.split("/")[-2:]))) / 2**64
 
 
-def _target(size: int, shard_size: int) -> int:
+def shards_per_file(settings: SelectSettings) -> int:
+    """A file that is large enough has at least so many, so that it spreads over the workers."""
+    return _SHARDS_PER_FILE_OF_EXAMPLES if settings.example_columns else _SHARDS_PER_FILE
+
+
+def _target(size: int, settings: SelectSettings) -> int:
     """The size of equal shards for a file with so much text."""
-    count = max(1, min(SHARDS_PER_FILE, size // LEAST_SHARD_BYTES), -(-size // shard_size))
-    if count > SHARDS_PER_FILE:
+    count = max(1, min(shards_per_file(settings), size // LEAST_SHARD_BYTES), -(-size // settings.shard_size))
+    if count > _SHARDS_PER_FILE:
         count += -count % 4  # so that the last round leaves no worker idle on 2 or 4 cores
     return max(1, -(-size // count))

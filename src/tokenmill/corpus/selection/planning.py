@@ -16,12 +16,12 @@ from tokenmill.corpus.formats.inputs import explain_damage
 from tokenmill.corpus.formats.schemas import loadable_type, names_in, plain
 from tokenmill.corpus.selection.file_ranges import (
     LEAST_SHARD_BYTES,
-    SHARDS_PER_FILE,
     FileGroup,
     FileRange,
     balanced,
     numbered_label,
     path_in_source,
+    shards_per_file,
 )
 from tokenmill.corpus.selection.shard_writer import MOST_SHARD_ROWS
 from tokenmill.corpus.selection.shards import RowGroups, Shard
@@ -85,7 +85,7 @@ def plan_group(
     plan = ShardPlan(key, group.label, whole, size, settings.shard_size, schema, partitions, transform)
     if shards is None and not group.is_large:
         return [replace(plan, key=make_key(key, settings.shard_size))]
-    return _cut_plans(plan, group.cut(layout.choice.paths))
+    return _cut_plans(plan, group.cut(layout.choice.paths), shards_per_file(settings))
 
 
 def _choice_key(choice: ColumnChoice) -> list[object]:
@@ -104,11 +104,11 @@ def _is_lopsided(shards: Sequence[Shard]) -> bool:
     return max(sizes, default=0) > max(4 * LEAST_SHARD_BYTES, sum(sizes) * 2 // 3)
 
 
-def _cut_plans(plan: ShardPlan, ranges: list[tuple[FileRange, int]]) -> list[ShardPlan]:
+def _cut_plans(plan: ShardPlan, ranges: list[tuple[FileRange, int]], per_file: int) -> list[ShardPlan]:
     size = sum(size for _, size in ranges) or plan.size
     # For what cannot be cut before it is read. A shard ends before the batch that would overfill it.
     text_size = size // _BYTES_PER_TEXT if plan.layout.extractor else size
-    shard_size = min(plan.shard_size, max(LEAST_SHARD_BYTES, text_size // SHARDS_PER_FILE) + BATCH_BYTES // 2)
+    shard_size = min(plan.shard_size, max(LEAST_SHARD_BYTES, text_size // per_file) + BATCH_BYTES // 2)
     if len(ranges) < 2:
         whole = replace(plan, key=make_key(plan.key, shard_size), size=size, shard_size=shard_size)
         return [replace(whole, unsplittable=not plan.layout.extractor)]
@@ -179,7 +179,7 @@ def _pointers(settings: SelectSettings, layout: FileLayout, source: SourceFile) 
     least_row_bytes = settings.shard_size // MOST_SHARD_ROWS
     listed = replace(source, path=source.path.absolute())
     shards = []
-    for run in balanced([max(s, r * least_row_bytes) for s, r in zip(sizes, rows, strict=True)], settings.shard_size):
+    for run in balanced([max(s, r * least_row_bytes) for s, r in zip(sizes, rows, strict=True)], settings):
         size, first, count = sum(sizes[run.start : run.stop]), sum(rows[: run.start]), sum(rows[run.start : run.stop])
         part = RowGroups(listed.path, listed.name, tuple(run), column, stored, listed, first, count)
         shards.append(Shard("", "", source.source, size, (part,), count, kept=kept))

@@ -196,12 +196,12 @@ def tokenize_examples(
             for s in shards
         ]
         plan = replace(plan, labels=settle_labels([record.facts for record in run.execute(surveys)]))
-    steps = []
+    steps, pace = [], PYTHON.with_tokenizer(base.json)
     for shard in shards:
         source = sources[shard.source]
         rules = SourceRules(source.prefix or "", source.on_error == "stop", shard.split == "train")
-        work = partial(_tokenize_shard, base, plan, rules, run.budget.per_worker_at(PYTHON), shard)
-        steps.append(shard.step(make_key(key, plan.key, astuple(rules), shard.key), work, pace=PYTHON))
+        work = partial(_tokenize_shard, base, plan, rules, run.budget.per_worker_at(pace), shard)
+        steps.append(shard.step(make_key(key, plan.key, astuple(rules), shard.key), work, pace=pace))
     records = execute_sharing(run, steps)
     facts = [record.facts for record in records]
     count, has_chats = sum(own["documents"] for own in facts), any(own["chats"] for own in facts)
