@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from tokenmill.core.collector import no_collections
 from tokenmill.errors import held_warnings
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class Stage:
     name: str  # of its module in tasks/, which is imported only if the stage runs
     when: Callable[[Plan], bool] = lambda plan: True
+    # What its cost follows, for estimates. The words are the distinct ones, of the corpus or of each shard.
+    grows_with: Literal["rows", "words", "words of shards", "nothing"] = "rows"
 
 
 CHAIN = (
@@ -27,25 +29,31 @@ CHAIN = (
     Stage("clean", when=lambda plan: plan.cleans),
     Stage("split", when=lambda plan: plan.splits),
     Stage("mask", when=lambda plan: any(source.mask for source in plan.sources)),
-    Stage("count", when=lambda plan: plan.learns),
-    Stage("merge", when=lambda plan: plan.learns),
-    Stage("train", when=lambda plan: plan.learns),
+    Stage("count", when=lambda plan: plan.learns, grows_with="words of shards"),
+    Stage("merge", when=lambda plan: plan.learns, grows_with="words"),
+    Stage("train", when=lambda plan: plan.learns, grows_with="words"),
     Stage("tokenize", when=lambda plan: plan.tokenizes),
-    Stage("evaluate", when=lambda plan: plan.learns and plan.saves),
+    Stage("evaluate", when=lambda plan: plan.learns and plan.saves, grows_with="nothing"),
     Stage("publish", when=lambda plan: plan.saves),
 )
 STAGES = tuple(stage.name for stage in CHAIN)
 
 
-def run_chain(run: Run, plan: Plan, *before_stage: Callable[[str], None]) -> Results:
+def run_chain(
+    run: Run,
+    plan: Plan,
+    *before_stage: Callable[[str], None],
+    stages: Sequence[Stage] = CHAIN,
+    earlier: Results | None = None,
+) -> Results:
     from tokenmill.core.workspace.source_files import blaming_changes
     from tokenmill.tasks.select import check_rows, source_files
 
     _pass_on_warnings(run)
     for warning in plan.warnings:
         run.warn(warning)
-    results = Results()
-    for stage in CHAIN:
+    results = earlier or Results()
+    for stage in stages:
         if stage.when(plan):
             with no_collections():
                 perform = import_module(f"tokenmill.tasks.{stage.name}").perform

@@ -10,6 +10,7 @@ from tokenmill.corpus.selection.user_functions import JobFunctions
 from tokenmill.corpus.sources.folders import local_listing
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.job_files import is_local
+from tokenmill.flows.room import find_sources_that_fit
 from tokenmill.job import Job, Source
 from tokenmill.job_kinds import KINDS, JobKind, idle_settings
 from tokenmill.learning.counting.weights import check_weights
@@ -38,6 +39,7 @@ def make_plan(
     tokenizer: Any = None,
     saves: bool = True,
     hub_token: str | None = None,
+    is_trial: bool = False,
 ) -> Plan:
     """`reserved` is the runner's memory. `like` and `tokenizer` are objects given beside the job."""
     tokenizer = job.tokenizer if tokenizer is None else tokenizer
@@ -50,7 +52,7 @@ def make_plan(
     check_examples(job, sources, learns)
     if saves:
         names = _REPORT + _TOKENIZER * learns + _DATASET * kind.tokenizes + _SHARDS * kind.writes_shards
-        check_out(job.out, names, hub_token=hub_token)
+        check_out(job.out, names, hub_token=hub_token, may_write=not is_trial)
     budget = plan_budget(None if job.on_cluster else job.memory, job.workers, reserved)
     workspace = Workspace.open(job.workspace, job.verify)
     sources, benchmarks = _with_cleaning(sources, None if job.on_cluster else budget.working, hub_token)
@@ -58,7 +60,7 @@ def make_plan(
         if isinstance(path := source.path, str) and is_local(path) and "${" not in path and not os.path.exists(path):
             local_listing(path)  # refuses all but a glob that finds something
     base = _base(kind, job, job.like if like is None else like, tokenizer)
-    return Plan(kind, job, sources, workspace, budget, base, saves, notices, hub_token)
+    return Plan(kind, job, sources, workspace, budget, base, saves, notices, hub_token, find_sources_that_fit, is_trial)
 
 
 def _check_settings(kind: JobKind, job: Job, has_tokenizer: bool) -> None:

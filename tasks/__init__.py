@@ -10,13 +10,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
 
     from tokenmill.core.places.replacement import Outputs
     from tokenmill.core.workspace.budget import Budget
+    from tokenmill.core.workspace.run import Run
     from tokenmill.core.workspace.store import Workspace
     from tokenmill.corpus.selection.drops import Drops
     from tokenmill.corpus.selection.shards import Corpus
+    from tokenmill.corpus.sources.fetching import FoundSource
     from tokenmill.job import Job, Source
     from tokenmill.job_kinds import JobKind
     from tokenmill.tokenizer.base import Base
@@ -35,6 +37,9 @@ class Plan:
     saves: bool = True  # whether it writes to `job.out`
     warnings: Sequence[str] = ()
     hub_token: str | None = field(default=None, repr=False)
+    find_sources: Callable[[Run, Plan], list[FoundSource]] | None = None  # in place of plainly looking them up
+    is_trial: bool = False  # it runs for an estimate, and leaves nothing behind
+    is_sample: bool = False  # it reads only a part of the sources, so some may give no row
 
     @property
     def learns(self) -> bool:

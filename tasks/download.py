@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.source_files import SourceFile, stamp_of
-from tokenmill.corpus.sources.fetching import FetchedFiles, download, source_label
+from tokenmill.corpus.sources.fetching import FetchedFiles, FoundSource, fetch, look_up, source_label
 from tokenmill.corpus.sources.folders import local_listing
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
@@ -39,13 +39,21 @@ class DownloadResult(StageResult):
 
 def perform(run: Run, plan: Plan, earlier: Results) -> DownloadResult:
     labels = [source_label(source, position) for position, source in enumerate(plan.sources)]
-    shards_out = plan.job.out if plan.saves and plan.kind.writes_shards else None
-    fetched = download(run, plan.sources, plan.hub_token, given=plan.job.sources, shards_out=shards_out)
+    fetched = fetch(run, (plan.find_sources or find_sources)(run, plan), plan.job.sources)
     if plan.saves:
-        written = {"report": True, "shards": shards_out, "tokenizer": plan.learns, "dataset": plan.tokenizes}
+        written = {
+            "report": True,
+            "shards": plan.kind.writes_shards,
+            "tokenizer": plan.learns,
+            "dataset": plan.tokenizes,
+        }
         parts = [part for part, is_written in written.items() if is_written]
         check_inputs(plan.job.out, parts, [*fetched.files, *_other_inputs(plan)], hub_token=plan.hub_token)
     return DownloadResult(fetched, labels)
+
+
+def find_sources(run: Run, plan: Plan) -> list[FoundSource]:
+    return look_up(run, plan.sources, plan.hub_token, plan.job.out if plan.saves and plan.kind.writes_shards else None)
 
 
 def _other_inputs(plan: Plan) -> Iterator[SourceFile]:

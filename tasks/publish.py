@@ -44,7 +44,7 @@ def perform(run: Run, plan: Plan, earlier: Results) -> PublishResult:
     traced = next(part for part in ("dataset", "shards", "tokenizer") if part in parts)
     fetched, selected = results.of(DownloadResult).fetched, results.of(SelectResult).selected
     recorder = Recorder(fetched.sources, fetched.files, selected, results.corpus, results.drops)
-    key = save_local_trace(run.workspace, recorder.local)
+    key = None if plan.is_trial else save_local_trace(run.workspace, recorder.local)
     trace = replace(recorder.trace, tokenizer_hash=_tokenizer_hash(plan, results, parts), local_key=key)
     made_from = inputs_record(plan.kind.name, plan.job, plan.base and plan.base.key, fetched, run.log.hashes)
     parts[traced] = {f"{FOLDER}/{traced}/{INPUTS_NAME}": made_from, **trace_files(trace, traced), **parts[traced]}
@@ -58,7 +58,8 @@ def perform(run: Run, plan: Plan, earlier: Results) -> PublishResult:
         run.log.stages["publish"].lap()
         report = build_report(run.log, plan.job, _run_rows(plan, results), _quality(plan, results))
         report["provenance"] = provenance
-        save_report(run.workspace, provenance["local_key"], report)
+        if not plan.is_trial:
+            save_report(run.workspace, provenance["local_key"], report)
         return report_outputs(report, has_rows=traced != "tokenizer")
 
     publish(plan.job.out, parts, report=report_files, sources=fetched.files, warn=run.warn, hub_token=plan.hub_token)

@@ -43,11 +43,19 @@ def _unlisted(left_out: Sequence[tuple[int, str, str]]) -> Iterator[Drops]:
         yield replace(log.finish(), source=source, log=RowLog(names, runs.finish() or ()))
 
 
+class NothingLeft(Exception):
+    """Of a sample, which proves no mistake in the job."""
+
+
 def check_rows(plan: Plan, results: Results) -> None:
     """Refuse if nothing is left of the corpus, of its train split, or of a source that has a name or a share."""
     if not (selection := results.find(SelectResult)):
         return
     drops = results.drops
+    if plan.is_sample:
+        if not (RowTotals.of(drops).kept and (results.corpus.training or not plan.learns)):
+            raise NothingLeft
+        return
     RowTotals.of(drops).check_any_kept("The corpus", described_files(results))
     train = {shard.position for shard in selection.corpus.splits.get("train", ())}
     if train and "train" not in results.corpus.splits:

@@ -20,12 +20,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-prefect", action="store_true", help="Tell no Prefect server of the run, and keep it out of the history."
     )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="Check the job, and estimate its time and size. Write no output."
+    )
+    parser.add_argument("--json", action="store_true", help="Print the dry run's estimate as JSON.")
     add_job_options(parser, command)
 
 
 @held_warnings()
 def main(arguments: argparse.Namespace) -> None:
     job = job_of(arguments)
+    if arguments.dry_run:
+        from tokenmill.cli.dry_run import dry_run
+
+        return dry_run(arguments.command, job, arguments.json)
+    if arguments.json:
+        raise TokenmillError("--json is for --dry-run. A run writes its figures to report.json in --out.")
     from tokenmill.cli.running import run_flow
 
     run_flow(arguments.command, job, with_prefect=not arguments.no_prefect)

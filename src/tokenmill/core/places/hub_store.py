@@ -58,6 +58,10 @@ class HubStore(RemoteStore):
             partial(api.preupload_lfs_files, repository.id, [probe], repo_type="dataset", revision=repository.revision)
         )
 
+    def exists(self) -> bool:
+        api, own = self.repository.api(), self.repository
+        return bool(asked(own, partial(api.revision_exists, own.id, str(own.revision), repo_type="dataset")))
+
     def files(self, folder: str, recursive: bool = False) -> dict[str, RemoteFile]:
         pinned = self._pinned()
 

@@ -50,6 +50,10 @@ class Store(ABC, Generic[File]):
     def _hash(self, file: File, claim: Claim) -> str | None:
         """Of the file as it is now. None if it is not to be read, and then it counts as unchanged."""
 
+    def exists(self) -> bool:
+        """False if it cannot be read before `check_writable` has created it."""
+        return True
+
     def manifest(self) -> Manifest:
         return read_manifest(self.read(MANIFEST))
 
@@ -61,8 +65,7 @@ class Store(ABC, Generic[File]):
         return {**self.manifest().claims, **self.unfinished()}
 
     def check(self, names: Collection[str]) -> dict[str, Claim]:
-        """Refuse a place that cannot be written, or in which writing `names` would lose something. Gives `claims`."""
-        self.check_writable(names)
+        """Refuse a place in which writing `names` would lose something. Gives `claims`."""
         ours = self.claims()
         parts = {ours[name].part for name in names if name in ours}
         self.present_and_ours([*names, *(name for name, claim in ours.items() if claim.part in parts)], ours)

@@ -85,6 +85,12 @@ def _format_of(ending: str, forced: str) -> Format:
     return Format(kind if forced == "auto" or kind in ARCHIVES else _KINDS[forced], compression, suffixes[-1])
 
 
+def packing_of(name: str, forced: str = "auto") -> int:
+    """A guess at how many times its size a file holds in text."""
+    format = format_of(name, forced)
+    return 4 if format.compression or format.kind in ("parquet", "zip") else 1
+
+
 def known_format(name: str) -> bool:
     """Whether the name is that of a data file, an archive or a compressed file."""
     format = format_of(name)

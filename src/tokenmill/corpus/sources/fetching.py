@@ -1,8 +1,9 @@
 """From sources to files on a local disk. Clients are imported only when a source needs them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -16,7 +17,7 @@ from tokenmill.core.places.secrets import (
 )
 from tokenmill.core.workspace.records import Record, TaskTiming
 from tokenmill.core.workspace.run import Run
-from tokenmill.core.workspace.source_files import SourceFile, wait_until_stamps_tell
+from tokenmill.core.workspace.source_files import SourceFile, stamp_of, wait_until_stamps_tell
 from tokenmill.corpus.sources.archive_listings import chosen_members, with_members
 from tokenmill.corpus.sources.arguments import may_be_hub_data_set
 from tokenmill.corpus.sources.folders import local_listing, unreadable
@@ -54,7 +55,7 @@ class FetchedFiles:
 
 
 @dataclass
-class _Found:
+class FoundSource:
     """What one source stands for."""
 
     source: Source
@@ -66,6 +67,27 @@ class _Found:
     chosen: list[tuple[str, str]] = field(default_factory=list)  # paths of the listing, each with its split
     objects: list[tuple[object, str, str]] = field(default_factory=list)  # each with its split and its name
     copies: dict[str, Record] = field(default_factory=dict)  # of the remote files that have been fetched, by path
+    shards_out: str | None = None
+    # If only some of the files are read: their paths, each with the local file that is read in its place, if any.
+    only: Mapping[str, Path | None] | None = None
+
+    def reading_only(self, paths: Mapping[str, Path | None]) -> "FoundSource":
+        """A copy, to be fetched in place of this one."""
+        listing = self.listing
+        assert listing
+
+        def file(path: str) -> LocalFile | RemoteFile:
+            stat = place.stat() if (place := paths.get(path)) else None
+            return LocalFile(stat.st_size, stamp_of(stat)) if stat else listing.file(path)
+
+        copy = replace(self, listing=replace(listing, file=file), copies={}, only=paths)
+        copy.chosen = copy.narrowed(self.chosen)
+        return copy
+
+    def narrowed(self, chosen: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        if self.only is None or not self.listing:
+            return chosen
+        return [(path, split) for path, split in chosen if self.listing.outer(path) in self.only]
 
     @property
     def label(self) -> str:
@@ -79,29 +101,34 @@ class _Found:
         return bool(self.contents and self.contents.has_configs if setting == "hub_config" else self.hub_commit)
 
 
-def download(
-    run: Run,
-    sources: Sequence[Source],
-    hub_token: str | None = None,
-    *,
-    given: Sequence[str | Source] | None = None,
-    shards_out: str | None = None,
-) -> FetchedFiles:
+def download(run: Run, sources: Sequence[Source], hub_token: str | None = None) -> FetchedFiles:
+    """For benchmarks, which are read whole unless they name a split."""
+    sources = [each if asked_split(each) else each.model_copy(update={"hub_split": ALL}) for each in sources]
+    return fetch(run, look_up(run, sources, hub_token))
+
+
+def look_up(
+    run: Run, sources: Sequence[Source], hub_token: str | None = None, shards_out: str | None = None
+) -> list[FoundSource]:
     """Every name is looked up before anything is fetched or iterated, so that a mistake shows at once.
 
-    For a corpus, `given` has the sources without the job's settings. Other sources are benchmarks, which are read whole
-    unless they name a split. `shards_out` is where the job writes shards, if it does.
+    `shards_out` is where the job writes shards, if it does.
     """
-    if given is None:
-        sources = [each if asked_split(each) else each.model_copy(update={"hub_split": ALL}) for each in sources]
     found = [_find(run, source, position, hub_token) for position, source in enumerate(sources)]
     _probe([(entry, entry.web_address) for entry in found if entry.web_address])
-    try:
+    with explaining_listed(found):
         for entry in found:
-            _look(entry, shards_out)
+            entry.shards_out = shards_out
+            _look(entry)
+    return found
+
+
+def fetch(run: Run, found: list[FoundSource], given: Sequence[str | Source] | None = None) -> FetchedFiles:
+    """For a corpus, `given` has the sources without the job's settings."""
+    with explaining_listed(found):
         for entry in found:
-            _look_into_archives(run, entry, shards_out)
-        _check_settings(found, given or sources)
+            _look_into_archives(run, entry)
+        _check_settings(found, given or [entry.source for entry in found])
         _hold_out_neighbours(run, found if given else [])
         _fetch(run, found)
         files, iterables = [], {}
@@ -111,10 +138,6 @@ def download(
                 files.append(replace(_stored(record, name, entry.position), split=split))
             with no_collections():
                 files += _files(entry, entry.chosen) if entry.listing else ()
-    except OSError as error:
-        if any(entry.listing and str(error.filename).startswith(entry.listing.root) for entry in found):
-            raise unreadable(error) from None
-        raise
     _check_held_out(found if given else [], files)
     wait_until_stamps_tell([file.stamp for file in files if file.stamp])
     commits = dict(entry.hub_commit for entry in found if entry.hub_commit)
@@ -125,6 +148,17 @@ def download(
     return fetched
 
 
+@contextmanager
+def explaining_listed(found: Sequence[FoundSource]) -> Iterator[None]:
+    """A listed file may be gone, or closed to us, by the time that it is looked at."""
+    try:
+        yield
+    except OSError as error:
+        if any(entry.listing and str(error.filename).startswith(entry.listing.root) for entry in found):
+            raise unreadable(error) from None
+        raise
+
+
 def source_label(source: Source, position: int) -> str:
     """The source as the user wrote it, without its secrets."""
     if isinstance(source.path, str):
@@ -132,29 +166,29 @@ def source_label(source: Source, position: int) -> str:
     return f"source {position + 1} ({type(source.path).__name__})"
 
 
-def _find(run: Run, source: Source, position: int, token: str | None) -> _Found:
+def _find(run: Run, source: Source, position: int, token: str | None) -> FoundSource:
     if not isinstance(given := source.path, str):
-        return _Found(source, position, objects=object_splits(source, source_label(source, position)))
+        return FoundSource(source, position, objects=object_splits(source, source_label(source, position)))
     address = Address("path", given, given) if os.path.lexists(given) else parse_address(given)
     place = address.url
     if os.path.lexists(place) or not (is_url(place) or may_be_hub_data_set(place)):
         with no_collections():
-            return _Found(source, position, local_listing(place))
+            return FoundSource(source, position, local_listing(place))
     if address.kind == "bucket":
         from tokenmill.corpus.sources.buckets import bucket_listing
 
-        return _Found(source, position, bucket_listing(address, token))
+        return FoundSource(source, position, bucket_listing(address, token))
     from tokenmill.core.places.hub_client import HubRepository, hub_repository
 
     if not (repository := HubRepository(place, may_be_path=True) if address.kind == "path" else hub_repository(place)):
-        return _Found(source, position, web_address=address)
+        return FoundSource(source, position, web_address=address)
     from tokenmill.corpus.sources.hub import hub_files
 
     listed = hub_files(run, source, replace(repository, token=token))
-    return _Found(listed.source, position, listed.listing, hub_commit=(repository.id, listed.commit))
+    return FoundSource(listed.source, position, listed.listing, hub_commit=(repository.id, listed.commit))
 
 
-def _probe(found: list[tuple[_Found, Address]]) -> None:
+def _probe(found: list[tuple[FoundSource, Address]]) -> None:
     if not found:
         return
     from tokenmill.corpus.sources.http import http_file
@@ -167,17 +201,17 @@ def _probe(found: list[tuple[_Found, Address]]) -> None:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _look(entry: _Found, shards_out: str | None) -> None:
+def _look(entry: FoundSource) -> None:
     """Choose the files. If an archive may hold splits, that has to wait until it is open, and all count as chosen."""
     if entry.listing:
         with no_collections():
-            entry.contents = contents = contents_of(entry.source, entry.listing, shards_out)
+            entry.contents = contents = contents_of(entry.source, entry.listing, entry.shards_out)
             inside = [split for path, split in contents.files if path in contents.archives]
             waits = inside and (None in inside or len(contents.splits) < 2)
             entry.chosen = [(path, "") for path, _ in contents.files] if waits else chosen_files(contents)
 
 
-def _look_into_archives(run: Run, entry: _Found, shards_out: str | None) -> None:
+def _look_into_archives(run: Run, entry: FoundSource) -> None:
     if not (entry.listing and entry.contents):
         return
     if archives := list({path: split for path, split in entry.chosen if path in entry.contents.archives}.items()):
@@ -186,12 +220,12 @@ def _look_into_archives(run: Run, entry: _Found, shards_out: str | None) -> None
         files = dict(zip(dict(archives), _files(entry, archives), strict=True))
         wait_until_stamps_tell([file.stamp for file in files.values() if file.stamp])
         entry.listing = with_members(run, entry.listing, files, entry.source)
-        entry.contents = contents_of(entry.source, entry.listing, shards_out)
-        entry.chosen = chosen_files(entry.contents)
+        entry.contents = contents_of(entry.source, entry.listing, entry.shards_out)
+        entry.chosen = entry.narrowed(chosen_files(entry.contents))
     entry.source = entry.contents.source
 
 
-def _check_settings(found: list[_Found], given: Sequence[str | Source]) -> None:
+def _check_settings(found: list[FoundSource], given: Sequence[str | Source]) -> None:
     """A source's own setting must mean something to it, and a job's to one of its sources."""
     causes = {
         "hub_config": 'has no config "{}", since it has no card that lists any',
@@ -210,9 +244,9 @@ def _check_settings(found: list[_Found], given: Sequence[str | Source]) -> None:
                 raise TokenmillError(f"{group[0].label} {problem}. Remove --{setting.replace('_', '-')}.")
 
 
-def _hold_out_neighbours(run: Run, found: list[_Found]) -> None:
+def _hold_out_neighbours(run: Run, found: list[FoundSource]) -> None:
     """A shell turns data/* into data/test.csv and data/train.csv. They are splits, as they are in their folder."""
-    neighbours: dict[str, list[tuple[_Found, str]]] = {}
+    neighbours: dict[str, list[tuple[FoundSource, str]]] = {}
     for entry in found:
         source = entry.source
         if entry.listing and source.split == "train" and not asked_split(source) and source.share is None:
@@ -227,7 +261,7 @@ def _hold_out_neighbours(run: Run, found: list[_Found]) -> None:
                 run.warn(f'{entry.label} goes to the split "{split}". To train on it, pass --hub-split {ALL}.')
 
 
-def _check_held_out(found: list[_Found], files: list[SourceFile]) -> None:
+def _check_held_out(found: list[FoundSource], files: list[SourceFile]) -> None:
     """Refuse a file whose very rows would be both trained on and held out."""
 
     def rows_of(file: SourceFile) -> tuple[object, ...]:
@@ -249,8 +283,8 @@ def _check_held_out(found: list[_Found], files: list[SourceFile]) -> None:
             )
 
 
-def _fetch(run: Run, found: list[_Found]) -> None:
-    wanted: list[tuple[_Found, dict[str, RemoteFile]]] = []
+def _fetch(run: Run, found: list[FoundSource]) -> None:
+    wanted: list[tuple[FoundSource, dict[str, RemoteFile]]] = []
     for entry in found:
         if entry.listing and entry.chosen:
             listing = entry.listing
@@ -266,7 +300,7 @@ def _fetch(run: Run, found: list[_Found]) -> None:
         entry.copies[path] = record
 
 
-def _files(entry: _Found, chosen: list[tuple[str, str]]) -> Iterator[SourceFile]:
+def _files(entry: FoundSource, chosen: list[tuple[str, str]]) -> Iterator[SourceFile]:
     """An archive comes once for each split that it has members of."""
     listing = entry.listing
     assert listing
@@ -282,14 +316,14 @@ def _files(entry: _Found, chosen: list[tuple[str, str]]) -> Iterator[SourceFile]
         relative = "" if listing.kind == "file" else path
         if isinstance(file := listing.file(path), LocalFile):
             folder, slash, name = (shown := listing.root + path).rpartition("/")
-            place = absolute(folder + slash) / name
+            place = (entry.only and entry.only[path]) or absolute(folder + slash) / name
             yield SourceFile(place, shown, file.size, entry.position, None, file.stamp, split, relative, members)
         else:
             copy = _stored(entry.copies[path], file.name, entry.position)
             yield replace(copy, split=split, relative=relative, members=members)
 
 
-def _originals(entry: _Found) -> Iterator[tuple[tuple[int, str], RemoteFile]]:
+def _originals(entry: FoundSource) -> Iterator[tuple[tuple[int, str], RemoteFile]]:
     for path in entry.copies:
         if entry.listing and isinstance(file := entry.listing.file(path), RemoteFile):
             yield (entry.position, "" if entry.listing.kind == "file" else path), file
@@ -300,7 +334,7 @@ def _stored(record: Record, name: str, position: int) -> SourceFile:
     return SourceFile(record.path(file_name), name, file.size, position, file.hash)
 
 
-def _account(run: Run, entry: _Found, fetched: FetchedFiles) -> None:
+def _account(run: Run, entry: FoundSource, fetched: FetchedFiles) -> None:
     """Note what was left out of a source. In a repository, each such file would have been a document."""
     if not (contents := entry.contents):
         return

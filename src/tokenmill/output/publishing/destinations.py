@@ -39,9 +39,18 @@ def located(out: Location, name: str = "") -> Path | str:
     return f"{without_secrets(os.fspath(out)).rstrip('/')}/{name}".rstrip("/")
 
 
-def check_out(out: Location, names: Collection[str] = (), *, hub_token: str | None = None) -> None:
-    """Refuse, before any work, a place that cannot be written, or in which writing `names` would lose something."""
+def check_out(
+    out: Location, names: Collection[str] = (), *, hub_token: str | None = None, may_write: bool = True
+) -> None:
+    """Refuse, before any work, a place that cannot be written, or in which writing `names` would lose something.
+
+    Only a write shows whether an address can be written. On the Hub it also creates the repository.
+    """
     store = _store(out, hub_token)
+    if may_write or not is_address(out):
+        store.check_writable(names)
+    elif not store.exists():
+        return
     refuse_foreign_files(store, names, store.check(names))
 
 

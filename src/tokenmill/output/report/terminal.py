@@ -41,6 +41,10 @@ def print_report(report: Report, console: Console | None = None) -> None:
             console.print(Text(_indented(printable(text), console.width)), soft_wrap=True)
 
 
+def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    _print_table(_stdout(), columns, rows)
+
+
 def _indented(text: str, width: int) -> str:
     """Options and paths stay whole, so that they can be copied."""
     return textwrap.fill(

@@ -1,0 +1,220 @@
+"""What a job costs with an empty workspace, scaled up from trials of the chain on a sample.
+
+Two samples of different sizes tell what a stage costs once from what it costs for each row.
+"""
+
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import xxhash
+
+from tokenmill.corpus.formats.inputs import explain_damage
+from tokenmill.corpus.selection.file_ranges import LEAST_SHARD_BYTES, SHARDS_PER_FILE
+from tokenmill.corpus.sources.fetching import FoundSource
+from tokenmill.corpus.sources.sampling import ListedFile, Sample, draw_sample
+from tokenmill.errors import TokenmillError
+from tokenmill.flows.chain import CHAIN, Stage
+from tokenmill.flows.trials import NO_TRIAL, StageCost, Trial, try_out
+from tokenmill.tasks import Plan
+from tokenmill.units import KB, MB
+
+_LEAST_SAMPLE_BYTES = 2 * MB  # a smaller job is simply run
+_PATIENCE_SECONDS = 1.5  # after a trial that took longer, no larger one is made
+_MOST_LOADING_SECONDS = 1.0  # any more was spent on compiling, which is not done twice
+_LEAST_GROUPED_BYTES = 4 * MB
+_COPIES = ("duplicate", "near_duplicate")
+_CLUSTER_SIZES = [2 * 1.1**step for step in range(150)]
+
+Figure = Callable[[Trial], float]
+
+
+@dataclass(frozen=True)
+class Extrapolation:
+    plan: Plan
+    files: Sequence[ListedFile]
+    sample: Sample
+    trials: Sequence[Trial]  # ever larger. The first has loaded the code, so its times are used only if need be
+
+    @property
+    def share(self) -> float:
+        return self.trials[-1].share
+
+    @property
+    def tokens(self) -> float:
+        return self._after_copies(lambda trial: trial.tokens, self._distinct if drops_copies(self.plan) else 1)
+
+    @property
+    def output_bytes(self) -> float:
+        if not (self.plan.tokenizes or self.plan.kind.writes_shards):
+            return self.trials[-1].output_bytes
+        return self._after_copies(lambda trial: trial.output_bytes, self._distinct if drops_copies(self.plan) else 1)
+
+    @property
+    def loading_seconds(self) -> float:
+        return min(_MOST_LOADING_SECONDS, self.trials[0].seconds) if len(self.trials) > 1 else 0
+
+    def download_bytes(self, files: Sequence[ListedFile]) -> float:
+        """Of Parquet, only the needed columns are fetched if that saves enough."""
+        parquet = [own.needed for file, own in self.sample.cuttings if file.is_remote and own.needed < 1]
+        needed = sum(parquet) / len(parquet) if parquet else 1
+
+        def share(file: ListedFile) -> float:
+            cost = getattr(file.file, "ranges", None)
+            return needed if cost and needed < cost.share and file.is_parquet else 1
+
+        return sum(file.size * share(file) for file in files)
+
+    def cost(self, stage: Stage) -> StageCost:
+        """Its seconds are those of all the workers together."""
+
+        def seconds_of(trial: Trial) -> float:
+            return trial.cost(stage.name).seconds
+
+        last = self.trials[-1].cost(stage.name)
+        if stage.grows_with == "nothing":
+            return last
+        if stage.grows_with == "words":
+            growth = (self._distinct / self.share) ** self._word_exponent
+            small, large = self._timed
+            slope = (last.seconds - seconds_of(small)) / max(1, large.words - small.words)
+            seconds = last.seconds + min(max(0, slope) * large.words, last.seconds) * (growth - 1)
+            return replace(last, seconds=seconds, bytes=last.bytes * (growth if stage.name == "merge" else 1))
+        order = [own.name for own in CHAIN]
+        scale = self._after_copies if order.index(stage.name) > order.index("split") else self._line
+        size = scale(lambda trial: trial.cost(stage.name).bytes, self._distinct)
+        if stage.grows_with == "words of shards" and last.text_bytes and self.share < 1:
+            size *= min(1, last.text_bytes / last.steps / self._shard_bytes(last)) ** (1 - self._word_exponent)
+        seconds = self._line(seconds_of, self._distinct, self._timed[0]) / self._busy_workers(stage)
+        return replace(last, seconds=seconds, bytes=size)
+
+    @property
+    def _timed(self) -> tuple[Trial, Trial]:
+        """Times scatter, so they are compared between trials that lie far apart."""
+        return [NO_TRIAL, *self.trials][min(2, len(self.trials) - 1)], self.trials[-1]
+
+    def _line(self, figure: Figure, share: float, small: Trial | None = None) -> float:
+        small, large = small or [NO_TRIAL, *self.trials][-2], self.trials[-1]
+        if large.share >= 1:
+            return figure(large)
+        slope = (figure(large) - figure(small)) / (large.share - small.share)
+        return figure(large) + max(0, slope) * max(0, share - large.share)
+
+    def _after_copies(self, figure: Figure, share: float) -> float:
+        with_copies = self._line(lambda trial: figure(trial) / (1 - _copy_share(trial)), share)
+        return max(figure(self.trials[-1]), with_copies * (1 - self._copies))
+
+    @cached_property
+    def _copies(self) -> float:
+        """The share of the rows that are copies. A sample has fewer, since it seldom holds a row and its copy.
+
+        If copies come in pairs, their share grows with the sample, and in large clusters it levels off. So its growth
+        between two samples tells the size of the clusters. What may be chance is not counted as growth.
+        """
+        small, large = [NO_TRIAL, *self.trials][-2:]
+        seen = _copy_share(large)
+        if not (seen and small.results) or large.share >= 1:
+            return seen
+        counted = sum(small.rows.dropped.get(reason, 0) for reason in _COPIES)
+        growth = seen * (small.rows.kept + counted) / (counted + math.sqrt(counted + 1) + 1)
+
+        def visible(size: float, share: float) -> float:
+            share = min(1, share / self._distinct)
+            return 1 - (1 - (1 - share) ** size) / (size * share)
+
+        fitting = (size for size in _CLUSTER_SIZES if visible(size, large.share) <= growth * visible(size, small.share))
+        size = next(fitting, _CLUSTER_SIZES[-1])
+        return max(seen, min(1 - 1 / size, seen * visible(size, 1) / visible(size, large.share)))
+
+    @cached_property
+    def _word_exponent(self) -> float:
+        """Heaps' law: the number of distinct words is a power of the text's length."""
+        small, large = [NO_TRIAL, *self.trials][-2:]
+        if not (small.words and large.words) or large.share >= 1:
+            return 0
+        return min(1, max(0, math.log(large.words / small.words) / math.log(large.share / small.share)))
+
+    def _shard_bytes(self, cost: StageCost) -> float:
+        """About the text in one of the job's shards, if the sample had so much."""
+        text_per_length = cost.text_bytes / self.share / self.sample.total
+        shards = 0.0
+        for file in self.files:
+            text, most = file.length * text_per_length, file.entry.source.shard_size
+            if file.size < _LEAST_GROUPED_BYTES and len(self.files) > 100:
+                shards += 4 * file.size / most
+            else:
+                shards += max(1, min(SHARDS_PER_FILE, text // LEAST_SHARD_BYTES), text / most)
+        return cost.text_bytes / self.share / max(1, shards)
+
+    def _busy_workers(self, stage: Stage) -> float:
+        """A file that cannot be split keeps one worker busy while it is read."""
+        unsplit = [file.length for file, own in self.sample.cuttings if not own.can_split and stage is CHAIN[1]]
+        parts = min(self.sample.total / max([1, *unsplit]), max(len(self.files), self.sample.total / LEAST_SHARD_BYTES))
+        return max(1, min(self.plan.budget.workers, self.plan.budget.cores, parts))
+
+    @cached_property
+    def _distinct(self) -> float:
+        """The share of the corpus that is left if equal files count once, as their steps do in the workspace.
+
+        Large files count as equal if they have the same size, start and end, and are read in the same way.
+        """
+        sizes = Counter(file.size for file in self.files)
+        lengths: dict[object, int] = {}
+        for position, file in enumerate(self.files):
+            mark: object = position
+            if self.share < 1 and sizes[file.size] > 1 and file.size > _LEAST_GROUPED_BYTES and not file.is_remote:
+                with explain_damage(file.name), open(file.name, "rb") as opened:
+                    start = opened.read(4 * KB)
+                    opened.seek(-4 * KB, 2)
+                    mark = file.size, xxhash.xxh3_128_digest(start + opened.read()), repr(file.entry.source.selection)
+            lengths[mark] = file.length
+        return sum(lengths.values()) / self.sample.total
+
+
+def _copy_share(trial: Trial) -> float:
+    copies = sum(trial.rows.dropped.get(reason, 0) for reason in _COPIES)
+    return copies and copies / (copies + trial.rows.kept)
+
+
+def drops_copies(plan: Plan) -> bool:
+    return any(source.deduplicate or source.near_duplicates for source in plan.sources)
+
+
+def extrapolate(
+    plan: Plan,
+    found: list[FoundSource],
+    files: Sequence[ListedFile],
+    sample_bytes: int,
+    ranks: Sequence[float],
+    stages: Sequence[Stage] = CHAIN,
+) -> Extrapolation:
+    """Try the job on these shares of a sample, as long as that is quick."""
+    sample = draw_sample(found, files, sample_bytes, plan.budget.workers)
+    trials: list[Trial] = []
+    for rank in ranks if sample.total > _LEAST_SAMPLE_BYTES else [1]:
+        is_whole = rank == 1 and sample.is_whole
+        share = 1 if is_whole else min(sample.share(rank), 0.99)
+        if not is_whole and share <= (1.5 * trials[-1].share if trials else 0):
+            continue
+        with tempfile.TemporaryDirectory(prefix="tokenmill-") as folder:
+            sources = [replace(entry, copies={}) for entry in found] if is_whole else sample.write(rank, Path(folder))
+            try:
+                trials.append(try_out(plan, sources, share, Path(folder), stages))
+            except TokenmillError as error:
+                if is_whole:
+                    raise
+                if rank < 1:  # so few rows may not do for the job, where more would
+                    continue
+                raise TokenmillError(
+                    f"{error}\nThis was met in a sample, so rows and lines have other numbers."
+                ) from None
+        growing = sum(trials[-1].cost(stage.name).seconds for stage in stages if stage.grows_with == "rows")
+        if len(trials) > 1 and growing > _PATIENCE_SECONDS:
+            break
+    if not trials:
+        raise TokenmillError("The sample holds no row. Check that the sources' files have rows.")
+    return Extrapolation(plan, files, sample, trials)
