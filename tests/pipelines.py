@@ -4,6 +4,7 @@ from tokenizers import Regex, Tokenizer, models
 from tokenizers import normalizers as n
 from tokenizers import pre_tokenizers as p
 
+from benchmarks.published_patterns import SPLITS
 from tokenmill.tokenizer import patterns
 
 
@@ -11,8 +12,8 @@ def _bytes(use_regex=True, prefix=False):
     return p.ByteLevel(add_prefix_space=prefix, use_regex=use_regex)
 
 
-def _split(pattern, prefix=False):
-    return p.Sequence([p.Split(Regex(pattern), "isolated"), _bytes(False, prefix)])
+def _split(*cuts, prefix=False):
+    return p.Sequence([*(p.Split(Regex(pattern), "isolated") for pattern in cuts), _bytes(False, prefix)])
 
 
 _MARK = n.Replace(" ", "▁")
@@ -37,13 +38,14 @@ PIPELINES = {
     "metaspace": (1, None, p.Metaspace()),
     "metaspace, first": (1, None, p.Metaspace(prepend_scheme="first")),
     "metaspace, never": (1, None, p.Metaspace(prepend_scheme="never")),
-    "digits": (2, None, p.Sequence([p.Digits(individual_digits=True), _bytes()])),
+    "digits": (1, None, p.Sequence([p.Digits(individual_digits=True), _bytes()])),
     "falcon": (2, None, p.Sequence([p.Punctuation("contiguous"), _bytes(), p.Split(Regex("[0-9]{3}"), "isolated")])),
-    "gpt2, NFKC": (2, n.Sequence([n.NFKC(), n.Lowercase()]), _bytes(prefix=True)),
-    "gpt2, no accents": (2, n.Sequence([n.NFD(), n.StripAccents()]), _bytes()),
-    "gpt2, BERT's normalizer": (2, n.BertNormalizer(), _bytes()),
+    "gpt2, NFKC": (1, n.Sequence([n.NFKC(), n.Lowercase()]), _bytes(prefix=True)),
+    "gpt2, no accents": (1, n.Sequence([n.NFD(), n.StripAccents()]), _bytes()),
+    "gpt2, BERT's normalizer": (1, n.BertNormalizer(), _bytes()),
     "llama3, a space before each word": (2, None, _split(patterns.LLAMA3, prefix=True)),
-    "whitespace": (2, n.NFKD(), p.Whitespace()),
+    "whitespace": (1, n.NFKD(), p.Whitespace()),
+    "whitespace, stripped": (2, n.Strip(), p.Whitespace()),
     "albert": (2, n.Sequence([n.Replace("``", '"'), n.NFKD(), n.StripAccents(), n.Lowercase()]), _T5),
     "metaspace, NFKC": (2, n.Sequence([n.Nmt(), n.NFKC(), n.Strip(left=False), _ONE_SPACE]), p.Metaspace()),
     "metaspace, runs as marks": (2, n.Replace(Regex(" {2,}"), "▁"), p.Metaspace()),
@@ -51,7 +53,12 @@ PIPELINES = {
     "prepend": (3, n.Prepend("x"), _bytes()),
     "left strip": (3, n.Strip(), _bytes()),
     "replace across a space": (3, n.Replace("a b", "c"), _bytes()),
-    "own pattern": (3, None, _split(r"\p{L}+ \p{L}+|.")),
+    "own pattern": (1, None, _split(r"\p{L}+ \p{L}+|.")),
+    "own pattern, then marks": (2, n.NFC(), p.Sequence([p.Split(Regex(r"\s|\d"), "removed"), p.Metaspace()])),
+    "deepseek": (1, None, _split(*SPLITS["DeepSeek V3"])),
+    "kimi, NFC": (1, n.NFC(), _split(*SPLITS["Kimi"])),
+    "spaces go with the word before": (1, None, p.Split(" ", "merged_with_previous")),
+    "back reference": (3, None, _split(r"(.)\1+")),
     "scripts": (3, None, p.UnicodeScripts()),
 }
 # The model sees each segment whole. The tier is that of tokenizing with BPE.

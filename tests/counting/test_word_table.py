@@ -42,7 +42,7 @@ def proteins(count):
     return ["".join(chooser.choices("ACDEFGHIKLMNPQRSTVWY", k=chooser.randint(100, 700))) for _ in range(count)]
 
 
-@pytest.mark.parametrize("pipeline", ["bert", "whitespace", "metaspace, NFKC", "scripts"])
+@pytest.mark.parametrize("pipeline", ["bert", "whitespace, stripped", "metaspace, NFKC", "scripts"])
 def test_the_table_holds_the_words_of_the_tokenizer_in_order(run, pipeline):
     tokenizer = tokenizer_with(pipeline)
     normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
@@ -125,7 +125,7 @@ def test_a_corpus_without_words_is_refused():
         tokenmill.train(iter(["<|endoftext|>"]))
 
 
-@pytest.mark.parametrize(("pipeline", "named"), [("scripts", r"big\.parquet.*document 2 "), ("digits", "begins 'xxx")])
+@pytest.mark.parametrize(("pipeline", "named"), [("scripts", r"big\.parquet.*document 2 "), ("falcon", "begins 'xxx")])
 def test_a_text_that_tokenizers_cannot_take_in_the_budget_is_refused_by_name(tmp_path, pipeline, named):
     source = saved(tmp_path / "big.parquet", ["small", "x" * 3_000_000])
     with pytest.raises(tokenmill.TokenmillError, match=f"{named}.*Raise --memory"):

@@ -128,7 +128,9 @@ added_tokens = st.builds(
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("pipeline", ["gpt2, prefix space", "mistral", "llama2", "bert", "digits"])
+@pytest.mark.parametrize(
+    "pipeline", ["gpt2, prefix space", "mistral", "llama2", "bert", "digits", "gpt2, NFKC", "falcon"]
+)
 @settings(max_examples=40)
 @given(tokens=st.lists(added_tokens, min_size=1, max_size=4), as_text=st.booleans(), seed=st.integers(0, 99))
 def test_added_tokens_of_every_flag(pipeline, tokens, as_text, seed):

@@ -18,7 +18,7 @@ from tokenmill.tokenizer.words import pipelines
 from tokenmill.tokenizer.words.chunk_table import ChunkTable
 from tokenmill.tokenizer.words.segments import chunker_and_scanner
 
-chunker, _ = chunker_and_scanner(pipelines.o200k(composes=False))
+chunker, _ = chunker_and_scanner(pipelines.o200k())
 table = ChunkTable()
 for block in chunker.blocks(strings_of_texts(sample_texts()[::40] + shuffled_awkward_texts(300))):
     print(block.chunks.offsets.tolist(), table.number(block.chunks).tolist())

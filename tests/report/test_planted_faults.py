@@ -114,7 +114,7 @@ def test_one_giant_shard():
 
 def test_a_tier_3_tokenizer():
     tokenizer = byte_level()
-    pairs = pre_tokenizers.Split(Regex("..?"), "isolated")
+    pairs = pre_tokenizers.Split(Regex(r"(.)\1|."), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pairs, pre_tokenizers.ByteLevel(use_regex=False)])
     report = report_after(tokenmill.tokenize, TEXTS[:20], tokenizer=tokenizer)
     advice = only_advice(report, "tier_3")

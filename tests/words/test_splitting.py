@@ -117,6 +117,7 @@ def test_without_a_pre_tokenizer_the_words_are_those_of_sentencepiece(pipeline):
     [
         ("gpt2", ["hi", "yo"]),
         ("digits", ["hi", "yo"]),
+        ("falcon", ["hi", "yo"]),
         ("scripts", ["hi", "yo"]),
         ("gpt2, prefix space", [" hi", " yo"]),
         ("llama2", ["▁hi", "▁yo"]),
@@ -142,7 +143,7 @@ def test_counts_pass_32_bits():
     written = []
     tally = Tally(counter_of("gpt2"), GB, lambda _, counts, are_words: written.extend(counts.tolist()))
     tally.add(strings_of_texts(["ab"]))
-    tally._counts[0] = 2**32 - 1
+    tally._sums.add(strings_of_texts(["ab"]), np.array([2**32 - 2]))
     tally.add(strings_of_texts(["ab", "ab"]))
     tally.flush()
     assert written == [2**32 + 1]

@@ -92,7 +92,7 @@ class Tally:
 
 # Counting the words of one shard into files of counts.
 
-WORDS_VERSION = 1  # raise it when anything in tokenizer/words/ or counting/ changes a result
+WORDS_VERSION = 2  # raise it when anything in tokenizer/words/ or counting/ changes a result
 
 
 def splitting_rules(base: Base) -> str:

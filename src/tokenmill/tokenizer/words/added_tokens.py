@@ -1,77 +1,110 @@
 """Taking the added tokens out of documents, as `tokenizers` does. The text between them makes the segments."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, models
 
+from tokenmill.core.kernels.byte_pairs import match_pairs
 from tokenmill.core.kernels.characters import BLANK, LOWER, SYMBOL, Characters
+from tokenmill.core.kernels.intrinsics import load_eight, lowest_bit, store_eight
 from tokenmill.core.kernels.jit import borrowing, inlined
-from tokenmill.core.kernels.strings import Strings, character_before, decode, strings_of_texts, unsigned
+from tokenmill.core.kernels.strings import (
+    Strings,
+    character_before,
+    copy_bytes,
+    decode,
+    signed,
+    strings,
+    strings_of_texts,
+    unsigned,
+)
 from tokenmill.core.kernels.trie import ABSENT, Trie, longest_match, make_trie
+from tokenmill.core.kernels.vectors import LANES, TABLE_SIZE
 from tokenmill.tokenizer.base import TokenizerJson
+from tokenmill.tokenizer.words.normalizing import Normalizer
 
 DOCUMENT_END = -1
 _SINGLE_WORD, _LSTRIP, _RSTRIP, _AS_TEXT = 1, 2, 4, 8
 _FLAGS = {"single_word": _SINGLE_WORD, "lstrip": _LSTRIP, "rstrip": _RSTRIP}
-_MOST_OPENINGS = 12  # with more, looking for each in turn costs more than the search that it spares
+_SHORT = 64  # a segment of up to so many bytes is copied as that many, which takes no branch
+
+
+class Segments(NamedTuple):
+    texts: Strings
+    followers: np.ndarray  # for each segment: the id of the added token after it, or DOCUMENT_END
 
 
 class _Finder(NamedTuple):
     trie: Trie  # its values index `ids` and `flags`
     ids: np.ndarray
     flags: np.ndarray
-    first_bytes: np.ndarray  # by byte: whether a token begins with it
-    openings: np.ndarray  # the tokens' first two bytes, if those are few
+    openings: np.ndarray  # for `match_pairs`: where a token may begin
+
+
+class _Found(NamedTuple):
+    """Segments, while they are written."""
+
+    data: np.ndarray
+    offsets: np.ndarray
+    followers: np.ndarray
 
 
 class AddedTokens:
-    def __init__(self, tokens: list[TokenizerJson], special_as_text: bool = False) -> None:
-        """Tokens that are matched after normalizing come second. That is right only where there is no normalizer."""
-        tokens = [token for token in tokens if token["content"]]
-        rounds = ([token for token in tokens if token["normalized"] == normalized] for normalized in (False, True))
-        self._finders = [_make_finder(group, special_as_text) for group in rounds if group]
+    def __init__(
+        self, tokens: list[TokenizerJson], special_as_text: bool = False, normalizer: Normalizer | None = None
+    ) -> None:
+        """Tokens that are matched after normalizing come second. The segments come out normalized."""
+        self._normalizer = normalizer
+        early, late = ([t for t in tokens if t["content"] and t["normalized"] == kind] for kind in (False, True))
+        self._early = _make_finder(early, special_as_text, str)
+        self._late = _make_finder(late, special_as_text, normalizer.normalize if normalizer else str)
         has_flags = any(token[flag] for token in tokens for flag in _FLAGS)
         self._characters = Characters(_classify) if has_flags else None
 
-    def spans(self, documents: Strings) -> np.ndarray:
-        """A row for each segment: its start, its end, and what follows it: a token's id or DOCUMENT_END."""
-        spans = np.full((documents.size, 3), DOCUMENT_END, np.int64)
-        spans[:, 0], spans[:, 1] = documents.offsets[:-1], documents.offsets[1:]
-        for finder in self._finders:
-            suspects = np.empty(len(spans), np.bool_)
-            if _mark_suspects(finder.openings, documents.data, spans, suspects):
-                spans = self._split(finder, documents, spans, suspects)
-        return spans
+    def __call__(self, documents: Strings) -> Segments:
+        segments = self._split(self._early, Segments(documents, np.full(documents.size, DOCUMENT_END, np.int64)))
+        if self._normalizer:
+            segments = segments._replace(texts=self._normalizer(segments.texts))
+        return self._split(self._late, segments)
 
-    def _split(self, finder: _Finder, documents: Strings, spans: np.ndarray, suspects: np.ndarray) -> np.ndarray:
+    def _split(self, finder: _Finder | None, segments: Segments) -> Segments:
+        texts = segments.texts
+        if not finder or not _has_token(finder, texts):
+            return segments
         if self._characters:
-            self._characters.learn_all_in(documents)
+            self._characters.learn_all_in(texts)
         classes = self._characters.classes if self._characters else np.zeros(0, np.uint8)
-        room = 4 * len(spans)
+        room = texts.size + len(texts.data) // 8
         while True:
-            found = np.empty((room, 3), np.int64)
-            room = _split(finder, classes, documents.data, spans, suspects, found)
-            if room <= len(found):
-                return found[:room]
+            data = np.empty(len(texts.data) + _SHORT, np.uint8)
+            found = _Found(data, np.empty(room + 1, np.int32), np.empty(room, np.int64))
+            room = _split(finder, classes, segments, found)
+            if room <= len(found.followers):
+                return Segments(strings(data[: found.offsets[room]], found.offsets[: room + 1]), found.followers[:room])
 
 
-def _make_finder(tokens: list[TokenizerJson], special_as_text: bool) -> _Finder:
-    contents = [token["content"] for token in tokens]
+def _make_finder(tokens: list[TokenizerJson], special_as_text: bool, normalize: Callable[[str], str]) -> _Finder | None:
+    if not tokens:
+        return None
+    contents = [normalize(token["content"]) for token in tokens]
     flags = [
         sum(bit for flag, bit in _FLAGS.items() if token[flag]) | _AS_TEXT * (special_as_text and token["special"])
         for token in tokens
     ]
-    openings = sorted({content.encode()[:2] for content in contents})
-    first_bytes = np.zeros(256, np.bool_)
-    first_bytes[[opening[0] for opening in openings]] = True
-    few = len(openings) <= _MOST_OPENINGS and all(len(opening) == 2 for opening in openings)
+    # Each opening has one of eight bits. With more, those that are alike share one, which lets few others through.
+    openings, tables = sorted({content.encode()[:2] for content in contents}), np.zeros((4, TABLE_SIZE), np.uint8)
+    for number, opening in enumerate(openings):
+        bit = 1 << 8 * number // len(openings)
+        for table, half in zip(tables, (half for byte in opening for half in (byte & 15, byte >> 4)), strict=False):
+            table[half] |= bit
+        tables[2 * len(opening) :] |= bit
     return _Finder(
         make_trie(strings_of_texts(contents), np.arange(len(tokens))),
         np.array([token["id"] for token in tokens], np.int64),
         np.array(flags, np.int64),
-        first_bytes,
-        np.frombuffer(bytearray(b"".join(openings) if few else b""), np.uint8).reshape(-1, 2),
+        tables.ravel(),
     )
 
 
@@ -87,40 +120,43 @@ def _classify(characters: list[str]) -> tuple[np.ndarray, np.ndarray]:
     return np.array(classes), np.ones(len(characters), np.bool_)
 
 
-@borrowing
-def _mark_suspects(openings: np.ndarray, data: np.ndarray, spans: np.ndarray, suspects: np.ndarray) -> bool:
-    """Rules out most spans at the speed of memory: the inner loop compiles to vector instructions."""
-    any_suspect = False
-    for span in range(len(spans)):
-        found = len(openings) == 0
-        for opening in range(len(openings)):
-            first, second = openings[opening, 0], openings[opening, 1]
-            for index in range(spans[span, 0], spans[span, 1] - 1):
-                found |= (data[unsigned(index)] == first) & (data[unsigned(index + 1)] == second)
-        suspects[span] = found
-        any_suspect |= found
-    return any_suspect
+@inlined
+def _next_token(finder: _Finder, data: np.ndarray, index: int, last: int) -> tuple[int, int, int]:
+    """The first token from `index` on, with its start and its end; or ABSENT."""
+    while index < last:
+        if index + LANES < len(data):
+            candidates = match_pairs(finder.openings, data, index)
+            if not candidates:
+                index += LANES
+                continue
+            index += lowest_bit(candidates)
+        token, stop = longest_match(finder.trie, data, index, last)
+        if token != ABSENT:
+            return signed(token), index, stop
+        index += 1
+    return ABSENT, last, last
 
 
 @borrowing
-def _split(
-    finder: _Finder, classes: np.ndarray, data: np.ndarray, spans: np.ndarray, suspects: np.ndarray, found: np.ndarray
-) -> int:
-    """Gives the number of rows that `found` needs, which may be more than it has."""
-    count = 0
-    for span in range(len(spans)):
-        first, last = spans[span, 0], spans[span, 1]
-        text_start, index = first, first if suspects[span] else last
-        while index < last:
-            if not finder.first_bytes[data[unsigned(index)]]:
-                index += 1
-                continue
-            token, stop = longest_match(finder.trie, data, index, last)
-            start, index = index, max(stop, index + 1)
-            if token == ABSENT or finder.flags[token] & _AS_TEXT:
-                continue
-            flags = finder.flags[token]
-            if flags & _SINGLE_WORD and _touches_word(classes, data, first, start, stop, last):
+def _has_token(finder: _Finder, texts: Strings) -> bool:
+    """Or may have: it also finds one that lies across two texts."""
+    return _next_token(finder, texts.data, signed(texts.offsets[0]), signed(texts.offsets[-1]))[0] != ABSENT
+
+
+@borrowing
+def _split(finder: _Finder, classes: np.ndarray, segments: Segments, found: _Found) -> int:
+    """Gives the number of segments, which may be more than `found` has room for."""
+    data, offsets, count = segments.texts.data, segments.texts.offsets, 0
+    found.offsets[0] = 0
+    for text in range(len(offsets) - 1):
+        first, last = signed(offsets[text]), signed(offsets[text + 1])
+        text_start = index = first
+        while True:
+            token, start, stop = _next_token(finder, data, index, last)
+            if token == ABSENT:
+                break
+            index, flags = stop, finder.flags[unsigned(token)]
+            if flags & _AS_TEXT or (flags & _SINGLE_WORD and _touches_word(classes, data, first, start, stop, last)):
                 continue
             if flags & _LSTRIP:
                 while start > text_start and _class_before(classes, data, first, start) == BLANK:
@@ -129,9 +165,9 @@ def _split(
             while flags & _RSTRIP and stop < last and classes[decode(data, stop, last)[0]] == BLANK:
                 stop = decode(data, stop, last)[1]
             if start < stop:
-                count = _note(found, count, text_start, max(start, text_start), finder.ids[token])
+                count = _note(found, count, data, text_start, max(start, text_start), finder.ids[unsigned(token)])
             text_start = stop
-        count = _note(found, count, text_start, last, spans[span, 2])
+        count = _note(found, count, data, text_start, last, segments.followers[text])
     return count
 
 
@@ -148,7 +184,13 @@ def _class_before(classes: np.ndarray, data: np.ndarray, first: int, index: int)
 
 
 @inlined
-def _note(found: np.ndarray, count: int, start: int, end: int, follower: int) -> int:
-    if count < len(found):
-        found[count, 0], found[count, 1], found[count, 2] = start, end, follower
+def _note(found: _Found, count: int, data: np.ndarray, start: int, end: int, follower: int) -> int:
+    if count < len(found.followers):
+        used = signed(found.offsets[unsigned(count)])
+        if end - start <= _SHORT <= len(data) - start:
+            for step in range(0, _SHORT, 8):
+                store_eight(found.data, used + step, load_eight(data, start + step))
+        else:
+            copy_bytes(data, start, found.data, used, end - start)
+        found.offsets[unsigned(count + 1)], found.followers[unsigned(count)] = used + end - start, follower
     return count + 1

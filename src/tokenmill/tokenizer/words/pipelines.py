@@ -6,13 +6,12 @@ from functools import partial
 from string import ascii_uppercase
 
 import numpy as np
-from tokenizers import normalizers
 
 from tokenmill.core.kernels import characters as kinds
 from tokenmill.core.kernels.characters import Classify, by_patterns, combining
 from tokenmill.tokenizer.base import TokenizerJson
 from tokenmill.tokenizer.words import safe_cuts, scanners
-from tokenmill.tokenizer.words.reference import WordFinder, build
+from tokenmill.tokenizer.words.reference import WordFinder, normalizing_with
 
 SPACE_MARK = "▁"
 _MARKED_SPACES = {ord(" "): SPACE_MARK}
@@ -54,53 +53,47 @@ _SENTENCEPIECE_CLASSES = {
 @dataclass(frozen=True)
 class Family:
     name: str
-    classify: Classify
-    safe_cuts: Callable[[], np.ndarray]
+    classify: Classify | None
+    safe_cuts: Callable[[], np.ndarray] | None
     scanner: int = scanners.NONE
     digits: int = 0
     word_prefix: str = ""
     spelling: dict[int, str] = field(default_factory=dict)  # what the normalizer makes of ASCII characters
+    steps: list[TokenizerJson] = field(default_factory=list)  # for a `PatternChunker`, in place of classes and cuts
 
 
-def gpt2(composes: bool) -> Family:
-    classify = partial(_by_pattern, _PATTERN_CLASSES | {kinds.LOWER: r"\p{L}"}, composes)
+def gpt2() -> Family:
+    classify = partial(_all_plain, _PATTERN_CLASSES | {kinds.LOWER: r"\p{L}"}, kinds.SYMBOL)
     return Family("GPT-2 pattern", classify, safe_cuts.gpt2, scanners.GPT2)
 
 
-def llama3(composes: bool, digits: int, letter: str = r"\p{L}") -> Family:
-    classify = partial(_by_pattern, _PATTERN_CLASSES | {kinds.LOWER: letter}, composes)
+def llama3(digits: int, letter: str = r"\p{L}") -> Family:
+    classify = partial(_all_plain, _PATTERN_CLASSES | {kinds.LOWER: letter}, kinds.SYMBOL)
     return Family("Llama 3 pattern", classify, partial(safe_cuts.llama3, digits), scanners.LLAMA3, digits)
 
 
-def o200k(composes: bool) -> Family:
-    return Family("o200k pattern", partial(_by_pattern, _O200K_CLASSES, composes), safe_cuts.o200k, scanners.O200K, 3)
+def o200k() -> Family:
+    classify = partial(_all_plain, _O200K_CLASSES, kinds.SYMBOL)
+    return Family("o200k pattern", classify, safe_cuts.o200k, scanners.O200K, 3)
 
 
-def _by_pattern(patterns: dict[int, str], composes: bool, characters: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """`composes`: whether the normalizer is NFC. Else there is none."""
-    classes = by_patterns(patterns, kinds.SYMBOL, characters)
-    plain = np.ones(len(characters), np.bool_)
-    if composes:
-        compose = normalizers.NFC().normalize_str
-        unsure = combining(characters) | np.array([compose(character) != character for character in characters])
-        classes[unsure & (classes != kinds.BLANK)] = kinds.UNSURE
-        plain &= ~unsure
-    return classes, plain
+def compiled_patterns(steps: list[TokenizerJson], gives_words: bool) -> Family:
+    return Family("compiled pattern", None, None, scanners.WHOLE if gives_words else scanners.NONE, steps=steps)
 
 
 def sentencepiece(marks_spaces: bool) -> Family:
     spelling = _MARKED_SPACES if marks_spaces else {}
-    classify = partial(_all_plain, _SENTENCEPIECE_CLASSES)
+    classify = partial(_all_plain, _SENTENCEPIECE_CLASSES, kinds.LOWER)
     return Family("SentencePiece words", classify, safe_cuts.sentencepiece, scanners.WHOLE, spelling=spelling)
 
 
 def metaspace() -> Family:
-    classify = partial(_all_plain, {kinds.SPACE: f"[ {SPACE_MARK}]"})
+    classify = partial(_all_plain, {kinds.SPACE: f"[ {SPACE_MARK}]"}, kinds.LOWER)
     return Family(SPACE_MARK, classify, safe_cuts.before_each_space, scanners.WHOLE, spelling=_MARKED_SPACES)
 
 
-def _all_plain(patterns: dict[int, str], characters: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    return by_patterns(patterns, kinds.LOWER, characters), np.ones(len(characters), np.bool_)
+def _all_plain(patterns: dict[int, str], default: int, characters: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    return by_patterns(patterns, default, characters), np.ones(len(characters), np.bool_)
 
 
 def delimited(name: str, pipeline: TokenizerJson, word_prefix: str) -> Family:
@@ -144,10 +137,9 @@ def at_whitespace(normalizer: TokenizerJson | None) -> Family:
     return Family("cuts at whitespace", partial(_by_trial, find_words, "", {}), safe_cuts.delimited)
 
 
-def before_spaces(normalizer: TokenizerJson | None) -> Family:
+def before_spaces(normalizers: list[TokenizerJson]) -> Family:
     """Tier 2, where a space that follows a word begins another."""
-    built = build({"normalizer": normalizer}, {"type": "BPE", "vocab": {}, "merges": []}).normalizer
-    classify = partial(_by_what_stays, built.normalize_str if built else str)
+    classify = partial(_by_what_stays, normalizing_with(normalizers))
     return Family("cuts before spaces", classify, safe_cuts.between_word_and_space)
 
 

@@ -1,6 +1,6 @@
 """The words and ids that `tokenizers` itself gives: the slow road, which is always right."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -65,6 +65,10 @@ def encode(tokenizer: Tokenizer, texts: Sequence[str], markers: bool = False) ->
 def build(pipeline: TokenizerJson, model: TokenizerJson) -> Tokenizer:
     """`pipeline` holds the keys of a tokenizer.json that come before the model."""
     return parse_backend(dump_spec({"version": "1.0", "added_tokens": [], **pipeline, "model": model}))
+
+
+def normalizing_with(steps: list[TokenizerJson]) -> Callable[[str], str]:
+    return build({"normalizer": {"type": "Sequence", "normalizers": steps}}, _SPELLING_MODEL).normalizer.normalize_str
 
 
 class WordFinder:

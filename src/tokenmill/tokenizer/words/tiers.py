@@ -1,7 +1,7 @@
 """Choosing how to split, from a tokenizer's whole configuration. What is not known to be safe goes to tier 3."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypedDict
 
@@ -9,9 +9,9 @@ from tokenmill.tokenizer import patterns
 from tokenmill.tokenizer.base import Base, TokenizerJson, components
 from tokenmill.tokenizer.words import pipelines
 from tokenmill.tokenizer.words.pipelines import SPACE_MARK, Family
-from tokenmill.tokenizer.words.reference import WordFinder
+from tokenmill.tokenizer.words.reference import WordFinder, normalizing_with
 
-_SCANNED_PATTERNS: dict[str, Callable[[bool], Family]] = {
+_SCANNED_PATTERNS: dict[str, Callable[[], Family]] = {
     patterns.GPT2: pipelines.gpt2,
     patterns.LLAMA3: partial(pipelines.llama3, digits=3),
     patterns.CL100K: partial(pipelines.llama3, digits=3),
@@ -20,7 +20,8 @@ _SCANNED_PATTERNS: dict[str, Callable[[bool], Family]] = {
     patterns.O200K: pipelines.o200k,
 }
 # These look no further than one character and its marks.
-_BY_CHARACTER = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Nmt", "Precompiled", "StripAccents"}
+_BY_CLUSTER = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Nmt", "StripAccents"}
+_BY_CHARACTER = {*_BY_CLUSTER, "Precompiled"}  # which goes by graphemes
 _DROPS_WHITESPACE = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 _SPACE_RUNS = ({"Regex": " {2,}"}, {"Regex": " +"})
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
@@ -52,6 +53,7 @@ class Splitting:
     opening: DocumentStart | None = None
     whole_segments: bool = False  # there is no pre-tokenizer that cuts: the model sees each segment whole
     reason: str | None = None  # why the tier is not 1
+    early_normalizers: list[TokenizerJson] = field(default_factory=list)  # the segmenter's, and not in the pipeline
 
     @property
     def facts(self) -> SplittingFacts:
@@ -64,41 +66,76 @@ def splitting_pipeline(base: Base) -> TokenizerJson:
 
 
 def choose_splitting(base: Base) -> Splitting:
+    normalizers, steps = _steps_of(base)
+    late = [token["content"] for token in base.spec["added_tokens"] if token["normalized"] and normalizers]
+    if not late and (splitting := _by_hand(normalizers, steps)):
+        return splitting
+    if _can_come_first(normalizers, steps, late):
+        splitting = _by_hand([], steps) or _by_automata(base, steps)
+        return replace(splitting, early_normalizers=normalizers) if splitting.family else splitting
+    if late:
+        return on_tier_3(base, f"its added token {late[0]!r} is looked for in the normalized text")
+    return _by_safe_cuts(normalizers, steps) or on_tier_3(base, _no_safe_cut(normalizers + steps))
+
+
+def _by_hand(normalizers: list[TokenizerJson], steps: list[TokenizerJson]) -> Splitting | None:
+    """With a hand-written table of cuts and a scanner, which need no building and are the fastest."""
+    return _by_pattern(normalizers, steps) or _by_space_mark(normalizers, steps) or _by_delimiters(normalizers, steps)
+
+
+def _can_come_first(normalizers: list[TokenizerJson], steps: list[TokenizerJson], late: list[str]) -> bool:
+    """Whether the segmenter can do the normalizing. The scheme `first` asks where a character was before that."""
+    if not _BY_CLUSTER.issuperset(_kinds(normalizers)) or (normalizers and _marks_first(steps)):
+        return False
+    return not late or len(set(map(normalizing_with(normalizers), late)) - {""}) == len(late)
+
+
+def _by_automata(base: Base, steps: list[TokenizerJson]) -> Splitting:
+    """The steps that compile cut the chunks. If others follow, `tokenizers` does those."""
+    from tokenmill.tokenizer.words.pattern_steps import compiled_steps
+
+    if not any(map(_cuts, steps)):
+        return on_tier_3(base, _no_safe_cut(steps))
+    compiled, rest, refusal = compiled_steps(steps)
+    only_spells = _kinds(rest) == ["ByteLevel"] and not rest[0]["add_prefix_space"]
+    if compiled and (only_spells or not rest):
+        return Splitting(1, pipelines.compiled_patterns(compiled, gives_words=True), _pipeline([], rest))
+    if splitting := _by_safe_cuts([], steps):
+        return replace(splitting, reason=refusal or splitting.reason)
+    if not _marks_first(rest) and len(WordFinder(_pipeline([], compiled)).lists(["Cut these words up"])[0]) > 1:
+        family = pipelines.compiled_patterns(compiled, gives_words=False)
+        return Splitting(2, family, _pipeline([], rest), reason=refusal or _no_scanner(rest))
+    return on_tier_3(base, refusal or _no_safe_cut(steps))
+
+
+def on_tier_3(base: Base, reason: str) -> Splitting:
+    whole = base.spec["model"]["type"] in ("BPE", "Unigram") and not any(map(_cuts, _steps_of(base)[1]))
+    return Splitting(3, None, splitting_pipeline(base), whole_segments=whole, reason=reason)
+
+
+def _steps_of(base: Base) -> tuple[list[TokenizerJson], list[TokenizerJson]]:
+    """Of the normalizer, and of the pre-tokenizer."""
     normalizers, steps = components(base.spec["normalizer"]), components(base.spec["pre_tokenizer"])
     if _MARK_SPACES in normalizers[-1:]:  # then there is no space left to split at
         steps = [
             step for step in steps if step["type"] != "Split" or step["pattern"] != {"String": " "} or step["invert"]
         ]
-    if normalizers and (late := [token for token in base.spec["added_tokens"] if token["normalized"]]):
-        return on_tier_3(base, f"its added token {late[0]['content']!r} is looked for in the normalized text")
-    for choose in (_by_pattern, _by_space_mark, _by_delimiters, _by_safe_cuts):
-        if splitting := choose(normalizers, steps):
-            return splitting
-    return on_tier_3(base, f"no cut is known to be safe for {_named(normalizers + steps)}")
-
-
-def on_tier_3(base: Base, reason: str) -> Splitting:
-    steps = components(base.spec["pre_tokenizer"])
-    whole = base.spec["model"]["type"] in ("BPE", "Unigram") and not any(map(_cuts, steps))
-    return Splitting(3, None, splitting_pipeline(base), whole_segments=whole, reason=reason)
+    return normalizers, steps
 
 
 def _cuts(step: TokenizerJson) -> bool:
-    is_gemmas = (
-        step["type"] == "Split" and step["pattern"] == {"String": " "} and step["behavior"] == "MergedWithPrevious"
-    )
-    return step.get("split", True) and step.get("use_regex", True) and not is_gemmas
+    return step.get("split", True) and step.get("use_regex", True)
 
 
 def _by_pattern(normalizers: list[TokenizerJson], steps: list[TokenizerJson]) -> Splitting | None:
-    if _kinds(normalizers) not in ([], ["NFC"]) or _kinds(steps) not in (["ByteLevel"], ["Split", "ByteLevel"]):
+    if normalizers or _kinds(steps) not in (["ByteLevel"], ["Split", "ByteLevel"]):
         return None
     to_bytes, make_family = steps[-1], _SCANNED_PATTERNS.get(_pattern_of(steps[0]))
     if not make_family or (len(steps) == 2 and (to_bytes["use_regex"] or to_bytes["add_prefix_space"])):
         return None
     pipeline = _pipeline(normalizers, [*steps[:-1], to_bytes | {"add_prefix_space": False}])
     opening = DocumentStart(unless=(" ",)) if to_bytes["add_prefix_space"] else None
-    return Splitting(1, make_family(bool(normalizers)), pipeline, opening)
+    return Splitting(1, make_family(), pipeline, opening)
 
 
 def _pattern_of(step: TokenizerJson) -> str:
@@ -138,7 +175,7 @@ def _by_delimiters(normalizers: list[TokenizerJson], steps: list[TokenizerJson])
 def _by_safe_cuts(normalizers: list[TokenizerJson], steps: list[TokenizerJson]) -> Splitting | None:
     """The first step that cuts at spaces decides. Those before it must stay inside a word; those after it do."""
     cutting = next((step for step in steps if not _stays_in_word(step)), None)
-    if not cutting or any(step.get("prepend_scheme") == "first" for step in steps):
+    if not cutting or _marks_first(steps):
         return None
     drops, marks = cutting["type"] in _DROPS_WHITESPACE, cutting["type"] == "Metaspace" and cutting["split"]
     if not (drops or marks or _pattern_of(cutting) in _SCANNED_PATTERNS):
@@ -149,8 +186,8 @@ def _by_safe_cuts(normalizers: list[TokenizerJson], steps: list[TokenizerJson]) 
     pipeline = _pipeline(normalizers, steps)
     if not _cuts_at_space(pipeline):
         return None
-    family = (pipelines.at_whitespace if drops else pipelines.before_spaces)(pipeline["normalizer"])
-    return Splitting(2, family, pipeline, reason=f"there is no compiled scanner for {_named(normalizers + steps)}")
+    family = pipelines.at_whitespace(pipeline["normalizer"]) if drops else pipelines.before_spaces(normalizers)
+    return Splitting(2, family, pipeline, reason=_no_scanner(normalizers + steps))
 
 
 def _stays_in_word(step: TokenizerJson) -> bool:
@@ -190,5 +227,14 @@ def _kinds(steps: list[TokenizerJson]) -> list[str]:
     return [step["type"] for step in steps]
 
 
-def _named(steps: list[TokenizerJson]) -> str:
-    return f"its steps ({', '.join(_kinds(steps))})" if steps else "a tokenizer without a pre-tokenizer"
+def _marks_first(steps: list[TokenizerJson]) -> bool:
+    return any(step.get("prepend_scheme") == "first" for step in steps)
+
+
+def _no_scanner(steps: list[TokenizerJson]) -> str:
+    return f"there is no compiled scanner for its steps ({', '.join(_kinds(steps))})"
+
+
+def _no_safe_cut(steps: list[TokenizerJson]) -> str:
+    named = f"its steps ({', '.join(_kinds(steps))})" if steps else "a tokenizer without a pre-tokenizer"
+    return f"no cut is known to be safe for {named}"
