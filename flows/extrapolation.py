@@ -14,7 +14,7 @@ from pathlib import Path
 import xxhash
 
 from tokenmill.corpus.formats.inputs import explain_damage
-from tokenmill.corpus.selection.file_ranges import LEAST_SHARD_BYTES, SHARDS_PER_FILE
+from tokenmill.corpus.selection.file_ranges import LEAST_SHARD_BYTES, shards_per_file
 from tokenmill.corpus.sources.fetching import FoundSource
 from tokenmill.corpus.sources.sampling import ListedFile, Sample, draw_sample
 from tokenmill.errors import TokenmillError
@@ -147,7 +147,7 @@ class Extrapolation:
             if file.size < _LEAST_GROUPED_BYTES and len(self.files) > 100:
                 shards += 4 * file.size / most
             else:
-                shards += max(1, min(SHARDS_PER_FILE, text // LEAST_SHARD_BYTES), text / most)
+                shards += max(1, min(shards_per_file(file.source), text // LEAST_SHARD_BYTES), text / most)
         return cost.text_bytes / self.share / max(1, shards)
 
     def _busy_workers(self, stage: Stage) -> float:

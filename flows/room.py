@@ -6,7 +6,6 @@ to fit, as most do, pays only for a look at those.
 
 from __future__ import annotations
 
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -133,4 +132,4 @@ def _free(folder: Path) -> float:
     mounts = [own for own in psutil.disk_partitions(all=True) if folder.is_relative_to(own.mountpoint)]
     if mounts and max(mounts, key=lambda own: len(own.mountpoint)).fstype in _COMPRESSING:
         return 4 * usage.free
-    return usage.total - usage.used if hasattr(os, "geteuid") and os.geteuid() == 0 else usage.free  # root has reserves
+    return usage.free

@@ -28,7 +28,7 @@ from tokenmill.units import KB, MB, format_bytes
 _WINDOWS, _COSTLY_WINDOWS = 256, 32  # the second where each takes requests, or a slow decompression
 _SKIM_BYTES = 600 * MB  # for all windows together, in files on this machine
 _FILE_BYTES, _REQUEST_BYTES = 4 * KB, 256 * KB  # what a file costs beside its size, here and at an address
-_LEAST_REMOTE_BYTES, _REMOTE_SHARE = 4 * MB, 1 / 30
+_LEAST_REMOTE_BYTES, _REMOTE_SHARE = 2 * MB, 1 / 30
 _MOST_UNRANGED_BYTES = 32 * MB
 _FEW_SOURCES = 64  # each of which gives a row at least, so that its settings are checked
 
@@ -142,7 +142,8 @@ def draw_sample(found: Sequence[FoundSource], files: Sequence[ListedFile], size:
     for at in firsts.values() if len(firsts) <= _FEW_SOURCES else [0]:
         own = windows.setdefault(at, [])
         own[:0] = [] if own and own[0].start == 0 else [FIRST_ROW]
-    remote = {at: _RemoteBytes(file) for at in windows if isinstance(file := files[at].file, RemoteFile)}
+    block = int(min(_REQUEST_BYTES, max(_REQUEST_BYTES // 8, width / 4)))
+    remote = {at: _RemoteBytes(file, block) for at in windows if isinstance(file := files[at].file, RemoteFile)}
 
     def cutting_of(at: int) -> Cutting | None:
         file = files[at]
@@ -168,8 +169,8 @@ def draw_sample(found: Sequence[FoundSource], files: Sequence[ListedFile], size:
 class _RemoteBytes:
     """The parts of a remote file that have been asked for. Each is fetched once."""
 
-    def __init__(self, file: RemoteFile) -> None:
-        self.file, self.size = file, file.size or 0
+    def __init__(self, file: RemoteFile, block_bytes: int) -> None:
+        self.file, self.size, self._block_bytes = file, file.size or 0, block_bytes
         self.has_ranges = bool(file.ranges and file.version)
         self.requests: list[tuple[int, float]] = []  # the bytes and seconds of each
         self._blocks: dict[int, bytes] = {}
@@ -195,15 +196,16 @@ class _RemoteBytes:
         return bytes(self._start[start:end])
 
     def _from_blocks(self, start: int, end: int) -> bytes:
-        numbers = range(start // _REQUEST_BYTES, (end - 1) // _REQUEST_BYTES + 1)
+        size = self._block_bytes
+        numbers = range(start // size, (end - 1) // size + 1)
         if missing := [number for number in numbers if number not in self._blocks]:
-            began, first = time.perf_counter(), missing[0] * _REQUEST_BYTES
-            stop = min(self.size, (missing[-1] + 1) * _REQUEST_BYTES)
+            began, first = time.perf_counter(), missing[0] * size
+            stop = min(self.size, (missing[-1] + 1) * size)
             content = b"".join(read_range(self.file, first, stop, lambda: None))
             self.requests.append((len(content), time.perf_counter() - began))
-            for offset in range(0, len(content), _REQUEST_BYTES):
-                self._blocks[(first + offset) // _REQUEST_BYTES] = content[offset : offset + _REQUEST_BYTES]
-        offset = start - numbers[0] * _REQUEST_BYTES
+            for offset in range(0, len(content), size):
+                self._blocks[(first + offset) // size] = content[offset : offset + size]
+        offset = start - numbers[0] * size
         return b"".join(self._blocks[number] for number in numbers)[offset : offset + end - start]
 
 
