@@ -1,7 +1,7 @@
 """How work in Python spreads over the workers, and how much of the compiled steps' time holds the GIL.
 
     python -m benchmarks.workers speedup [--chats 200000] [--runs 3]
-    python -m benchmarks.workers gil
+    python -m benchmarks.workers gil [--workers 12]
 
 Each run is a new process with an empty workspace.
 """
@@ -26,7 +26,10 @@ from benchmarks.measuring import CORPORA, ROOT, command_line
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CALL = "import json, sys, tokenmill; getattr(tokenmill, sys.argv[1])(**json.loads(sys.argv[2]), progress=False)"
 _ADDRESS = re.compile(r"\b[\w.+-]+@[\w-]+\.[\w.-]+\b")
+_ALWAYS_PROCESSES = "from tokenmill.core.workspace.budget import COMPILED; vars(COMPILED)['least_bytes'] = 0; "
 _SAMPLES_PER_SECOND = 250
+_WORK = re.compile(r"perform \([\w/]*workspace/steps\.py:\d+\);([\w.]+)")
+_EXECUTING = re.compile(r"execute \(|complete \(|process_pool\.py|_sample_memory")
 _COMPILED_JOBS = {
     "train": {"vocab_size": 32768},
     "tokenize": {"tokenizer": TOKENIZER},
@@ -40,7 +43,9 @@ def tidy(text: str) -> str | None:
     return "\n".join(dict.fromkeys(lines)) or None
 
 
-def _perform(function: str, settings: dict[str, Any], folder: Path, *prefix: Any) -> tuple[float, list[dict[str, Any]]]:
+def _perform(
+    function: str, settings: dict[str, Any], folder: Path, *prefix: Any, setup: str = ""
+) -> tuple[float, list[dict[str, Any]]]:
     """The seconds of the whole process, and the report's stages. The output is left in `folder`."""
     settings = settings | {"out": folder / "out", "workspace": folder / "workspace"}
     command = [
@@ -49,7 +54,7 @@ def _perform(function: str, settings: dict[str, Any], folder: Path, *prefix: Any
         "-W",
         "ignore",
         "-c",
-        _CALL,
+        setup + _CALL,
         function,
         json.dumps(settings, default=str),
     ]
@@ -119,30 +124,41 @@ def speedup(
     return figures
 
 
-def gil(corpora: Path = CORPORA, corpus: str = "code", jobs: str = "train,tokenize,select") -> dict[str, Any]:
-    """For each job on one worker, the share of its steps' CPU time in which they hold the GIL, as py-spy samples it.
+def gil(
+    corpora: Path = CORPORA, corpus: str = "code", jobs: str = "train,tokenize,select", workers: int = 1
+) -> dict[str, Any]:
+    """The time for which the run's own process holds the GIL, as py-spy samples it, against the CPU time of the steps.
 
-    `select` cleans with Gopher's rules and near copies. Loading modules and kernels happens once, and is left out.
+    On one worker that is the share inside the steps. On a dozen, worker processes take the steps however small the
+    corpus is, and it is what handing them over costs. Imports are left out. `select` cleans, with Gopher's rules and
+    near copies.
     """
     figures = {}
     for job in jobs.split(","):
         with tempfile.TemporaryDirectory() as folder:
             stacks = Path(folder, "stacks")
             spy = ["py-spy", "record", "--gil", "--nonblocking", "-r", _SAMPLES_PER_SECOND, "-f", "raw", "-o", stacks]
-            settings = {"source": corpora / f"{corpus}.parquet", "workers": 1} | _COMPILED_JOBS[job]
-            _, stages = _perform(job, settings, Path(folder), *spy, "--")
+            settings = {"source": corpora / f"{corpus}.parquet", "workers": workers} | _COMPILED_JOBS[job]
+            _, stages = _perform(job, settings, Path(folder), *spy, "--", setup=_ALWAYS_PROCESSES)
             held: Counter[str] = Counter()
             for stack, _, count in (line.rpartition(" ") for line in stacks.read_text().splitlines()):
-                if "perform (tokenmill/core/workspace/steps.py" in stack and "<frozen importlib" not in stack:
-                    held[stack.rpartition(";")[2]] += int(count)
+                if "<frozen importlib" not in stack and (kind := _kind_of(stack)):
+                    held[kind] += int(count)
         seconds = sum(task["cpu_seconds"] for stage in stages for task in stage["task_list"])
         share = 1 / _SAMPLES_PER_SECOND / seconds
         figures[job] = {
             "step_cpu_seconds": round(seconds, 2),
-            "gil_share": round(held.total() * share, 3),
-            "most_at": {place: round(count * share, 3) for place, count in held.most_common(5)},
+            "gil_share": round(held.total() * share, 4),
+            "of_which": {kind: round(count * share, 4) for kind, count in held.most_common()},
         }
     return figures
+
+
+def _kind_of(stack: str) -> str | None:
+    """The function that a step works in, or else whether the stack is that of executing steps."""
+    if (work := _WORK.search(stack)) and work[1] != "_hand_over":
+        return work[1]
+    return "executing" if _EXECUTING.search(stack) else None
 
 
 if __name__ == "__main__":

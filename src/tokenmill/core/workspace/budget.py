@@ -30,7 +30,7 @@ class Pace:
 
 
 PYTHON = Pace(threads=1, least_bytes=24 * MB)  # a loop over rows, such as rendering chats
-COMPILED = Pace(threads=4, least_bytes=8 * GB)  # kernels and Arrow, with some Python for each batch
+COMPILED = Pace(threads=4, least_bytes=4 * GB)  # kernels and Arrow, with some Python for each batch
 
 
 @dataclass(frozen=True)
