@@ -95,3 +95,20 @@ def store_chosen(
         Quads(context, builder, signature, arguments).store_chosen(0, arguments[1], 2, arguments[3], 4, arguments[5])
 
     return types.void(picks, types.uint64, values, types.int64, out, types.int64), generate
+
+
+@intrinsic
+def store_chosen_range(
+    typing_context: Any, picks: Any, chosen: Any, first: Any, step: Any, out: Any, out_index: Any
+) -> Any:
+    """The same for the eight numbers from `first + step` on. Calls with the same `first` share its vector."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        quads = Quads(context, builder, signature, arguments)
+        values = quads.load(0, builder.mul(arguments[1], _INT64(LANES)))
+        for number in arguments[2:4]:
+            lane = builder.insert_element(_VECTOR(None), builder.trunc(number, _INT32), _INT32(0))
+            values = builder.add(values, builder.shuffle_vector(lane, lane, each(0)))
+        quads.store(values, 4, arguments[5])
+
+    return types.void(picks, types.uint64, types.int64, types.int64, out, types.int64), generate

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.kernels.characters import EDGE, Characters
-from tokenmill.core.kernels.intrinsics import count_bits, lowest_bit
+from tokenmill.core.kernels.intrinsics import count_bits, lowest_bit, prefetch
 from tokenmill.core.kernels.jit import borrowing, inlined
-from tokenmill.core.kernels.quads import PICKS, store_chosen
+from tokenmill.core.kernels.quads import PICKS, store_chosen, store_chosen_range
 from tokenmill.core.kernels.strings import Strings, decode, signed, unsigned
 from tokenmill.core.kernels.vectors import LANES, TABLE_SIZE, match_windows, store_range, translate_ascii
 
@@ -95,24 +95,48 @@ def _cut(
         while index < end:
             if count > len(ends) - _TILE_ROOM:
                 return count, segment
-            filled, index = _classify(rules.classes, segments.data, index, end, tile, filled)
+            # While each character has one byte, its place in the text is its place in the tile plus `shift`.
+            shift, carried = index - filled, filled
+            is_plain = len(rules.pairs) == 0 and (filled < _CARRIED or tile.places[_CARRIED - 1] == index - 1)
+            filled = _classify_ascii(rules.classes, segments.data, shift, end, tile.classes, filled)
+            index = filled + shift
+            if not is_plain or (index < end and filled < _TILE):
+                for place in range(carried, filled, LANES):
+                    store_range(tile.places, place, place + shift)
+                filled, index = _classify(rules.classes, segments.data, index, end, tile, filled)
+                is_plain = False
             if filled == _NEW_CHARACTER:
                 return _NEW_CHARACTER, segment
             if index == end:
                 tile.classes[filled] = EDGE
                 filled += 1
-            if len(rules.pairs):
+            if is_plain:
+                count = _cut_plain(rules.terms, tile.classes, filled - _CARRIED, shift, ends, count)
+            elif len(rules.pairs):
                 count = _cut_by_pairs(rules.pairs, tile, filled - _CARRIED, ends, count)
             else:
                 count = _cut_by_terms(rules.terms, tile, filled - _CARRIED, ends, count)
             for kept in range(_CARRIED):
                 tile.classes[kept] = tile.classes[filled - _CARRIED + kept]
-            tile.places[_CARRIED - 1], filled = tile.places[filled - 1], _CARRIED
+            tile.places[_CARRIED - 1], filled = index - 1 if is_plain else tile.places[filled - 1], _CARRIED
         if ends[count - 1] < end:
             ends[count] = end
             count += 1
         segment_ends[segment] = count - 1
     return count, len(segments.offsets) - 1
+
+
+@inlined
+def _classify_ascii(classes: np.ndarray, data: np.ndarray, shift: int, end: int, out: np.ndarray, filled: int) -> int:
+    """Up to the first other character. It notes no places."""
+    stop = min(end - shift, len(data) - LANES + 1 - shift, _TILE)
+    while filled < stop:
+        prefetch(data, filled + shift + 2 * _TILE)
+        others = translate_ascii(classes, data, filled + shift, out, filled)
+        if others != 0:
+            return min(filled + lowest_bit(others), end - shift)
+        filled += LANES
+    return min(filled, end - shift)
 
 
 @inlined
@@ -137,15 +161,33 @@ def _classify(classes: np.ndarray, data: np.ndarray, index: int, end: int, tile:
 
 
 @inlined
-def _cut_by_terms(terms: np.ndarray, tile: _Tile, windows: int, ends: np.ndarray, count: int) -> int:
-    """The window that begins at `i` has its cut before the character `i + 2`."""
+def _safe_cuts(terms: np.ndarray, classes: np.ndarray, first: int, windows: int) -> np.uint64:
+    """A bit for each of 64 windows. The window that begins at `i` has its cut before the character `i + 2`."""
+    low = high = 0
+    for group in range(0, len(terms), 4 * TABLE_SIZE):
+        low |= match_windows(terms, group, classes, first)
+        high |= match_windows(terms, group, classes, first + LANES)
+    cuts = unsigned(low) | unsigned(high) << unsigned(LANES)
+    return cuts & ~unsigned(0) >> unsigned(max(0, first + 2 * LANES - windows))
+
+
+@inlined
+def _cut_plain(terms: np.ndarray, classes: np.ndarray, windows: int, shift: int, ends: np.ndarray, count: int) -> int:
     for first in range(0, windows, 2 * LANES):
-        low = high = 0
-        for group in range(0, len(terms), 4 * TABLE_SIZE):
-            low |= match_windows(terms, group, tile.classes, first)
-            high |= match_windows(terms, group, tile.classes, first + LANES)
-        cuts = unsigned(low) | unsigned(high) << unsigned(LANES)
-        cuts &= ~unsigned(0) >> unsigned(max(0, first + 2 * LANES - windows))
+        cuts = _safe_cuts(terms, classes, first, windows)
+        prefetch(ends, count + _TILE // 2)
+        prefetch(ends, count + _TILE // 2 + 16)
+        for step in range(0, 2 * LANES, 8):
+            chosen = cuts >> unsigned(step) & unsigned(0xFF)
+            store_chosen_range(PICKS, chosen, first + 2 + shift, step, ends, count)
+            count += count_bits(chosen)
+    return count
+
+
+@inlined
+def _cut_by_terms(terms: np.ndarray, tile: _Tile, windows: int, ends: np.ndarray, count: int) -> int:
+    for first in range(0, windows, 2 * LANES):
+        cuts = _safe_cuts(terms, tile.classes, first, windows)
         for step in range(0, 2 * LANES, 8):
             chosen = cuts >> unsigned(step) & unsigned(0xFF)
             store_chosen(PICKS, chosen, tile.places, first + step + 2, ends, count)
