@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from pathlib import Path
 
 from tokenmill.errors import TokenmillError
 from tokenmill.wording import counted, printable
@@ -19,20 +18,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from tokenmill.core.kernels.building import build, usual_cpus
     from tokenmill.core.kernels.machine_code import INSTALLED, NAMED_CPUS, cache_folder
+    from tokenmill.core.workspace.files import explain_os_errors
 
     cpus = list(dict.fromkeys([*NAMED_CPUS * arguments.all_cpus, *usual_cpus()]))
     # In the package, it serves every user of an image.
     folder = INSTALLED if os.access(INSTALLED, os.W_OK) else cache_folder()
-    try:
+    with explain_os_errors(folder, "TOKENMILL_KERNEL_CACHE"):
         built = build(folder, cpus)
-    except OSError as error:
-        raise TokenmillError(_not_compiled(folder, str(error))) from None
     if built.failures:
-        raise TokenmillError(_not_compiled(folder, built.failures[0], f" ({len(built.failures)} of {built.listed})"))
+        raise TokenmillError(
+            f"Kernels could not be compiled ({len(built.failures)} of {built.listed}): {built.failures[0]}\n"
+            "A run that needs one of them tries again."
+        )
     if built.compiled:
         print(f"Compiled {counted(built.compiled, 'kernel')} into {printable(str(folder))}.")
     print(f"All {built.listed} kernels are ready for {', '.join(cpu.name for cpu in cpus)}.")
-
-
-def _not_compiled(folder: Path, cause: str, share: str = "") -> str:
-    return f"Kernels could not be compiled into {folder}{share}: {cause}"

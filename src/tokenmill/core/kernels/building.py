@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import pkgutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -51,9 +52,13 @@ def build(folder: Path, cpus: Sequence[Cpu]) -> Built:
     for base, family in families.items():
         if missing := _missing(folder, family):
             folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()  # to fail before the work
             variables = {name: None for name in os.environ if name.startswith("NUMBA_") and name != "NUMBA_BOUNDSCHECK"}
             chosen = {"NUMBA_CPU_NAME": base.name, "NUMBA_CPU_FEATURES": base.features, "NUMBA_DISABLE_INTEL_SVML": "1"}
-            built.failures += ask_module(__name__, folder, json.dumps(family), variables={**variables, **chosen})
+            try:
+                built.failures += ask_module(__name__, folder, json.dumps(family), variables={**variables, **chosen})
+            except ChildProcessError as error:
+                built.failures += [str(error)] * len(missing)
             built.compiled = max(built.compiled, len(missing))
     return built
 

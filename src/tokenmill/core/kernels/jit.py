@@ -79,7 +79,6 @@ class Intrinsic:
     """Stands in for `numba.extending.intrinsic`."""
 
     def __init__(self, function: FunctionType) -> None:
-        update_wrapper(self, function)
         self.function = function
 
 
