@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.core.kernels.intrinsics import highest_bit, lowest_bit, mix
+from tokenmill.core.kernels.intrinsics import count_bits, highest_bit, lowest_bit, mix
 from tokenmill.core.kernels.jit import borrowing, inlined, inner
 from tokenmill.core.kernels.strings import CODE_POINTS, Strings, decode, signed, unsigned
 from tokenmill.core.kernels.trie import ABSENT, Trie, longest_match
@@ -67,6 +67,11 @@ def rank_of(slots: np.ndarray, left: int, right: int) -> int:
 SCRATCH_PER_BYTE = 6  # the links of each symbol, its merge, and the queue
 _SHORT, _LONG = 16, 64  # symbols. Below _LONG, looking through all the pairs beats keeping a queue.
 _NO_MERGE = NO_RANK * _LONG
+_GROUP = 32
+# The scratch begins with a place for each word of a group: where its symbols start, which of them are left, the lists
+# of the short and the long words that have more to merge, their next merges, and then all pairs' ranks, as int32.
+_STARTS, _ALIVE, _SHORTS, _LONGS, _BEST, _PENDING = range(0, 6 * _GROUP, _GROUP)
+_QUEUE = _PENDING + _GROUP * _LONG // 2
 _LOW_HALF = 2**32 - 1
 
 
@@ -103,22 +108,30 @@ def compile_model(model: TokenizerJson) -> Bpe:
 
 @borrowing
 def encode_words(model: Bpe, words: Strings, ids: np.ndarray, lengths: np.ndarray, scratch: np.ndarray) -> None:
-    used, pending = 0, scratch.view(np.int32)
-    for word in range(len(lengths)):
-        start, end = signed(words.offsets[word]), signed(words.offsets[word + 1])
-        whole, stop = longest_match(model.whole_words, words.data, start, end)
-        if stop == end:
-            ids[used], count = whole, 1
-        else:
-            count = _spell(model, words.data, start, end, ids[used:])
+    """A merge waits for the look-ups of the one before. So the words of a group take turns, and their waits overlap."""
+    used, pending = 0, scratch[_PENDING:].view(np.int32)
+    for first in range(0, len(lengths), _GROUP):
+        spelled, shorts, longs = used, 0, 0
+        for lane in range(min(_GROUP, len(lengths) - first)):
+            start, end = signed(words.offsets[first + lane]), signed(words.offsets[first + lane + 1])
+            ids[spelled], stop = longest_match(model.whole_words, words.data, start, end)
+            count = 1 if stop == end else _spell(model, words.data, start, end, ids[spelled:])
+            scratch[_STARTS + lane], scratch[_ALIVE + lane] = spelled, 0
             if count >= _LONG - 1:
-                count = merge_by_queue(model, ids[used:], count, scratch)
-            elif count > _SHORT:
-                count = _merge_by_search(model, ids[used:], count, pending, _LONG)
+                count = merge_by_queue(model, ids[spelled:], count, scratch[_QUEUE:])
             elif count > 1:
-                count = _merge_by_search(model, ids[used:], count, pending, _SHORT)
-        lengths[word] = count
-        used += max(count, 0)
+                _rank_pairs(model.ranks, ids[spelled:], count, pending[lane * _LONG :])
+                scratch[_ALIVE + lane], scratch[_SHORTS + shorts], scratch[_LONGS + longs] = (
+                    (1 << count) - 1,
+                    lane,
+                    lane,
+                )
+                shorts, longs = shorts + (count <= _SHORT), longs + (count > _SHORT)
+            lengths[first + lane] = count
+            spelled += max(count, 0)
+        _merge_in_turns(model, ids, scratch, pending, _SHORTS, shorts, _SHORT)
+        _merge_in_turns(model, ids, scratch, pending, _LONGS, longs, _LONG)
+        used = _close_up(ids, used, scratch, lengths[first : first + _GROUP])
 
 
 @inlined
@@ -140,41 +153,60 @@ def _spell(model: Bpe, data: np.ndarray, index: int, end: int, symbols: np.ndarr
 
 
 @inlined
-def _merge_by_search(model: Bpe, symbols: np.ndarray, count: int, pending: np.ndarray, width: int) -> int:
-    """Symbols stay in their places, and `alive` has a bit for each. `pending` holds rank * _LONG + place.
-
-    With a constant `width`, the search is a few vector instructions, and no branch but the loop's depends on the word.
-    """
-    for place in range(width):
+def _rank_pairs(ranks: np.ndarray, symbols: np.ndarray, count: int, pending: np.ndarray) -> None:
+    """`pending` holds rank * _LONG + place."""
+    for place in range(_LONG):
         pending[unsigned(place)] = _NO_MERGE
     for place in range(count - 1):
-        rank = rank_of(model.ranks, symbols[unsigned(place)], symbols[unsigned(place + 1)])
+        rank = rank_of(ranks, symbols[unsigned(place)], symbols[unsigned(place + 1)])
         pending[unsigned(place)] = rank * _LONG + place
-    alive = (1 << count) - 1
-    while True:
-        best: Any = np.int32(_NO_MERGE)
-        for place in range(width):
-            best = min(best, pending[unsigned(place)])
-        if best >= _NO_MERGE:
-            break
-        place, merged = best & (_LONG - 1), model.results[unsigned(best // _LONG)]
-        symbols[unsigned(place)] = merged
-        above = alive & -2 << place
-        gone = lowest_bit(above)
-        alive ^= 1 << gone
-        above ^= 1 << gone
-        below = alive & (1 << place) - 1
-        # With no neighbour before, the result is overwritten; with none after, it is made void.
-        before, after = highest_bit(below | 1), min(lowest_bit(above), count - 1)
-        pending[unsigned(gone)] = _NO_MERGE
-        pending[unsigned(before)] = rank_of(model.ranks, symbols[unsigned(before)], merged) * _LONG + before
-        rank = rank_of(model.ranks, merged, symbols[unsigned(after)]) | NO_RANK * (above == 0)
-        pending[unsigned(place)] = rank * _LONG + place
-    count = 0
-    while alive:
-        symbols[unsigned(count)] = symbols[unsigned(lowest_bit(alive))]
-        alive, count = alive & alive - 1, count + 1
-    return count
+
+
+@inlined
+def _merge_in_turns(
+    model: Bpe, ids: np.ndarray, lanes: np.ndarray, pending: np.ndarray, listed: int, count: int, width: int
+) -> None:
+    """Symbols stay in their places, and a lane's `alive` has a bit for each.
+
+    With a constant `width`, the search is a few vector instructions, and no branch but the loops' depends on a word.
+    """
+    while count:
+        going_on = 0
+        for turn in range(count):
+            lane = lanes[unsigned(listed + turn)]
+            best: Any = np.int32(_NO_MERGE)
+            for place in range(width):
+                best = min(best, pending[unsigned(lane * _LONG + place)])
+            lanes[unsigned(listed + going_on)], lanes[unsigned(_BEST + going_on)] = lane, best
+            going_on += best < _NO_MERGE
+        count = going_on
+        for turn in range(count):
+            lane, best = lanes[unsigned(listed + turn)], lanes[unsigned(_BEST + turn)]
+            start, alive, row = lanes[unsigned(_STARTS + lane)], lanes[unsigned(_ALIVE + lane)], lane * _LONG
+            place, merged = best & (_LONG - 1), model.results[unsigned(best) // unsigned(_LONG)]
+            above = alive & -2 << place
+            gone = lowest_bit(above)
+            above ^= 1 << gone
+            # With no neighbour before, the result is overwritten; with none after, it is made void.
+            before, after = highest_bit(alive & (1 << place) - 1 | 1), lowest_bit(above) if above else gone
+            earlier = rank_of(model.ranks, ids[unsigned(start + before)], merged)
+            later = rank_of(model.ranks, merged, ids[unsigned(start + after)]) | NO_RANK * (above == 0)
+            ids[unsigned(start + place)], lanes[unsigned(_ALIVE + lane)] = merged, alive ^ 1 << gone
+            pending[unsigned(row + gone)] = _NO_MERGE
+            pending[unsigned(row + before)] = earlier * _LONG + before
+            pending[unsigned(row + place)] = later * _LONG + place
+
+
+@inlined
+def _close_up(ids: np.ndarray, used: int, lanes: np.ndarray, lengths: np.ndarray) -> int:
+    for lane in range(len(lengths)):
+        start, alive = lanes[_STARTS + lane], lanes[_ALIVE + lane]
+        if alive:
+            lengths[lane] = count_bits(alive)
+        for step in range(lengths[lane]):
+            ids[unsigned(used)] = ids[unsigned(start + (lowest_bit(alive) if alive else step))]
+            alive, used = alive & alive - 1, used + 1
+    return used
 
 
 @inner

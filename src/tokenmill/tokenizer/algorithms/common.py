@@ -14,7 +14,7 @@ from tokenmill.core.kernels.strings import strings_of_texts
 from tokenmill.core.kernels.trie import Trie, make_trie
 
 FAILED = -1
-LEAST_SCRATCH = 8
+LEAST_SCRATCH = 256
 
 
 def vocabulary_trie(vocab: Mapping[str, int]) -> Trie:
