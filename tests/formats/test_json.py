@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.selection.selecting import jsonl, select, texts, write
+from tests.texts import sample_texts
 from tokenmill import TokenmillError
 from tokenmill.corpus.formats import json_files, json_rows, json_types
 from tokenmill.corpus.formats.column_choice import ColumnChoice, FileLayout, Survey
@@ -105,16 +106,71 @@ def test_a_key_may_first_appear_late(tmp_path):
         '{"text": "a", "other": 1e999}',
         '{"text": 1.50}',
         '{"TEXT": "a"}',
+        r'{"te\u0078t": "a"}',
+        r'{"te\u0078t": "", "text": "a"}',
+        '{"text": null, "text": "a"}',
+        '{"other": {"text": "a"}}',
+        '{"other": ["text"], "more": "text", "text" :\t"a"}',
         '{"text": "a", "other":\n{}}',
     ],
 )
-def test_arrow_and_python_read_a_row_alike(tmp_path, monkeypatch, row):
+@pytest.mark.parametrize("least_kernel_bytes", [0, 10**6])
+def test_arrow_and_python_read_a_row_alike(tmp_path, monkeypatch, row, least_kernel_bytes):
+    monkeypatch.setattr(json_rows, "LEAST_KERNEL_BYTES", least_kernel_bytes)
     path = write(tmp_path / "a.jsonl", f"{jsonl(ROWS)}{row}\n")
     by_arrow = select(path, on_error="skip", column="text")
     monkeypatch.setattr(json_rows, "_by_arrow", lambda texts, layout: None)
     by_python = select(path, on_error="skip", column="text", shard_size="1MB")
     assert by_python.redone and by_arrow.texts() == by_python.texts()
     assert all(by_arrow.facts.get(name) == by_python.facts.get(name) for name in ("rows", "replaced_surrogates"))
+
+
+PIECES = [
+    "a",
+    "é",
+    "😀",
+    "b" * 31,
+    '"',
+    "\\",
+    "\t",
+    "\x7f",
+    r"\n",
+    r"\/",
+    r"\\",
+    r"\"",
+    r"\q",
+    r"\u",
+    "00e9",
+    "0000",
+    "12G4",
+]
+PIECES += [r"\ud83d", r"\uDE00", r"\ud83d\ude00", r"\u20AC", r"\uffff", "{", "]", ":", '","text":"', '"text"']
+STRINGS = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
+SHAPES = ['{"text":"%s","more":"%s"}', '{"more":"%s", "text" : "%s"}', '{"in":[{"text":"%s"}],"text":"%s"}']
+SHAPES += ['{"text":null,"%s":"%s"}', '{"%s":"%s"}']
+ANY_TEXT = st.builds(json.dumps, st.fixed_dictionaries({"text": st.text()}), ensure_ascii=st.booleans())
+
+
+@pytest.mark.kernel
+@settings(max_examples=600)
+@given(st.lists(st.builds(lambda s, *two: s % two, st.sampled_from(SHAPES), STRINGS, STRINGS) | ANY_TEXT, min_size=1))
+def test_the_kernel_reads_rows_as_arrow_does(rows):
+    schema = pa.schema({"more": pa.string(), "text": pa.string()})
+    sound = [row for row in rows if json_rows.read_exactly(pa.array([row]), schema) is not None]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "LEAST_KERNEL_BYTES", 0)
+        for batch in filter(None, [sound, *([row] for row in rows)]):
+            lines = pa.array(["skipped", *(row + "\n" for row in batch)])[1:]
+            assert json_rows._read_lifting(lines, schema, "text") == json_rows.read_exactly(lines, schema)
+
+
+def test_a_large_file_gives_its_texts_and_columns(tmp_path):
+    rows = [{"meta": {"text": n}, "text": text, "id": n} for n, text in enumerate(sample_texts() * 2)]
+    path = write(tmp_path / "a.jsonl", jsonl([*rows, {"text": None}, {"id": 0}]))
+    assert path.stat().st_size > json_rows.LEAST_KERNEL_BYTES
+    selected = select(path, keep="id")
+    assert selected.table().to_pylist() == [{"text": row["text"], "id": row["id"]} for row in rows]
+    assert selected.facts["rows"]["dropped"] == {"null": 2}
 
 
 def test_surrogate_pairs_and_escaped_backslashes_are_left_alone(tmp_path):

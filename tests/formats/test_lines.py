@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from tokenmill.corpus.formats import csv_files, json_values, text
 from tokenmill.corpus.formats.csv_dialect import Syntax
 from tokenmill.corpus.formats.inputs import Input
-from tokenmill.corpus.formats.lines import blocks, last_byte, last_line_end
+from tokenmill.corpus.formats.line_search import count_line_ends, find_line_ends
+from tokenmill.corpus.formats.lines import blocks, count_lines, last_byte, last_line_end, line_ends
 from tokenmill.settings import SelectSettings
 
 
@@ -48,3 +49,11 @@ def test_shortening_moves_no_end(kind, data, size):
         return list(accumulate(map(len, blocks(input, boundary, size=size, shorten=shorten))))
 
     assert ends(shorten) == ends(lambda start: start)
+
+
+@pytest.mark.kernel
+@given(st.lists(st.sampled_from([b"\n", b"\r", b"\x0b", b"a", b"\x8a" * 30]), min_size=1).map(b"".join))
+def test_lines_end_where_python_ends_them(data):
+    lines = data.splitlines(keepends=True)
+    assert find_line_ends(data).tolist() == line_ends(data).tolist() == list(accumulate(map(len, lines)))
+    assert count_line_ends(data) == count_lines(data) == sum(line.endswith((b"\n", b"\r")) for line in lines)

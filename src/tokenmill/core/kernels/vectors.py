@@ -143,3 +143,28 @@ def store_range(typing_context: Any, out: Any, index: Any, first: Any) -> Any:
         builder.store(values, builder.bitcast(address, kind.as_pointer()), align=4)
 
     return types.void(out, types.int64, types.int64), generate
+
+
+@intrinsic
+def mark_bytes(typing_context: Any, data: Any, index: Any, one: Any, other: Any, least: Any) -> Any:
+    """A bit for each of 32 bytes that is `one` or `other`, or below `least`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = _Vectors(context, builder, signature, arguments)
+        text, marks = vectors.load(0, arguments[1]), ir.VectorType(ir.IntType(1), LANES)(None)
+        for test, byte in zip(("==", "==", "<"), arguments[2:], strict=True):
+            first = builder.insert_element(_BYTES(None), byte, _INT32(0))
+            spread = builder.shuffle_vector(first, first, ir.VectorType(_INT32, LANES)([0] * LANES))
+            marks = builder.or_(marks, builder.icmp_unsigned(test, text, spread))
+        return vectors.bits(marks)
+
+    return types.int64(data, types.int64, types.uint8, types.uint8, types.uint8), generate
+
+
+@intrinsic
+def copy_vector(typing_context: Any, data: Any, index: Any, out: Any, out_index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vectors = _Vectors(context, builder, signature, arguments)
+        builder.store(vectors.load(0, arguments[1]), vectors.pointer(2, arguments[3]), align=1)
+
+    return types.void(data, types.int64, out, types.int64), generate

@@ -9,6 +9,7 @@ from tokenmill.core.buffers import offsets_of
 from tokenmill.units import MB
 
 BATCH_BYTES = 3 * MB
+LEAST_KERNEL_BYTES = 1 << 19  # a smaller file is read in the time that loading a kernel takes
 _SHORT_BYTES = 1 << 15  # below this, a call to NumPy or Arrow costs more than it saves
 
 
@@ -29,9 +30,11 @@ def spans(data: bytes | memoryview, starts: np.ndarray, ends: np.ndarray) -> pa.
 def is_utf8(data: bytes | memoryview | pa.Buffer) -> bool:
     if isinstance(data, bytes) and len(data) < _SHORT_BYTES:
         return data.isascii() or len(data.decode(errors="ignore").encode()) == len(data)
-    if not len(data) or np.frombuffer(data, np.uint8).max() < 0x80:
-        return True
-    return _is_valid(cut_at(data, np.array([0, len(data)])))
+    if len(data) < LEAST_KERNEL_BYTES:
+        return not len(data) or _is_valid(cut_at(data, np.array([0, len(data)])))
+    from tokenmill.corpus.formats.utf8_check import is_well_formed
+
+    return is_well_formed(np.frombuffer(memoryview(data).toreadonly(), np.uint8))
 
 
 def invalid_rows(values: pa.Array | pa.RecordBatch) -> list[int]:

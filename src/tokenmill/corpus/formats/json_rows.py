@@ -14,7 +14,7 @@ from pydantic_core import from_json
 from tokenmill.core.buffers import offsets_of
 from tokenmill.corpus.formats import json_types
 from tokenmill.corpus.formats.arrays import conform, join_texts, parse_bare, texts_at, whole_array
-from tokenmill.corpus.formats.arrow_strings import all_utf8
+from tokenmill.corpus.formats.arrow_strings import LEAST_KERNEL_BYTES, all_utf8, text_bytes
 from tokenmill.corpus.formats.column_choice import ColumnChoice, FileLayout
 from tokenmill.corpus.formats.encodings import NOT_UTF8
 from tokenmill.corpus.formats.inputs import Chunk, Parsed, Unread, join_parsed
@@ -133,7 +133,7 @@ def _by_arrow(texts: pa.Array, layout: FileLayout) -> Parsed | None:
     choice = layout.choice
     if any(role != "label" for role, _ in choice.examples) or (schema := _expected(layout)) is None:
         return None
-    if (rows := read_exactly(texts, schema)) is None:
+    if (rows := _read_lifting(texts, schema, _longest_key(layout))) is None:
         return None
     spellings = dict(layout.spellings)
     columns = {name: whole_array(rows[spellings.get(name, [name])[0]]) for name in choice.columns}
@@ -145,6 +145,29 @@ def _by_arrow(texts: pa.Array, layout: FileLayout) -> Parsed | None:
     except (WrongShape, pa.ArrowException):
         return None
     return Parsed(join_texts(parts), pa.table(typed), {})
+
+
+def _longest_key(layout: FileLayout) -> str:
+    """The key that probably holds most of a row, as the files spell it."""
+    name = str(layout.choice.texts[-1][0]) if layout.choice.texts else "text"
+    return dict(layout.spellings).get(name, [name])[0]
+
+
+def _read_lifting(texts: pa.Array, schema: pa.Schema, key: str) -> pa.Table | None:
+    """As `read_exactly`, with a kernel for the strings under `key`."""
+    position = schema.get_field_index(key)
+    is_plain = position >= 0 and schema.types[position] == pa.string() and "\\" not in key
+    if not is_plain or text_bytes(texts) < LEAST_KERNEL_BYTES:
+        return read_exactly(texts, schema)
+    from tokenmill.corpus.formats.json_strings import lift
+
+    if (parts := lift(texts, key)) is None or (rows := read_exactly(parts[0], schema)) is None:
+        return None
+    left, lifted = whole_array(rows[position]), parts[1]
+    if text_bytes(left):  # the key was spelled with escapes
+        return read_exactly(texts, schema)
+    values = pa.Array.from_buffers(pa.string(), len(lifted), [left.buffers()[0], *lifted.buffers()[1:]])
+    return rows.set_column(position, key, values)
 
 
 def _has_nan(values: pa.Array) -> bool:

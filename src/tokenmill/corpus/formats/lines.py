@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenmill.corpus.formats.arrow_strings import BATCH_BYTES
+from tokenmill.corpus.formats.arrow_strings import BATCH_BYTES, LEAST_KERNEL_BYTES
 from tokenmill.corpus.formats.inputs import MAX_DOCUMENT_BYTES, Input, Observer, explain_damage, too_large
 
 LF, CR = 10, 13
@@ -31,26 +31,23 @@ def last_byte(data: bytes) -> bytes:
 
 def line_ends(data: bytes) -> np.ndarray:
     """The offset after each line, with its line end if it has one."""
-    is_end = _ends_line(data)
+    if len(data) >= LEAST_KERNEL_BYTES:
+        from tokenmill.corpus.formats.line_search import find_line_ends
+
+        return find_line_ends(data)
+    codes = np.frombuffer(data, np.uint8)
+    is_end = (codes == LF) | (codes == CR) & np.append(codes[1:] != LF, True)
     is_end[-1:] = True
     return np.flatnonzero(is_end) + 1
 
 
 def count_lines(data: bytes) -> int:
     """The number of line ends."""
-    if not _WINDOW_BYTES <= len(data) <= 8 * BATCH_BYTES:  # NumPy is faster, but needs a mask as large as the data
-        return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
-    return int(np.count_nonzero(_ends_line(data)))
+    if len(data) >= LEAST_KERNEL_BYTES:
+        from tokenmill.corpus.formats.line_search import count_line_ends
 
-
-def _ends_line(data: bytes) -> np.ndarray:
-    codes = np.frombuffer(data, np.uint8)
-    is_end = codes == LF
-    if b"\r" in data:
-        lone_return = codes == CR
-        np.greater(lone_return[:-1], is_end[1:], out=lone_return[:-1])
-        is_end |= lone_return
-    return is_end
+        return count_line_ends(data)
+    return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
 
 
 def blocks(
