@@ -28,7 +28,7 @@ CHAIN = (
     Stage("select"),
     Stage("clean", when=lambda plan: plan.cleans),
     Stage("split", when=lambda plan: plan.splits),
-    Stage("mask", when=lambda plan: any(source.mask for source in plan.sources)),
+    Stage("mask", when=lambda plan: plan.masks),
     Stage("count", when=lambda plan: plan.learns, grows_with="words of shards"),
     Stage("merge", when=lambda plan: plan.learns, grows_with="words"),
     Stage("train", when=lambda plan: plan.learns, grows_with="words"),
@@ -63,7 +63,7 @@ def run_chain(
                 result = perform(run, plan, results)
                 log.facts.update(result.facts())
                 _pass_on_warnings(run)
-            results = Results((*results.stages, result))
+            results = results.adding(result)
             check_rows(plan, results)
     return results
 

@@ -63,9 +63,19 @@ class Plan:
         """Whether it looks for copies, or draws a validation split or a sample."""
         return any(own.deduplicate or own.near_duplicates or own.validation or own.sample < 1 for own in self.sources)
 
+    @property
+    def masks(self) -> bool:
+        return any(source.mask for source in self.sources)
+
+    @property
+    def only_tokenizes(self) -> bool:
+        """Whether no stage but `tokenize` reads the documents."""
+        return self.tokenizes and not (self.learns or self.cleans or self.splits or self.masks)
+
 
 @dataclass(frozen=True, kw_only=True)
 class StageResult:
+    on_behalf: Sequence[StageResult] = ()  # the results of earlier stages that left their steps to this one
     drops: Sequence[Drops] = ()
     outputs: Mapping[str, Outputs] = field(default_factory=dict)  # each part of the output folder that it replaces
 
@@ -89,6 +99,9 @@ class Results:
     """Of the stages so far, in their order."""
 
     stages: tuple[StageResult, ...] = ()
+
+    def adding(self, result: StageResult) -> Results:
+        return Results((*self.stages, *result.on_behalf, result))
 
     def find(self, kind: type[Result]) -> Result | None:
         """The latest result of this type."""

@@ -11,7 +11,6 @@ from tokenmill.core.workspace.run import Run
 from tokenmill.corpus.selection.shards import Shard, drops_of
 from tokenmill.errors import TokenmillError
 from tokenmill.learning.counting.counter import (
-    WORDS_VERSION,
     CountedFacts,
     count_shard,
     shared_counter,
@@ -19,6 +18,7 @@ from tokenmill.learning.counting.counter import (
 )
 from tokenmill.output.report.facts import CountFacts
 from tokenmill.tasks import Plan, Results, StageResult
+from tokenmill.tokenizer.words import WORDS_VERSION
 from tokenmill.tokenizer.words.tiers import Splitting
 
 

@@ -90,6 +90,7 @@ def _run_rows(plan: Plan, results: Results) -> RunRows:
     drops = results.drops
     by_source = zip(plan.sources, totals_by_source(drops, len(plan.sources)), strict=True)
     return {
+        **results.of(SelectResult).facts(),  # the steps of `tokenize` may have read the rows
         "files": described_files(results),
         "rows": _figures(RowTotals.of(drops)),
         "rows_by_source": [{"name": str(source.name), **_figures(rows)} for source, rows in by_source],

@@ -10,11 +10,11 @@ from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.corpus.selection.drops import DropLog, Drops, RowLog, RowTotals, totals_by_source
 from tokenmill.corpus.selection.origins import RunWriter
-from tokenmill.corpus.selection.selecting import SelectedShards, select_documents
+from tokenmill.corpus.selection.selecting import PlannedSelection, SelectedShards, plan_documents
 from tokenmill.corpus.selection.shards import Corpus
 from tokenmill.errors import TokenmillError
 from tokenmill.output.report.facts import SelectFacts
-from tokenmill.tasks import CorpusResult, Plan, Results
+from tokenmill.tasks import CorpusResult, Plan, Results, StageResult
 from tokenmill.tasks.download import DownloadResult
 
 
@@ -26,11 +26,38 @@ class SelectResult(CorpusResult):
         return {**self.selected.findings, "columns": self.selected.text_columns}
 
 
-def perform(run: Run, plan: Plan, earlier: Results) -> SelectResult:
+@dataclass(frozen=True)
+class DeferredSelection(StageResult):
+    """The job only tokenizes, and the steps of that stage read the sources. It gives the `SelectResult` too."""
+
+    planned: PlannedSelection
+
+
+def perform(run: Run, plan: Plan, earlier: Results) -> SelectResult | DeferredSelection:
     fetched = earlier.of(DownloadResult).fetched
-    selected = select_documents(run, fetched.sources, fetched.files)
-    drops = sorted([*_unlisted(fetched.left_out), *selected.drops], key=lambda own: own.source)
+    planned = plan_documents(run, fetched.sources, fetched.files)
+    if plan.only_tokenizes and _takes_one_pass(run, plan, planned):
+        return DeferredSelection(planned)
+    return result_of(planned.carry_out(run), earlier)
+
+
+def result_of(selected: SelectedShards, earlier: Results) -> SelectResult:
+    left_out = earlier.of(DownloadResult).fetched.left_out
+    drops = sorted([*_unlisted(left_out), *selected.drops], key=lambda own: own.source)
     return SelectResult(selected, corpus=Corpus.of(selected.shards), drops=drops)
+
+
+def _takes_one_pass(run: Run, plan: Plan, planned: PlannedSelection) -> bool:
+    """Either way gives the same rows, so the job goes the way of which the workspace holds something."""
+    from tokenmill.tokens.encoding.markers import plan_layout
+    from tokenmill.tokens.encoding.one_pass import can_pass, keeps_workers_busy, one_pass_steps
+
+    if not can_pass(planned):
+        return False
+    steps = one_pass_steps(planned, plan.tokenizer, plan_layout(plan.tokenizer, plan.job)[0], run.budget)
+    if any(run.workspace.load(replace(step, stage="tokenize")) for step in steps):
+        return True
+    return keeps_workers_busy(planned, run.budget.workers) and not any(map(run.has, planned.steps))
 
 
 def _unlisted(left_out: Sequence[tuple[int, str, str]]) -> Iterator[Drops]:

@@ -4,13 +4,11 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
-
-import tokenizers
 
 from tokenmill.core.places.replacement import Outputs
 from tokenmill.core.workspace.budget import COMPILED
@@ -20,11 +18,10 @@ from tokenmill.core.workspace.run import Run
 from tokenmill.corpus.formats.class_labels import with_classes
 from tokenmill.corpus.selection.shards import Shard, drops_of
 from tokenmill.errors import TokenmillError
-from tokenmill.learning.counting.counter import WORDS_VERSION
 from tokenmill.output.publishing.destinations import local_copy, located, published, read_output
 from tokenmill.output.report.facts import TokenizeFacts
 from tokenmill.tasks import Plan, Results, StageResult
-from tokenmill.tasks.select import SelectResult
+from tokenmill.tasks.select import DeferredSelection, SelectResult, check_rows, result_of
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.configuration import complete_settings
 from tokenmill.tokenizer.loading import load_trained
@@ -32,13 +29,14 @@ from tokenmill.tokenizer.saving import CONFIG_NAME, TOKENIZER_NAME, tokenizer_fi
 from tokenmill.tokens.dataset.layout import SourceInfo, TokenInfo, dataset_files
 from tokenmill.tokens.dataset.mixing import repeats_warnings, source_figures
 from tokenmill.tokens.encoding.document_shards import (
-    ENCODING_VERSION,
     TOKENS_NAME,
     TokenizedFacts,
+    encoding_key,
     execute_sharing,
     tokenize_shard,
 )
 from tokenmill.tokens.encoding.markers import plan_layout
+from tokenmill.tokens.encoding.one_pass import one_pass_steps, shard_records
 from tokenmill.tokens.fine_tuning.kinds import kind_of
 
 if TYPE_CHECKING:
@@ -78,23 +76,27 @@ class TokenizeResult(StageResult):
 
 def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
     base, made_by = _tokenizer(plan, earlier)
-    shards = earlier.corpus.shards
     layout, info = plan_layout(base, plan.job)
-    key = make_key(ENCODING_VERSION, WORDS_VERSION, tokenizers.__version__, base.key, astuple(layout))
-    if classes := _kept_classes(run, earlier):
-        shards = [replace(shard, kept=with_classes(shard.kept, classes)) for shard in shards]
-        key = make_key(key, classes)
     records: Sequence[Record[TokenizedFacts]]
-    examples = None
-    if kind_of(plan.sources[0]) == "documents":
-        pace = COMPILED.with_tokenizer(base.json)
-        work = partial(tokenize_shard, base, layout, run.budget.per_worker_at(pace))
-        steps = [s.step(make_key(key, s.key), partial(work, s), after=made_by, pace=pace) for s in shards]
-        records = execute_sharing(run, steps)
+    selection, examples = None, None
+    if deferred := earlier.find(DeferredSelection):
+        passed = execute_sharing(run, one_pass_steps(deferred.planned, base, layout, run.budget))
+        selection = result_of(deferred.planned.result(run, passed), earlier)
+        check_rows(plan, earlier := earlier.adding(selection))
+        by_position, shards = list(shard_records(passed)), earlier.corpus.shards
+        records = [by_position[shard.position] for shard in shards]
     else:
-        from tokenmill.tokens.fine_tuning.example_shards import tokenize_examples
+        shards, key = _shards_and_key(run, earlier, encoding_key(base, layout))
+        if kind_of(plan.sources[0]) == "documents":
+            pace = COMPILED.with_tokenizer(base.json)
+            work = partial(tokenize_shard, base, layout, run.budget.per_worker_at(pace))
+            steps = [s.step(make_key(key, s.key), partial(work, s), after=made_by, pace=pace) for s in shards]
+            records = execute_sharing(run, steps)
+        else:
+            from tokenmill.tokens.fine_tuning.example_shards import tokenize_examples
 
-        records, info, base, examples = tokenize_examples(run, plan.job, plan.sources, shards, base, layout, info, key)
+            job, sources = plan.job, plan.sources
+            records, info, base, examples = tokenize_examples(run, job, sources, shards, base, layout, info, key)
     in_order = iter(records)
     splits = {name: [(shard, next(in_order)) for shard in split] for name, split in earlier.corpus.splits.items()}
     folder, parts = ("tokenizer", {}) if plan.learns else _place_tokenizer(run, plan, base)
@@ -110,7 +112,15 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TokenizeResult:
     stored = dataset_files({name: _token_files(split) for name, split in splits.items()}, info)
     dataset = {**parts.get("dataset", {}), **{f"dataset/{name}": content for name, content in stored.items()}}
     outputs: dict[str, Outputs] = {**parts, "dataset": dataset}
-    return TokenizeResult(splits, info, layout.dtype, examples, drops=drops_of(shards, records), outputs=outputs)
+    drops, on_behalf = drops_of(shards, records), [selection] if selection else []
+    return TokenizeResult(splits, info, layout.dtype, examples, drops=drops, outputs=outputs, on_behalf=on_behalf)
+
+
+def _shards_and_key(run: Run, earlier: Results, key: str) -> tuple[list[Shard], str]:
+    shards = earlier.corpus.shards
+    if classes := _kept_classes(run, earlier):
+        return [replace(shard, kept=with_classes(shard.kept, classes)) for shard in shards], make_key(key, classes)
+    return shards, key
 
 
 def _tokenizer(plan: Plan, earlier: Results) -> tuple[Base, tuple[str, ...]]:

@@ -21,6 +21,6 @@ def perform(run, plan, *stages, earlier=()):
         with run.stage(name) as log:
             result = import_module(f"tokenmill.tasks.{name}").perform(run, plan, results)
             log.facts |= result.facts()
-        results = Results((*results.stages, result))
+        results = results.adding(result)
         check_rows(plan, results)
     return results

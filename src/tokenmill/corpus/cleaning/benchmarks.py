@@ -22,7 +22,7 @@ from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.corpus.cleaning.matching import LEAST_WORDS
 from tokenmill.corpus.formats.columns import ALL_TEXT
 from tokenmill.corpus.formats.schemas import is_list, names_in
-from tokenmill.corpus.selection.selecting import plan_selection, select_documents
+from tokenmill.corpus.selection.selecting import plan_documents, plan_selection
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shards import Shard
 from tokenmill.corpus.sources.arguments import listed_sources
@@ -90,7 +90,7 @@ def _select(run: Run, source: Source, files: Sequence[SourceFile]) -> _Benchmark
     # No kept column may be called "text", but "text[]" names the same one.
     fields = [(f"{top}[]" if top == "text" else top, *inner) for top, *inner in map(names_in, paths) if not is_one_text]
     keeping = source.model_copy(update={"keep": sorted({field[0] for field in fields})})
-    return _Benchmark(select_documents(run, [keeping], files).shards, fields)
+    return _Benchmark(plan_documents(run, [keeping], files).carry_out(run).shards, fields)
 
 
 def _index_step(benchmarks: Sequence[_Benchmark], memory: int) -> Step[IndexFacts]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from os.path import commonprefix
 from pathlib import Path
@@ -67,22 +67,40 @@ class SelectedShards:
         return sorted({spell(path) for schema in self.schemas.values() for path in schema.choice.texts})
 
 
-def select_documents(run: Run, sources: Sequence[Source], files: Sequence[SourceFile]) -> SelectedShards:
+@dataclass(frozen=True)
+class PlannedSelection:
+    """All that is settled before a row is read for good."""
+
+    items: list[Shard | ShardPlan]  # in the order of the files
+    schemas: dict[int, SourceSchema]  # by source
+    plans: list[ShardPlan]  # the items that need a step
+    settings: list[SelectSettings]  # for each of the plans
+
+    @cached_property
+    def steps(self) -> list[Step[BuildFacts]]:
+        return list(map(_build_step, self.plans, self.settings))
+
+    def carry_out(self, run: Run) -> SelectedShards:
+        for plan, step in zip(self.plans, self.steps, strict=True):
+            if plan.transform and not plan.transform.is_cached:
+                replace_earlier(run.workspace, "select", plan.transform.name, [step])
+        return self.result(run, run.execute(self.steps))
+
+    def result(self, run: Run, records: Sequence[Record[BuildFacts]]) -> SelectedShards:
+        findings = report_findings(run, self.plans, records)
+        logs = logged_rows(self.plans, records)
+        shards = _numbered(list(_shards(self.items, zip(records, logs, strict=True))), self.schemas)
+        built, in_place = iter(logs), (shard.in_place() for shard in shards if not shard.selected)
+        drops = [next(in_place if isinstance(item, Shard) else built) for item in self.items]
+        return SelectedShards(shards, drops, findings, self.schemas)
+
+
+def plan_documents(run: Run, sources: Sequence[Source], files: Sequence[SourceFile]) -> PlannedSelection:
     settings = [source.selection for source in sources]
     planned, settled = plan_selection(run, settings, files)
     _check_reading_settings(settings, settled)
     plans = _with_placements(run.budget, [item for item in planned if isinstance(item, ShardPlan)])
-    steps = [_build_step(plan, settings) for plan in plans]
-    for plan, step in zip(plans, steps, strict=True):
-        if plan.transform and not plan.transform.is_cached:
-            replace_earlier(run.workspace, "select", plan.transform.name, [step])
-    records = run.execute(steps)
-    findings = report_findings(run, plans, records)
-    logs = logged_rows(plans, records)
-    shards = _numbered(list(_shards(planned, zip(records, logs, strict=True))), settled)
-    built, in_place = iter(logs), (shard.in_place() for shard in shards if not shard.selected)
-    drops = [next(in_place if isinstance(item, Shard) else built) for item in planned]
-    return SelectedShards(shards, drops, findings, settled)
+    return PlannedSelection(planned, settled, plans, [settings[plan.ranges[0].file.source] for plan in plans])
 
 
 def _with_placements(budget: Budget, plans: list[ShardPlan]) -> list[ShardPlan]:
@@ -94,9 +112,9 @@ def _with_placements(budget: Budget, plans: list[ShardPlan]) -> list[ShardPlan]:
     return [replace(plan, placement=placements[plan.transform.key]) if plan.transform else plan for plan in plans]
 
 
-def _build_step(plan: ShardPlan, settings: list[SelectSettings]) -> Step[BuildFacts]:
+def _build_step(plan: ShardPlan, settings: SelectSettings) -> Step[BuildFacts]:
     files = tuple(part.file for part in plan.ranges)
-    work = partial(build_shards, plan, settings[files[0].source])
+    work = partial(build_shards, plan, settings)
     return Step(plan.label, plan.key, work, plan.size, inputs=files, pace=_pace_of(plan))
 
 

@@ -25,7 +25,7 @@ from tokenmill.corpus.selection.planning import SELECT_VERSION, ShardPlan
 from tokenmill.corpus.selection.querying import gathered
 from tokenmill.corpus.selection.rows import Rows, read_rows
 from tokenmill.corpus.selection.scanning import Progress
-from tokenmill.corpus.selection.shard_writer import ShardWriter, WrittenShard
+from tokenmill.corpus.selection.shard_writer import ShardWriter, StartFile, WrittenShard
 from tokenmill.errors import TokenmillError
 from tokenmill.settings import SelectSettings
 from tokenmill.units import MB
@@ -68,10 +68,12 @@ class Findings(TypedDict):
     local_transforms: NotRequired[list[LocalTransform]]
 
 
-def build_shards(plan: ShardPlan, settings: SelectSettings, context: StepContext) -> BuildFacts:
+def build_shards(
+    plan: ShardPlan, settings: SelectSettings, context: StepContext, start_file: StartFile | None = None
+) -> BuildFacts:
     _reuse_freed_memory()
     log, judge = _StepLog(context, plan, settings), Judge(plan, settings, context.advance)
-    with closing(judge), closing(ShardWriter(context, plan.shard_size)) as writer:
+    with closing(judge), closing(ShardWriter(context, plan.shard_size, start_file)) as writer:
         batches = read_rows(plan, settings, log, context.folder)
         for rows in context.read(gathered(batches) if settings.query else batches):
             context.advance(rows=len(rows))

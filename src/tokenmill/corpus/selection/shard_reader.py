@@ -21,7 +21,7 @@ from tokenmill.corpus.selection.shards import RowGroups, Shard
 from tokenmill.errors import TokenmillError
 from tokenmill.units import MB
 
-_MOST_BATCH_BYTES = 4 * MB
+MOST_BATCH_BYTES = 4 * MB
 _FEW_ROWS = 8
 
 
@@ -48,7 +48,7 @@ class ShardReader:
                     batch = batch.filter(as_mask(chosen[start:position]))
                 self._documents = position
                 if len(batch):
-                    yield from slices(batch, _MOST_BATCH_BYTES)
+                    yield from slices(batch, MOST_BATCH_BYTES)
 
     def drop(
         self,

@@ -1,6 +1,8 @@
 """Writing documents as Parquet shards."""
 
-from typing import TypedDict
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol, TypedDict
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,41 +21,62 @@ class WrittenShard(TypedDict):
     kept: str  # the schema of the kept columns
 
 
+class ShardFile(Protocol):
+    name: str  # in the step's folder
+
+    def write_batch(self, batch: pa.RecordBatch) -> None: ...
+
+    def close(self) -> None: ...
+
+
+StartFile = Callable[[int, pa.Schema], ShardFile]  # given its position among the step's
+
+
+class _ParquetShard:
+    def __init__(self, context: StepContext, position: int, schema: pa.Schema) -> None:
+        self.name, self._context = f"{position:05}.parquet", context
+        # LZ4 is written as fast as Snappy, and read twice as fast.
+        self._writer = pq.ParquetWriter(
+            context.folder / self.name, schema, compression="lz4", use_dictionary=False, write_statistics=False
+        )
+
+    def write_batch(self, batch: pa.RecordBatch) -> None:
+        with self._context.writing():
+            self._writer.write_batch(batch)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
 class ShardWriter:
     """Starts a new file when one is full, or when the types of the kept columns change."""
 
-    def __init__(self, context: StepContext, shard_size: int) -> None:
+    def __init__(self, context: StepContext, shard_size: int, start_file: StartFile | None = None) -> None:
         self.files: list[WrittenShard] = []
-        self._context = context
         self._shard_size = shard_size
-        self._writer: pq.ParquetWriter | None = None
+        self._start_file = start_file or partial(_ParquetShard, context)
+        self._file: ShardFile | None = None
 
     def write(self, documents: pa.RecordBatch) -> None:
-        with self._context.writing():
-            for batch in slices(documents, self._shard_size):
-                size = text_bytes(batch.column(0))
-                writer = self._writer if self._writer and self._has_room(batch, size) else self._start(batch.schema)
-                writer.write_batch(batch)
-                self.files[-1]["rows"] += len(batch)
-                self.files[-1]["bytes"] += size
+        for batch in slices(documents, self._shard_size):
+            size = text_bytes(batch.column(0))
+            file = self._file if self._file and self._has_room(batch, size) else self._start(batch.schema)
+            file.write_batch(batch)
+            self.files[-1]["rows"] += len(batch)
+            self.files[-1]["bytes"] += size
 
     def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-            self._writer = None
+        if self._file:
+            self._file.close()
+            self._file = None
 
     def _has_room(self, batch: pa.RecordBatch, size: int) -> bool:
         file = self.files[-1]
         fits = file["bytes"] + size <= self._shard_size and file["rows"] + len(batch) <= MOST_SHARD_ROWS
         return fits and self._schema == batch.schema
 
-    def _start(self, schema: pa.Schema) -> pq.ParquetWriter:
+    def _start(self, schema: pa.Schema) -> ShardFile:
         self.close()
-        name = f"{len(self.files):05}.parquet"
-        self.files.append({"name": name, "rows": 0, "bytes": 0, "kept": schemas.to_json(schema.remove(0))})
-        self._schema = schema
-        # LZ4 is written as fast as Snappy, and read twice as fast.
-        self._writer = pq.ParquetWriter(
-            self._context.folder / name, schema, compression="lz4", use_dictionary=False, write_statistics=False
-        )
-        return self._writer
+        self._file, self._schema = self._start_file(len(self.files), schema), schema
+        self.files.append({"name": self._file.name, "rows": 0, "bytes": 0, "kept": schemas.to_json(schema.remove(0))})
+        return self._file

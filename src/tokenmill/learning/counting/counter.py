@@ -92,8 +92,6 @@ class Tally:
 
 # Counting the words of one shard into files of counts.
 
-WORDS_VERSION = 2  # raise it when anything in tokenizer/words/ or counting/ changes a result
-
 
 def splitting_rules(base: Base) -> str:
     """All of a base that its words depend on. Bases that differ only in their vocabulary share their counts."""

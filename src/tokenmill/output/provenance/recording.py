@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, NotRequired, TypedDict
 
@@ -84,6 +85,7 @@ class Recorder:
         corpus: Corpus,
         all_drops: Sequence[Drops],
     ) -> None:
+        self._seeker = lru_cache(maxsize=1)(TextSeeker)
         self._final = {shard.position: shard.whole for shard in corpus.shards}
         all_drops = [drops for drops in all_drops if drops.log or drops.counts or drops.limits]
         built = {id(drops): position for position, drops in enumerate(all_drops)}
@@ -158,7 +160,7 @@ class Recorder:
             return None
         if not shard.selected:
             row = int(self._lookup.origins(self.trace.shards[document.shard].selected).entries(np.array([row]))[0])
-        return _excerpt(TextSeeker(shard.parts).text(row, _EXCERPT_BYTES))
+        return _excerpt(self._seeker(shard.parts).text(row, _EXCERPT_BYTES))
 
 
 def _excerpt(text: str) -> str:

@@ -155,7 +155,7 @@ class SourceRowFigures(RowFigures):
     name: str
 
 
-class RunRows(TypedDict, total=False):
+class RunRows(SelectFacts, total=False):
     """What became of the rows in all stages together. `publish` adds them up."""
 
     files: str

@@ -1,6 +1,7 @@
 """A shard's documents as the kernels take them, for counting and tokenizing alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import pyarrow as pa
 
@@ -16,15 +17,23 @@ def for_each_batch(reader: ShardReader, context: StepContext, use: Callable[[Str
     seen = 0
     for batch in context.read(reader):
         documents = strings_of_arrow(batch.column(0))
-        try:
+        with naming_the_longest(reader.shard.label, seen, batch):
             use(documents, batch)
-        except TooLong as error:
-            longest = int(documents.lengths.argmax())
-            beginning = batch.column(0)[longest].as_py()[:40]
-            what = f"{reader.shard.label}, document {seen + longest + 1:,} ({beginning!r}...)"
-            raise too_long(what, documents.longest, error) from None
         seen += documents.size
         context.advance(documents.size, len(documents.data))
+
+
+@contextmanager
+def naming_the_longest(label: str, seen: int, batch: pa.RecordBatch) -> Iterator[None]:
+    """For work on a batch, which may find a document too long. `seen` documents came before it."""
+    try:
+        yield
+    except TooLong as error:
+        documents = strings_of_arrow(batch.column(0))
+        longest = int(documents.lengths.argmax())
+        beginning = batch.column(0)[longest].as_py()[:40]
+        what = f"{label}, document {seen + longest + 1:,} ({beginning!r}...)"
+        raise too_long(what, documents.longest, error) from None
 
 
 def too_long(what: str, size: int, error: TooLong) -> TokenmillError:

@@ -6,14 +6,17 @@ A shard of examples uses the same stream, encoders and facts.
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import astuple
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, TypedDict, TypeVar
+from typing import Any, Self, TypedDict, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import tokenizers
 
 from tokenmill.core.kernels.strings import Strings, arrow_numbers, offsets_of_lengths, strings_of_texts
+from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.records import Facts, Record
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import Step, StepContext
@@ -22,6 +25,7 @@ from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shards import Shard
 from tokenmill.job import make_job
 from tokenmill.tokenizer.base import Base, dump_spec
+from tokenmill.tokenizer.words import WORDS_VERSION
 from tokenmill.tokenizer.words.chunk_table import warm_up_growth
 from tokenmill.tokenizer.words.text_batches import for_each_batch
 from tokenmill.tokenizer.words.tiers import SplittingFacts
@@ -48,11 +52,13 @@ class TokenTotals(TypedDict):
     special_tokens_in_text: int
 
 
-class TokenizedFacts(SplittingFacts, TokenTotals, DropFacts):
-    """Of one shard, of documents or of examples."""
-
+class EncodingFacts(SplittingFacts):
     redone: bool  # by `tokenizers`, since the compiled encoder differed
     cache_resets: int
+
+
+class TokenizedFacts(EncodingFacts, TokenTotals, DropFacts):
+    """Of one shard, of documents or of examples."""
 
 
 class TokenStream:
@@ -71,9 +77,41 @@ class TokenStream:
 
 
 @contextmanager
-def token_stream(schema: pa.Schema, context: StepContext) -> Iterator[TokenStream]:
-    with context.create(TOKENS_NAME) as file, pa.ipc.new_stream(file, schema) as stream:
+def token_stream(schema: pa.Schema, context: StepContext, name: str = TOKENS_NAME) -> Iterator[TokenStream]:
+    with context.create(name) as file, pa.ipc.new_stream(file, schema) as stream:
         yield TokenStream(stream, context)
+
+
+class DocumentStream:
+    """Encodes batches of documents into a `TokenStream`, and keeps a sample of their text for the check."""
+
+    def __init__(self, stream: TokenStream, schema: pa.Schema, eos: int | None, encode: Encode, memory: int) -> None:
+        self._stream, self._schema, self._eos, self._encode, self._memory = stream, schema, eos, encode, memory
+        self.totals = stream.totals
+        self.sample: list[str] = []
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls,
+        layout: IdLayout,
+        kept: pa.Schema,
+        encode: Encode,
+        memory: int,
+        context: StepContext,
+        name: str = TOKENS_NAME,
+    ) -> Iterator[Self]:
+        schema = pa.schema([pa.field("input_ids", ids_type(layout.dtype)), *kept], kept.metadata)
+        with token_stream(schema, context, name) as stream:
+            yield cls(stream, schema, layout.added_eos, encode, memory)
+
+    def write(self, documents: Strings, batch: pa.RecordBatch) -> None:
+        ids, offsets, special_tokens = self._encode(documents, self._memory)
+        if self._eos is not None:
+            ids, offsets = _ending_with(self._eos, ids, offsets)
+        rows = _lists(self._schema[0].type, ids, offsets)
+        self._stream.write(pa.record_batch([rows, *batch.columns[1:]], schema=self._schema), len(ids), special_tokens)
+        self.sample.append(_sample_of(documents))
 
 
 class ShardEncoder:
@@ -91,10 +129,28 @@ class ShardEncoder:
             self._new_encoder = partial(SuperwordEncoder, SuperwordTables(base, layout))
 
     def fast(self) -> CachingEncoder | None:
-        """For one thread, until `finish`."""
+        """For one thread, until `release`."""
         with suppress(Empty):
             return self._idle.get_nowait()
         return self._new_encoder()
+
+    def differs(self, fast: CachingEncoder | None, texts: list[str], memory: int) -> bool:
+        """Whether `fast` gives other ids for these texts than `tokenizers` does."""
+        sample = strings_of_texts(texts)
+        return bool(fast and texts and not _same(fast(sample, memory), self.slow(sample, memory)))
+
+    def release(self, fast: CachingEncoder | None, differed: bool, label: str, context: StepContext) -> EncodingFacts:
+        """`fast` stays warm for the next step, unless it differed from `tokenizers`."""
+        resets = 0
+        if differed:
+            context.warn(
+                f"{label}: the compiled encoder and `tokenizers` differ on a sample, so `tokenizers` took its place. "
+                "This is a fault in tokenmill: please report it."
+            )
+        elif fast:
+            resets, fast.cache_resets = fast.cache_resets, 0
+            self._idle.put(fast)
+        return {**self._facts, "redone": differed, "cache_resets": resets}
 
     def finish(
         self,
@@ -104,45 +160,26 @@ class ShardEncoder:
         reader: ShardReader,
         context: StepContext,
     ) -> TokenizedFacts:
-        """The facts of a shard. `fast` stays warm for the next one, unless it differed from `tokenizers`."""
-        resets = 0
-        if differed:
-            context.warn(
-                f"{reader.shard.label}: the compiled encoder and `tokenizers` differ on a sample, so `tokenizers` took "
-                "its place. This is a fault in tokenmill: please report it."
-            )
-        elif fast:
-            resets, fast.cache_resets = fast.cache_resets, 0
-            self._idle.put(fast)
-        return {**self._facts, "redone": differed, "cache_resets": resets, **totals, **reader.save(context)}
+        return {**self.release(fast, differed, reader.shard.label, context), **totals, **reader.save(context)}
 
     def __call__(self, shard: Shard, memory: int, context: StepContext) -> TokenizedFacts:
-        fast = self.fast()
-        totals, reader, sample = self._write(shard, fast or self.slow, memory, context)
-        differed = bool(fast and sample.size and not _same(fast(sample, memory), self.slow(sample, memory)))
-        if differed:
+        fast, reader = self.fast(), ShardReader(shard, keep=True)
+        stream = self._write(reader, fast or self.slow, memory, context)
+        if differed := self.differs(fast, stream.sample, memory):
             context.advance(-context.timing.rows, -context.timing.bytes)
-            totals, reader, _ = self._write(shard, self.slow, memory, context)
-        return self.finish(fast, differed, totals, reader, context)
+            stream = self._write(reader, self.slow, memory, context)
+        return self.finish(fast, differed, stream.totals, reader, context)
 
-    def _write(
-        self, shard: Shard, encode: Encode, memory: int, context: StepContext
-    ) -> tuple[TokenTotals, ShardReader, Strings]:
-        reader = ShardReader(shard, keep=True)
-        sample: list[str] = []
-        schema = pa.schema([pa.field("input_ids", ids_type(self.layout.dtype)), *shard.kept], shard.kept.metadata)
+    def _write(self, reader: ShardReader, encode: Encode, memory: int, context: StepContext) -> DocumentStream:
+        with DocumentStream.open(self.layout, reader.kept, encode, memory, context) as stream:
+            for_each_batch(reader, context, stream.write)
+        return stream
 
-        def write(documents: Strings, batch: pa.RecordBatch) -> None:
-            ids, offsets, special_tokens = encode(documents, memory)
-            if self.layout.added_eos is not None:
-                ids, offsets = _ending_with(self.layout.added_eos, ids, offsets)
-            rows = pa.LargeListArray.from_arrays(arrow_numbers(offsets), arrow_numbers(ids)).cast(schema[0].type)
-            stream.write(pa.record_batch([rows, *batch.columns[1:]], schema=schema), len(ids), special_tokens)
-            sample.append(_sample_of(documents))
 
-        with token_stream(schema, context) as stream:
-            for_each_batch(reader, context, write)
-        return stream.totals, reader, strings_of_texts(sample)
+def _lists(kind: pa.DataType, ids: np.ndarray, offsets: np.ndarray) -> pa.Array:
+    if pa.types.is_large_list(kind):
+        return pa.LargeListArray.from_arrays(arrow_numbers(offsets), arrow_numbers(ids))
+    return pa.ListArray.from_arrays(arrow_numbers(offsets.astype(np.int32)), arrow_numbers(ids))
 
 
 def _sample_of(documents: Strings) -> str:
@@ -195,6 +232,10 @@ def warm_up(base: Base) -> None:
     stand_in = Base(base.name, dump_spec(base.spec | {"model": tiny}))
     if fast := ShardEncoder(stand_in, plan_layout(stand_in, make_job({}))[0]).fast():
         fast(strings_of_texts([" ".join(["café", *base.added_tokens[:1]])]), 100 * MB)
+
+
+def encoding_key(base: Base, layout: IdLayout) -> str:
+    return make_key(ENCODING_VERSION, WORDS_VERSION, tokenizers.__version__, base.key, astuple(layout))
 
 
 def tokenize_shard(base: Base, layout: IdLayout, memory: int, shard: Shard, context: StepContext) -> TokenizedFacts:
