@@ -174,6 +174,13 @@ def test_a_failure_in_a_copy_reads_as_it_does_here(select, tmp_path):
     assert places(shown(tmp_path / "out", "--dropped", "transform_error")) == [("a.jsonl", 1500, TEXTS[1500])]
 
 
+def test_a_copy_that_fails_where_the_function_does_not_is_given_up(select, monkeypatch, tmp_path):
+    monkeypatch.setattr("builtins.translate", str.upper, raising=False)  # as gettext installs `_`
+    texts, _ = select(lambda text: translate(text) if text.startswith(LATE) else text)  # noqa: F821
+    assert texts == [*TEXTS[:1500], TEXTS[1500].upper(), *TEXTS[1501:]]
+    assert reason(tmp_path) == "a copy of it failed"
+
+
 FILE = """
 import os
 import yaml

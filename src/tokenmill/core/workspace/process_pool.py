@@ -89,7 +89,8 @@ class ProcessPool:
                 if kind == "error":
                     raise value
                 if kind == "warning":
-                    warnings.warn_explicit(*value, registry=_warned)
+                    text, category, filename, line = value
+                    warnings.warn_explicit(text, category, filename, line, registry=_warned)
                 else:
                     (on_note if kind == "note" else charge)(value)
         finally:
@@ -260,7 +261,9 @@ def serve(threads: int) -> None:
     os._exit(0)
 
 
-def _pass_warning_on(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+def _pass_warning_on(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
+) -> None:
     """The filters and the display are those of the user's process."""
     with suppress(AttributeError, pickle.PicklingError):  # on a library's own thread, or of a local class
         _current.answer(("warning", (str(message), category, filename, lineno)))

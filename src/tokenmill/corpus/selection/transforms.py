@@ -97,7 +97,8 @@ class TransformCalls(ExitStack):
     def _by_copies(self, copy: FunctionCopy, texts: list[bytes], ends: list[int]) -> Generator[Outcome, None, int]:
         """Returns how many it has done. After a part that was refused, the later ones may rest on an old state."""
         pool, done = self._processes(), 0
-        share, size = pool.share, ends[-1] - ends[0]
+        size = ends[-1] - ends[0]
+        share = max(1, min(pool.share, size // max(_SLICE_BYTES, len(copy.content))))  # the copy goes with each part
         cuts = {bisect_left(ends, ends[0] + size * part // share) for part in range(share)} | {len(texts)}
         parts = [texts[start:end] for start, end in pairwise(sorted(cuts))]
         calls = [pool.submit(partial(call_copy, copy, part, self._memory)) for part in parts]
@@ -109,10 +110,14 @@ class TransformCalls(ExitStack):
                 break
             if False in results:
                 for text, result in zip(part, results, strict=True):
-                    yield from self._here([text]) if isinstance(result, bool) else [result]
+                    yield (outcome := next(self._here([text])) if isinstance(result, bool) else result)
+                    done += 1
+                    if result is False and not isinstance(outcome, BaseException):
+                        self._stay("a copy of it failed")
+                        return done
             else:
                 yield from cast(list[Outcome], results)
-            done += len(part)
+                done += len(part)
         return done
 
     def _processes(self) -> SharedPool:
@@ -125,5 +130,7 @@ class TransformCalls(ExitStack):
         try:
             yield
         except (NotCopied, Exception) as error:
-            self._placement.stays = True
-            self._placement.reason = str(error) if isinstance(error, NotCopied) else "a copy of it failed"
+            self._stay(str(error) if isinstance(error, NotCopied) else "a copy of it failed")
+
+    def _stay(self, reason: str) -> None:
+        self._placement.stays, self._placement.reason = True, reason
