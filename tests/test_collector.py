@@ -21,3 +21,19 @@ def test_a_collector_that_the_program_turned_off_stays_off():
         assert not gc.isenabled()
     finally:
         gc.enable()
+
+
+def test_what_the_program_has_frozen_stays_so_and_nothing_else_is():
+    def frozen_after_many_objects():
+        with no_collections():
+            made = [[] for _ in range(5000)]
+        assert gc.is_tracked(made[0])
+        return gc.get_freeze_count()
+
+    gc.unfreeze()
+    assert frozen_after_many_objects() == 0
+    gc.freeze()
+    try:
+        assert frozen_after_many_objects() > 10_000
+    finally:
+        gc.unfreeze()

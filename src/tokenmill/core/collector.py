@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+_MANY_OBJECTS = 1000  # Python 3.12 freezes a few hundred by itself
 _pauses: list[bool] = []  # for each block that is open, on any thread: whether the collector was on before the first
 _pausing = threading.Lock()
 
@@ -25,7 +26,18 @@ def no_collections() -> Iterator[None]:
     finally:
         with _pausing:
             if _pauses.pop() and not _pauses:
+                _age_if_many()
                 gc.enable()
+
+
+def _age_if_many() -> None:
+    """The next two collections would each go through all the new objects, only to move them to the oldest generation.
+
+    Freezing and thawing does that at once. It would also thaw what the program itself has frozen, hence the test.
+    """
+    if gc.get_count()[0] > _MANY_OBJECTS and gc.get_freeze_count() < _MANY_OBJECTS:
+        gc.freeze()
+        gc.unfreeze()
 
 
 def release_freed_memory() -> None:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
+from tokenmill.core.late_imports import pc
 from tokenmill.learning.alphabet import count_characters
 from tokenmill.learning.bookkeeping import Progress
 from tokenmill.learning.counting.table import WordTable

@@ -14,6 +14,7 @@ import xxhash
 
 from tokenmill.core.kernels import machine_code
 from tokenmill.core.kernels.argument_types import Signature, marks_of, signature_of
+from tokenmill.core.late_imports import LateModule
 from tokenmill.core.workspace.timings import compiling
 
 _COMPILER_VERSION = 1  # raise it when compiler.py or entries.py makes other code
@@ -95,18 +96,8 @@ class External:
         return f"External{self.name, *self.types}"
 
 
-class _LateModule:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # tools that look through a module's globals ask for these
-            raise AttributeError(name)
-        return getattr(import_module(self._name), name)
-
-
-types: Any = _LateModule("numba.core.types")
-cgutils: Any = _LateModule("numba.core.cgutils")
+types: Any = LateModule("numba.core.types")
+cgutils: Any = LateModule("numba.core.cgutils")
 declared: list[Part | Intrinsic] = []  # what the compiler has yet to tell Numba of
 _inlined: set[Any] = set()
 _modules: set[str] = set()  # with kernels; those of tests lie outside the package

@@ -15,9 +15,9 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pydantic_core import from_json, to_json
 
+from tokenmill.core.late_imports import pc
 from tokenmill.corpus.examples.messages import first_role, is_learned, read_messages, read_system, read_tools
 from tokenmill.corpus.examples.values import (
     BadExample,

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.core.buffers import offsets_of
+from tokenmill.core.late_imports import pc
 from tokenmill.corpus.formats import json_types
 from tokenmill.corpus.formats.arrow_strings import as_mask
 from tokenmill.corpus.formats.column_choice import ColumnChoice, FileLayout

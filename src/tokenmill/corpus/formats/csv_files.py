@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
+from tokenmill.core.late_imports import pc
 from tokenmill.corpus.formats.arrays import parse_table
 from tokenmill.corpus.formats.arrow_strings import cut_at, invalid_rows, is_utf8
 from tokenmill.corpus.formats.column_choice import WORDLESS, FileColumns, FileLayout, Survey

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from tokenmill.core.late_imports import pc
 from tokenmill.corpus.formats import json_rows, json_types
 from tokenmill.corpus.formats.arrow_strings import BATCH_BYTES, slices, text_bytes
 from tokenmill.corpus.formats.column_choice import FileColumns, FileLayout, Survey

@@ -7,11 +7,11 @@ from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 from pydantic_core import from_json
 
 from tokenmill.core.buffers import offsets_of
+from tokenmill.core.late_imports import pc
 from tokenmill.corpus.formats import json_types
 from tokenmill.corpus.formats.arrays import conform, join_texts, parse_bare, texts_at, whole_array
 from tokenmill.corpus.formats.arrow_strings import LEAST_KERNEL_BYTES, all_utf8, text_bytes

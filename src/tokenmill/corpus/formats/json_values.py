@@ -7,9 +7,9 @@ from itertools import islice
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.core.buffers import offsets_of
+from tokenmill.core.late_imports import pc
 from tokenmill.corpus.formats.arrow_strings import BATCH_BYTES, cut_at, spans
 from tokenmill.corpus.formats.inputs import Input, read_head
 from tokenmill.corpus.formats.lines import blocks, line_ends

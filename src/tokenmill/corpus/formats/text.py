@@ -8,9 +8,9 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.core.buffers import offsets_of
+from tokenmill.core.late_imports import pc
 from tokenmill.corpus.formats.arrays import parse_bare
 from tokenmill.corpus.formats.arrow_strings import cut_at, invalid_rows, is_utf8, spans
 from tokenmill.corpus.formats.column_choice import FileColumns, FileLayout, Survey

@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.core.buffers import offsets_of
+from tokenmill.core.late_imports import pc
 from tokenmill.corpus.examples.canonical import example_texts, make_examples
 from tokenmill.corpus.formats.arrays import Picked, pick
 from tokenmill.corpus.formats.arrow_strings import as_mask

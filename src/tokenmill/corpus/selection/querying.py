@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from tokenmill.core.late_imports import pc
 from tokenmill.corpus.formats.arrow_strings import BATCH_BYTES
 from tokenmill.corpus.selection.rows import Rows
 from tokenmill.corpus.selection.shard_reader import as_flags

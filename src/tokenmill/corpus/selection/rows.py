@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.core.buffers import offsets_of
+from tokenmill.core.late_imports import pc
 from tokenmill.core.workspace.budget import machine_cores
 from tokenmill.corpus.formats import text, web_pages
 from tokenmill.corpus.formats.archives import data_files

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
+from tokenmill.core.late_imports import yaml
 from tokenmill.corpus.sources.listings import matcher
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
