@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, models
 
-from tokenmill.core.kernels.byte_pairs import match_pairs
 from tokenmill.core.kernels.characters import BLANK, LOWER, SYMBOL, Characters
 from tokenmill.core.kernels.intrinsics import load_eight, lowest_bit, store_eight
 from tokenmill.core.kernels.jit import borrowing, inlined
@@ -21,7 +20,7 @@ from tokenmill.core.kernels.strings import (
     unsigned,
 )
 from tokenmill.core.kernels.trie import ABSENT, Trie, longest_match, make_trie
-from tokenmill.core.kernels.vectors import LANES, TABLE_SIZE
+from tokenmill.core.kernels.vectors import LANES, TABLE_SIZE, match_pairs
 from tokenmill.tokenizer.base import TokenizerJson
 from tokenmill.tokenizer.words.normalizing import Normalizer
 
