@@ -72,8 +72,8 @@ def estimate_job(plan: Plan, start_seconds: float = 0) -> Estimate:
 
 def _stages(plan: Plan, whole: Extrapolation, stored: Stored) -> Iterator[StageEstimate]:
     wanted = [file for file in whole.files if file.is_remote and file.name not in stored.downloads]
-    size, is_past_gap = whole.download_bytes(wanted), stored.ends_in == CHAIN[0].name
-    yield _stage(CHAIN[0].name, bool(wanted), stored, size * whole.sample.seconds_per_byte, size)
+    cost, is_past_gap = whole.download(wanted), stored.ends_in == CHAIN[0].name
+    yield _stage(CHAIN[0].name, bool(wanted), stored, cost.seconds, cost.bytes)
     new = sum(file.length for file in whole.files if file.name not in stored.files) / whole.sample.total
     for stage in (stage for stage in CHAIN[1:] if stage.when(plan)):
         is_past_gap |= new > 0 and stage.grows_with == "words"  # new words give another tokenizer

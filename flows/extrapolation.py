@@ -13,6 +13,7 @@ from pathlib import Path
 
 import xxhash
 
+from tokenmill.core.places.remote import RemoteFile
 from tokenmill.corpus.formats.inputs import explain_damage
 from tokenmill.corpus.selection.file_ranges import LEAST_SHARD_BYTES, shards_per_file
 from tokenmill.corpus.sources.fetching import FoundSource
@@ -27,7 +28,6 @@ _LEAST_SAMPLE_BYTES = 2 * MB  # a smaller job is simply run
 _PATIENCE_SECONDS = 1.5  # after a trial that took longer, no larger one is made
 _MOST_LOADING_SECONDS = 1.0  # any more was spent on compiling, which is not done twice
 _LEAST_GROUPED_BYTES = 4 * MB
-_COPIES = ("duplicate", "near_duplicate")
 _CLUSTER_SIZES = [2 * 1.1**step for step in range(150)]
 
 Figure = Callable[[Trial], float]
@@ -58,16 +58,18 @@ class Extrapolation:
     def loading_seconds(self) -> float:
         return min(_MOST_LOADING_SECONDS, self.trials[0].seconds) if len(self.trials) > 1 else 0
 
-    def download_bytes(self, files: Sequence[ListedFile]) -> float:
-        """Of Parquet, only the needed columns are fetched if that saves enough."""
-        parquet = [own.needed for file, own in self.sample.cuttings if file.is_remote and own.needed < 1]
-        needed = sum(parquet) / len(parquet) if parquet else 1
-
-        def share(file: ListedFile) -> float:
-            cost = getattr(file.file, "ranges", None)
-            return needed if cost and needed < cost.share and file.is_parquet else 1
-
-        return sum(file.size * share(file) for file in files)
+    def download(self, files: Sequence[ListedFile]) -> StageCost:
+        """Of Parquet, only the needed columns are fetched if that saves enough, and they are written anew."""
+        excerpts = [own.excerpt for file, own in self.sample.cuttings if file.is_remote and own.excerpt]
+        needed, written = (
+            (sum(shares) / len(excerpts) for shares in zip(*excerpts, strict=True)) if excerpts else (1, 1)
+        )
+        sizes = Counter[bool]()
+        for file in files:
+            cost = file.file.ranges if isinstance(file.file, RemoteFile) else None
+            sizes[bool(cost and needed < cost.share and file.is_parquet)] += file.size
+        seconds = (sizes[False] + sizes[True] * needed) * self.sample.seconds_per_byte
+        return StageCost(seconds, sizes[False] + sizes[True] * written)
 
     def cost(self, stage: Stage) -> StageCost:
         """Its seconds are those of all the workers together."""
@@ -112,23 +114,29 @@ class Extrapolation:
     def _copies(self) -> float:
         """The share of the rows that are copies. A sample has fewer, since it seldom holds a row and its copy.
 
-        If copies come in pairs, their share grows with the sample, and in large clusters it levels off. So its growth
-        between two samples tells the size of the clusters. What may be chance is not counted as growth.
+        How many fewer follows from the size of the clusters, and the sample has two signs of that. Large clusters show
+        several copies of one row. And copies that lie beside their originals show in a small sample as in a large one.
         """
         small, large = [NO_TRIAL, *self.trials][-2:]
         seen = _copy_share(large)
         if not (seen and small.results) or large.share >= 1:
             return seen
-        counted = sum(small.rows.dropped.get(reason, 0) for reason in _COPIES)
-        growth = seen * (small.rows.kept + counted) / (counted + math.sqrt(counted + 1) + 1)
+        few = small.copies - 2 * math.sqrt(small.copies)  # each sign is read with room for chance
+        growth = seen * (small.rows.kept + small.copies) / few if few > 0 else math.inf
+        per_original = (large.copies + 1) / large.originals
 
         def visible(size: float, share: float) -> float:
-            share = min(1, share / self._distinct)
+            """The share of such a cluster's sampled rows that show as copies."""
             return 1 - (1 - (1 - share) ** size) / (size * share)
 
-        fitting = (size for size in _CLUSTER_SIZES if visible(size, large.share) <= growth * visible(size, small.share))
-        size = next(fitting, _CLUSTER_SIZES[-1])
-        return max(seen, min(1 - 1 / size, seen * visible(size, 1) / visible(size, large.share)))
+        def fits(size: float) -> bool:
+            less, more = (min(0.99, trial.share / self._distinct) for trial in (small, large))
+            shown = 1 - (1 - more) ** size - size * more * (1 - more) ** (size - 1)
+            has_enough = visible(size, more) * size * more >= per_original * shown
+            return has_enough and visible(size, more) <= growth * visible(size, less)
+
+        size = next(filter(fits, _CLUSTER_SIZES), _CLUSTER_SIZES[-1])
+        return max(seen, visible(size, 1) * min(1, seen / visible(size, min(1, large.share / self._distinct))))
 
     @cached_property
     def _word_exponent(self) -> float:
@@ -176,8 +184,7 @@ class Extrapolation:
 
 
 def _copy_share(trial: Trial) -> float:
-    copies = sum(trial.rows.dropped.get(reason, 0) for reason in _COPIES)
-    return copies and copies / (copies + trial.rows.kept)
+    return trial.copies and trial.copies / (trial.copies + trial.rows.kept)
 
 
 def drops_copies(plan: Plan) -> bool:

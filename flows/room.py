@@ -69,7 +69,7 @@ def lack_of_room(whole: Extrapolation) -> str | None:
     )
     stages = [] if may_mislead else [stage for stage in _foreseeable(plan)[1:] if stage.grows_with == "rows"]
     sizes = {stage.name: whole.cost(stage).bytes for stage in stages}
-    sizes[CHAIN[0].name] = whole.download_bytes([file for file in whole.files if file.is_remote])
+    sizes[CHAIN[0].name] = whole.download([file for file in whole.files if file.is_remote]).bytes
     root, *out = _folders(plan)
     needed = sum(max(0, _TRUSTED * size - bytes_under(root / name)) for name, size in sizes.items())
     if needed > _free(root) + bytes_under(root / "partial"):

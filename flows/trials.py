@@ -50,6 +50,8 @@ class Trial:
     output_bytes: int = 0
     warnings: Sequence[str] = ()
     results: Results | None = None  # None if no row was left
+    copies: int = 0  # that were dropped
+    originals: int = 0  # of those
 
     def cost(self, stage: str) -> StageCost:
         return self.stages.get(stage, StageCost())
@@ -109,8 +111,10 @@ def try_out(plan: Plan, found: list[FoundSource], share: float, folder: Path, st
     results, batches = None, _Batches()
     with Run(plan.workspace, plan.budget, listener=batches) as run, suppress(NothingLeft):
         results = run_chain(run, plan, stages=stages)
+    places = [own.read_originals() for own in (results.drops if results else ()) if own.originals]
+    originals = [(shard, document) for own in places for shard, document in own.tolist() if shard >= 0]
     costs = {name: _cost(stage, batches.of.get(name, [])) for name, stage in run.log.stages.items()}
-    return Trial(share, costs, bytes_under(out), run.log.warnings, results)
+    return Trial(share, costs, bytes_under(out), run.log.warnings, results, len(originals), len(set(originals)))
 
 
 def _cost(stage: StageLog, batches: list[list[Record]]) -> StageCost:
@@ -120,7 +124,9 @@ def _cost(stage: StageLog, batches: list[list[Record]]) -> StageCost:
         return sum(record.timing.wall_seconds - record.timing.queued_seconds for record in records)
 
     def size(records: Sequence[Record]) -> int:
-        stored = sum(file.size for record in records for file in record.files.values())
+        """Small steps keep all the texts that they drop, but large ones hardly any."""
+        files = (file for record in records for name, file in record.files.items() if not name.endswith(".texts"))
+        stored = sum(file.size for file in files)
         return stored + sum(record.path(RECORD_NAME).stat().st_size for record in records if record.folder.exists())
 
     records = list({record.key: record for record in stage.records}.values())

@@ -96,7 +96,7 @@ class Cutting:
     lengths: np.ndarray
     content: Callable[[float], bytes]  # a file of the rows under this rank
     is_spread: bool = True  # False if a window was out of reach, and was moved towards the start
-    needed: float = 1  # the share of the file that its needed columns take
+    excerpt: tuple[float, float] | None = None  # what its needed columns take in it, and as a file of their own
     can_split: bool = False  # whether several workers can read the file
     group_bytes: int = 0  # of Parquet: the text in its largest row group
     may_start_badly: bool = False  # a window's first rows may be the rest of an earlier one
@@ -363,7 +363,7 @@ def _cut_parquet(file: OpenFile, input: Input, opener: _Watched, windows: Sequen
         codec = groups[0].column(leaves[0]).compression.removesuffix("_RAW").replace("UNCOMPRESSED", "NONE")
         metadata, largest = opened.schema_arrow.metadata, max(parquet.group_sizes(opened, leaves))
 
-    def write(batches: list[pa.RecordBatch]) -> bytes:
+    def write(batches: list[pa.RecordBatch], codec: str = codec) -> bytes:
         table = pa.Table.from_batches(batches).replace_schema_metadata(metadata)
         options = {"compression": codec, "use_dictionary": False, "write_statistics": False}
         pq.write_table(
@@ -372,7 +372,11 @@ def _cut_parquet(file: OpenFile, input: Input, opener: _Watched, windows: Sequen
         return buffer.getvalue()
 
     picked.is_spread |= len(groups) >= _MANY_GROUPS  # in a sorted file, each of so many is much alike
-    return picked.cutting(write, needed=sum(stored) / file.size, can_split=len(groups) > 1, group_bytes=largest)
+    cutting = picked.cutting(write, can_split=len(groups) > 1, group_bytes=largest)
+    if not picked.rows or len(leaves) == groups[0].num_columns:
+        return cutting
+    written = len(write(picked.rows, "snappy")) / cutting.length(1)
+    return replace(cutting, excerpt=(sum(stored) / file.size, written / file.size))
 
 
 def _text_bytes(raw: Any, chunk: Any) -> int:
