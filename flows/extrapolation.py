@@ -107,8 +107,11 @@ class Extrapolation:
         return figure(large) + max(0, slope) * max(0, share - large.share)
 
     def _after_copies(self, figure: Figure, share: float) -> float:
-        with_copies = self._line(lambda trial: figure(trial) / (1 - _copy_share(trial)), share)
-        return max(figure(self.trials[-1]), with_copies * (1 - self._copies))
+        """The line goes by the rows that are no copies."""
+        small, large = [NO_TRIAL, *self.trials][-2:]
+        before, at = (trial.share * (1 - _copy_share(trial)) for trial in (small, large))
+        slope = (figure(large) - figure(small)) / (at - before) if at > before and large.share < 1 else 0
+        return figure(large) + max(0, slope) * max(0, share * (1 - self._copies) - at)
 
     @cached_property
     def _copies(self) -> float:

@@ -1,7 +1,7 @@
 """The chain itself, run in two ways that leave the workspace and the output as they are: on a sample in a scratch
 folder, and on the real files as far as its steps are cached."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -154,7 +154,7 @@ class Stored:
 
 
 class _WouldRun(BaseException):
-    def __init__(self, names: Collection[str] = ()) -> None:
+    def __init__(self, names: Iterable[str] = ()) -> None:
         self.names = set(names)  # of the files that the missing steps read
 
 

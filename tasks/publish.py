@@ -46,7 +46,7 @@ def perform(run: Run, plan: Plan, earlier: Results) -> PublishResult:
     recorder = Recorder(fetched.sources, fetched.files, selected, results.corpus, results.drops)
     key = None if plan.is_trial else save_local_trace(run.workspace, recorder.local)
     trace = replace(recorder.trace, tokenizer_hash=_tokenizer_hash(plan, results, parts), local_key=key)
-    made_from = inputs_record(plan.kind.name, plan.job, plan.base and plan.base.key, fetched, run.log.hashes)
+    made_from = inputs_record(plan.kind.name, plan.job, plan.base.key if plan.base else None, fetched, run.log.hashes)
     parts[traced] = {f"{FOLDER}/{traced}/{INPUTS_NAME}": made_from, **trace_files(trace, traced), **parts[traced]}
     provenance = recorder.facts(_clusters(plan, results))
     provenance["local_key"] = report_key(plan.job.out)

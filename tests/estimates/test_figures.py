@@ -13,6 +13,7 @@ from tests.sources.mock_hub import hub  # noqa: F401
 from tests.sources.mock_s3 import s3, server  # noqa: F401
 from tests.sources.places import create
 from tests.sources.web import local_only, web  # noqa: F401
+from tokenmill.corpus.sources import sampling
 
 COMMON = ("jsonl", "zstd", "parquet", "csv")
 
@@ -62,7 +63,8 @@ def test_chats(form):
 
 
 @pytest.mark.parametrize(("times", "is_shuffled"), [(2, True), (30, True), (2, False)])
-def test_copies_far_from_their_originals_and_beside_them(times, is_shuffled):
+def test_copies_far_from_their_originals_and_beside_them(times, is_shuffled, monkeypatch):
+    monkeypatch.setattr(sampling, "_WINDOWS", 32)
     prose = sorted_rows()[:4000]
     rows = [row for row in prose[: 5000 // times] for _ in range(times)] + prose[2500:]
     if is_shuffled:

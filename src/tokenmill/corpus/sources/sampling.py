@@ -143,7 +143,7 @@ def draw_sample(found: Sequence[FoundSource], files: Sequence[ListedFile], size:
         own = windows.setdefault(at, [])
         own[:0] = [] if own and own[0].start == 0 else [FIRST_ROW]
     block = int(min(_REQUEST_BYTES, max(_REQUEST_BYTES // 8, width / 4)))
-    remote = {at: _RemoteBytes(file, block) for at in windows if isinstance(file := files[at].file, RemoteFile)}
+    remote = {at: _RemoteBytes(far, block) for at in windows if isinstance(far := files[at].file, RemoteFile)}
 
     def cutting_of(at: int) -> Cutting | None:
         file = files[at]

@@ -384,11 +384,11 @@ def _text_bytes(raw: Any, chunk: Any) -> int:
     if chunk.physical_type != "BYTE_ARRAY":
         return 0
     found = parquet.pages(raw, parquet.chunk_start(chunk), chunk.total_compressed_size)
-    dictionary, *users = [*takewhile(lambda page: page.is_dictionary or page.uses_dictionary, found)] or [None]
-    if not (dictionary and dictionary.values):
+    start = list(takewhile(lambda page: page.is_dictionary or page.uses_dictionary, found))
+    if not (start and (dictionary := start[0]).values):
         return int(chunk.total_uncompressed_size)
     filled = 1 - chunk.statistics.null_count / chunk.num_values if chunk.is_stats_set else 1
-    uses = filled * sum(page.values for page in users if page) / dictionary.values
+    uses = filled * sum(page.values for page in start[1:]) / dictionary.values
     return int(chunk.total_uncompressed_size + max(0, uses - 1) * dictionary.size)
 
 

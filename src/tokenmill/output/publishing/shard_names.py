@@ -30,7 +30,8 @@ _LONGEST_RANK = 24  # so that the name still fits a file system
 def renamed_to_stay(parts: Mapping[str, Outputs], there: Mapping[str, Claim]) -> dict[str, Outputs]:
     """`there` are our files at the address."""
     contents = {name: content for files in parts.values() for name, content in files.items()}
-    old, names = _by_folder(sorted(there)), {}
+    old = _by_folder(sorted(there))
+    names: dict[str, str] = {}
     for start, shards in _by_folder(list(contents)).items():
         earlier = [(_rank(shard), there[shard[0]].hash) for shard in old.get(start, ())]
         if earlier and (ranks := _ranks(earlier, [content_hash(contents[shard[0]]) for shard in shards])):
