@@ -1,6 +1,6 @@
 """Add up the counts of the shards into one word table."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -60,7 +60,7 @@ def perform(run: Run, plan: Plan, earlier: Results) -> MergeResult:
     files = _fewer(run, files, "words")
     limit = TableLimit(plan.job.max_table_size, plan.tokenizer.spec["model"]["type"] == "Unigram")
     key = make_key(sorted((record.key, weight) for record, weight in used), unit, limit.given or astuple(limit))
-    work = partial(write_table, files, unit, limit, run.budget.working, run.budget.workers)
+    work = partial(write_table, files, unit, limit, run.budget.working)
     [record] = run.execute([_step(f"word table of {counted(len(used), 'shard')}", key, work, files)])
     return MergeResult(record, by_source)
 
@@ -68,13 +68,13 @@ def perform(run: Run, plan: Plan, earlier: Results) -> MergeResult:
 def _split(run: Run, chunks: list[CountFile], pipeline: TokenizerJson) -> list[CountFile]:
     """What the compiled code left to `tokenizers` is split once for each distinct chunk."""
     [distinct] = _add(run, [_fewer(run, chunks, "unsplit text")], "unsplit text")
-    size = distinct.facts["word_bytes"]  # which chunks a part has depends on their order, hence the hash in its key
+    size = distinct.facts["word_bytes"]
     parts = min(size // _SPLIT_BYTES + 1, _MOST_SPLIT_PARTS)
     memory = run.budget.working // min(parts, run.budget.workers)
     steps = [
         Step(
             f"split part {part + 1} of {parts}",
-            make_key("split", distinct.key, distinct.files[WORDS_NAME].hash, part, parts),
+            make_key("split", distinct.key, part, parts),
             partial(split_chunks, distinct.path(WORDS_NAME), part, parts, pipeline, memory),
             size // parts,
         )
@@ -86,7 +86,7 @@ def _split(run: Run, chunks: list[CountFile], pipeline: TokenizerJson) -> list[C
 def _fewer(run: Run, files: list[CountFile], what: str) -> list[CountFile]:
     while len(files) > _FILES_PER_STEP:
         groups = [files[start : start + _FILES_PER_STEP] for start in range(0, len(files), _FILES_PER_STEP)]
-        files = [_file(record) for record in _add(run, groups, what)]
+        files = [replace(_file(sums), largest_batch=sums.facts["largest_batch"]) for sums in _add(run, groups, what)]
     return files
 
 

@@ -12,6 +12,7 @@ import tokenmill
 from tests.pipelines import tokenizer_with
 from tests.stages import perform, plan_of
 from tests.texts import SAMPLE, sample_texts
+from tokenmill.core.kernels.strings import strings_of_texts
 from tokenmill.core.workspace.budget import Budget
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import StepContext
@@ -64,17 +65,34 @@ def test_counting_that_outgrows_its_memory_spills_and_drops_nothing(tmp_path):
     assert len(table.counts) == len(words) and set(table.counts) == {2}
 
 
+def added_up(context, batches, memory=GB):
+    found = list(CountSummer(context, memory)(batches))
+    words = [word for some, _ in found for word in some.to_arrow().to_pylist()]
+    return list(zip(words, np.concatenate([counts for _, counts in found]).tolist(), strict=True))
+
+
 def test_sums_have_64_bits(tmp_path):
-    batch = pa.array([b"ab", b"cd"]), np.array([2**40, 5])
-    [(words, counts)] = CountSummer(StepContext(tmp_path), GB, 1)([batch] * 3)
-    assert (words.to_pylist(), counts.tolist()) == ([b"ab", b"cd"], [3 * 2**40, 15])
+    batch = strings_of_texts(["ab", "cd"]), np.array([2**40, 5])
+    assert added_up(StepContext(tmp_path), [batch] * 3) == [(b"ab", 3 * 2**40), (b"cd", 15)]
 
 
 def test_a_shard_can_hold_a_count_of_over_32_bits(tmp_path):
     with count_writer(tmp_path / "counts", SHARD_SCHEMA) as writer:
-        writer.write(pa.array([b"ab", b"cd", b"ef"]), np.array([2**33 + 7, 2**32 - 1, 2**32]))
-    [(words, counts)] = CountSummer(StepContext(tmp_path), GB, 1)(read_counts(tmp_path / "counts"))
-    assert (words.to_pylist(), counts.tolist()) == ([b"ab", b"cd", b"ef"], [2**33 + 7, 2**32 - 1, 2**32])
+        writer.write(strings_of_texts(["ab", "cd", "ef"]), np.array([2**33 + 7, 2**32 - 1, 2**32]))
+    sums = added_up(StepContext(tmp_path), read_counts(tmp_path / "counts"))
+    assert sums == [(b"ab", 2**33 + 7), (b"cd", 2**32 - 1), (b"ef", 2**32)]
+
+
+@pytest.mark.parametrize("memory", [0, 20_000, MB])
+def test_sums_that_spill_are_merged_in_as_many_rounds_as_the_memory_takes(tmp_path, monkeypatch, memory):
+    monkeypatch.setattr("tokenmill.learning.counting.table._BATCH_BYTES", 300)
+    chooser = random.Random(0)
+    words = [*(str(number) * (1 + number % 7) for number in range(150)), "7" * 2000]
+    parts = [chooser.choices(words, k=chooser.randint(1, 60)) for _ in range(40)]
+    context = StepContext(tmp_path)
+    sums = added_up(context, [(strings_of_texts(part), np.ones(len(part), np.int64)) for part in parts], memory)
+    assert sums == sorted(Counter(word.encode() for part in parts for word in part).items())
+    assert context.timing.spilled_bytes and not list(tmp_path.iterdir())
 
 
 def test_weights_multiply_the_counts_and_read_no_text_again(run, tmp_path):
@@ -146,10 +164,9 @@ def test_counts_that_are_added_up_in_parts_give_the_same_table(run, monkeypatch,
 
 def test_counts_that_outgrow_the_table_in_memory_give_the_same_file(run, monkeypatch):
     in_memory = merged(run, [SAMPLE]).files[TABLE_NAME].hash
-    monkeypatch.setattr(
-        "tokenmill.learning.counting.summing.ChunkTable.outgrows", lambda table, *_: table.size > 20_000
-    )
-    assert merged(run, [SAMPLE], shard_size="500KB").files[TABLE_NAME].hash == in_memory
+    monkeypatch.setattr("tokenmill.learning.counting.summing.ChunkTable.outgrows", lambda table, *_: table.size > 5000)
+    spilled = merged(run, [SAMPLE], shard_size="500KB")
+    assert spilled.timing.spilled_bytes and spilled.files[TABLE_NAME].hash == in_memory
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,7 @@ from tokenmill.tokenizer.words.text_batches import for_each_batch
 from tokenmill.tokenizer.words.tiers import choose_splitting, splitting_pipeline
 
 _SCANNED_AT_ONCE = 1 << 16
-# A shard's table starts with room for the distinct chunks of ordinary text, if that takes little of the memory.
-_USUAL_CHUNKS, _BYTES_PER_NEW_CHUNK, _MEMORY_PER_CHUNK = 1 << 18, 64, 1500
+_USUAL_CHUNKS, _BYTES_PER_NEW_CHUNK = 1 << 18, 64  # distinct ones, in a shard of ordinary text
 
 
 class Counter:
@@ -72,7 +71,7 @@ class Tally:
         """`write` gets what `Counter.words` yields. About `text_bytes` are to come."""
         self._counter, self._memory, self._write = counter, memory, write
         self._combiner = Combiner()
-        self._sums = Sums(min(text_bytes // _BYTES_PER_NEW_CHUNK, memory // _MEMORY_PER_CHUNK, _USUAL_CHUNKS))
+        self._sums = Sums(min(text_bytes // _BYTES_PER_NEW_CHUNK, _USUAL_CHUNKS), memory)
         self.spilled_bytes = 0
 
     def add(self, documents: Strings) -> None:
@@ -118,7 +117,7 @@ def count_shard(rules: str, memory: int, shard: Shard, context: StepContext) -> 
 
         def write(found: Strings, counts: np.ndarray, are_words: bool) -> None:
             with context.writing():
-                (words if are_words else chunks).write(found.to_arrow(), counts)
+                (words if are_words else chunks).write(found, counts)
 
         tally = Tally(counter, memory, write, shard.text_bytes)
         for_each_batch(reader, context, lambda documents, _: tally.add(documents))

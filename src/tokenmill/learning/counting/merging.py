@@ -1,26 +1,26 @@
 """The steps that turn the shards' counts into the word table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
-import pyarrow as pa
 
 from tokenmill.core.kernels.intrinsics import mix
 from tokenmill.core.kernels.jit import borrowing
-from tokenmill.core.kernels.strings import Strings, gather, signed, strings, strings_of_arrow, texts_of
+from tokenmill.core.kernels.strings import Strings, gather, signed, strings, texts_of
 from tokenmill.core.workspace.steps import StepContext
 from tokenmill.errors import TokenmillError
-from tokenmill.learning.counting.summing import CountSummer
+from tokenmill.learning.counting.summing import Counts, CountSummer, SortedCounts
 from tokenmill.learning.counting.table import TABLE_NAME, WORDS_NAME, CountWriter, count_writer, read_counts
 from tokenmill.tokenizer.base import TokenizerJson
 from tokenmill.tokenizer.words.reference import TooLong, WordFinder, groups
 from tokenmill.tokenizer.words.text_batches import too_long
 from tokenmill.units import MB, format_bytes
 
+_FILE_BYTES_PER_WORD, _MOST_EXPECTED_WORDS = 32, 1 << 20  # distinct ones, in the shards of ordinary text
 _DEFAULT_TABLE_BYTES = 96 * MB
 # Tens of gigabytes of ordinary text fill this. A table of longer words, as in DNA, gains little from being whole.
 _TABLE_BYTES_OF_SHORT_WORDS, _SHORT_WORD_BYTES = 200 * MB, 32
@@ -32,6 +32,7 @@ class CountFile:
     size: int
     step: str  # the key of the step that wrote it
     weight: int = 1  # whole numbers add up to the same in any order
+    largest_batch: int = 0  # in bytes; given only if its words are distinct and sorted
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class TableLimit:
 
 class SumFacts(TypedDict):
     word_bytes: int
+    largest_batch: int
 
 
 class TableFacts(TypedDict):
@@ -56,12 +58,12 @@ class TableFacts(TypedDict):
 
 
 def add_counts(files: Sequence[CountFile], memory: int, context: StepContext) -> SumFacts:
-    """One file of counts in place of several."""
+    """One file of counts in place of several. Its words are distinct and sorted."""
     with count_writer(context.folder / WORDS_NAME) as writer:
-        for words, counts in CountSummer(context, memory, 1)(_weighted(files, context), in_order=False):
+        for words, counts in _added_up(files, CountSummer(context, memory)):
             with context.writing():
                 writer.write(words, counts)
-    return {"word_bytes": writer.word_bytes}
+    return {"word_bytes": writer.word_bytes, "largest_batch": writer.largest_batch}
 
 
 def split_chunks(
@@ -70,12 +72,11 @@ def split_chunks(
     """Have `tokenizers` split a part of a file of distinct chunks, and write the counts of their words."""
     find_words = WordFinder(pipeline)
     with count_writer(context.folder / WORDS_NAME) as writer:
-        for array, counts in islice(read_counts(path), part, None, parts):
-            chunks = strings_of_arrow(array)
+        for chunks, counts in islice(read_counts(path), part, None, parts):
             try:
                 for positions, texts in groups(chunks, np.arange(chunks.size), memory):
                     words, owners = find_words(texts)
-                    writer.write(words.to_arrow(), counts[positions[owners]])
+                    writer.write(words, counts[positions[owners]])
             except TooLong as error:
                 [longest] = texts_of(chunks, np.array([chunks.lengths.argmax()]))
                 raise too_long(f"The text that begins {longest[:40]!r}", chunks.longest, error) from None
@@ -84,14 +85,14 @@ def split_chunks(
 
 
 def write_table(
-    files: Sequence[CountFile], unit: int, limit: TableLimit, memory: int, workers: int, context: StepContext
+    files: Sequence[CountFile], unit: int, limit: TableLimit, memory: int, context: StepContext
 ) -> TableFacts:
     """The weighted counts are in parts of `unit`."""
-    add_up, table = CountSummer(context, memory, workers), context.folder / TABLE_NAME
+    add_up, table = CountSummer(context, memory), context.folder / TABLE_NAME
     with count_writer(table) as writer:
-        for words, counts in add_up(_weighted(files, context), unit):
+        for words, counts in _added_up(files, add_up):
             with context.writing():
-                writer.write(words, counts)
+                writer.write(words, counts if unit == 1 else (counts + unit // 2) // unit)
     if not writer.rows:
         raise TokenmillError(
             "There are no words to train on: the documents hold only special tokens, or only text that the "
@@ -111,12 +112,20 @@ def write_table(
     return {"words": writer.rows, "table_bytes": writer.word_bytes, "reduced_share": share}
 
 
-def _weighted(files: Sequence[CountFile], context: StepContext) -> Iterator[tuple[pa.Array, np.ndarray]]:
-    for file in files:
-        for words, counts in context.read(read_counts(file.path)):
-            context.advance(rows=len(counts))
-            yield words, counts if file.weight == 1 else counts * file.weight
-        context.advance(size=file.size)
+def _added_up(files: Sequence[CountFile], add_up: CountSummer) -> Counts:
+    loose = [file for file in files if not file.largest_batch]
+    return add_up(
+        chain.from_iterable(_weighted(file, add_up.context) for file in loose),
+        [SortedCounts(_weighted(file, add_up.context), file.largest_batch) for file in files if file.largest_batch],
+        min(sum(file.size for file in loose) // _FILE_BYTES_PER_WORD, _MOST_EXPECTED_WORDS),
+    )
+
+
+def _weighted(file: CountFile, context: StepContext) -> Counts:
+    for words, counts in context.read(read_counts(file.path)):
+        context.advance(rows=len(counts))
+        yield words, counts if file.weight == 1 else counts * file.weight
+    context.advance(size=file.size)
 
 
 # Reducing a word table that is too large to train on.
@@ -147,32 +156,28 @@ def reduce_table(source: Path, target: CountWriter, most_bytes: int, add_up: Cou
         for words, counts in add_up(_with_long_words_cut(source, text)):
             writer.write(words, counts)
     threshold = _least_threshold(cut, most_bytes)
-    for words, counts in _read(cut):
+    for words, counts in read_counts(cut):
         rare, kept = counts < threshold, np.flatnonzero(_priorities(words, counts) >= threshold)
         text.in_rare_words += _text_bytes(words.lengths[rare], counts[rare])
         chosen = gather(words.data, words.offsets[kept], words.offsets[kept + 1])
-        target.write(chosen.to_arrow(), np.maximum(counts[kept], threshold))
+        target.write(chosen, np.maximum(counts[kept], threshold))
     cut.unlink()
     return round(min(1.0, (text.in_long_words + text.in_rare_words) / text.whole), 6)
-
-
-def _read(path: Path) -> Iterator[tuple[Strings, np.ndarray]]:
-    return ((strings_of_arrow(words), counts) for words, counts in read_counts(path))
 
 
 def _text_bytes(lengths: np.ndarray, counts: np.ndarray) -> float:
     return float((lengths * counts.astype(np.float64)).sum())
 
 
-def _with_long_words_cut(source: Path, text: _Text) -> Iterator[tuple[pa.Array, np.ndarray]]:
-    for words, counts in _read(source):
+def _with_long_words_cut(source: Path, text: _Text) -> Counts:
+    for words, counts in read_counts(source):
         long = words.lengths > LONGEST_WORD
         text.whole += _text_bytes(words.lengths, counts)
         text.in_long_words += _text_bytes(words.lengths[long], counts[long])
         offsets = np.empty(words.size + 2 * len(words.data) // LONGEST_WORD + 1, np.int32)
         pieces = np.empty(words.size, np.int64)
         count = _cut(words, offsets, pieces)
-        yield strings(words.data, offsets[: count + 1]).to_arrow(), np.repeat(counts, pieces)
+        yield strings(words.data, offsets[: count + 1]), np.repeat(counts, pieces)
 
 
 @borrowing
@@ -192,7 +197,7 @@ def _cut(words: Strings, offsets: np.ndarray, pieces: np.ndarray) -> int:
 
 def _least_threshold(table: Path, most_bytes: int) -> int:
     by_last_threshold = np.zeros(len(_THRESHOLDS) + 1)
-    for words, counts in _read(table):
+    for words, counts in read_counts(table):
         passed = np.searchsorted(_THRESHOLDS, _priorities(words, counts), "right")
         by_last_threshold += np.bincount(passed, words.lengths, len(by_last_threshold))
     kept_bytes = np.cumsum(by_last_threshold[::-1])[::-1][1:]

@@ -1,39 +1,42 @@
-"""Adding up counts: in a hash table while they fit, and else with DuckDB, which spills to disk."""
+"""Adding up counts: in a hash table while they fit, and else by merging sorted files."""
 
-import shutil
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from functools import partial
+from itertools import accumulate, count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from tokenmill.core.buffers import mapped_zeros
 from tokenmill.core.kernels.intrinsics import prefetch
 from tokenmill.core.kernels.jit import borrowing
-from tokenmill.core.kernels.strings import Strings, gather, strings_of_arrow, unsigned
+from tokenmill.core.kernels.strings import Strings, gather, unsigned
 from tokenmill.core.workspace.steps import StepContext
-from tokenmill.errors import TokenmillError
 from tokenmill.learning.counting.sorting import byte_order
-from tokenmill.learning.counting.table import TABLE_SCHEMA, count_batch
+from tokenmill.learning.counting.table import count_writer, read_counts
 from tokenmill.tokenizer.words.chunk_table import ChunkTable
 from tokenmill.units import MB
 
-Counts = Iterable[tuple[pa.Array, np.ndarray]]
+Counts = Iterable[tuple[Strings, np.ndarray]]
 
-_RESULT_ROWS = 1 << 14
-_GATHERED_BYTES = 2 * MB  # at once: after each call into NumPy, this thread may wait for the interpreter
-_THREAD_BYTES = 250 * MB  # with less for each thread, DuckDB runs out before it can spill
 _AHEAD = 16
+_MEMORY_PER_ROOM = 1500  # so that the room which a table starts with is far from outgrowing the memory
+_GATHERED_BYTES = 2 * MB  # at once: after each call into NumPy, this thread may wait for the interpreter
+_MOST_MERGED, _MOST_MERGED_BYTES = 32, 500 * MB  # files at once, and their batches; offsets have 32 bits
+_COPIES_OF_A_BATCH = 8  # while merging: in a table that grows, gathered, and on its way to a file
 
 
 class Sums:
     """Distinct strings, each with the sum of its counts."""
 
-    def __init__(self, capacity: int = 0) -> None:
-        """It grows as needed, but room for `capacity` strings saves that time."""
-        self._table, self._sums = ChunkTable(capacity), mapped_zeros(max(capacity, 1), np.int64)
+    def __init__(self, expected: int = 0, memory: int = 0) -> None:
+        """It grows as needed. To save that time, it starts with room for `expected` strings, as `memory` allows."""
+        room = min(expected, memory // _MEMORY_PER_ROOM)
+        self._table, self._sums = ChunkTable(room), mapped_zeros(max(room, 1), np.int64)
 
     def add(self, found: Strings, counts: np.ndarray) -> None:
         numbers = self._table.number(found)
@@ -48,6 +51,10 @@ class Sums:
     def result(self) -> tuple[Strings, np.ndarray]:
         return self._table.chunks(), self._sums[: self._table.size]
 
+    def in_order(self) -> Counts:
+        """Of their bytes. The result does not keep the hash table alive."""
+        return _in_order(*self.result())
+
 
 @borrowing
 def _add(numbers: np.ndarray, counts: np.ndarray, sums: np.ndarray) -> None:
@@ -56,104 +63,81 @@ def _add(numbers: np.ndarray, counts: np.ndarray, sums: np.ndarray) -> None:
         sums[unsigned(numbers[index])] += counts[index]
 
 
+class SortedCounts(NamedTuple):
+    """Distinct words in the order of their bytes."""
+
+    batches: Counts
+    largest_batch: int  # in bytes
+
+
 @dataclass(frozen=True)
 class CountSummer:
     context: StepContext
     memory: int
-    workers: int
 
-    def __call__(
-        self, counts: Counts, divisor: int = 1, in_order: bool = True
-    ) -> Iterator[tuple[pa.Array, np.ndarray]]:
-        """Each distinct word in the order of its bytes, with its sum divided by `divisor` and rounded.
-
-        Without `in_order`, the order depends on the memory.
-        """
-        table, batches = Sums(), iter(counts)
-        for some, numbers in batches:
-            table.add(strings_of_arrow(some), numbers)
-            if table.outgrows(self.memory):
-                break
-        else:
-            words, sums = table.result()
+    def __call__(self, counts: Counts, in_order: Sequence[SortedCounts] = (), expected: int = 0) -> Counts:
+        """Each distinct word of both in the order of its bytes, with its sum. `counts` has about `expected` of them."""
+        with TemporaryDirectory(dir=self.context.folder) as folder:
+            paths = (Path(folder, str(number)) for number in count())
+            runs, table = list(in_order), Sums(expected, self.memory)
+            for words, numbers in counts:
+                if table.outgrows(self.memory):
+                    runs.append(self._spilled(table.in_order(), next(paths)))
+                    table = Sums()
+                table.add(words, numbers)
+            rest = table.in_order()
             del table
-            sums = sums if divisor == 1 else (sums + divisor // 2) // divisor
-            yield from _in_order(words, sums) if in_order else _in_batches(words, sums)
-            return
-        so_far = _in_batches(*table.result())
-        del table
-        yield from self._on_disk(chain(so_far, batches), divisor)
+            if not runs:
+                yield from rest
+                return
+            runs.append(self._spilled(rest, next(paths)))
+            while (fitting := self._fitting(runs)) < len(runs):
+                runs = [*runs[fitting:], self._spilled(self._merged(runs[:fitting]), next(paths))]
+            yield from self._merged(runs)
 
-    def _on_disk(self, counts: Counts, divisor: int) -> Iterator[tuple[pa.Array, np.ndarray]]:
-        import duckdb
+    def _spilled(self, counts: Counts, path: Path) -> SortedCounts:
+        def read_once() -> Counts:
+            yield from read_counts(path)
+            path.unlink()
 
-        spill = self.context.folder / "spill"
-        limit = self.memory * 2 // 3  # DuckDB goes past its limit by some
-        config: dict[str, Any] = {
-            "threads": max(1, min(self.workers, limit // _THREAD_BYTES)),
-            "memory_limit": f"{limit}B",
-            "temp_directory": str(spill),
-            "preserve_insertion_order": False,
-            "arrow_large_buffer_size": True,
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-        }
-        stream = _Stream(counts)
-        try:
-            with duckdb.connect(config=config) as connection:
-                connection.execute("SET enable_progress_bar = false")
-                total = "sum(count)" if divisor == 1 else f"(sum(count) + {divisor // 2}) // {divisor}"
-                sums = connection.from_arrow(stream.capsule()).aggregate(f"word, ({total})::BIGINT", "word")
-                for index, batch in enumerate(sums.order("word").to_arrow_reader(_RESULT_ROWS)):
-                    if index == 0:
-                        self.context.timing.spilled_bytes += sum(file.stat().st_size for file in spill.glob("*"))
-                    self.context.advance()
-                    yield batch.column(0), np.from_dlpack(batch.column(1))
-        except (duckdb.Error, OSError, pa.ArrowException) as error:
-            if stream.failure:
-                raise stream.failure from None
-            if "Out of Memory" in str(error):
-                raise TokenmillError(
-                    "The counts cannot be added up in this memory: some words are very long. "
-                    "Raise --memory, or drop the longest documents with --max-characters."
-                ) from None
-            raise
-        finally:
-            shutil.rmtree(spill, ignore_errors=True)
+        with count_writer(path) as writer:
+            for words, numbers in counts:
+                writer.write(words, numbers)
+                self.context.advance()
+        self.context.timing.spilled_bytes += writer.word_bytes
+        return SortedCounts(read_once(), writer.largest_batch)
+
+    def _fitting(self, runs: Sequence[SortedCounts]) -> int:
+        """How many of the first can be merged at once."""
+        sizes = list(accumulate(run.largest_batch for run in runs[:_MOST_MERGED]))
+        return max(2, bisect_right(sizes, min(self.memory // _COPIES_OF_A_BATCH, _MOST_MERGED_BYTES)))
+
+    def _merged(self, runs: Sequence[SortedCounts]) -> Counts:
+        """Holds a batch of each run. No later batch has a word up to the least of their last words."""
+        sources = [iter(run.batches) for run in runs]
+        heads = {source: head for source in sources if (head := next(source, None))}
+        while heads:
+            bound, table = min(_word(words, words.size - 1) for words, _ in heads.values()), Sums()
+            for source, (words, numbers) in list(heads.items()):
+                taken = bisect_right(range(words.size), bound, key=partial(_word, words))
+                table.add(Strings(words.data, words.offsets[: taken + 1]), numbers[:taken])
+                if taken < words.size:
+                    heads[source] = Strings(words.data, words.offsets[taken:]), numbers[taken:]
+                elif head := next(source, None):
+                    heads[source] = head
+                else:
+                    del heads[source]
+            self.context.advance()
+            yield from table.in_order()
 
 
-def _in_order(words: Strings, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
-    """In batches of the size that DuckDB gives, so that the table's file, and the keys made from it, are the same."""
+def _word(words: Strings, index: int) -> bytes:
+    return words.data[words.offsets[index] : words.offsets[index + 1]].tobytes()
+
+
+def _in_order(words: Strings, sums: np.ndarray) -> Counts:
     order = byte_order(words)
-    step = _RESULT_ROWS * max(1, _GATHERED_BYTES * words.size // (len(words.data) + 1) // _RESULT_ROWS)
+    step = max(1, _GATHERED_BYTES * words.size // (len(words.data) + 1))
     for start in range(0, len(order), step):
         some = order[start : start + step]
-        yield from _in_batches(gather(words.data, words.offsets[some], words.offsets[some + 1]), sums[some])
-
-
-def _in_batches(words: Strings, sums: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
-    array = words.to_arrow()
-    for start in range(0, words.size, _RESULT_ROWS):
-        yield array.slice(start, _RESULT_ROWS), sums[start : start + _RESULT_ROWS]
-
-
-class _Stream:
-    """Feeds DuckDB's threads, and keeps the exception that they would reduce to its text."""
-
-    def __init__(self, counts: Counts) -> None:
-        self._counts = counts
-        self.failure: BaseException | None = None
-
-    def capsule(self) -> Any:
-        """A bare stream. Given a reader, DuckDB has pyarrow read ahead without a bound."""
-        return pa.RecordBatchReader.from_batches(TABLE_SCHEMA, self._batches()).__arrow_c_stream__()
-
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        try:
-            for words, counts in self._counts:
-                yield count_batch(words, counts)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self.failure = error
-            raise
+        yield gather(words.data, words.offsets[some], words.offsets[some + 1]), sums[some]

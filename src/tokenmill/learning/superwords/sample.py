@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tokenmill.core.kernels.strings import Strings, gather, strings_of_arrow
+from tokenmill.core.kernels.strings import Strings, gather
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import StepContext
@@ -64,7 +64,7 @@ def take_sample(
 
 
 def read_sample(path: Path) -> Iterator[Strings]:
-    return (strings_of_arrow(texts) for texts, _ in read_counts(path))
+    return (texts for texts, _ in read_counts(path))
 
 
 def _scale(sizes: Mapping[int, int], weights: Mapping[int, float]) -> float:
@@ -87,7 +87,7 @@ def _take(shard: Shard, start: int, rate: float, seed: str, context: StepContext
         def take(documents: Strings, _: pa.RecordBatch) -> None:
             nonlocal start
             if (chosen := _in_chosen_blocks(documents, start, rate, seed)).size:
-                writer.write(chosen.to_arrow(), np.ones(chosen.size, np.int64))
+                writer.write(chosen, np.ones(chosen.size, np.int64))
             start += len(documents.data)
 
         for_each_batch(ShardReader(shard), context, take)
