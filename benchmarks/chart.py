@@ -10,7 +10,11 @@ from matplotlib.figure import Figure
 from benchmarks.results import Row, least_seconds, median
 from tokenmill.units import format_bytes
 
-_TITLES = {"train": "Train, GPT-2 pattern", "tokenize": "Tokenize to disk, GPT-2"}
+_TITLES = {
+    "train": "Train, GPT-2 pattern",
+    "tokenize": "Tokenize to disk, GPT-2",
+    "tokenize .jsonl.zst": "The same, from .jsonl.zst",
+}
 _OURS, _PEER, _INK, _FAINT = "#1f6feb", "#aab2bd", "#1f2328", "#59636e"
 _STYLE = {"svg.hashsalt": "tokenmill", "font.size": 9, "text.color": _INK}
 _ROOM_FOR_LABELS = 1.8
@@ -55,7 +59,7 @@ def _by_speed(rows: list[Row], largest_corpus: str) -> list[str]:
 
 def _draw_panel(panel: Axes, names: list[str], rows: dict[str, Row]) -> None:
     times = [least_seconds(rows.get(name)) or 0 for name in names]
-    colours = [_OURS if name == "tokenmill" else _PEER for name in names]
+    colours = [_OURS if name.startswith("tokenmill") else _PEER for name in names]
     bars = panel.barh(range(len(names)), times, 0.68, color=colours)
     labels = panel.bar_label(bars, [_label(rows.get(name), rows.get("tokenmill")) for name in names], padding=4)
     for name, label in zip(names, labels, strict=True):
@@ -71,7 +75,7 @@ def _label(row: Row | None, ours: Row | None) -> str:
         return row["failure"] if row else "not measured"
     text = f"{seconds:.0f} s" if seconds >= 100 else f"{seconds:.1f} s" if seconds >= 1 else f"{seconds:.2f} s"
     text = text if median(row) else f"over {text}"
-    if row is ours or not (our_seconds := median(ours)):
+    if row["tool"].startswith("tokenmill") or not (our_seconds := median(ours)):
         return text
     ratio = seconds / our_seconds
     text += f" ({ratio:.0f}x)" if ratio >= 10 else f" ({ratio:.1f}x)" if ratio >= 1 else f" ({ratio:.2f}x, ahead)"

@@ -25,7 +25,6 @@ GROWN_COPIES = {"grown-1.2": 1, "grown-12": 10, "grown-50": 42}
 _TINY_DOCUMENTS = 60
 _SAMPLED_ONE_IN = 10
 _PART_BYTES = 32 * MB
-_PACKED_PART_BYTES = 100 * MB
 _SMALL_FILES = 100_000
 _PROTEIN_SHARE = 300 / 1190  # of the code corpus, so that a small `code` gives small inputs throughout
 _LOWER_CASE = slice(ord("a"), ord("z") + 1)
@@ -205,7 +204,7 @@ def _zstd_parts(source: Path, target: Path) -> None:
     """As public corpora come: files of JSON Lines, in which each text has an id and some facts about it."""
     target.mkdir()
     size = 0
-    for part, batches in groupby(_batches(source, ("id", "text")), lambda _: size // _PACKED_PART_BYTES):
+    for part, batches in groupby(_batches(source, ("id", "text")), lambda _: size // _PART_BYTES):
         with pa.output_stream(target / f"{part:05}.jsonl.zst") as file:
             for batch in batches:
                 rows = (row | {"meta": {"characters": len(row["text"])}} for row in batch.to_pylist())

@@ -99,18 +99,18 @@ def _train(corpus: str) -> Iterator[Contest]:
 def _tokenize(corpus: str) -> Iterator[Contest]:
     peers = [Entry("gigatoken", "gigatoken", form="parts"), Entry("gigatoken, from Parquet", "gigatoken")]
     peers.append(Entry("tokenizers 1.0.1", "tokenizers_1", python="tokenizers==1.0.1"))
-    uncompressed = Entry(
-        "tokenmill, from uncompressed Parquet", "function", {"name": "tokenize"}, "uncompressed.parquet"
-    )
+    uncompressed = Entry("tokenmill, uncompressed", "function", {"name": "tokenize"}, "uncompressed.parquet")
     entries = [_ours("tokenize"), uncompressed, *peers, _DATASETS_MAP, _BARE_READ]
     yield Contest(corpus, "tokenize", "ids", entries, tokenizes=True, disk_share=2)
 
 
 def _whole(corpus: str) -> Iterator[Contest]:
     [train], [tokenize] = _train(corpus), _tokenize(corpus)
-    shown = ("tokenmill", "gigabpe", "gigatoken", "tokenizers 1.0.1", "train_new_from_iterator", "datasets.map")
-    for contest in (train, tokenize):
-        yield replace(contest, entries=[replace(e, in_new_process=True) for e in contest.entries if e.tool in shown])
+    packed = [replace(_ours("tokenize"), form="zst"), Entry("gigatoken", "gigatoken", form="zst")]
+    left_out = ("tokenmill, llama3", "rustbpe", "gigatoken, from Parquet", "bare read")
+    for contest in (train, tokenize, replace(tokenize, task="tokenize .jsonl.zst", entries=packed)):
+        entries = [replace(entry, in_new_process=True) for entry in contest.entries if entry.tool not in left_out]
+        yield replace(contest, entries=entries)
 
 
 def _vectors(corpus: str) -> Iterator[Contest]:

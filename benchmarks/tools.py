@@ -166,9 +166,9 @@ def gigatoken(source: Path, out: Path, tokenizer: str) -> None:
         awkward.to_numpy(awkward.num(documents)).astype(np.int64).tofile(out / f"{number:05}.lengths")
 
     loaded = gigatoken.Tokenizer(tokenizer)
-    if source.suffix == ".zst":  # it unpacks a file on one core, so each part has a file for each core
-        files = sorted(source.iterdir())
-        parts = [gigatoken.JsonlFileSource(files[first : first + cores()]) for first in range(0, len(files), cores())]
+    if source.suffix == ".zst":  # it unpacks a file on one core, so each part has two files for each core
+        files, count = sorted(source.iterdir()), 2 * cores()
+        parts = [gigatoken.JsonlFileSource(files[first : first + count]) for first in range(0, len(files), count)]
     elif source.is_dir():
         parts = [gigatoken.TextFileSource([path], separator=END_OF_TEXT) for path in sorted(source.iterdir())]
     else:
