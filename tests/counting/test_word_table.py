@@ -143,7 +143,7 @@ def test_a_corpus_without_words_is_refused():
         tokenmill.train(iter(["<|endoftext|>"]))
 
 
-@pytest.mark.parametrize(("pipeline", "named"), [("scripts", r"big\.parquet.*document 2 "), ("falcon", "begins 'xxx")])
+@pytest.mark.parametrize(("pipeline", "named"), [("scripts", r"big\.parquet.*document 2 "), ("albert", "begins 'xxx")])
 def test_a_text_that_tokenizers_cannot_take_in_the_budget_is_refused_by_name(tmp_path, pipeline, named):
     source = saved(tmp_path / "big.parquet", ["small", "x" * 3_000_000])
     with pytest.raises(tokenmill.TokenmillError, match=f"{named}.*Raise --memory"):

@@ -129,7 +129,7 @@ added_tokens = st.builds(
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(
-    "pipeline", ["gpt2, prefix space", "mistral", "llama2", "bert", "digits", "gpt2, NFKC", "falcon"]
+    "pipeline", ["gpt2, prefix space", "mistral", "llama2", "bert", "digits", "gpt2, NFKC", "digits, prefix space"]
 )
 @settings(max_examples=40)
 @given(tokens=st.lists(added_tokens, min_size=1, max_size=4), as_text=st.booleans(), seed=st.integers(0, 99))

@@ -33,14 +33,14 @@ SETS = [
     r"\p{Cyrillic}", "[ab]", "[^a]", "[a-z]", "[]a]", r"[\r\n]", r"[^\s\p{L}]", r"[\w]", r"[\p{L}&&[^\p{Han}a]]",
     "[[:upper:]1]", r"[^(\s|[.,])]",
 ]
-ANCHORS = ["^", "$", r"\A", r"\z", r"\Z", r"\b", r"\B"]
+ANCHORS = ["^", "$", r"\A", r"\z", r"\Z", r"\b", r"\B", r"\R"]
 BEHIND = ["(?<={})", "(?<!{})", "(?<!b|{})"]
 REPEATS = [
     "?", "*", "+", "??", "*?", "+?", "?+", "*+", "++", "{2}", "{1}", "{2}?", "{1,3}", "{,2}", "{2,}", "{1,2}?",
-    "{1,3}+", "{2}+",
+    "{1,3}+", "{2}+", "{,2}+",
 ]
 GROUPS = ["({})", "(?:{})", "(?>{})", "(?i:{})", "(?m:{})", "(?-i:{})", "(?:a(?i){})"]
-LETTERS = "aaabbsSſAß  \n\n'1²é.中ж\u0301]"
+LETTERS = "aaabbsSſAß  \r\n\n'1²é.中ж\u0301]"
 # fmt: on
 
 
@@ -102,7 +102,7 @@ def short_texts(count, seed=0):
 
 
 @pytest.mark.kernel
-@settings(max_examples=150)
+@settings(max_examples=200)
 @given(chooser=st.randoms(use_true_random=True), texts=awkward_texts(*LETTERS))
 def test_any_patterns_on_any_text(chooser, texts):
     steps = draw_splits(chooser)

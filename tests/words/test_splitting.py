@@ -118,6 +118,7 @@ def test_without_a_pre_tokenizer_the_words_are_those_of_sentencepiece(pipeline):
         ("gpt2", ["hi", "yo"]),
         ("digits", ["hi", "yo"]),
         ("falcon", ["hi", "yo"]),
+        ("digits, prefix space", [" hi", " yo"]),
         ("scripts", ["hi", "yo"]),
         ("gpt2, prefix space", [" hi", " yo"]),
         ("llama2", ["▁hi", "▁yo"]),

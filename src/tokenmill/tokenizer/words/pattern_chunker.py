@@ -14,9 +14,9 @@ import numpy as np
 from tokenmill.core.kernels.characters import Characters
 from tokenmill.core.kernels.intrinsics import count_bits, load_eight, lowest_bit, store_eight
 from tokenmill.core.kernels.jit import borrowing, inlined, inner
-from tokenmill.core.kernels.quads import PICKS, store_chosen
+from tokenmill.core.kernels.quads import PICKS, store_chosen_range
 from tokenmill.core.kernels.strings import Strings, copy_bytes, decode, signed, strings, unsigned
-from tokenmill.core.kernels.vectors import LANES, store_range, translate_ascii
+from tokenmill.core.kernels.vectors import LANES, translate_ascii
 from tokenmill.errors import TokenmillWarning
 from tokenmill.tokenizer.words import chunker
 from tokenmill.tokenizer.words.bimachines import (
@@ -85,11 +85,11 @@ class PatternChunker:
             yield from self._slow_blocks(segments)
             return
         ends = np.empty(min(chunker.BLOCK_CHUNKS, size + 1) + _SPARE, np.int32)
-        segment_ends, places = np.empty(segments.size, np.int32), np.empty(LANES, np.int32)
+        segment_ends = np.empty(segments.size, np.int32)
         first, index = 0, segments.offsets[0]
         while first < segments.size:
             ends[0] = index
-            count, last = _list_words(marks, segments.offsets, first, places, ends, segment_ends)
+            count, last = _list_words(marks, segments.offsets, first, ends, segment_ends)
             block, index = Block(Strings(segments.data, ends[:count]), first, segment_ends[first:last]), ends[count - 1]
             if rules.drops:
                 kept = np.empty(index - ends[0] + _SPARE, np.uint8)
@@ -248,7 +248,7 @@ def _move(table: np.ndarray, inputs: np.ndarray, outputs: np.ndarray, index: int
 
 @borrowing
 def _list_words(
-    marks: np.ndarray, offsets: np.ndarray, first: int, places: np.ndarray, ends: np.ndarray, segment_ends: np.ndarray
+    marks: np.ndarray, offsets: np.ndarray, first: int, ends: np.ndarray, segment_ends: np.ndarray
 ) -> tuple[int, int]:
     """Go on from `ends[0]` until `ends` is full. Gives their count and the segment reached.
 
@@ -260,14 +260,13 @@ def _list_words(
         for index in range(start + 1, end + 1, LANES):
             if count > len(ends) - _SPARE:
                 return count, segment
-            store_range(places, 0, index)
             inside = (unsigned(1) << unsigned(min(LANES, end - index))) - unsigned(1)
             for step in range(0, LANES, 8):
                 eight = unsigned(load_eight(marks, index + step))
                 # The product has the low bit of each byte in its top byte.
                 bits = ((eight | eight >> unsigned(1)) & unsigned(_LOW_BITS)) * unsigned(_GATHERING) >> unsigned(56)
                 chosen = bits & inside >> unsigned(step)
-                store_chosen(PICKS, chosen, places, step, ends, count)
+                store_chosen_range(PICKS, chosen, index, step, ends, count)
                 count += count_bits(chosen)
         ends[count] = end
         count += start < end

@@ -24,7 +24,6 @@ from tokenmill.tokenizer.words.regex_syntax import (
     parse,
 )
 
-_GPT2_SPLIT = {"type": "Split", "pattern": {"Regex": patterns.GPT2}, "behavior": "Isolated", "invert": False}
 _KINDS = ("Split", "Digits", "Punctuation", "WhitespaceSplit", "Whitespace", "BertPreTokenizer", "CharDelimiterSplit")
 _JOINED, _ALONE, _DROPPED = range(3)
 
@@ -61,8 +60,16 @@ def compiled_steps(steps: list[TokenizerJson]) -> tuple[list[TokenizerJson], lis
 
 
 def _apart(step: TokenizerJson) -> list[TokenizerJson]:
-    cuts = step["type"] == "ByteLevel" and step["use_regex"] and not step["add_prefix_space"]
-    return [_GPT2_SPLIT, step | {"use_regex": False}] if cuts else [step]
+    """A step that both cuts and spells, as one that cuts and one that spells."""
+    if step["type"] == "ByteLevel" and step["use_regex"] and not step["add_prefix_space"]:
+        return [_split(patterns.GPT2, "Isolated"), step | {"use_regex": False}]
+    if step["type"] == "Metaspace" and step["split"]:
+        return [_split(f"[ {literal(step['replacement']).source}]", "MergedWithNext"), step | {"split": False}]
+    return [step]
+
+
+def _split(pattern: str, behavior: str) -> TokenizerJson:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
 
 
 def chunker_of(steps: list[TokenizerJson]) -> PatternChunker:

@@ -1,7 +1,7 @@
 """The families of pipelines. Each has its classes of characters, its safe cuts and, on tier 1, its scanner."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from string import ascii_uppercase
 
@@ -60,6 +60,7 @@ class Family:
     word_prefix: str = ""
     spelling: dict[int, str] = field(default_factory=dict)  # what the normalizer makes of ASCII characters
     steps: list[TokenizerJson] = field(default_factory=list)  # for a `PatternChunker`, in place of classes and cuts
+    later_steps: list[TokenizerJson] = field(default_factory=list)  # for one that cuts the spelled words again
 
 
 def gpt2() -> Family:
@@ -77,8 +78,15 @@ def o200k() -> Family:
     return Family("o200k pattern", classify, safe_cuts.o200k, scanners.O200K, 3)
 
 
-def compiled_patterns(steps: list[TokenizerJson], gives_words: bool) -> Family:
-    return Family("compiled pattern", None, None, scanners.WHOLE if gives_words else scanners.NONE, steps=steps)
+def compiled_patterns(steps: list[TokenizerJson], rest: list[TokenizerJson] | None) -> Family:
+    """`rest` is None if `tokenizers` does it. Else its first step only spells, and the others are compiled too."""
+    family = Family("compiled pattern", None, None, scanners.NONE if rest is None else scanners.WHOLE, steps=steps)
+    if not rest:
+        return family
+    if rest[0]["type"] == "ByteLevel":
+        return replace(family, word_prefix=" " * rest[0]["add_prefix_space"], later_steps=rest[1:])
+    prefix = SPACE_MARK * (rest[0]["prepend_scheme"] == "always")
+    return replace(family, word_prefix=prefix, spelling=_MARKED_SPACES, later_steps=rest[1:])
 
 
 def sentencepiece(marks_spaces: bool) -> Family:

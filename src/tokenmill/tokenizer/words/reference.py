@@ -71,6 +71,14 @@ def normalizing_with(steps: list[TokenizerJson]) -> Callable[[str], str]:
     return build({"normalizer": {"type": "Sequence", "normalizers": steps}}, _SPELLING_MODEL).normalizer.normalize_str
 
 
+def unspelled(words: Strings) -> Strings:
+    """The bytes that a byte-level model's characters stand for."""
+    data = words.data.astype(np.int32)
+    is_last = data < 0xC0  # a character of two bytes is kept at its second
+    codes = np.where(data < 0x80, data, (np.roll(data, 1) & 0x1F) << 6 | data & 0x3F)
+    return strings(_BYTE_OF_CHARACTER[codes[is_last]], offsets_of_lengths(is_last)[words.offsets])
+
+
 class WordFinder:
     """Has `tokenizers` split texts into words, in batches, and with every rule of its whole pipeline."""
 
@@ -84,14 +92,10 @@ class WordFinder:
         ids, offsets = encode(self._tokenizer, texts)
         is_end = (ids == _WORD_END) | (ids == _LAST_NUL)
         is_byte = (ids != _WORD_END) & (ids <= _LAST_NUL)
-        values = np.where(ids < _NUL, ids, 0)
-        if self._byte_level:  # a character of two bytes is kept at its second
-            is_second = is_byte & (values & 0xC0 == 0x80)
-            values = _BYTE_OF_CHARACTER[np.where(is_second, (np.roll(values, 1) & 0x1F) << 6 | values & 0x3F, values)]
-            is_byte &= ids < 0xC0
-        ends = np.cumsum(is_byte)[is_end]
+        values = np.where(ids < _NUL, ids, 0)[is_byte].astype(np.uint8)
+        words = strings(values, np.concatenate(([0], np.cumsum(is_byte)[is_end])))
         owners = np.searchsorted(offsets, np.flatnonzero(is_end), "right") - 1
-        return strings(values[is_byte].astype(np.uint8), np.concatenate(([0], ends))), owners
+        return unspelled(words) if self._byte_level else words, owners
 
     def lists(self, texts: Sequence[str]) -> list[list[bytes]]:
         words, owners = self(texts)

@@ -22,7 +22,8 @@ _CODE = re.compile(r"\\x\{([0-9a-fA-F]{1,6})\}|\\x([0-7][0-9a-fA-F])|\\u([0-9a-f
 _LITERAL = re.compile(r"\\([^0-9a-zA-Z])|([^\\])")
 _CONTROL = {rf"\{letter}": character for letter, character in zip("tnrfvae", "\t\n\r\f\v\a\x1b", strict=True)}
 _IN_BRACKETS = re.compile(r"\[:\^?[a-z]+:\]|(?P<opens>\[(?!:)\^?\]?)|(?P<closes>\])|\\[^cCM]|[^\[\\]")
-_ANCHORS = {
+_SHORTHANDS = {
+    r"\R": r"(?>\r\n|[\n-\r\x{85}\x{2028}\x{2029}])",
     "^": r"\A|(?<=\n)(?!\z)",
     "$": r"(?![^\n])",
     r"\A": r"(?<!(?m:.))",
@@ -146,8 +147,8 @@ class _Reader:
             return self._group(opening, flags, depth + 1)
         if self._pattern[self.place] == "(" or _REPEAT.match(self._pattern, self.place):
             raise self.refusal()
-        if anchor := next(filter(self._skip, _ANCHORS), None):
-            return parse(_ANCHORS[anchor])
+        if shorthand := next(filter(self._skip, _SHORTHANDS), None):
+            return parse(_SHORTHANDS[shorthand])
         if self._pattern[self.place] == "[":
             return _set(self._brackets(), flags)
         if named := self._take(_NAMED_SET):
@@ -220,6 +221,9 @@ def _repeated(body: Part, found: re.Match[str]) -> Part:
         repeat = Repeat(body, int(found[4] or 0), int(found[5]) if found[5] else None, is_lazy=bool(found[6]))
     if repeat.most is not None and repeat.most < max(1, repeat.least):
         raise OutsideSubset(f"has the repeat `{found[0]}`")
+    if isinstance(body, Repeat) and isinstance(body.body, OneOf) and not (body.least or body.is_lazy or repeat.is_lazy):
+        repeat = Repeat(body.body, 0, body.most and repeat.most and body.most * repeat.most)  # as in `\d{0,3}+`
+        return Atomic(repeat) if found["mode"] == "+" else repeat
     # Oniguruma has rules of its own for an empty round, and rewrites a lazy repeat with another around or inside it.
     if _may_be_empty(body) and repeat.most != 1:
         raise OutsideSubset("repeats a part that may match nothing")

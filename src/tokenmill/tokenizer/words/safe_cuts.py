@@ -42,8 +42,6 @@ class _Neighbour:
 
 
 earlier, before, after, later = map(_Neighbour, range(4))
-# Normalization may join `later` to `after`, which is then of another class.
-_settled = ~later.is_in(UNSURE, STICKY)
 _digit_edges = before.digit & (after.letter | after.symbol) | (before.letter | before.symbol) & after.digit
 
 
@@ -64,7 +62,7 @@ def gpt2() -> np.ndarray:
     """An apostrophe may begin a contraction, so it stays with the letters after it."""
     letter_edges = before.letter & after.symbol | before.is_in(SYMBOL, SLASH) & after.letter
     after_blank = before.is_in(BLANK, LINE_END) & after.visible
-    return _table(_spaces(*WHITESPACE) | after_blank | _settled & (_digit_edges | letter_edges))
+    return _table(_spaces(*WHITESPACE) | after_blank | _digit_edges | letter_edges)
 
 
 def llama3(digits: int) -> np.ndarray:
@@ -75,7 +73,7 @@ def o200k() -> np.ndarray:
     """Here a contraction stays with its word, slashes go on after a line end, and a capital begins a word."""
     not_slash = after.visible & ~after.is_in(SLASH)
     shared = _like_llama3(3, after.is_in(SYMBOL, SLASH), not_slash, run=earlier.is_in(SYMBOL, APOSTROPHE))
-    return _table(shared | _settled & ~earlier.is_in(APOSTROPHE) & before.is_in(LOWER) & after.is_in(UPPER))
+    return _table(shared | ~earlier.is_in(APOSTROPHE) & before.is_in(LOWER) & after.is_in(UPPER))
 
 
 def _like_llama3(digits: int, symbol_after_letter: np.ndarray, after_line: np.ndarray, run: np.ndarray) -> np.ndarray:
@@ -84,13 +82,14 @@ def _like_llama3(digits: int, symbol_after_letter: np.ndarray, after_line: np.nd
     letter_edges = before.letter & symbol_after_letter | (run | earlier.is_in(SPACE)) & before.symbol & after.letter
     after_blank = before.is_in(SPACE, BLANK) & after.digit | before.is_in(BLANK) & after.symbol
     single_digits = before.digit & after.digit & (digits == 1)
-    return _spaces(SPACE, BLANK) | lines | _settled & (_digit_edges | letter_edges | after_blank | single_digits)
+    return _spaces(SPACE, BLANK) | lines | _digit_edges | letter_edges | after_blank | single_digits
 
 
 def delimited() -> np.ndarray:
     """Whitespace is dropped, and each SYMBOL is a word of its own."""
     around_symbols = before.is_in(SYMBOL) & after.is_in(LOWER, SYMBOL) | before.is_in(LOWER, UNSURE) & after.symbol
-    return _table(_spaces(SPACE) | _settled & around_symbols)
+    # Normalization may join `later` to `after`, which is then of another class.
+    return _table(_spaces(SPACE) | around_symbols & ~later.is_in(UNSURE, STICKY))
 
 
 def before_each_space() -> np.ndarray:

@@ -4,6 +4,7 @@ Each scanner follows its pattern in `tokenizer.patterns` alternative by alternat
 that begins at `start`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,8 +41,10 @@ class Scanner(NamedTuple):
     digits: int  # the most in one word
     classes: np.ndarray
     plain: np.ndarray
-    prefix: np.ndarray  # the bytes that are put before each word
+    prefix: np.ndarray  # the bytes that are put before each word that does not begin with a space
     spelling: np.ndarray  # for each byte: how many bytes it becomes, then those bytes
+    # Cuts the spelled words further. It gives the parts, and the offsets of each word's.
+    recut: Callable[[Strings], tuple[Strings, np.ndarray]] | None = None
 
 
 class Words(NamedTuple):
@@ -64,8 +67,12 @@ def scan(scanner: Scanner, chunks: Strings) -> Words:
     data = np.empty(size * (len(scanner.prefix) + int(scanner.spelling[:, 0].max())), np.uint8)
     offsets, firsts = np.empty(size + 1, np.int32), np.empty(chunks.size + 1, np.int32)
     unscanned = np.empty(chunks.size, np.bool_)
-    count = _scan(scanner, chunks, data, offsets, firsts, unscanned)
-    return Words(strings(data[: offsets[count]], offsets[: count + 1]), firsts, unscanned)
+    count = _scan(scanner._replace(recut=None), chunks, data, offsets, firsts, unscanned)
+    words = strings(data[: offsets[count]], offsets[: count + 1])
+    if scanner.recut:
+        words, first_parts = scanner.recut(words)
+        firsts = first_parts[firsts]
+    return Words(words, firsts, unscanned)
 
 
 @borrowing
@@ -80,8 +87,9 @@ def _scan(
         while start < end and not unscanned[chunk]:
             stop = _word_end(scanner.family, scanner.digits, scanner.classes, data, start, end)
             if scanner.family != DELIMITED or not _peek(scanner.classes, data, start, end)[0] & _WHITESPACE:
-                copy_bytes(scanner.prefix, 0, out, used, len(scanner.prefix))
-                used = _spell(scanner.spelling, data, start, stop, out, used + len(scanner.prefix))
+                before = 0 if data[unsigned(start)] == _SPACE else len(scanner.prefix)
+                copy_bytes(scanner.prefix, 0, out, used, before)
+                used = _spell(scanner.spelling, data, start, stop, out, used + before)
                 count += 1
                 offsets[count] = used
             start = stop

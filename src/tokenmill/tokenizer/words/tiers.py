@@ -91,21 +91,27 @@ def _can_come_first(normalizers: list[TokenizerJson], steps: list[TokenizerJson]
 
 
 def _by_automata(base: Base, steps: list[TokenizerJson]) -> Splitting:
-    """The steps that compile cut the chunks. If others follow, `tokenizers` does those."""
+    """The first steps, as far as they compile, cut the chunks. The rest is done once for each distinct chunk."""
     from tokenmill.tokenizer.words.pattern_steps import compiled_steps
 
-    if not any(map(_cuts, steps)):
+    if not any(map(_cuts, steps)) or _marks_first(steps):
         return on_tier_3(base, _no_safe_cut(steps))
     compiled, rest, refusal = compiled_steps(steps)
-    only_spells = _kinds(rest) == ["ByteLevel"] and not rest[0]["add_prefix_space"]
-    if compiled and (only_spells or not rest):
-        return Splitting(1, pipelines.compiled_patterns(compiled, gives_words=True), _pipeline([], rest))
+    left = rest
+    if compiled and rest and _only_spells(rest[0]):
+        _, left, refusal = compiled_steps(rest[1:])
+    if compiled and not left:
+        return Splitting(1, pipelines.compiled_patterns(compiled, rest), _pipeline([], rest))
+    if len(WordFinder(_pipeline([], compiled)).lists(["Cut these words up"])[0]) > 1:  # else chunks would seldom repeat
+        family = pipelines.compiled_patterns(compiled, None)
+        return Splitting(2, family, _pipeline([], rest), reason=refusal or _no_scanner(left))
     if splitting := _by_safe_cuts([], steps):
         return replace(splitting, reason=refusal or splitting.reason)
-    if not _marks_first(rest) and len(WordFinder(_pipeline([], compiled)).lists(["Cut these words up"])[0]) > 1:
-        family = pipelines.compiled_patterns(compiled, gives_words=False)
-        return Splitting(2, family, _pipeline([], rest), reason=refusal or _no_scanner(rest))
     return on_tier_3(base, refusal or _no_safe_cut(steps))
+
+
+def _only_spells(step: TokenizerJson) -> bool:
+    return not _cuts(step) and step.get("replacement", SPACE_MARK) == SPACE_MARK
 
 
 def on_tier_3(base: Base, reason: str) -> Splitting:
