@@ -22,6 +22,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import CHAIN, Stage
 from tokenmill.flows.trials import NO_TRIAL, StageCost, Trial, try_out
 from tokenmill.tasks import Plan
+from tokenmill.tokens.encoding.one_pass import keeps_workers_busy
 from tokenmill.units import KB, MB
 
 _LEAST_SAMPLE_BYTES = 2 * MB  # a smaller job is simply run
@@ -163,8 +164,8 @@ class Extrapolation:
 
     def _busy_workers(self, stage: Stage) -> float:
         """A file that cannot be split keeps one worker busy while it is read."""
-        unsplit = [file.length for file, own in self.sample.cuttings if not own.can_split and stage is CHAIN[1]]
-        parts = min(self.sample.total / max([1, *unsplit]), max(len(self.files), self.sample.total / LEAST_SHARD_BYTES))
+        unsplit = self.sample.largest_unsplit if stage is CHAIN[1] else 0
+        parts = min(self.sample.total / max(1, unsplit), max(len(self.files), self.sample.total / LEAST_SHARD_BYTES))
         return max(1, min(self.plan.budget.workers, self.plan.budget.cores, parts))
 
     @cached_property
@@ -204,6 +205,7 @@ def extrapolate(
 ) -> Extrapolation:
     """Try the job on these shares of a sample, as long as that is quick."""
     sample = draw_sample(found, files, sample_bytes, plan.budget.workers)
+    plan = replace(plan, is_uneven=not keeps_workers_busy(sample.largest_unsplit, sample.total, plan.budget.workers))
     trials: list[Trial] = []
     for rank in ranks if sample.total > _LEAST_SAMPLE_BYTES else [1]:
         is_whole = rank == 1 and sample.is_whole

@@ -69,6 +69,8 @@ def lack_of_room(whole: Extrapolation) -> str | None:
     )
     stages = [] if may_mislead else [stage for stage in _foreseeable(plan)[1:] if stage.grows_with == "rows"]
     sizes = {stage.name: whole.cost(stage).bytes for stage in stages}
+    if plan.only_tokenizes:
+        sizes.pop("select", None)  # it may do without shards of text
     sizes[CHAIN[0].name] = whole.download([file for file in whole.files if file.is_remote]).bytes
     root, *out = _folders(plan)
     needed = sum(max(0, _TRUSTED * size - bytes_under(root / name)) for name, size in sizes.items())

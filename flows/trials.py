@@ -229,7 +229,7 @@ def _follow(plan: Plan, stored: Stored) -> set[str]:
     rerun = {"select" for source in plan.sources if not getattr(source.transform, "is_cached", True)}
     rerun |= {"clean" for source in plan.sources if not getattr(source.score, "is_cached", True)}
     try:
-        with Run(plan.workspace, replace(plan.budget, workers=1, starts_processes=False), execute) as run:
+        with Run(plan.workspace, replace(plan.budget, starts_processes=False), execute) as run:
             results = run_chain(run, plan, enter, stages=CHAIN[:1])
             stored.warnings = list(run.log.warnings)
             stored.ends_in = CHAIN[1].name

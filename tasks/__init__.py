@@ -40,6 +40,7 @@ class Plan:
     find_sources: Callable[[Run, Plan], list[FoundSource]] | None = None  # in place of plainly looking them up
     is_trial: bool = False  # it runs for an estimate, and leaves nothing behind
     is_sample: bool = False  # it reads only a part of the sources, so some may give no row
+    is_uneven: bool = False  # in the sources that this is a sample of, one file would keep most workers waiting
 
     @property
     def learns(self) -> bool:

@@ -57,7 +57,9 @@ def _takes_one_pass(run: Run, plan: Plan, planned: PlannedSelection) -> bool:
     steps = one_pass_steps(planned, plan.tokenizer, plan_layout(plan.tokenizer, plan.job)[0], run.budget)
     if any(run.workspace.load(replace(step, stage="tokenize")) for step in steps):
         return True
-    return keeps_workers_busy(planned, run.budget.workers) and not any(map(run.has, planned.steps))
+    sizes = [step.size for step in planned.steps]
+    is_even = keeps_workers_busy(max(sizes, default=0), sum(sizes), run.budget.workers) and not plan.is_uneven
+    return is_even and not any(map(run.has, planned.steps))
 
 
 def _unlisted(left_out: Sequence[tuple[int, str, str]]) -> Iterator[Drops]:

@@ -127,3 +127,16 @@ def test_a_server_without_ranges_gives_the_start_of_its_file(web, tokenizer):
     rows = random.Random(0).sample(sorted_rows(), 6000)
     estimate = check_estimate("tokenize", web.add("/a.jsonl", lines(rows)), "--tokenizer", tokenizer)
     assert "only be read from their start" in estimate["notes"][0]
+
+
+def test_a_server_that_tells_no_size(web, tokenizer):
+    web.ranges, web.headers = False, {"Content-Length": None}
+    assert (
+        dry_run("tokenize", web.add("/a.jsonl", lines([{"text": "a1"}] * 7)), "--tokenizer", tokenizer)["tokens"] == 14
+    )
+
+
+@pytest.mark.slow
+def test_one_packed_file_is_written_as_shards_first_as_in_the_run(tokenizer):
+    estimate = check_estimate("tokenize", corpus("zstd", sorted_rows(18_000)), "--tokenizer", tokenizer, "--workers", 4)
+    assert estimate["stages"][1]["workspace_bytes"]

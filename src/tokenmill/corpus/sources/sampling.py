@@ -20,6 +20,7 @@ from tokenmill.core.places.remote import RangesIgnored, RemoteFile, Unsteady, re
 from tokenmill.corpus.formats.file_types import format_of, packing_of
 from tokenmill.corpus.sources.fetching import FoundSource, explaining_listed
 from tokenmill.corpus.sources.listings import LocalFile
+from tokenmill.corpus.sources.transfer import safe_name
 from tokenmill.corpus.sources.windows import FIRST_ROW, Cutting, OpenFile, Window, cut, within
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
@@ -30,6 +31,7 @@ _SKIM_BYTES = 600 * MB  # for all windows together, in files on this machine
 _FILE_BYTES, _REQUEST_BYTES = 4 * KB, 256 * KB  # what a file costs beside its size, here and at an address
 _LEAST_REMOTE_BYTES, _REMOTE_SHARE = 2 * MB, 1 / 30
 _MOST_UNRANGED_BYTES = 32 * MB
+_LONE_GROUP_BYTES = 32 * MB
 _FEW_SOURCES = 64  # each of which gives a row at least, so that its settings are checked
 
 
@@ -73,11 +75,21 @@ class ListedFile:
 def listed_files(found: Sequence[FoundSource]) -> list[ListedFile]:
     with explaining_listed(found):
         return [
-            ListedFile(entry, path, entry.listing.file(path))
+            ListedFile(entry, path, _with_size(entry.listing.file(path)))
             for entry in found
             if entry.listing
             for path in dict(entry.chosen)
         ]
+
+
+def _with_size(file: LocalFile | RemoteFile) -> LocalFile | RemoteFile:
+    if file.size is not None or not isinstance(file, RemoteFile):
+        return file
+    size = 0
+    for block in read_range(file, 0, None, lambda: None):
+        if (size := size + len(block)) > _MOST_UNRANGED_BYTES:
+            raise TokenmillError(f"The server does not tell the size of {file.name}. Download it, and name the copy.")
+    return replace(file, size=size)
 
 
 @dataclass(frozen=True)
@@ -94,6 +106,11 @@ class Sample:
     def is_spread(self) -> bool:
         return all(cutting.is_spread for _, cutting in self.cuttings)
 
+    @property
+    def largest_unsplit(self) -> int:
+        """The length of the largest file that one worker has to read alone."""
+        return max((file.length for file, cutting in self.cuttings if not cutting.can_split), default=0)
+
     def share(self, rank: float) -> float:
         """Of the corpus."""
         return sum(cutting.length(rank) * file.length for file, cutting in self.cuttings) / self.total
@@ -103,16 +120,18 @@ class Sample:
         places: dict[int, dict[str, Path | None]] = {entry.position: {} for entry in self.found}
         for number, (file, cutting) in enumerate(self.cuttings):
             if cutting.has(rank):
-                path = folder / str(number) / file.path.rpartition("/")[2]
+                name = file.path.rpartition("/")[2]
+                path = folder / str(number) / (safe_name(name) if file.is_remote else name)
                 path.parent.mkdir(parents=True)
                 path.write_bytes(cutting.content(rank))
                 places[file.entry.position][file.path] = path
         found = [entry.reading_only(places[entry.position]) for entry in self.found]
         for file, cutting in self.cuttings:
-            # The second has the rows rewritten, as those of so large a row group are, and changes nothing else.
             settings: dict[str, object] = {"on_error": "skip"} if cutting.may_start_badly else {}
-            if cutting.group_bytes > 2 * file.source.shard_size and not file.source.min_characters:
-                settings["min_characters"] = 0
+            # Too large a row group is not read in place. This limit has that effect on the sample, and no other.
+            is_alone = file.length == self.total and not cutting.can_split
+            if cutting.group_bytes > (_LONE_GROUP_BYTES if is_alone else 2 * file.source.shard_size):
+                settings["min_characters"] = file.source.min_characters or 0
             if settings and (contents := (entry := found[file.entry.position]).contents):
                 entry.contents = replace(contents, source=contents.source.model_copy(update=settings))
         return found
@@ -120,9 +139,6 @@ class Sample:
 
 def draw_sample(found: Sequence[FoundSource], files: Sequence[ListedFile], size: int, workers: int) -> Sample:
     """`size` is about the most text that it holds. Of what lies at an address, it takes only a small share."""
-    for file in files:
-        if file.file.size is None:
-            raise TokenmillError(f"The server does not tell the size of {file.name}. Download it, and name the copy.")
     edges = [0, *accumulate(file.length for file in files)]
     if 2 * sum(file.length for file in files if file.is_remote) > edges[-1]:
         size = min(size, max(_LEAST_REMOTE_BYTES, int(edges[-1] * _REMOTE_SHARE)))

@@ -120,7 +120,7 @@ def _download(file: RemoteFile, context: StepContext) -> TransferFacts:
         result.cancel()
     if (size := result.result().stat().st_size) != file.size:
         raise TokenmillError(f"{file.name} arrived with {size:,} bytes in place of {file.size:,}. Run again.")
-    result.result().replace(context.folder / _safe_name(file.file_name))
+    result.result().replace(context.folder / safe_name(file.file_name))
     shutil.rmtree(scratch)
     return {"remote_bytes": size, "fetched_bytes": context.timing.bytes, "resumed_bytes": 0}
 
@@ -129,7 +129,7 @@ def _fetch(
     file: RemoteFile, excerpt: ColumnRanges | None, unfinished: Path, size: int, context: StepContext
 ) -> TransferFacts:
     """Leaves no file if the server's versions turn out to be unsteady."""
-    target = context.folder / _safe_name(file.file_name)
+    target = context.folder / safe_name(file.file_name)
     if file.version is None:
         unfinished = target
     resumed = unfinished.stat().st_size if unfinished.exists() else 0
@@ -183,7 +183,7 @@ def _check_room(file: RemoteFile, folder: Path, size: int) -> None:
         )
 
 
-def _safe_name(name: str) -> str:
+def safe_name(name: str) -> str:
     """The server chose the name. The prefix keeps it apart from the workspace's own record.json."""
     plain = "".join(character if character.isalnum() or character in "._-" else "_" for character in name)
     return "file-" + plain.encode()[-_LONGEST_NAME_BYTES:].decode(errors="ignore")

@@ -16,7 +16,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -364,11 +364,13 @@ def _cut_parquet(file: OpenFile, input: Input, opener: _Watched, windows: Sequen
         metadata, largest = opened.schema_arrow.metadata, max(parquet.group_sizes(opened, leaves))
 
     def write(batches: list[pa.RecordBatch], codec: str = codec) -> bytes:
-        table = pa.Table.from_batches(batches).replace_schema_metadata(metadata)
-        options = {"compression": codec, "use_dictionary": False, "write_statistics": False}
-        pq.write_table(
-            table, buffer := io.BytesIO(), row_group_size=len(table) // 8 + 1 if table.nbytes > MB else None, **options
-        )
+        schema, buffer = batches[0].schema.with_metadata(metadata or {}), io.BytesIO()
+        with pq.ParquetWriter(
+            buffer, schema, compression=codec, use_dictionary=False, write_statistics=False
+        ) as writer:
+            sizes = np.cumsum([batch.nbytes for batch in batches]) // MB  # row groups of about that size
+            for _, group in groupby(zip(sizes, batches, strict=True), lambda pair: pair[0]):
+                writer.write_table(pa.Table.from_batches([batch for _, batch in group]))
         return buffer.getvalue()
 
     picked.is_spread |= len(groups) >= _MANY_GROUPS  # in a sorted file, each of so many is much alike

@@ -60,9 +60,9 @@ def can_pass(selection: PlannedSelection) -> bool:
     )
 
 
-def keeps_workers_busy(selection: PlannedSelection, workers: int) -> bool:
-    sizes = [plan.size for plan in selection.plans]
-    return max(sizes, default=0) <= max(LEAST_SHARD_BYTES, _MOST_IMBALANCE * sum(sizes) / workers)
+def keeps_workers_busy(largest: float, total: float, workers: int) -> bool:
+    """The sizes are those of the steps that read the files."""
+    return largest <= max(LEAST_SHARD_BYTES, _MOST_IMBALANCE * total / workers)
 
 
 def one_pass_steps(
