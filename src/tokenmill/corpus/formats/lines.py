@@ -1,9 +1,11 @@
 """Reading text in blocks of whole rows. Lines end at LF, CRLF or CR, and nowhere else."""
 
 import codecs
+import io
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +70,7 @@ def blocks(
         mark = codecs.BOM_UTF8 if input.start == 0 else b""
         pieces: list[bytes] = []
         held, searched = 0, b""  # the size of the pieces, and what stands for them
-        while more := file.read(int(min(left, size, max(1, MAX_DOCUMENT_BYTES + 1 - held)))):
+        while more := _read(file, size, int(min(left, max(1, MAX_DOCUMENT_BYTES + 1 - held)))):
             left -= len(more)
             input.observer.advanced(len(more))
             pieces.append(more.removeprefix(mark))
@@ -90,6 +92,14 @@ def blocks(
             block, pieces = b"".join(pieces), []
             yield block
             input.lines += count_lines(block)
+
+
+def _read(file: Any, size: int, most: int) -> bytes:
+    """A large read goes on to a line end, where a row mostly ends. Cutting and joining then copy nothing more."""
+    data: bytes = file.read(min(size, most))
+    if len(data) < BATCH_BYTES or not isinstance(file, io.BufferedIOBase):
+        return data
+    return b"".join([data, file.readline(min(most - len(data), _WINDOW_BYTES))])  # unlike +, it releases the GIL
 
 
 def whole(input: Input) -> Input:
