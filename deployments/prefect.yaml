@@ -1,8 +1,5 @@
-# Deploy from this folder, to a worker that has tokenmill installed and sees the same paths:
-#     prefect work-pool create tokenmill --type process
-#     prefect deploy --name sample
-#     prefect worker start --pool tokenmill
-# Each deployment's build step checks a job file and makes its paths absolute. Deploy again after you edit one.
+# The example jobs, for a Prefect worker that has tokenmill installed. docs/running.md has the commands.
+# A run reads its job file on the worker's machine, from the folder that TOKENMILL_JOBS names there.
 name: tokenmill
 
 # The flows come with the installed package, so there is no code to fetch.
@@ -12,9 +9,7 @@ pull:
 
 definitions:
   job: &job
-    entrypoint: tokenmill.flows.pipeline.run
-    parameters:
-      job: "{{ file.job }}"
+    entrypoint: tokenmill.flows.pipeline.run_file
     concurrency_limit:
       limit: 1
       collision_strategy: CANCEL_NEW
@@ -24,33 +19,33 @@ definitions:
 deployments:
   - <<: *job
     name: sample
-    build:
-      - tokenmill.flows.job_files.job_step: { id: file, path: sample.yaml }
+    parameters:
+      path: ${TOKENMILL_JOBS}/sample.yaml
 
   - <<: *job
     name: biomedical
-    build:
-      - tokenmill.flows.job_files.job_step: { id: file, path: biomedical.yaml }
+    parameters:
+      path: ${TOKENMILL_JOBS}/biomedical.yaml
 
   - <<: *job
     name: punjabi
-    build:
-      - tokenmill.flows.job_files.job_step: { id: file, path: punjabi.yaml }
+    parameters:
+      path: ${TOKENMILL_JOBS}/punjabi.yaml
 
   - <<: *job
     name: mix
-    build:
-      - tokenmill.flows.job_files.job_step: { id: file, path: mix.yaml }
+    parameters:
+      path: ${TOKENMILL_JOBS}/mix.yaml
 
   - <<: *job
     name: fineweb
-    build:
-      - tokenmill.flows.job_files.job_step: { id: file, path: fineweb.yaml }
+    parameters:
+      path: ${TOKENMILL_JOBS}/fineweb.yaml
 
   - <<: *job
     name: nightly
-    build:
-      - tokenmill.flows.job_files.job_step: { id: file, path: nightly.yaml }
+    parameters:
+      path: ${TOKENMILL_JOBS}/nightly.yaml
     schedules:
       - cron: "0 2 * * *"
         timezone: UTC

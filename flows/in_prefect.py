@@ -37,6 +37,13 @@ class PipelineFlow(Flow[..., Any]):
         return {name: with_fewer_sources(value) if isinstance(value, dict) else value for name, value in stored.items()}
 
 
+class FormFlow(PipelineFlow):
+    """Its function gets the parameters as the form has sent them, and checks them together with the job file."""
+
+    def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        return parameters
+
+
 def pipeline_flow(function: Callable[..., Any], kind: type[PipelineFlow] = PipelineFlow) -> PipelineFlow:
     return kind(function, name=f"tokenmill-{function.__name__.replace('_', '-')}", persist_result=False)
 

@@ -14,6 +14,7 @@ from tokenmill.corpus.sources.arguments import may_be_hub_data_set
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.job import Job, Source, make_job
 from tokenmill.job_kinds import KINDS, idle_settings
+from tokenmill.setting_types import Listed, ListedOrOff
 from tokenmill.settings import TrainSettings, names_function
 from tokenmill.tokenizer.presets import PRESETS
 
@@ -44,15 +45,26 @@ class _Loader(yaml.SafeLoader):
 
 def read_job(path: str | Path) -> dict[str, Any]:
     """The settings that the file gives, checked, with absolute paths."""
-    job = make_job({"sources": []} | _read_yaml(Path(path)), origin=str(path))
+    return from_folder_of(path, _read_yaml(Path(path)), origin=str(path))
+
+
+def from_folder_of(path: str | Path, settings: Mapping[str, Any], origin: str | None = None) -> dict[str, Any]:
+    """The settings, checked, with their relative paths starting at the job file."""
+    job = make_job({"sources": [], **settings}, origin)
     return _anchored(job, Path(path).absolute().parent).model_dump(mode="json", exclude_unset=True)
 
 
-def settings_for(flow: str, path: str | Path, options: Mapping[str, Any]) -> dict[str, Any]:
+def as_written(path: str | Path) -> dict[str, Any]:
+    """Like `read_job`, but its relative paths stay so."""
+    return make_job(_read_yaml(Path(path)), origin=str(path)).model_dump(mode="json", exclude_unset=True)
+
+
+def settings_for(flow: str, path: str | Path, options: Mapping[str, Any], adds_up: bool = True) -> dict[str, Any]:
     """One job file serves all commands: each takes its own part. Options win, but conditions add up."""
     in_file = read_job(path)
     settings = in_file | dict(options)
-    settings |= {name: in_file[name] + options[name] for name in in_file.keys() & options if Job.marks(name).adds_up}
+    added = [name for name in in_file.keys() & options if adds_up and Job.marks(name).adds_up]
+    settings |= {name: in_file[name] + options[name] for name in added}
     job = make_job(settings)
     kind = KINDS[flow].for_job(job, job.tokenizer is not None)
     idle = partial(idle_settings, kind, job)
@@ -113,8 +125,55 @@ def deployable_job(path: str | Path) -> dict[str, Any]:
     return {"out": _absolute("out", Path(path).absolute().parent)} | settings
 
 
+def shown_in_form(path: str | Path) -> dict[str, Any]:
+    """The settings for Prefect's form, with the paths as the file writes them."""
+    written, settings = as_written(path), deployable_job(path)
+    return {
+        name: written[name] if Job.marks(name).path else settings[name] for name in settings.keys() & written.keys()
+    }
+
+
+def deployed_job(path: Path, form: Mapping[str, Any], shown: Mapping[str, Any] | None = None) -> Job:
+    """The job file as it is now, under what has been typed into Prefect's form.
+
+    A form that has `shown` the file sends all the settings back. Only those that differ from that count.
+    """
+    form = _as_on_the_command_line(form, shown or {})
+    if shown is not None:
+        typed, before = make_job(form), make_job(shown)
+        names = Job.model_fields if "sources" in form else form  # in a whole job, a field that is absent was cleared
+        changed = [name for name in names if getattr(typed, name) != getattr(before, name)]
+        form = {name: form.get(name, Job.model_fields[name].default) for name in changed}
+    options = {name: value for name, value in from_folder_of(path, form).items() if name in form}
+    return make_job({"out": _absolute("out", path.parent)} | settings_for("run", path, options, shown is None))
+
+
+def _as_on_the_command_line(form: Mapping[str, Any], shown: Mapping[str, Any]) -> dict[str, Any]:
+    """The form has a box for each item of a list, and people type `1k,2k` into one, as the help says.
+
+    An item from the job file stays whole, since a column's name may hold a comma.
+    """
+    typed = dict(form)
+    for name, items in form.items():
+        if name not in Job.model_fields or not isinstance(items, list):
+            continue
+        known, metadata = shown.get(name) or [], Job.model_fields[name].metadata
+        is_listed = Listed in metadata or ListedOrOff in metadata
+        typed[name] = []
+        for item in items:
+            if isinstance(item, Mapping):
+                same = (source for source in known if isinstance(source, dict) and source["path"] == item.get("path"))
+                typed[name].append(_as_on_the_command_line(item, next(same, {})))
+            elif is_listed and isinstance(item, str) and item not in known:
+                typed[name] += [part.strip() for part in item.split(",")]
+            else:
+                typed[name].append(item)
+    return typed
+
+
 def job_step(path: str) -> dict[str, Any]:
-    """A build step for prefect.yaml, whose output `job` is the flows' parameter."""
+    """A build step for prefect.yaml, whose output `job` is the parameter of the flow `run`. It fixes the settings and
+    this machine's paths when it deploys."""
     return {"job": deployable_job(path)}
 
 

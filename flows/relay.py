@@ -79,7 +79,8 @@ class Relay:
         self._looked = time.monotonic()
 
     def follow(self) -> RunEnded:
-        self.tell(run_id=str(cast(FlowRun, flow_context().flow_run).id))
+        flow_run = cast(FlowRun, flow_context().flow_run)
+        self.tell(run_id=str(flow_run.id))
         with self.tasks:
             while not isinstance(entry := self.next_entry(), RunEnded):
                 if self.answer.stop != "deleted":
@@ -87,6 +88,8 @@ class Relay:
             self.tasks.end_all("Crashed" if entry.state == "Crashed" else "Cancelled", entry.message, entry.at)
         if self._bar and entry.state == "Completed":
             self._show(Progressed(100, "Finished"))
+        if flow_run.deployment_id:  # a Pause that has come too late must not fail it either
+            self.look()
         return entry
 
     def tell(self, **news: Any) -> None:
@@ -112,8 +115,13 @@ class Relay:
 
     def look(self) -> None:
         """Prefect acts on Cancel only for the runs that it has started itself, so a run has to ask."""
+        client, run_id = flow_context().client, UUID(self.answer.run_id)
         try:
-            state = self.state = cast(State, flow_context().client.read_flow_run(UUID(self.answer.run_id)).state)
+            state = self.state = cast(State, client.read_flow_run(run_id).state)
+            if state.is_paused() and state.state_details.pause_timeout:  # at which the server would fail the run
+                details = state.state_details.model_copy(update={"pause_timeout": None})
+                lasting: State = State(type=state.type, name=state.name, state_details=details)
+                client.set_flow_run_state(run_id, lasting, force=True)
         except ObjectNotFound:
             self.tell(stop="deleted", is_paused=False)
         except Exception:

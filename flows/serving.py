@@ -8,15 +8,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from functools import wraps
 from pathlib import Path
 from typing import Any, cast
 from uuid import UUID
 
 from filelock import FileLock, Timeout
-from prefect import get_client
+from prefect import Flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
-from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy, State
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
@@ -26,8 +27,9 @@ from pydantic import ValidationError
 from tokenmill.core.workspace.files import explain_os_errors
 from tokenmill.core.workspace.keys import make_key
 from tokenmill.core.workspace.threads import POLL_SECONDS
-from tokenmill.errors import TokenmillError
-from tokenmill.flows.in_prefect import PipelineFlow, pipeline_flow
+from tokenmill.errors import TokenmillError, held_warnings
+from tokenmill.flows.in_prefect import FormFlow, pipeline_flow, run_in_prefect
+from tokenmill.flows.job_files import deployed_job
 from tokenmill.flows.pipeline import run
 from tokenmill.runners.dead_runs import LOOK_SECONDS, OPEN_STATES, end_run, is_alive, report_dead_runs
 from tokenmill.runners.environment import reach_loopback_directly
@@ -38,11 +40,22 @@ _RUNNER_STOP_SECONDS = 10
 _KILL_SECONDS = 4  # a run whose function holds the GIL never hears of SIGTERM
 
 
-class _ServedFlow(PipelineFlow):
+class _ServedFlow(FormFlow):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Prefect starts a process for each run, and unpickles the flow there. That process is ours to set up."""
         reach_loopback_directly()
         vars(self).update(state)
+
+
+def _flow_of(job_file: Path, shown: dict[str, Any]) -> Flow[..., Any]:
+    """It looks like `run` to Prefect, with the same form. But it reads the job file when it runs."""
+
+    @wraps(run.fn)
+    def served(job: dict[str, Any]) -> State | None:
+        with held_warnings():
+            return run_in_prefect("run", deployed_job(job_file, job, shown))
+
+    return pipeline_flow(served, _ServedFlow)
 
 
 def parse_schedule(cron: str | None, timezone: str) -> CronSchedule | None:
@@ -97,11 +110,11 @@ def serve(
     """Prefect's runner gets a thread, so that the signals stay ours: it would wait for its run without a limit."""
     runner = Runner(name=name, pause_on_shutdown=False)
     deployment_id = runner.add_flow(
-        pipeline_flow(run.fn, _ServedFlow),
+        _flow_of(job_file, settings),
         name,
         schedules=[schedule] if schedule else None,
         parameters={"job": settings},
-        description=f"{_DESCRIPTION}{job_file}",
+        description=f"{_DESCRIPTION}{job_file.resolve()}",
         # A run that comes due during another is dropped: the next one sees the same files, and queues never shrink.
         concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
         entrypoint_type=EntrypointType.MODULE_PATH,

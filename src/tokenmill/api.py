@@ -20,7 +20,7 @@ from tokenmill.core.progress.displays import function_listener
 from tokenmill.core.workspace.run import Run
 from tokenmill.corpus.selection.drops import RowTotals
 from tokenmill.corpus.sources.arguments import listed_sources
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, held_warnings
 from tokenmill.flows.chain import run_chain
 from tokenmill.flows.plan import make_plan
 from tokenmill.job import Job, make_job
@@ -159,6 +159,7 @@ def tokenize(source: Any, tokenizer: Any, out: Folder, **options: Unpack[Tokeniz
     return Tokenized(*paths, rows.read, rows.kept, result.facts()["tokens"], rows.dropped)
 
 
+@held_warnings()
 def _perform(flow: str, source: Any, options: Mapping[str, Any], **named: Any) -> tuple[Plan, Results]:
     given = {name: value for name, value in {**options, **named}.items() if value is not None}
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}

@@ -20,7 +20,7 @@ from tokenmill.wording import shorten
 if TYPE_CHECKING:
     from tokenmill.keywords import SourceOptions
 
-from tokenmill.setting_types import Listed, Marks, OneOrMany, TextOrObject, Weight
+from tokenmill.setting_types import Marks, OneOrMany, TextOrObject, Weight, Weights
 from tokenmill.settings import (
     LEARNING,
     CleanSettings,
@@ -33,10 +33,23 @@ from tokenmill.settings import (
 )
 
 
-def _without_defaults(schema: dict[str, Any]) -> None:
-    """Prefect's form would fill the defaults in, and they would then override the job's settings."""
+def without_defaults(schema: dict[str, Any]) -> None:
+    """Prefect's form would fill the defaults in, and they would then override the settings that stand elsewhere."""
     for field in schema["properties"].values():
         field.pop("default", None)
+
+
+def _in_form(schema: dict[str, Any], *first: str) -> None:
+    """Prefect's form would begin with the inherited fields. `position` outlasts a database that sorts keys."""
+    schema["properties"] = {name: schema["properties"][name] for name in first} | schema["properties"]
+    for position, field in enumerate(schema["properties"].values()):
+        field["position"] = position
+
+
+def _source_in_form(schema: dict[str, Any]) -> None:
+    schema["description"] = schema["description"].partition("\n")[0]  # the rest is Python
+    without_defaults(schema)
+    _in_form(schema, "path", "name", "share", "split")
 
 
 def _with_sources(items: list[Any]) -> list[Any]:
@@ -52,7 +65,7 @@ class Source(SourceDefaults):
     tokenmill.run([web, wiki], "out")
     """
 
-    model_config = ConfigDict(json_schema_extra=_without_defaults)
+    model_config = ConfigDict(json_schema_extra=_source_in_form)
 
     path: Annotated[TextOrObject, Marks(path="source")]
     """A file, a folder, a glob, a URL or a Hub data set id; in Python also a data set or an iterable of texts."""
@@ -102,12 +115,14 @@ class Source(SourceDefaults):
 class SourceSettings(HubSettings):
     sources: Annotated[list[str | Source], OneOrMany, Marks("SOURCE", path="source")] = []
     """Files, folders, globs, URLs or Hub data set ids."""
-    shares: Annotated[list[Weight], Listed, Marks("S,S", only=(*LEARNING, "tokenize"))] = []
+    shares: Annotated[Weights, Marks("S,S", only=(*LEARNING, "tokenize"))] = []
     """One share per source, like 0.6,0.3,0.1: of the bytes for the tokenizer, and of the tokens in batches."""
 
 
 class Job(RunSettings, TokenizeSettings, TrainSettings, CleanSettings, SelectSettings, SourceSettings):
     """Everything that a run needs to know. Secrets stay out: they come from the environment."""
+
+    model_config = ConfigDict(json_schema_extra=lambda schema: _in_form(schema, "sources", "shares", "out"))
 
     _benchmarks = field_validator("decontaminate")(_with_sources)
 

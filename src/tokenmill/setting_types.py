@@ -91,7 +91,10 @@ MayBeOff = BeforeValidator(lambda value: "" if _is_off(value) else value)  # a s
 OneOrMany = BeforeValidator(_one_or_many)
 Bytes = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes), _AS_TEXT]
 VocabSize = Annotated[int, Field(gt=0), BeforeValidator(parse_vocab_size), _AS_TEXT]
+# A field for numbers would also drop the comma from 1,2.
+_AS_TEXT_OR_NUMBER = WithJsonSchema({"anyOf": [{"type": "string", "title": "Text"}, {"type": "number"}]})
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Weights = Annotated[list[Annotated[Weight, _AS_TEXT_OR_NUMBER]], Listed]
 SwitchOrNumber = Annotated[bool | float, BeforeValidator(_switch_or_number)]
 _Threshold = Annotated[float | None, BeforeValidator(lambda value: None if _is_off(value) else value)]
 Thresholds = Annotated[dict[str, _Threshold], BeforeValidator(_named_numbers)]

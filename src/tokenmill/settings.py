@@ -21,7 +21,7 @@ from tokenmill.setting_types import (
     TextOrFunction,
     Thresholds,
     VocabSize,
-    Weight,
+    Weights,
 )
 from tokenmill.units import MB
 
@@ -260,7 +260,7 @@ class TrainSettings(Settings):
     """Learn no token with more characters (bytes, for a byte-level base)."""
     limit_alphabet: Annotated[int | None, Marks(only=_GROWING)] = Field(None, gt=0)
     """Keep only this many of the most frequent characters."""
-    weights: Annotated[list[Weight], Listed, Marks("W,W", only=LEARNING)] = []
+    weights: Annotated[Weights, Marks("W,W", only=LEARNING)] = []
     """One weight per source, like 1,3. It multiplies that source's word counts."""
     max_table_size: Annotated[Bytes | None, Marks("SIZE", has_unit=True, only=LEARNING)] = None
     """The most text in the word table; a larger one is reduced, with a warning. Default: 96MB to 200MB."""

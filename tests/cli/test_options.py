@@ -23,7 +23,7 @@ def job_of(monkeypatch):
 
     def parse(*words):
         jobs = []
-        monkeypatch.setattr(running, "run_flow", lambda name, job: jobs.append(job))
+        monkeypatch.setattr(running, "run_flow", lambda name, job, with_prefect: jobs.append(job))
         assert main([str(word) for word in words]) == 0
         return jobs[0]
 

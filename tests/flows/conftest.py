@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.flows.support import VICTIMS, environment, ui, write_corpus
@@ -33,6 +35,20 @@ def server(env):
     """A running `tokenmill ui`, which every command in `env` finds."""
     with ui(env) as running:
         yield running
+
+
+@pytest.fixture
+def page(server):
+    """A browser's page that is logged in to the UI. Drawing a run's graph in software would keep a core busy."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-3d-apis"]
+        ).new_page()
+        page.set_default_timeout(60_000)
+        server.log_in(page)
+        yield page
 
 
 @pytest.fixture

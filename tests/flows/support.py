@@ -115,6 +115,15 @@ class Server:
         page.keyboard.press("Enter")
         page.wait_for_url(lambda url: "login" not in url)
 
+    def choose(self, page, run, action):
+        """Choose an action in the run's menu, and confirm it."""
+        page.goto(f"{self.url}/v2/runs/flow-run/{run['id']}")
+        page.get_by_role("button", name="Open menu").click()
+        page.get_by_role("menuitem", name=action).click()
+        dialog = page.locator("[role=dialog], [role=alertdialog]")
+        dialog.get_by_role("button", name=action).click()
+        dialog.wait_for(state="hidden")
+
     def post(self, path, **body):
         while (answer := self.client.post(path, json=body)).status_code == 503:  # its database is busy: ask again
             time.sleep(0.2)

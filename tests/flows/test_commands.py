@@ -137,6 +137,35 @@ def test_two_runs_at_once_share_the_work(server, forked, corpus, tmp_path):
     assert sum(sum(work_done(out).values()) for out in outs) == task_count(outs[0])
 
 
+@pytest.mark.hub
+@pytest.mark.system
+def test_every_warning_is_on_the_terminal_in_the_report_and_in_the_log(command, server, page, out, tmp_path):
+    """They come from the job file, from loading the tokenizer, and from a function of the user's."""
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+    (tmp_path / "job.yaml").write_text("tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct\nvocab_size: 400")
+    (tmp_path / "mine.py").write_text("import warnings\nwarnings.warn('old', FutureWarning)\nsame = lambda row: row")
+    done = command("run", "chats.jsonl", "--chat", "messages", "--config", "job.yaml", "--transform", "mine.py:same")
+    shown = [line.removeprefix("Warning: ") for line in done.stderr.splitlines() if line.startswith("Warning: ")]
+    for expected in ("so `run` trains none", "AutoTokenizer splits text", "Python gave a FutureWarning: old"):
+        assert sum(expected in line for line in shown) == 1, done.stderr
+    page.goto(f"{server.url}/v2/runs/flow-run/{server.run_of(done)['id']}")
+    for line in shown:
+        page.get_by_role("log").get_by_text(line).first.wait_for()
+    report = page.context.browser.new_page()
+    report.goto((out / "report.html").as_uri())
+    reported = report.locator(".callout li").all_text_contents()
+    assert len(reported) == len(shown) and all(map(str.startswith, shown, (text[:20] for text in reported)))
+
+
+@pytest.mark.hub
+def test_a_functions_report_has_the_warnings_from_before_its_stages(corpus, out):
+    with pytest.warns(tokenmill.TokenmillWarning, match="AutoTokenizer splits text") as given:
+        tokenmill.tokenize(corpus, "HuggingFaceTB/SmolLM2-135M-Instruct", out)
+    assert len(given) == len(json.loads((out / "report.json").read_bytes())["warnings"]) == 1
+    assert given[0].filename == __file__
+
+
 def test_a_signed_url_never_reaches_the_server(command, server, web, out):  # noqa: F811
     url = web.add("/a.txt", b"some text")
     web.faults["/a.txt"] = [None, (403, {})]

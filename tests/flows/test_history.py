@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import httpx
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.flows.support import (
     TOKENMILL,
@@ -35,7 +35,6 @@ from tokenmill.runners.server import ServerAddress, running_ui
 from tokenmill.runners.transcripts import Answer, RunBegan, TaskBegan, Transcript, TranscriptWriter
 
 FILES = 20  # more events than the server records in one batch
-NO_GRAPH = ["--disable-3d-apis"]  # drawing the run's graph in software would keep a core busy
 MARKUP = "<img src=x onerror=ran=1> [a](b) **c**"
 
 
@@ -212,18 +211,16 @@ def test_a_transcript_that_was_cut_off_or_half_relayed_gives_one_crashed_run(fir
 
 
 @pytest.mark.system
-def test_a_browser_opens_the_run_and_its_artifacts(server):
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=NO_GRAPH).new_page()
-        page.set_default_timeout(120_000)
-        server.log_in(page)
-        page.goto(f"{server.url}/v2/runs/flow-run/{server.flow_runs()[0]['id']}?tab=Artifacts")
-        for key, shown in {
-            "tokenmill-stages": page.get_by_role("cell", name="tokenize"),
-            "tokenmill-timeline": page.get_by_role("img", name="When each stage and task ran"),
-            "tokenmill-advice": page.get_by_text(MARKUP),
-        }.items():
-            page.get_by_text(key).click()
-            expect(shown.first).to_be_visible(timeout=120_000)
-            assert page.evaluate("window.ran") is None
-            page.go_back()
+def test_a_browser_opens_the_run_and_its_artifacts(server, page):
+    page.goto(f"{server.url}/v2/runs/flow-run/{server.flow_runs()[0]['id']}?tab=Artifacts")
+    for key, shown in {
+        "tokenmill-stages": page.get_by_role("cell", name="tokenize"),
+        "tokenmill-timeline": page.get_by_role("img", name="When each stage and task ran"),
+        "tokenmill-advice": page.get_by_text(MARKUP),
+    }.items():
+        page.get_by_text(key).click()
+        expect(shown.first).to_be_visible(timeout=120_000)
+        assert page.evaluate("window.ran") is None
+        if key == "tokenmill-timeline":  # its labels are of 13 px at its full width
+            assert shown.evaluate("image => 13 * image.width / image.naturalWidth") >= 12
+        page.go_back()

@@ -1,7 +1,7 @@
 """`tokenmill serve` with its own server: across a reboot, beside another job, and from the form in a browser."""
 
 import json
-import shutil
+import re
 import signal
 from contextlib import contextmanager, suppress
 from subprocess import PIPE
@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import jsonschema
 import psutil
 import pytest
-from playwright.sync_api import sync_playwright
 
 import tokenmill
 from tests.flows.support import (
@@ -111,23 +110,54 @@ def test_two_job_files_of_one_name_are_two_deployments(command, server, served, 
 
 
 @pytest.mark.system
-def test_the_form_takes_16k_and_a_name(server, served):
-    with sync_playwright() as playwright:
-        options = {"executable_path": shutil.which("chromium"), "args": ["--disable-3d-apis"]}
-        page = playwright.chromium.launch(**options).new_page()
-        page.set_default_timeout(120_000)
-        server.log_in(page)
-        page.goto(f"{server.url}/v2/deployments/deployment/{served.deployment['id']}/run")
-        page.get_by_label("Run Name").fill("typed by me")
-        page.locator("textarea, input").filter(has_text="400").fill("16k")
-        page.get_by_role("button", name="Submit").click()
-        eventually(
-            lambda: page.wait_for_timeout(100) or server.flow_runs(flow_runs={"name": {"any_": ["typed by me"]}}), 60
-        )
-    [run] = eventually(
-        lambda: server.flow_runs(flow_runs={"name": {"any_": ["typed by me"]}, "tags": {"all_": ["tokenmill"]}})
+def test_the_form_takes_values_as_the_command_line_does(server, served, page):
+    folder = served.folder / "a"
+    write_corpus(folder / "more", [1])
+    with open(folder / "weekly.yaml", "a") as job_file:
+        job_file.write("\nadd_eos: true")
+    page.goto(f"{server.url}/v2/deployments/deployment/{served.deployment['id']}/run")
+    page.get_by_label("Run Name").fill("typed by me")
+    page.locator("textarea, input").filter(has_text="400").fill("1k,2k")
+    for title, text in {"Keep": "id,source", "Shares": "3,1"}.items():
+        label = page.get_by_text(re.compile(rf"^\s*{title}\s*(\(Optional\))?\s*$")).first
+        label.locator("xpath=following::button[contains(., 'Add item')][1]").click()
+        label.locator("xpath=following::*[self::textarea or self::input][1]").fill(text)
+    page.get_by_role("button", name="Add item").first.click()
+    page.get_by_role("tab", name="Source", exact=True).last.click()
+    source = page.get_by_role("tabpanel", name="Source", exact=True)
+    assert re.findall(r"- text: (\w+)", source.aria_snapshot())[:3] == ["Path", "Name", "Share"]
+    source.get_by_role("textbox", name="Path").fill("more")
+    page.get_by_role("button", name="Submit").click()
+    wanted = {"name": {"any_": ["typed by me"]}, "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
+    [run] = eventually(lambda: page.wait_for_timeout(100) or server.flow_runs(flow_runs=wanted))
+    assert run["state_type"] == "COMPLETED", run["state"]["message"]
+    assert run["parameters"]["job"]["sources"] == ["corpus", {"path": "more"}]
+    assert {"vocab_size=1024,2048", "keep=id,source", "shares=3.0,1.0", "add_eos"} <= set(run["tags"])
+    assert json.loads((folder / "out/report.json").read_bytes())["sources"] == ["corpus", "more"]
+
+
+@pytest.mark.system
+def test_a_served_run_is_paused_and_resumed_and_another_is_deleted(server, served, page):
+    (folder := served.folder / "a").joinpath("held.py").write_text(
+        "import os, time\ndef wait(text):\n while os.path.exists(__file__ + '.held'): time.sleep(0.2)\n return text"
     )
-    assert "vocab_size=16384" in run["tags"]
+    (folder / "held.py.held").touch()
+
+    def is_idle():
+        return not matching(served.process.children(), lambda child: "spawn_main" in " ".join(child.cmdline()))
+
+    for action in ("Delete", "Pause"):
+        run = served.start(parameters={"job": {"transform": "held.py:wait", "out": action}})
+        eventually(lambda run=run: "RUNNING" in server.task_states(run))
+        server.choose(page, run, action)
+        eventually(is_idle)
+    state = server.client.get(f"/flow_runs/{run['id']}").json()["state"]
+    assert (state["name"], state["state_details"]["pause_timeout"]) == ("Suspended", None)
+    assert not (folder / "Delete").exists() and not (folder / "Pause").exists()
+    (folder / "held.py.held").unlink()
+    server.choose(page, run, "Resume")
+    eventually(lambda: server.state_of(run) not in ("PAUSED", "SCHEDULED", "PENDING", "RUNNING"))
+    assert server.state_of(run) == "COMPLETED" and (folder / "Pause/report.json").exists()
 
 
 def test_the_forms_defaults_fit_its_schema():

@@ -1,12 +1,16 @@
 """However a run is stopped, Prefect ends up with its true state."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.flows.support import VICTIMS, eventually, holding_a_step, is_gone, write_corpus
+from tokenmill.core.workspace.steps import Step
+from tokenmill.flows.session import _Scribe
+from tokenmill.runners.transcripts import Transcript, TranscriptWriter
 
 pytestmark = pytest.mark.slow
 
@@ -41,13 +45,28 @@ def test_cancel_in_the_ui_stops_a_command(server, stuck_command, tmp_path):
     eventually(lambda: server.task_states(run) == {"COMPLETED", "CANCELLED"}, 60)
 
 
-def test_deleting_the_run_stops_a_command_cleanly(server, stuck_command, tmp_path):
+@pytest.mark.system
+def test_the_ui_shows_a_rounded_progress_and_delete_stops_a_command_cleanly(server, stuck_command, page, tmp_path):
     with stuck_command() as (run, outcome):
-        server.client.delete(f"/flow_runs/{run['id']}").raise_for_status()
+        [bar] = eventually(lambda: server.of_run("artifacts", run))
+        page.goto(f"{server.url}/v2/artifacts/artifact/{bar['id']}")
+        page.get_by_text(re.compile(r"(?<![\d.])\d+%")).first.wait_for()
+        server.choose(page, run, "Delete")
         done = outcome.result(60)
     assert done.returncode == 130 and done.stderr.splitlines()[-1].startswith("Deleted in Prefect.")
     assert "Traceback" not in done.stderr and not (tmp_path / "out").exists()
     eventually(lambda: not list(Path(server.env["PREFECT_HOME"]).glob("tokenmill/transcripts/*.jsonl")))
+
+
+def test_progress_is_a_whole_number(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.flows.session._PROGRESS_SECONDS", 0.01)
+    with closing(TranscriptWriter(transcript := Transcript.new(tmp_path))) as writer:
+        scribe = _Scribe(writer)
+        scribe.stage_started("count")
+        scribe.planned([Step("a", "a", dict, size=7)])
+        scribe.advanced(1)
+        with scribe.noting_progress():
+            assert eventually(transcript.new_entries)[0].percent == 14
 
 
 def test_a_paused_command_waits_until_it_is_resumed(server, stuck_command, tmp_path):

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+import tokenmill
 from tests.report.logs import HOSTILE, hostile_report
 from tests.report.small_tokenizers import byte_level, lowercase_words
 from tokenmill.cli.main import main
@@ -74,6 +75,25 @@ def test_the_page_follows_the_theme_and_fits_a_phone(browser, pages):
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         timeline = page.get_by_role("img", name="When each stage and task ran").bounding_box()
         assert timeline["width"] > 250 and timeline["x"] + timeline["width"] < 390
+
+
+@pytest.mark.parametrize("width", [360, 390])
+def test_a_phone_shows_what_decides_without_scrolling(browser, pages, tmp_path, width):
+    (tmp_path / "a.txt").write_text("x x x\n" * 50)
+    sources = [tokenmill.Source("a.txt", name=name, share=share) for name, share in (("long_" * 9, 9), ("b", 1))]
+    tokenmill.tokenize(sources, "<b>bytes.json", "mixed")
+    wanted = {
+        tmp_path / "mixed/report.html": (".mix", ["Share of an epoch", "Epochs"]),
+        pages / "compare.html": (".measures", ["Bytes/token", "Unknown", "Round trip"]),
+    }
+    with browser.new_context(viewport={"width": width, "height": 800}, offline=True) as context:
+        page = context.new_page()
+        for path, (table, columns) in wanted.items():
+            page.goto(path.as_uri())
+            frame = page.locator(f"{table} .scroll").bounding_box()
+            for column in columns:
+                box = page.locator(table).get_by_role("columnheader", name=column, exact=True).bounding_box()
+                assert box["x"] + box["width"] <= frame["x"] + frame["width"] <= width
 
 
 def test_the_names_in_a_chart_do_not_cover_each_other(browser, tmp_path, monkeypatch):

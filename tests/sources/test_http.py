@@ -217,7 +217,7 @@ def test_secrets_reach_the_server_and_nothing_else(run, web, caplog, monkeypatch
 def test_a_command_hands_prefect_no_secret_and_its_job_writes_none(web, workspace, tmp_path, monkeypatch):
     url = web.add("/a.parquet", parquet_bytes(wide_table())).replace("//", "//me:hunter22@") + "?sig=sesame42"
     jobs = []
-    monkeypatch.setattr(running, "run_flow", lambda name, job: jobs.append(job))
+    monkeypatch.setattr(running, "run_flow", lambda name, job, with_prefect: jobs.append(job))
     assert main(["select", url]) == 0
     tokenmill.select(jobs[0].sources, tmp_path, where="id < 5")
     [shard] = tmp_path.glob("*.parquet")

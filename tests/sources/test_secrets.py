@@ -67,7 +67,7 @@ def test_a_job_leaves_the_environment_and_the_loggers_as_they_were(web, s3, tmp_
     url = web.add("/a.txt", b"the kettle is on").replace("//", "//me:hunter22@") + "?sig=sesame42"
     out, before = f"s3://corpus/{caller}", loggers()
     if caller == "command":
-        monkeypatch.setattr(running, "run_flow", lambda name, job: tokenmill.select(job.sources, out))
+        monkeypatch.setattr(running, "run_flow", lambda name, job, with_prefect: tokenmill.select(job.sources, out))
         assert main(["select", url]) == 0
     else:
         tokenmill.select(url, out)

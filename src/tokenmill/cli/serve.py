@@ -14,7 +14,7 @@ _MOST_PARAMETER_BYTES = 500_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("job", metavar="JOB.yaml", help="The job file. It is read once, at the start.")
+    parser.add_argument("job", metavar="JOB.yaml", help="The job file. Each run reads it anew.")
     parser.add_argument("--cron", help="When to run, like '0 2 * * *'. Default: only when asked to in the UI.")
     parser.add_argument("--timezone", default="UTC", help="The time zone of --cron, like Asia/Kolkata. Default: UTC.")
     parser.add_argument(
@@ -24,15 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from tokenmill.flows.job_files import deployable_job
+    from tokenmill.flows.job_files import deployed_job, shown_in_form
     from tokenmill.flows.plan import make_plan
-    from tokenmill.job import make_job
     from tokenmill.runners.environment import reach_loopback_directly, set_library_defaults, use_server
     from tokenmill.runners.server import check_answers, running_ui, users_api
     from tokenmill.wording import printable
 
-    job_file, settings = Path(arguments.job).resolve(), deployable_job(arguments.job)
-    settings["workspace"] = str(make_plan("run", make_job(settings)).workspace.root)
+    job_file, settings = Path(arguments.job).absolute(), shown_in_form(arguments.job)
+    make_plan("run", deployed_job(job_file, {}))
     if len(json.dumps(settings)) > _MOST_PARAMETER_BYTES:
         raise TokenmillError(f"{arguments.job} lists more than Prefect can store. Name a folder or a glob instead.")
     print("Loading Prefect", file=sys.stderr, flush=True)
@@ -51,7 +50,7 @@ def main(arguments: argparse.Namespace) -> None:
             print("`tokenmill ui` prints its password.", file=sys.stderr)  # what a service prints goes to a log
             use_server(address.api, address.password)
 
-        name = stack.enter_context(claimed_name(job_file, arguments.name))
+        name = stack.enter_context(claimed_name(job_file.resolve(), arguments.name))
         signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda received, _: signals.append(received))

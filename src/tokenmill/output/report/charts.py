@@ -40,10 +40,10 @@ def _render(content: Content) -> str:
     return "".join(map(_render, content or ()))
 
 
-def timeline(report: Report) -> Markup:
+def timeline(report: Report, width: int = _WIDTH) -> Markup:
     """A band for each stage, and in it a bar for each task. Tasks that overlap take separate lanes."""
     seconds = max(report["wall_seconds"], 1e-3)
-    scale = (_WIDTH - _LEFT - _RIGHT) / seconds
+    scale = (width - _LEFT - _RIGHT) / seconds
     rows, top = [], 4.0
     for stage in report["stages"]:
         colour = AMBER if stage["name"] == report["slowest_stage"] else BLUE
@@ -57,7 +57,7 @@ def timeline(report: Report) -> Markup:
         )
         for tick in _time_ticks(seconds)
     ]
-    return _svg("When each stage and task ran", top + _AXIS_HEIGHT, axis, rows)
+    return _svg("When each stage and task ran", width, top + _AXIS_HEIGHT, axis, rows)
 
 
 def _stage_row(stage: StageFigures, scale: float, colour: str) -> tuple[Content, float]:
@@ -163,7 +163,7 @@ def compression(quality: Quality) -> Markup:
         marks += _curves(sorted((xs[point.size], y(point.value), point) for point in points), colour)
     if len({point.pipeline for point in series[0]}) > 1:  # sizes alone would not tell whose a point is
         marks += _point_names((y(point.value), xs[point.size], point.name) for point in series[0])
-    return _svg("Bytes per token against vocabulary size", height, marks)
+    return _svg("Bytes per token against vocabulary size", _WIDTH, height, marks)
 
 
 def _point_names(points: Iterable[tuple[float, float, str]]) -> Iterator[Markup]:
@@ -186,13 +186,13 @@ def _curves(placed: list[tuple[float, float, Point]], colour: str) -> Iterator[M
         yield tag("circle", tag("title", f"{point.name}: {point.value:.2f}"), cx=x, cy=y, r=4.5, fill=colour)
 
 
-def _svg(description: str, height: float, *content: Content) -> Markup:
+def _svg(description: str, width: int, height: float, *content: Content) -> Markup:
     return tag(
         "svg",
         content,
         xmlns="http://www.w3.org/2000/svg",
-        viewBox=f"0 0 {_WIDTH} {height:g}",
-        width=_WIDTH,
+        viewBox=f"0 0 {width} {height:g}",
+        width=width,
         height=height,
         role="img",
         aria_label=description,

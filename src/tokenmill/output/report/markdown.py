@@ -12,6 +12,7 @@ from tokenmill.wording import printable
 
 # What could start markup, and what a bare URL or an e-mail address needs to become a link.
 _ACTIVE = re.compile(r"[\\`*_\[\]<>#|~&!$@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
+_PANE_WIDTH = 560  # the UI shrinks a wider picture, and its labels with it
 
 
 def artifacts(report: Report) -> dict[str, str]:
@@ -36,7 +37,7 @@ def _stages(report: Report) -> str:
 
 
 def _timeline(report: Report) -> str:
-    image = base64.b64encode(timeline(report).encode()).decode()
+    image = base64.b64encode(timeline(report, _PANE_WIDTH).encode()).decode()
     return _blocks(
         "## Timeline",
         f"![When each stage and task ran](data:image/svg+xml;base64,{image})",
