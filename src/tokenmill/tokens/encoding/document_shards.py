@@ -122,11 +122,11 @@ class ShardEncoder:
         self.slow = SlowEncoder(base, layout)
         self._facts, self._idle = self.splitting.facts, SimpleQueue[CachingEncoder]()
         self._new_encoder: Callable[[], CachingEncoder | None] = lambda: None
-        if self.splitting.family:
-            self._new_encoder = partial(FastEncoder, Tables(base, layout, self.splitting))
-        elif has_superwords(base, layout):
+        if has_superwords(base, layout):  # its words are too long to repeat, so it caches their parts
             self._facts = {"tier": 1, "splitter": "SuperBPE", "tier_reason": None}
             self._new_encoder = partial(SuperwordEncoder, SuperwordTables(base, layout))
+        elif self.splitting.family:
+            self._new_encoder = partial(FastEncoder, Tables(base, layout, self.splitting))
 
     def fast(self) -> CachingEncoder | None:
         """For one thread, until `release`."""
