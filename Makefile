@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile -
 # Python compiles the modules that are used, once. That is a fraction of what pip would compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-system lint reference bench-install clean-kernels kernels kernel-list bounds
+.PHONY: run test test-lowest test-system other-versions lint reference bench-install clean-kernels kernels kernel-list bounds
 
 # The whole flow on data/sample.jsonl. Add arguments like this: make run ARGS="--like bert"
 run: .venv/run.installed
@@ -13,8 +13,15 @@ run: .venv/run.installed
 test: kernels
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not system and not slow' $(ARGS)
 
+# The same tests under constraints-lowest.txt. Machine code is shared across versions of Numba, unless the cache differs.
+test-lowest: other-versions
+	TOKENMILL_KERNEL_CACHE=$(CURDIR)/.venv/lowest/kernels \
+		$(MAKE) --old-file .venv/test.installed test BIN=.venv/lowest/bin
+
+other-versions: .venv/others.installed
+
 # These need Chromium, Slurm, llama.cpp and network namespaces, which .ci/run installs; or they take long.
-test-system: .venv/test.installed
+test-system: other-versions
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m 'system or slow' $(ARGS)
 
 reference: .venv/run.installed
@@ -60,3 +67,7 @@ $(BIN)/pip:
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable '.[test]'
 	touch .venv/run.installed $@
+
+.venv/others.installed: .venv/test.installed constraints-lowest.txt .ci/install
+	.ci/install
+	touch $@

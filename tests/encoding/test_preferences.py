@@ -1,6 +1,7 @@
 """Preference pairs get the ids of TRL's DPOTrainer."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import datasets
@@ -28,9 +29,10 @@ def by_trl(tmp_path, rows, tokenizer):
     from trl import DPOConfig, DPOTrainer
 
     settings = DPOConfig(tmp_path, max_length=None, use_cpu=True)
-    trainer, rows = SimpleNamespace(_tokenizer=tokenizer), datasets.Dataset.from_list(rows, on_mixed_types="use_json")
-    prepared = DPOTrainer._prepare_dataset(trainer, rows, tokenizer, settings, "train")
-    return prepared.select_columns(list(PREFERENCE_COLUMNS)).to_dict()
+    # A generator hands TRL each row as it is, where a table would give all rows the same keys.
+    trainer, rows = SimpleNamespace(_tokenizer=tokenizer), datasets.IterableDataset.from_generator(partial(iter, rows))
+    prepared = list(DPOTrainer._prepare_dataset(trainer, rows, tokenizer, settings, "train"))
+    return {column: [row[column] for row in prepared] for column in PREFERENCE_COLUMNS}
 
 
 def pairs(make):

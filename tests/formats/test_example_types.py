@@ -4,6 +4,7 @@ import pytest
 from datasets import Dataset
 
 from tests.selection.selecting import jsonl, select, write
+from tests.versions import needs
 from tokenmill.corpus.formats.arrays import python_values
 
 
@@ -33,7 +34,7 @@ ROWS = [
 ]
 
 
-@pytest.fixture(params=["a.jsonl", "a.parquet"])
+@pytest.fixture(params=["a.jsonl", pytest.param("a.parquet", marks=needs("datasets", "4.7", "it has no Json type"))])
 def path(request, tmp_path):
     path = tmp_path / request.param
     if path.suffix == ".jsonl":

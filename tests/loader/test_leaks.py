@@ -19,6 +19,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import tokenmill
 from tests.loader.samples import tiny_model
+from tests.versions import needs
 from tokenmill import TokenmillError, data_loader
 from tokenmill.trainers.loader.leaks import _miniature
 
@@ -56,6 +57,7 @@ def test_the_boundaries_are_those_of_trls_collator():
     torch.testing.assert_close(batch, DataCollatorForLanguageModeling(0)(rows))
 
 
+@needs("transformers", "5.6.1", "FlashAttention fails for every batch")
 def test_flash_attention_keeps_the_documents_of_several_rows_apart(monkeypatch):
     """Its two kernels need a GPU, so plain PyTorch stands in for them."""
 

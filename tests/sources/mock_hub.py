@@ -140,6 +140,7 @@ class Hub(Web):
             return handler.reply(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         if not path.endswith(".parquet"):
             return self.send_file(handler, content, headers)
+        self.storage.headers |= headers  # huggingface_hub 1 asks it too, since its host is the Hub's own here
         location = f"{self.storage.add(f'/{digest(content)}', content)}?Signature={self.SIGNATURE}"
         linked = {"X-Linked-Etag": f'"{digest(content)}"', "X-Linked-Size": len(content), "Location": location}
         handler.reply(302, headers=headers | linked)

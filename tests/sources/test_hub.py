@@ -3,6 +3,7 @@ import logging
 import random
 import shutil
 import threading
+from contextlib import nullcontext
 from dataclasses import replace
 
 import datasets
@@ -15,6 +16,7 @@ import tokenmill
 from tests.sources.mock_hub import Hub, hub  # noqa: F401
 from tests.sources.places import contents, everything_said, fetch, parquet_bytes, wide_table
 from tests.sources.web import digest, local_only, refusing_url, web  # noqa: F401
+from tests.versions import older
 from tokenmill.core.places.hub_client import HubRepository, hub_file
 from tokenmill.core.workspace.steps import Cancelled, ProgressCallback
 from tokenmill.corpus.sources.transfer import fetch_step
@@ -53,6 +55,13 @@ def test_the_files_are_those_that_load_dataset_reads(run, hub):
     assert files[0].name == "hf://datasets/lab/news/en/train-0.jsonl"
     assert contents(fetch(run, "lab/news", hub_config="en", hub_split="test")) == [FILES["en/test-0.jsonl"]]
     assert contents(fetch(run, f"{hub.url}/datasets/lab/news", hub_config="pa")) == [FILES["pa/all of it.jsonl"]]
+
+
+def test_a_folder_of_the_same_name_never_stands_in_for_an_address(run, tmp_path):
+    (tmp_path / "lab/news").mkdir(parents=True)
+    (tmp_path / "lab/news/train.jsonl").write_text('{"text": "mine"}\n')
+    with pytest.raises(TokenmillError, match="upgrade datasets to") if older("datasets", "4.8.5") else nullcontext():
+        assert contents(fetch(run, "hf://datasets/lab/news", hub_config="en", hub_split="train")) == TRAIN
 
 
 def test_a_new_commit_costs_its_new_files_and_an_old_one_no_request(run, hub):
@@ -195,9 +204,10 @@ def test_the_users_own_copy_does_not_stand_in_for_a_failed_request(run, hub, rou
     datasets.load_dataset("lab/news", "en", revision=hub.first_commit)
     HfFileSystem.clear_instance_cache()
     shutil.rmtree(constants.HF_HUB_CACHE)
-    faults = hub.faults[route.format(hub.first_commit)] = [(500, {})] * 8
+    failures = 3 if older("datasets", "5") else 8  # it now tries a few times itself
+    faults = hub.faults[route.format(hub.first_commit)] = [(500, {})] * failures
     assert contents(fetch(run, "lab/news", hub_config="en", hub_split="train")) == TRAIN
-    assert len(faults) < 8
+    assert len(faults) < failures
 
 
 def carded(options):

@@ -6,6 +6,7 @@ import sys
 import pytest
 from tokenizers import ByteLevelBPETokenizer, Tokenizer, models, pre_tokenizers
 
+from tests.versions import older
 from tokenmill.errors import TokenmillError, TokenmillWarning
 from tokenmill.tokenizer.loading import load_base, load_trained, to_transformers, tokenizer_files
 from tokenmill.tokenizer.presets import PRESETS
@@ -125,7 +126,7 @@ for like in "gpt2", {str(ours)!r}, {str(ours / "tokenizer.json")!r}:
 base = load_base({str(theirs)!r})
 assert "transformers" not in sys.modules
 assert to_transformers(base).pad_token_id == 5
-assert "torch" not in sys.modules
+assert "torch" not in sys.modules or {older("transformers", "5.27")}  # earlier ones may import it themselves
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -107,6 +107,13 @@ def _next_line(process: subprocess.Popen[bytes]) -> str:
     assert process.stdout
     if line := process.stdout.readline():
         return line.decode().strip()
+    from importlib.metadata import version
+
+    if version("prefect").startswith("3.7.") and not version("fastapi").startswith("0.136."):
+        raise TokenmillError(
+            f"The server of Prefect {version('prefect')} did not start under FastAPI {version('fastapi')}. "
+            "Run `pip install fastapi==0.136.3`, or upgrade Prefect to 3.9."
+        )
     folder = history_folder()
     raise TokenmillError(
         f"The Prefect server did not start; {folder / 'server.log'} says why. "

@@ -1,5 +1,6 @@
 """Data sets on the Hugging Face Hub. `datasets` says which files make a split, and all come from one commit."""
 
+import os
 import posixpath
 import re
 import tempfile
@@ -9,6 +10,7 @@ from itertools import dropwhile
 from typing import NamedTuple, TypedDict
 
 from huggingface_hub import constants, errors
+from packaging.version import Version
 
 from tokenmill.core.places.hub_client import HubRepository, asked, commit_of, files_in, hub_file, network_cause
 from tokenmill.core.places.remote import RemoteFile, read_whole
@@ -138,12 +140,19 @@ def loaded_config(repository: HubRepository, config: str | None) -> LoadedConfig
 def _ask_datasets(repository: HubRepository, config: str | None) -> LoadedConfig:
     import datasets
 
+    address = f"hf://datasets/{repository.id}"
+    # Given an id, `datasets` reads a folder of that name if there is one. Only later versions know the address.
+    name = address if os.path.exists(repository.id) else repository.id
+    if name == address and Version(datasets.__version__) < Version("4.8.5"):
+        raise TokenmillError(
+            f"datasets {datasets.__version__} would read the folder {repository.id} in place of {address}. "
+            "Run from another folder, or upgrade datasets to 4.8.5."
+        )
     try:
         # After a failed request, `datasets` falls back on its cache, which knows no files. An empty one prevents that.
         with tempfile.TemporaryDirectory() as empty:
-            address = f"hf://datasets/{repository.id}"
             chosen = datasets.load_dataset_builder(
-                address, config, revision=repository.revision, token=repository.token, cache_dir=empty
+                name, config, revision=repository.revision, token=repository.token, cache_dir=empty
             ).config
     except (ValueError, RuntimeError, FileNotFoundError) as error:
         if network_cause(error):
