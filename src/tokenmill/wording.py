@@ -55,4 +55,7 @@ def counted(number: int, noun: str) -> str:
 
 def install_extra(extra: str) -> str:
     """tokenmill is in no registry, so its name there could fetch someone else's package."""
-    return f"Install it with `pip install '.[{extra}]'` in tokenmill's folder."
+    return (
+        f"Install it with `pip install '.[{extra}]'` in tokenmill's folder, "
+        f"or from its repository's URL with `pip install 'tokenmill[{extra}] @ git+URL'`."
+    )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -45,7 +46,8 @@ def wheel(checkout):
 def git_url(checkout):
     for words in ("init -q", "add .", "-c user.name=test -c user.email= -c commit.gpgsign=false commit -qm test"):
         subprocess.run(["git", *words.split()], cwd=checkout, check=True)
-    return f"git+{checkout.as_uri()}"
+    line = re.search(r"pip install (git\+URL)\b", (ROOT / "README.md").read_text("utf-8"))
+    return line[1].replace("URL", checkout.as_uri())
 
 
 def files_of(folder):
