@@ -54,16 +54,24 @@ def test_the_readme_names_every_page():
 
 
 def test_nothing_tells_the_user_to_install_our_name_from_a_registry():
-    files = [*PAGES, *(ROOT / "deployments").iterdir()]
-    files += [file for folder in ("src", "flows", "tasks") for file in (ROOT / folder).rglob("*.py")]
-    assert [file.name for file in files if re.search(r"pip install ['\"]?tokenmill", file.read_text("utf-8"))] == []
+    """Any installer, and the lists of packages in Prefect's and Ray's settings. `name @ URL` asks no registry."""
+    asking = re.compile(
+        r"((pipx?|uv|uv tool|conda|poetry|pdm) (install|add|run)|uvx|pip_packages|\bpip\"?:|EXTRA_PIP_PACKAGES)"
+        r"[^`\n#&|;]*?(?<=[\s'\"\[=])tokenmill(?![\w./-]|(\[.*?\])? @)"
+    )
+    bad = ["pip install -U 'tokenmill[s3]'", "uv add numpy tokenmill", "uvx tokenmill", 'pip_packages: ["tokenmill"]']
+    assert all(map(asking.search, bad)) and not asking.search("pip install 'tokenmill[torch] @ git+URL'")
+    files = [*PAGES, ROOT / "CHANGELOG.md", ROOT / "Dockerfile", *(ROOT / "deployments").iterdir()]
+    for folder in ("src", "flows", "tasks", "benchmarks"):
+        files += [file for file in (ROOT / folder).rglob("*") if file.suffix in (".py", ".html", ".md")]
+    assert [file.name for file in files if asking.search(file.read_text("utf-8"))] == []
 
 
 @pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
 def test_the_options_and_benchmarks_that_a_page_mentions_exist(page):
     prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
-    of_other_programs = {"qos", "long"}
+    of_other_programs = {"qos", "long", "deps"}
     for option in set(re.findall(r"(?<![\w-])--(?:no-)?([a-z][a-z-]*)", prose)) - of_other_programs - {"help"}:
         assert option.replace("-", "_") in Job.model_fields or re.search(f"`--(no-)?{option}`", reference), option
     for name in re.findall(r"python -m benchmarks\.(\w+)", prose):
@@ -287,6 +295,18 @@ def export(reader):
     yield
 
 
+def trainers(reader):
+    from tests.chats import assistant, chat_tokenizer, user
+
+    chat_tokenizer().save_pretrained("model")
+    turns = [(user(row["text"][:40]), assistant(row["text"][40:80]), assistant("No.")) for row in ENGLISH]
+    write("chats.jsonl", [{"messages": [question, good]} for question, good, _ in turns])
+    write("pairs.jsonl", [{"chosen": [question, good], "rejected": [question, bad]} for question, good, bad in turns])
+    yield
+    assert all(map(Path.exists, map(Path, ["sft/axolotl/axolotl.yaml", "sft/llama-factory/llama-factory.yaml"])))
+    assert list(Path("out/olmo").glob("validation/*.npy"))
+
+
 def fine_tuning(reader):
     yield
     assert "It is 4." in reader.printed
@@ -325,6 +345,7 @@ AROUND = {
         mixing,
         tokenizer_formats,
         export,
+        trainers,
         fine_tuning,
         loading,
     )

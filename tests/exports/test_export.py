@@ -14,15 +14,15 @@ from tests.loader.samples import BOS, EOS, numbered, write_dataset
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.cli import export as command
 from tokenmill.tokens.dataset.stored_split import Documents
-from tokenmill.trainers.exports import token_files as export_formats
+from tokenmill.trainers.exports import token_files, writer
 
 FORMATS = ["megatron", "nanotron", "llm.c"]
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(export_formats, "_BLOCK_DOCUMENTS", 7)
-    monkeypatch.setattr(export_formats, "_BLOCK_TOKENS", 40)
+    monkeypatch.setattr(writer, "_BLOCK_DOCUMENTS", 7)
+    monkeypatch.setattr(writer, "_BLOCK_TOKENS", 40)
 
 
 def megatron_index(content):
@@ -190,12 +190,12 @@ def test_offsets_past_two_to_the_31_are_right(tmp_path):
     documents = Documents(write_dataset(tmp_path, numbered(20), vocab_size=70_000), "train")
     documents.lengths[:] = size = 2**30 + 3
     indexes = []
-    for writer in (export_formats.Megatron, export_formats.Nanotron):
+    for layout in (token_files.Megatron, token_files.Nanotron):
         indexes.append(io.BytesIO())
-        writer(documents, True, 1, "").write_index(indexes[-1])
+        layout(documents, writer.Target("", True, 1, "")).write_index(indexes[-1])
     assert megatron_index(indexes[0].getvalue()) == ("<i4", [size + 1] * 20, [4 * n * (size + 1) for n in range(20)])
     assert np.frombuffer(indexes[1].getvalue(), "<u8").tolist() == [n * (size + 1) for n in range(1, 21)]
-    assert len(export_formats.LlmC(documents, False, 2**31 - 1, "").names()) == 11
+    assert len(token_files.LlmC(documents, writer.Target("", False, 2**31 - 1, "")).names()) == 11
 
 
 def test_a_file_of_the_users_is_never_replaced(tmp_path):
@@ -215,7 +215,7 @@ def test_a_full_disk_leaves_the_earlier_export_whole(tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(export_formats.Megatron, "write_index", full_disk)
+    monkeypatch.setattr(token_files.Megatron, "write_index", full_disk)
     with pytest.raises(TokenmillError, match="is full"):
         tokenmill.export(dataset, out, format="megatron", shuffle=True)
     assert visible(out) == earlier and len(list(out.rglob("*.bin"))) == 1

@@ -1,4 +1,4 @@
-"""Write a dataset for Megatron, nanotron or llm.c, or a tokenizer for tiktoken, SentencePiece or llama.cpp."""
+"""Write a dataset for another trainer, or a tokenizer for tiktoken, SentencePiece or llama.cpp."""
 
 import argparse
 import sys
@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--format",
         required=True,
-        help="megatron, nanotron or llm.c for a dataset; tiktoken, sentencepiece or gguf for a tokenizer",
+        help="megatron, nanotron, llm.c, olmo-core, axolotl or llama-factory for a dataset; "
+        "tiktoken, sentencepiece or gguf for a tokenizer",
     )
     add("--out", required=True, metavar="DIR", help="the folder for the files")
     add = parser.add_argument_group("for a dataset").add_argument
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="the seed of the shuffle, which it implies (default: 0)")
     add("--add-eos", action=either, help="end each document with EOS, unless the dataset does already (default: yes)")
     add("--file-tokens", type=int, metavar="N", help="for llm.c: the most tokens in one file (default: 100 million)")
-    add("--tokenizer-name", metavar="NAME", help="for nanotron: the Hub id or folder to load the tokenizer from")
+    add("--tokenizer-name", metavar="NAME", help="for nanotron and axolotl: the tokenizer's Hub id or folder")
 
 
 def _phase(text: str) -> dict[str, str | None]:

@@ -36,7 +36,8 @@ def export(
     Args:
         dataset: The folder OUT/dataset, or its address. A tokenizer may stand in its place.
         tokenizer: A folder, a tokenizer.json, a Hub model id or an object.
-        format: For a dataset, "megatron", "nanotron" or "llm.c". For a tokenizer, "tiktoken",
+        format: For documents, "megatron", "nanotron", "llm.c" or "olmo-core". For chats and completions, "axolotl"
+            or "llama-factory", which also takes preference pairs. For a tokenizer, "tiktoken",
             "sentencepiece" or "gguf". A tokenizer that the format cannot hold is refused.
         mix: Each source's share of the train split's tokens. Default: the shares of the job. False writes each
             document once.
@@ -46,7 +47,7 @@ def export(
         seed: The seed of the shuffle.
         add_eos: False leaves out the EOS that ends each document. For llm.c, EOS always comes before it.
         file_tokens: For llm.c, the most tokens in one file. Default: 100 million.
-        tokenizer_name: For nanotron, the Hub id or folder from which it is to load the tokenizer.
+        tokenizer_name: For nanotron and axolotl, the Hub id or folder from which it is to load the tokenizer.
     """
     given = [value for value in (dataset, tokenizer) if value is not None]
     if len(given) != 1 or out is None:
@@ -66,8 +67,8 @@ def export(
 
     if kind not in WRITERS:
         raise TokenmillError(
-            f'There is no format "{format}". Choose megatron, nanotron (which is datatrove\'s) or llm.c for a dataset, '
-            "and tiktoken, sentencepiece or gguf for a tokenizer."
+            f'There is no format "{format}". Choose megatron, nanotron (which is datatrove\'s), llm.c, olmo-core, '
+            "axolotl or llama-factory for a dataset, and tiktoken, sentencepiece or gguf for a tokenizer."
         )
     if tokenizer is not None or not isinstance(given[0], str | os.PathLike):
         raise TokenmillError(

@@ -1,50 +1,36 @@
-"""The layouts of Megatron's, nanotron's and llm.c's token files. All numbers are little-endian."""
+"""The layouts of Megatron's, nanotron's, llm.c's and OLMo-core's token files. All numbers are little-endian."""
 
-import copy
+import gzip
+import json
 import re
 import struct
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 import numpy as np
+import xxhash
 
-from tokenmill.tokens.dataset.shuffling import indices
+from tokenmill.core.workspace.keys import make_key
 from tokenmill.tokens.dataset.stored_split import Documents, eos_to_add
+from tokenmill.trainers.exports.writer import Target, Writer
 
 LLMC_FILE_TOKENS = 100_000_000
-_BLOCK_DOCUMENTS = 1 << 14
-_BLOCK_TOKENS = 1 << 20
 
 
-class Writer(ABC):
-    """Writes one split. A document goes out as `before`, its ids without the last `trimmed`, and `after`."""
+class TokenWriter(Writer):
+    """A document goes out as `before`, its ids without the last `trimmed`, and `after`."""
 
-    def __init__(self, documents: Documents, add_eos: bool, file_tokens: int, tokenizer_name: str) -> None:
-        self.documents, self.info, self.split = documents, documents.info, documents.folder.name
-        self.file_tokens, self.tokenizer_name = file_tokens, tokenizer_name
-        self.before, self.trimmed, self.after = self.markers(add_eos)
+    kinds = ("documents",)
+
+    def __init__(self, documents: Documents, target: Target) -> None:
+        super().__init__(documents, target)
+        self.before, self.trimmed, self.after = self.markers(target.add_eos)
         self.added = len(self.before) - self.trimmed + len(self.after)
-        self.order = indices(len(documents))  # the documents to write
-
-    def part(self, name: str, documents: slice) -> "Writer":
-        """A writer of some of these documents, as a split of their own."""
-        other = copy.copy(self)
-        other.split, other.order = name, self.order[documents]
-        return other
 
     @property
     def tokens(self) -> int:
         return sum(int(lengths.sum()) for lengths in self.length_blocks())
-
-    @abstractmethod
-    def names(self) -> list[str]:
-        """The files that `write` makes."""
-
-    @abstractmethod
-    def write(self, folder: Path) -> None: ...
 
     @property
     def dtype(self) -> np.dtype:
@@ -54,8 +40,8 @@ class Writer(ABC):
         return [], 0, eos_to_add(self.info) if add_eos else []
 
     def length_blocks(self) -> Iterator[np.ndarray]:
-        for start in range(0, len(self.order), _BLOCK_DOCUMENTS):
-            yield self.documents.lengths[self.order[start : start + _BLOCK_DOCUMENTS]].astype(np.int64) + self.added
+        for documents in self.document_blocks():
+            yield self.documents.lengths[documents].astype(np.int64) + self.added
 
     def end_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The documents' lengths, and where they end among all tokens."""
@@ -68,16 +54,12 @@ class Writer(ABC):
     def token_blocks(self) -> Iterator[np.ndarray]:
         stored = self.documents.dtype
         before, after = np.array(self.before, stored).data, np.array(self.after, stored).data
-        for start in range(0, len(self.order), _BLOCK_DOCUMENTS):
-            documents = self.order[start : start + _BLOCK_DOCUMENTS]
+        for documents in self.small_blocks():
             lengths = self.documents.lengths[documents].astype(np.int64) - self.trimmed
-            slices = self.documents.slices(documents, np.zeros_like(lengths), lengths)
-            cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // _BLOCK_TOKENS)) + 1
-            for first, stop in pairwise([0, *cuts, len(slices)]):
-                parts = slices[first:stop]
-                if self.before or self.after:
-                    parts = [part for ids in parts for part in (before, ids, after) if len(part)]
-                yield np.frombuffer(b"".join(parts), stored).astype(self.dtype, copy=False)
+            parts = self.documents.slices(documents, np.zeros_like(lengths), lengths)
+            if self.before or self.after:
+                parts = [part for ids in parts for part in (before, ids, after) if len(part)]
+            yield np.frombuffer(b"".join(parts), stored).astype(self.dtype, copy=False)
 
     def write_tokens(self, path: Path) -> None:
         with open(path, "wb") as file:
@@ -85,7 +67,7 @@ class Writer(ABC):
                 file.write(block.data)
 
 
-class Megatron(Writer):
+class Megatron(TokenWriter):
     @property
     def dtype(self) -> np.dtype:
         return np.dtype("<u2" if self.info.vocab_size < 65_500 else "<i4")
@@ -107,11 +89,13 @@ class Megatron(Writer):
             file.write(lengths.astype("<i4").data)
         for lengths, ends in self.end_blocks():
             file.write(((ends - lengths) * self.dtype.itemsize).astype("<i8").data)
-        for start in range(0, count + 1, _BLOCK_DOCUMENTS):
-            file.write(np.arange(start, min(start + _BLOCK_DOCUMENTS, count + 1), dtype="<i8").data)
+        start = 0
+        for documents in self.document_blocks():
+            file.write(np.arange(start, start := start + len(documents), dtype="<i8").data)
+        file.write(struct.pack("<q", count))
 
 
-class Nanotron(Writer):
+class Nanotron(TokenWriter):
     """A folder for each split, since nanotron reads every .ds file in the folder that it is given."""
 
     def names(self) -> list[str]:
@@ -123,7 +107,7 @@ class Nanotron(Writer):
         self.write_tokens(tokens)
         with open(index, "wb") as file:
             self.write_index(file)
-        name = re.sub(r"[|\r\n]", " ", self.tokenizer_name)  # these separate the fields
+        name = re.sub(r"[|\r\n]", " ", self.target.tokenizer_name)  # these separate the fields
         metadata.write_bytes(f"{name}|{self.dtype.itemsize}\n{self.tokens}\n{_readable(self.tokens)}".encode())
 
     def write_index(self, file: BinaryIO) -> None:
@@ -131,7 +115,7 @@ class Nanotron(Writer):
             file.write(ends.astype("<u8").data)
 
 
-class LlmC(Writer):
+class LlmC(TokenWriter):
     """Files of at most `file_tokens`. A document may go on in the next file.
 
     The files have one size, since llm.c stops at a file too small for one step, as a remainder might be.
@@ -143,7 +127,7 @@ class LlmC(Writer):
         return [] if self.info.prefix_ids[:1] == [eos] else [eos], int(ends_with_eos), []
 
     def names(self) -> list[str]:
-        return [f"{self.split}_{number:06}.bin" for number in range(-(-self.tokens // self.file_tokens))]
+        return [f"{self.split}_{number:06}.bin" for number in range(-(-self.tokens // self.target.file_tokens))]
 
     def write(self, folder: Path) -> None:
         blocks, block, names = self.token_blocks(), np.empty(0, self.dtype), self.names()
@@ -159,6 +143,40 @@ class LlmC(Writer):
                     part, block = block[:missing], block[missing:]
                     file.write(part.data)
                     missing -= len(part)
+
+
+class OlmoCore(TokenWriter):
+    """Bare ids in a file named .npy, and beside it each document's start and end, which is read for remote files."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The files do not say it. OLMo-core takes the smallest type that holds the vocabulary."""
+        return np.dtype("u1") if self.info.vocab_size <= 2**8 else super().dtype
+
+    def names(self) -> list[str]:
+        """OLMo-core caches a file's boundaries by its path and size, which another shuffle would leave as they were."""
+        key = make_key(self.documents.fingerprint, self.after, xxhash.xxh3_128_hexdigest(self.order.data))[:16]
+        return [f"{self.split}/{key}{suffix}" for suffix in (".npy", ".csv.gz")]
+
+    def write(self, folder: Path) -> None:
+        tokens, index = (folder / name for name in self.names())
+        tokens.parent.mkdir()
+        self.write_tokens(tokens)
+        with gzip.GzipFile(index, "wb", compresslevel=1, mtime=0) as file:
+            for lengths, ends in self.end_blocks():
+                file.write("".join(map("{},{}\n".format, (ends - lengths).tolist(), ends.tolist())).encode())
+
+    @classmethod
+    def files(cls, writers: Sequence[Self], folder: Path) -> dict[str, Path | bytes]:
+        info = writers[0].info
+        tokenizer = {
+            "vocab_size": info.vocab_size,
+            "eos_token_id": info.eos_id,
+            "pad_token_id": info.eos_id if info.pad_id is None else info.pad_id,
+            # Given a BOS, it sees an end only where one follows an EOS. GPT-2 has a BOS, and starts no text with it.
+            "bos_token_id": info.prefix_ids[0] if info.prefix_ids else None,
+        }
+        return super().files(writers, folder) | {"olmo_tokenizer.json": json.dumps(tokenizer, indent=1).encode()}
 
 
 def _readable(tokens: int) -> str:
