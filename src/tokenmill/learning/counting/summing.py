@@ -26,6 +26,7 @@ Counts = Iterable[tuple[Strings, np.ndarray]]
 _AHEAD = 16
 _MEMORY_PER_ROOM = 1500  # so that the room which a table starts with is far from outgrowing the memory
 _GATHERED_BYTES = 2 * MB  # at once: after each call into NumPy, this thread may wait for the interpreter
+_SORTED_AT_ONCE = 1 << 17  # words, while merging: each new table costs its page faults
 _MOST_MERGED, _MOST_MERGED_BYTES = 32, 500 * MB  # files at once, and their batches; offsets have 32 bits
 _COPIES_OF_A_BATCH = 8  # while merging: in a table that grows, gathered, and on its way to a file
 
@@ -116,8 +117,9 @@ class CountSummer:
         """Holds a batch of each run. No later batch has a word up to the least of their last words."""
         sources = [iter(run.batches) for run in runs]
         heads = {source: head for source in sources if (head := next(source, None))}
+        table = Sums(2 * _SORTED_AT_ONCE, self.memory)
         while heads:
-            bound, table = min(_word(words, words.size - 1) for words, _ in heads.values()), Sums()
+            bound = min(_word(words, words.size - 1) for words, _ in heads.values())
             for source, (words, numbers) in list(heads.items()):
                 taken = bisect_right(range(words.size), bound, key=partial(_word, words))
                 table.add(Strings(words.data, words.offsets[: taken + 1]), numbers[:taken])
@@ -128,7 +130,10 @@ class CountSummer:
                 else:
                     del heads[source]
             self.context.advance()
-            yield from table.in_order()
+            found, _ = table.result()
+            if not heads or found.size > _SORTED_AT_ONCE or len(found.data) > _GATHERED_BYTES:
+                yield from table.in_order()
+                table = Sums(2 * _SORTED_AT_ONCE, self.memory)
 
 
 def _word(words: Strings, index: int) -> bytes:

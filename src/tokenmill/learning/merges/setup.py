@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.core.kernels.intrinsics import prefetch
 from tokenmill.core.kernels.jit import borrowing, inlined, inner
 from tokenmill.learning.alphabet import code_of, read_character
 from tokenmill.learning.counting.table import WordTable
@@ -13,6 +14,7 @@ from tokenmill.learning.merges.pairs import pop, push
 from tokenmill.learning.slots import EMPTY, find_slot, new_slots, pair_key
 
 _BYTES_PER_CALL = 4_000_000
+_AHEAD = 12
 _INNER, _FINAL = 1, 2
 _GIVEN_MERGE = np.dtype([("key", np.int64), ("rank", np.int32), ("merged", np.int32)])
 
@@ -88,8 +90,10 @@ def _lay_out(
     run: int,
     size: int,
 ) -> tuple[int, int, int]:
-    budget = _BYTES_PER_CALL
+    budget, last = _BYTES_PER_CALL, len(runs.order) - 1
     while done < len(runs.order) and budget > 0:
+        prefetch(table.offsets, runs.order[min(done + 2 * _AHEAD, last)])
+        prefetch(table.data, table.offsets[runs.order[min(done + _AHEAD, last)]])
         word = runs.order[done]
         at, end = table.offsets[word], table.offsets[word + 1]
         budget -= end - at
