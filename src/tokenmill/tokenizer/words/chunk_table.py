@@ -199,6 +199,7 @@ def _number(
             low, high = _key(near, data, signed(offsets[unsigned(step)]), signed(offsets[unsigned(step + 1)]))
             home = mix(low, high) & (len(slots) - 1)
             prefetch(slots, home * _SLOT)
+            prefetch(slots, home * _SLOT + 2 * _SLOT - 2)  # a slot may span two lines, and the next is often needed
             near[unsigned(_LOWS + miss)], near[unsigned(_HIGHS + miss)], near[unsigned(_HOMES + miss)] = low, high, home
         for miss in range(misses):
             step, low, high = (
