@@ -51,12 +51,14 @@ def perform(run: Run, plan: Plan, earlier: Results) -> TrainResult:
         return _train_superwords(run, plan.job, plan.tokenizer, earlier.of(CountResult), earlier.of(MergeResult))
     if plan.kind.learns == "prune":
         return _prune(run, plan, earlier)
-    learn = _extend if plan.kind.learns == "extend" else _train
-    return learn(run, plan.job, plan.tokenizer, earlier.of(MergeResult))
+    if plan.kind.learns == "extend":
+        return _extend(run, plan.job, plan.tokenizer, earlier.of(MergeResult))
+    return _train(run, plan, earlier.of(MergeResult))
 
 
-def _train(run: Run, job: Job, base: Base, words: MergeResult) -> TrainResult:
+def _train(run: Run, plan: Plan, words: MergeResult) -> TrainResult:
     """One tokenizer for each of the job's sizes, in ascending order."""
+    job, base = plan.job, plan.tokenizer
     sizes, kind = sorted(set(job.vocab_size)), base.spec["model"]["type"]
     trained, records = [], []
     # Unigram trains each size anew. One at a time, since each may use all the memory.
@@ -66,7 +68,7 @@ def _train(run: Run, job: Job, base: Base, words: MergeResult) -> TrainResult:
         step = Step(label, _key(job, base, words, group), work, group[-1], "tokens", after=(words.record.key,))
         records += run.execute([step])
         trained += [_read(f"tokenizer-{size}", records[-1].path(f"{size}.json"), base) for size in group]
-    return TrainResult(trained, base, records, outputs={"tokenizer": _files(trained)})
+    return TrainResult(trained, base, records, outputs={"tokenizer": _files(trained)} if plan.saves else {})
 
 
 def _train_superwords(run: Run, job: Job, base: Base, counted: CountResult, words: MergeResult) -> TrainResult:

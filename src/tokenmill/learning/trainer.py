@@ -71,7 +71,8 @@ def _read_words(path: Path, context: StepContext, remedy_for_marks: str) -> Word
     with context.reading():
         table = read_table(path)
     context.advance(rows=len(table.counts))
-    if (share := share_of_cut_marks(table)) >= _MANY_CUT_MARKS:
+    may_have_many = _share_of_words(table, [_ALL_SEARCHED]) >= _MANY_CUT_MARKS  # listing the marks takes a while
+    if may_have_many and (share := _share_of_words(table, _mark_ranges())) >= _MANY_CUT_MARKS:
         context.warn(
             f"The base cuts combining marks, such as vowel signs, off their letters: {share:.0%} of the words begin "
             f"with one, and no token can reach across such a cut. {remedy_for_marks}"
@@ -94,12 +95,13 @@ def _shortfall_advice(limits: Limits) -> str:
 
 # The blocks of scripts that write with marks. Variation selectors, which follow emoji, are left out.
 _SEARCHED = (range(0x300, 0x2000), range(0x3000, 0x3100), range(0xA600, 0xAC00), range(0x11000, 0x12000))
+_ALL_SEARCHED = chr(_SEARCHED[0].start).encode(), chr(_SEARCHED[-1].stop).encode()
 
 
-def share_of_cut_marks(table: WordTable) -> float:
-    """The share of the text's words that begin with a combining mark."""
+def _share_of_words(table: WordTable, ranges: list[tuple[bytes, bytes]]) -> float:
+    """The share of the text's words that begin with a character in one of the ranges."""
     find = partial(bisect_left, range(len(table.counts)), key=partial(_beginning, table))
-    cut = sum(table.counts[find(first) : find(beyond)].sum(dtype=float) for first, beyond in _mark_ranges())
+    cut = sum(table.counts[find(first) : find(beyond)].sum(dtype=float) for first, beyond in ranges)
     return float(cut / table.counts.sum(dtype=float)) if cut else 0.0
 
 

@@ -137,7 +137,7 @@ def _weighted(file: CountFile, context: StepContext) -> Counts:
 LONGEST_WORD = 256
 _SEED = 0x5EED
 # The thresholds to choose from: each whole number at first, and then steps of 1%.
-_THRESHOLDS = np.unique(np.ceil(1.01 ** np.arange(4300)).astype(np.int64))
+_THRESHOLDS = np.array(sorted(set(np.ceil(1.01 ** np.arange(4300)).astype(np.int64).tolist())))
 
 
 @dataclass
