@@ -68,10 +68,6 @@ def _ours(name: str, **options: Any) -> Entry:
     return Entry("tokenmill", "function", {"name": name} | options)
 
 
-def _command(tool: str, needs_server: bool = False, **options: Any) -> Entry:
-    return Entry(tool, "command", {"name": "run"} | options, needs_server=needs_server)
-
-
 def _sentencepiece(model: str) -> Entry:
     return Entry("sentencepiece", "sentencepiece", {"model": model} | _SIZE, "txt", is_slow=True)
 
@@ -168,12 +164,16 @@ def _scale(corpus: str) -> Iterator[Contest]:
 
 
 def _start(corpus: str) -> Iterator[Contest]:
+    """Of the functions, `tokenize` is the fairest: those that return a tokenizer also import transformers."""
+    job = {"name": "tokenize"}
     entries = [
-        Entry("function", "script", {"name": "run"} | _GPT2),
-        _command("command, running server", needs_server=True, **_GPT2),
-        _command("command, temporary server", **_GPT2),
+        Entry("function", "script", job),
+        Entry("command, --no-prefect", "command", job | {"no_prefect": True}),
+        Entry("command, no server", "command", job),
+        Entry("command, tokenmill ui", "command", job, needs_server=True),
+        Entry("command, PREFECT_API_URL", "command_with_api_url", job, needs_server=True),
     ]
-    yield Contest(corpus, "run", "ids", entries)
+    yield Contest(corpus, "tokenize", "ids", entries, tokenizes=True, disk_share=2)
 
 
 # Each suite's contests on a corpus, and its default corpora.
@@ -188,5 +188,5 @@ SUITES: dict[str, tuple[Callable[[str], Iterator[Contest]], tuple[str, ...]]] = 
     "workers": (_workers, ("code", "grown-12")),
     "scale": (_scale, ("grown-1.2", "grown-12")),
     "vectors": (_vectors, ("code",)),
-    "start": (_start, ("tiny-prose",)),
+    "start": (_start, ("tiny-prose", "code")),
 }

@@ -45,14 +45,21 @@ def script(source: Path, out: Path, name: str, **options: Any) -> None:
     _spawn(["-c", f"import tokenmill; tokenmill.{name}({str(source)!r}, **{options!r})"])
 
 
-def command(source: Path, out: Path, name: str, **options: Any) -> None:
+def command(source: Path, out: Path, name: str, variables: dict[str, str] | None = None, **options: Any) -> None:
     options |= {"out": out, "workspace": out.with_name("workspace")}
-    flags = [f"--{option.replace('_', '-')}={value}" for option, value in options.items()]
-    _spawn([str(Path(sys.executable).with_name("tokenmill")), name, str(source), *flags])
+    flags = [f"--{key.replace('_', '-')}{'' if value is True else f'={value}'}" for key, value in options.items()]
+    _spawn([str(Path(sys.executable).with_name("tokenmill")), name, str(source), *flags], variables)
 
 
-def _spawn(arguments: list[str]) -> None:
-    subprocess.run([sys.executable, *arguments], check=True)
+def command_with_api_url(source: Path, out: Path, **options: Any) -> None:
+    """To a command with another home, the running server is the user's own."""
+    ui = json.loads(Path(os.environ["PREFECT_HOME"], "tokenmill/ui.json").read_bytes())
+    settings = {"PREFECT_API_URL": f"{ui['url']}/api", "PREFECT_API_AUTH_STRING": ui["password"]}
+    command(source, out, variables=settings | {"PREFECT_HOME": str(out.with_name("home"))}, **options)
+
+
+def _spawn(arguments: list[str], variables: dict[str, str] | None = None) -> None:
+    subprocess.run([sys.executable, *arguments], env=os.environ | (variables or {}), check=True)
 
 
 def bare_read(source: Path, out: Path) -> None:

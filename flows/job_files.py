@@ -10,7 +10,7 @@ import yaml
 
 from tokenmill.core.places.addresses import is_hub_id
 from tokenmill.core.places.secrets import is_url, without_secrets
-from tokenmill.corpus.sources.arguments import may_be_hub_data_set
+from tokenmill.corpus.sources.arguments import is_local
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.job import Job, Source, make_job
 from tokenmill.job_kinds import KINDS, idle_settings
@@ -201,13 +201,6 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 def _absolute(name: str, folder: Path) -> str:
     return os.path.abspath(folder / os.path.expanduser(name))
-
-
-def is_local(source: str, folder: Path = Path()) -> bool:
-    """Whether `source` is a path or glob. `owner/name` is a Hub id, unless `owner` is a folder or `name` a file's."""
-    if is_url(source) or source.startswith("${"):
-        return False
-    return not may_be_hub_data_set(source, folder)
 
 
 def _is_model_path(name: str, folder: Path) -> bool:

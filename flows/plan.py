@@ -7,9 +7,9 @@ from tokenmill.core.workspace.budget import plan_budget
 from tokenmill.core.workspace.store import Workspace
 from tokenmill.corpus.selection.selecting import check_selection
 from tokenmill.corpus.selection.user_functions import JobFunctions
+from tokenmill.corpus.sources.arguments import is_local
 from tokenmill.corpus.sources.folders import local_listing
 from tokenmill.errors import TokenmillError
-from tokenmill.flows.job_files import is_local
 from tokenmill.flows.room import find_sources_that_fit
 from tokenmill.job import Job, Source
 from tokenmill.job_kinds import KINDS, JobKind, idle_settings

@@ -26,7 +26,7 @@ from uuid import UUID
 if __name__ == "__main__":
     gc.disable()  # the imports leave little garbage, and looking for it takes a fifth of their time
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from httpx import HTTPError, HTTPStatusError
 from prefect import Flow, get_client, get_run_logger
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
@@ -271,8 +271,11 @@ def _relay_history(folder: Path) -> None:
         return
     when_parent_lets_go(lambda: os._exit(0))
     earlier, seen = DaemonPool(1, "relay"), set[Path]()
-    with FileLock(relay_lock(folder)):
-        print("ready", flush=True)
+    lock = FileLock(relay_lock(folder))
+    with suppress(Timeout):  # of two servers that were started at once, one gets the runs
+        lock.acquire(timeout=1)
+    print("ready", flush=True)
+    with lock:
         while True:
             for transcript in Transcript.all_in(folder):
                 if transcript.path in seen:

@@ -139,23 +139,27 @@ def test_two_runs_at_once_share_the_work(server, forked, corpus, tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.system
-def test_every_warning_is_on_the_terminal_in_the_report_and_in_the_log(command, server, page, out, tmp_path):
+def test_every_warning_is_on_the_terminal_in_the_report_and_in_the_log(command, server, page, tmp_path):
     """They come from the job file, from loading the tokenizer, and from a function of the user's."""
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
     (tmp_path / "job.yaml").write_text("tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct\nvocab_size: 400")
-    (tmp_path / "mine.py").write_text("import warnings\nwarnings.warn('old', FutureWarning)\nsame = lambda row: row")
-    done = command("run", "chats.jsonl", "--chat", "messages", "--config", "job.yaml", "--transform", "mine.py:same")
-    shown = [line.removeprefix("Warning: ") for line in done.stderr.splitlines() if line.startswith("Warning: ")]
-    for expected in ("so `run` trains none", "AutoTokenizer splits text", "Python gave a FutureWarning: old"):
-        assert sum(expected in line for line in shown) == 1, done.stderr
-    page.goto(f"{server.url}/v2/runs/flow-run/{server.run_of(done)['id']}")
-    for line in shown:
-        page.get_by_role("log").get_by_text(line).first.wait_for()
+    (tmp_path / "mine.py").write_text("import warnings\nwarnings.warn('old', FutureWarning)\nsame = lambda text: text")
+    (tmp_path / "a.txt").write_text("some text")
     report = page.context.browser.new_page()
-    report.goto((out / "report.html").as_uri())
-    reported = report.locator(".callout li").all_text_contents()
-    assert len(reported) == len(shown) and all(map(str.startswith, shown, (text[:20] for text in reported)))
+    for words, expected in {
+        "run chats.jsonl --chat messages --config job.yaml": ["so `run` trains none", "AutoTokenizer splits text"],
+        "select a.txt --transform mine.py:same --out shards": ["Python gave a FutureWarning: old", "runs again"],
+    }.items():
+        done = command(*words.split())
+        shown = [line.removeprefix("Warning: ") for line in done.stderr.splitlines() if line.startswith("Warning: ")]
+        assert [sum(part in line for line in shown) for part in expected] == [1, 1], done.stderr
+        page.goto(f"{server.url}/v2/runs/flow-run/{server.run_of(done)['id']}")
+        for line in shown:
+            page.get_by_role("log").get_by_text(line).first.wait_for()
+        report.goto((tmp_path / ("shards" if "shards" in words else "out") / "report.html").as_uri())
+        reported = report.locator(".callout li").all_text_contents()
+        assert [text[:20] for text in reported] == [line[:20] for line in shown]
 
 
 @pytest.mark.hub

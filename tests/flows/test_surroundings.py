@@ -1,6 +1,8 @@
-"""Commands under a proxy, without telemetry, and with a very long command line."""
+"""Commands under a proxy, without telemetry, and with odd command lines."""
 
 import json
+import os
+import sys
 
 import psutil
 import pytest
@@ -17,6 +19,12 @@ def test_a_proxy_is_not_asked_for_a_server_on_this_machine(server, forked, tmp_p
         run = server.run_of(forked.command("select", "corpus", cwd=tmp_path, env=env))
     assert run["state_name"] == "Completed" and server.finished_tasks(run, task_count(tmp_path / "out"))
     assert server.of_run("logs", run)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_that_is_not_text_reaches_the_server(command, server, tmp_path):
+    (tmp_path / (name := os.fsdecode(b"caf\xe9.txt"))).write_text("some text")
+    assert server.run_of(command("select", name))["parameters"]["job"]["sources"] == ["caf?.txt"]
 
 
 def test_the_server_sends_no_telemetry(server):

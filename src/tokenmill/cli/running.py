@@ -49,7 +49,7 @@ def run_flow(name: str, job: Job, with_prefect: bool = True) -> None:
             plan = make_plan(name, job, PREFECT_BYTES if uses_theirs else 0)
             gc.freeze()  # they stay to the end of the command
         if writer.transcript:
-            settings = with_fewer_sources(job.model_dump(mode="json", warnings=False))
+            settings = with_fewer_sources(job.model_dump(warnings=False))
             writer.write(RunBegan(name, run_name(name, job), run_tags(name, job), settings))
         patience, stopped = PATIENCE_SECONDS, None
         try:

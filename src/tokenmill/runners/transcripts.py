@@ -129,7 +129,7 @@ class Transcript:
         entries = []
         for line in lines:
             with suppress(ValueError):
-                kind, fields = json.loads(line)
+                kind, fields = json.loads(line, parse_constant=str)  # no server takes Infinity
                 entries.append(_KINDS[kind](**fields))
         return entries
 
@@ -161,9 +161,10 @@ class TranscriptWriter:
 
     def write(self, entry: Entry) -> None:
         self.has_begun = True
+        line = json.dumps([type(entry).__name__, vars(entry)], ensure_ascii=False, default=str)
         with self._writing, suppress(OSError):  # the history is not worth the run
             if self._file:
-                self._file.write(f"{json.dumps([type(entry).__name__, vars(entry)])}\n".encode())
+                self._file.write(f"{line}\n".encode(errors="replace"))  # a file's name may not be text
 
     def answer(self) -> Answer:
         self._answer = (self.transcript and self.transcript.answer()) or self._answer

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.core.places.addresses import is_hub_id
+from tokenmill.core.places.secrets import is_url
 from tokenmill.corpus.formats.file_types import known_format
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.job import Source
@@ -27,6 +28,13 @@ def may_be_hub_data_set(name: str, folder: Path = Path()) -> bool:
     """`data/corpus` is a mistyped path, and goes to no server, if `folder` holds a folder `data`."""
     has_the_form = "/" in name and is_hub_id(name) and not known_format(name)
     return has_the_form and not os.path.isdir(folder / name.partition("/")[0])
+
+
+def is_local(source: str, folder: Path = Path()) -> bool:
+    """Whether `source` is a path or glob. `owner/name` is a Hub id, unless `owner` is a folder or `name` a file's."""
+    if is_url(source) or source.startswith("${"):
+        return False
+    return not may_be_hub_data_set(source, folder)
 
 
 def _listed(source: Any) -> list[Any]:
