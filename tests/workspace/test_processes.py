@@ -188,3 +188,14 @@ def test_a_large_machine_gets_the_same_result_from_its_processes(tmp_path, monke
     files, moved = outcome(tmp_path / "processes")
     assert files == outcome(tmp_path / "threads")[0]
     assert moved >= {"select", "clean", "split", "mask", "count", "tokenize"}
+
+
+@pytest.mark.slow
+def test_tokenizing_in_one_pass_moves_too(tmp_path, monkeypatch):
+    write_rows(source := tmp_path / "a.jsonl", [{"text": text} for text in sample_texts()])
+    settings = {"shard_size": source.stat().st_size // 12, "memory": "64GB", "progress": False}
+    tokenize = partial(tokenmill.tokenize, source, chat_tokenizer(), **settings)
+    tokenize(tmp_path / "threads", workspace=tmp_path / "first", workers=2)
+    in_processes(monkeypatch)
+    tokenize(tmp_path / "processes", workspace=tmp_path / "second", workers=2 * COMPILED.threads)
+    assert outcome(tmp_path / "processes") == (outcome(tmp_path / "threads")[0], {"tokenize"})
