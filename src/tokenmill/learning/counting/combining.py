@@ -6,13 +6,16 @@ has one entry, and a newcomer takes that over. The chunk that it puts out goes o
 A round of chunks goes through several passes, so that each pass is a few instructions without a branch.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
 from tokenmill.core.buffers import mapped_zeros
-from tokenmill.core.kernels.intrinsics import load_eight, lowest_bit, prefetch, store_eight
-from tokenmill.core.kernels.jit import borrowing, inlined, inner
+from tokenmill.core.kernels.intrinsics import address_of, load_eight, lowest_bit, prefetch, store_eight
+from tokenmill.core.kernels.jit import borrowing, inlined, inner, intrinsic, types
+from tokenmill.core.kernels.quads import LANES, Quads
 from tokenmill.core.kernels.strings import Strings, copy_bytes, signed, strings, unsigned
 
 _ENTRIES = 1 << 15  # of two int64: a key and its count
@@ -25,6 +28,8 @@ _NO_KEY = 0  # of a long chunk
 _FIRST_KEY = 1  # any other: with a count of 0, it does no harm
 _FACTORS = (0x85EBCA77, 0x9E3779B1)
 _LONG_ON_AVERAGE = 16  # bytes
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+_EIGHT, _ENTRY = ir.VectorType(_INT64, LANES), ir.VectorType(_INT64, 2)
 
 
 class _Passed(NamedTuple):
@@ -83,20 +88,63 @@ def _combine(table: np.ndarray, chunks: Strings, passed: _Passed) -> int:
     return count
 
 
-@inlined
-def _key(eight: int, length: int) -> int:
-    """The bytes, inverted, above zeros. A first byte of 0xFF, which no text has, would be lost among those."""
-    spare_bits = unsigned(64 - 8 * length)
-    is_short = (spare_bits < unsigned(64)) & (eight & 0xFF != 0xFF)
-    return signed(~unsigned(eight) << spare_bits) if is_short else _NO_KEY
+def _each(value: int) -> Any:
+    return _EIGHT([value] * LANES)
 
 
-@inlined
-def _home(key: int) -> int:
-    """Products of 32 bits, which all vector units have."""
-    low, high = unsigned(key) & unsigned(0xFFFFFFFF), unsigned(key) >> unsigned(32)
-    mixed = low * unsigned(_FACTORS[0]) + high * unsigned(_FACTORS[1])
-    return signed(mixed >> unsigned(23)) & 2 * (_ENTRIES - 1)
+def _at(context: Any, builder: Any, signature: Any, arguments: Any, part: int, kind: Any = _EIGHT) -> Any:
+    """A pointer to a vector in the table. That and an index into its `part` are an intrinsic's first arguments."""
+    index = builder.add(arguments[1], _INT64(part))
+    address = address_of(context, builder, signature.args[0], arguments[0], index, kind.count)
+    return builder.bitcast(address, kind.as_pointer())
+
+
+@intrinsic
+def _make_keys(typing_context: Any, table: Any, step: Any, offsets: Any) -> Any:
+    """Turn the first bytes of eight chunks into their keys, and find their entries.
+
+    A key is the bytes, inverted, above zeros. A first byte of 0xFF, which no text has, would be lost among those.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        quads, at = Quads(context, builder, signature, arguments), partial(_at, context, builder, signature, arguments)
+        lengths = builder.sub(quads.load(2, arguments[1], 1), quads.load(2, arguments[1]))
+        spare_bits = builder.sub(_each(64), builder.shl(builder.zext(lengths, _EIGHT), _each(3)))
+        inverted = builder.not_(builder.load(at(_KEYS), align=8))
+        is_short = builder.icmp_unsigned("<", spare_bits, _each(64))
+        has_key = builder.and_(is_short, builder.icmp_unsigned("!=", builder.and_(inverted, _each(0xFF)), _each(0)))
+        keys = builder.select(has_key, builder.shl(inverted, spare_bits), _each(_NO_KEY))
+        # Products of 32 bits, which all vector units have.
+        halves = builder.and_(keys, _each(0xFFFFFFFF)), builder.lshr(keys, _each(32))
+        mixed = builder.add(*map(builder.mul, halves, map(_each, _FACTORS)))
+        builder.store(keys, at(_KEYS), align=8)
+        builder.store(builder.and_(builder.lshr(mixed, _each(23)), _each(2 * (_ENTRIES - 1))), at(_HOMES), align=8)
+
+    return types.void(table, types.int64, offsets), generate
+
+
+@intrinsic
+def _count_entry(typing_context: Any, table: Any, home: Any) -> Any:
+    """Add one to an entry's count, and give its key, with one load and one store."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _at(context, builder, signature, arguments, 0, _ENTRY)
+        entry = builder.add(builder.load(pointer, align=8), _ENTRY([0, 1]))
+        builder.store(entry, pointer, align=8)
+        return builder.extract_element(entry, _INT32(0))
+
+    return types.int64(table, types.int64), generate
+
+
+@intrinsic
+def _misses(typing_context: Any, table: Any, step: Any) -> Any:
+    """A bit for each of eight chunks whose entry had another key."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        both = (builder.load(_at(context, builder, signature, arguments, part), align=8) for part in (_KEYS, _FOUND))
+        return Quads(context, builder, signature, arguments).bits(builder.icmp_unsigned("!=", *both))
+
+    return types.uint64(table, types.int64), generate
 
 
 @inner
@@ -104,23 +152,19 @@ def _count_round(table: np.ndarray, data: np.ndarray, offsets: np.ndarray) -> tu
     """Count the chunks that have an entry. Lists the others, and tells how many are short and how many long."""
     for step in range(_ROUND):
         table[unsigned(_KEYS + step)] = load_eight(data, offsets[unsigned(step)])
-    for step in range(_ROUND):  # this loop and the comparing below compile to vector instructions
-        key = _key(table[unsigned(_KEYS + step)], signed(offsets[unsigned(step + 1)]) - offsets[unsigned(step)])
-        table[unsigned(_KEYS + step)], table[unsigned(_HOMES + step)] = key, _home(key)
+    for step in range(0, _ROUND, LANES):
+        _make_keys(table, step, offsets)
     end = offsets[_ROUND]
     for first in range(0, _ROUND, 16):
         prefetch(offsets, _ROUND + first)  # for the next round
         prefetch(data, end + 4 * first)
-        for step in range(first, first + 16):
-            home = table[unsigned(_HOMES + step)]
-            table[unsigned(_FOUND + step)] = table[unsigned(home)]
-            table[unsigned(home + 1)] += 1  # it is cheaper to take this back after a miss
+        for step in range(first, first + 16):  # it is cheaper to count each chunk, and take that back after a miss
+            table[unsigned(_FOUND + step)] = _count_entry(table, table[unsigned(_HOMES + step)])
     short = long = 0
     for group in range(0, _ROUND, _GROUP):
         misses = unsigned(0)
-        for bit in range(_GROUP):
-            differs = table[unsigned(_KEYS + group + bit)] != table[unsigned(_FOUND + group + bit)]
-            misses |= unsigned(differs) << unsigned(bit)
+        for step in range(0, _GROUP, LANES):
+            misses |= _misses(table, group + step) << unsigned(step)
         while misses:
             step, misses = group + lowest_bit(misses), misses & misses - unsigned(1)
             table[unsigned(table[unsigned(_HOMES + step)] + 1)] -= 1
