@@ -7,7 +7,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, models
 
 from tokenmill.core.kernels.characters import BLANK, LOWER, SYMBOL, Characters
-from tokenmill.core.kernels.intrinsics import load_eight, lowest_bit, store_eight
+from tokenmill.core.kernels.intrinsics import load_eight, lowest_bit, prefetch, store_eight
 from tokenmill.core.kernels.jit import borrowing, inlined
 from tokenmill.core.kernels.strings import (
     Strings,
@@ -25,6 +25,7 @@ from tokenmill.tokenizer.base import TokenizerJson
 from tokenmill.tokenizer.words.normalizing import Normalizer
 
 DOCUMENT_END = -1
+_AHEAD = 4096  # bytes: the search is as fast as they come from memory
 _SINGLE_WORD, _LSTRIP, _RSTRIP, _AS_TEXT = 1, 2, 4, 8
 _FLAGS = {"single_word": _SINGLE_WORD, "lstrip": _LSTRIP, "rstrip": _RSTRIP}
 _SHORT = 64  # a segment of up to so many bytes is copied as that many, which takes no branch
@@ -124,6 +125,7 @@ def _next_token(finder: _Finder, data: np.ndarray, index: int, last: int) -> tup
     """The first token from `index` on, with its start and its end; or ABSENT."""
     while index < last:
         if index + LANES < len(data):
+            prefetch(data, index + _AHEAD)
             candidates = match_pairs(finder.openings, data, index)
             if not candidates:
                 index += LANES
