@@ -31,7 +31,7 @@ from httpx import HTTPError, HTTPStatusError
 from prefect import Flow, get_client, get_run_logger
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 from prefect.client.schemas.objects import FlowRun, State
-from prefect.context import FlowRunContext
+from prefect.context import FlowRunContext, SyncClientContext
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import Abort, ObjectNotFound, Pause
 from prefect.logging.handlers import APILogWorker
@@ -330,7 +330,11 @@ def _main(mode: str, folder: str) -> None:
     reach_loopback_directly()
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(name).addFilter(_at_the_time_of_the_work)
-    (_relay_history if mode == "history" else _relay_once)(Path(folder))
+    if mode == "history":
+        _relay_history(Path(folder))
+    else:
+        with SyncClientContext.get_or_create():  # one client for all, since each would load the certificates anew
+            _relay_once(Path(folder))
     os._exit(0)  # Python would wait for the tasks of runs that go on
 
 

@@ -144,6 +144,14 @@ def test_the_ui_listens_on_the_loopback_alone_and_only_once(first, server):
     assert again.stdout == f"The Prefect UI is already running at {server.url}\nPassword: {server.password}\n"
 
 
+def test_the_ui_sleeps_while_it_has_nothing_to_do(server):
+    def are_asleep():
+        time.sleep(0.005)
+        return all(child.status() == psutil.STATUS_SLEEPING for child in psutil.Process(server.pid).children())
+
+    eventually(lambda: all(are_asleep() for _ in range(10)))
+
+
 def test_only_the_user_can_learn_the_password(first, server):
     history, child = first.folder / "prefect/tokenmill", server.process()
     assert status_of(server.url) == 401 and server.password not in " ".join(child.cmdline())

@@ -24,6 +24,7 @@ from tokenmill.runners.dead_runs import LOOK_SECONDS, report_dead_runs
 
 _SHUTDOWN_SECONDS = 5
 _SIGTERM_SECONDS = 30
+_FLUSH_SECONDS = 0.2
 
 
 class Shutdown:
@@ -75,6 +76,7 @@ async def _serve(listener: socket.socket, shutdown: Shutdown) -> None:
 
     home = Path(os.environ["PREFECT_HOME"])
     await _prepare_database(home, shutdown)
+    _store_tasks_sooner()
     app = create_app()
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=1))
     server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]
@@ -88,6 +90,24 @@ async def _serve(listener: socket.socket, shutdown: Shutdown) -> None:
         threading.Thread(target=_look_after_runs, args=(home, listener.getsockname()[1]), daemon=True).start()
     await serving
     os._exit(0)  # all is written, and taking the modules apart would keep the user waiting
+
+
+def _store_tasks_sooner() -> None:
+    """A command ends once its last task is stored, and Prefect cuts the setting for that to whole seconds.
+
+    If a later Prefect names these things otherwise, the setting holds.
+    """
+    with suppress(ImportError, AttributeError):
+        from prefect.server.services import task_run_recorder
+
+        consumer = task_run_recorder.consumer
+
+        def sooner(*arguments: Any, **options: Any) -> Any:
+            if "flush_every" in options:
+                options["flush_every"] = _FLUSH_SECONDS
+            return consumer(*arguments, **options)
+
+        task_run_recorder.consumer = sooner
 
 
 def _look_after_runs(history: Path, port: int) -> None:
