@@ -40,6 +40,10 @@ REPEATS = [
     "{1,3}+", "{2}+", "{,2}+",
 ]
 GROUPS = ["({})", "(?:{})", "(?>{})", "(?i:{})", "(?m:{})", "(?-i:{})", "(?:a(?i){})"]
+SIGNS = [
+    *"aabs1-^$.|()[]{},:&?*+\\ ", "(?:", "(?:ab)", "(?i)", "(?m)", "(?>", "(?=a)", "(?<=", "(?<n>", "[^", "[:alpha:]",
+    "&&", ".*", "{1}", "{2}", "{,}", "{,2}",
+]
 LETTERS = "aaabbsSſAß  \r\n\n'1²é.中ж\u0301]"
 # fmt: on
 
@@ -108,6 +112,23 @@ def test_any_patterns_on_any_text(chooser, texts):
     steps = draw_splits(chooser)
     assume(splitting_of(*steps).tier == 1)
     assert_same_words(steps, texts + short_texts(100, chooser.random()))
+
+
+@settings(max_examples=50)
+@given(chooser=st.randoms(use_true_random=True))
+def test_any_row_of_signs_is_read_as_oniguruma_reads_it(chooser):
+    for _ in range(10):
+        try:
+            step = split("".join(chooser.choices(SIGNS, k=chooser.randint(1, 7))), "removed")
+        except Exception:
+            continue
+        if splitting_of(step).tier == 1:
+            assert_same_words([step], [*short_texts(40, chooser.random()), "a{,}-^[:&\\{1}"])
+
+
+def test_a_pattern_that_keeps_only_its_matches_and_leaves_no_gap_copies_nothing():
+    step = split(patterns.CL100K.replace("3", "4"), "removed", invert=True)
+    assert not chunker_and_scanner(splitting_of(step).family)[0]._rules.drops
 
 
 @pytest.mark.parametrize("pattern", ["a", "a+|b", "a*", "(?=b)", "", "|a", "a??b?"])
@@ -205,6 +226,8 @@ def test_broken_utf8_stays_in_bounds(behavior):
         ("(?<=ab)c", "looks behind at more than one character"),
         ("(?:a*|b)+", "repeats a part that may match nothing"),
         ("(?:a+?)*", "has a lazy repeat directly inside or around another repeat"),
+        ("(?:ab){1}+", "has `+` at character 10"),
+        ("(?=a)(?m:.*)", "begins with `.*` or the like, and has an anchor, a look-around or an atomic group"),
         ("a{3,1}", "has the repeat `{3,1}`"),
         ("(?i:ß)", "ignores case where 'ß' and 'ss' would be the same"),
         ("(?i)la(?:s)t", "ignores case where 'ﬅ' and 'st' would be the same"),

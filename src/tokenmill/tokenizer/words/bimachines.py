@@ -190,6 +190,7 @@ class Graph:
         places = np.full(len(self._nodes) + 1, gap)  # also for _MATCHED and _NOTHING
         places[self._readers] = np.arange(gap)
         first_places = places[picks[gap, :, -1]]
+        picks[:, 0] = picks[:, -1]  # nothing goes on at a piece's end, so this should lead to no state of its own
         situations, distinct = _distinct(picks[:, :, :-1].reshape(gap + 1, -1).T)
         going_on, opening = distinct.T[:gap], distinct.T[gap]
 

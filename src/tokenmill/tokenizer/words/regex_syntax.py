@@ -92,6 +92,9 @@ def parse(pattern: str) -> Part:
     part = reader.choice(frozenset(), 0)
     if reader.place < len(pattern):
         raise reader.refusal()
+    # Oniguruma tries such a pattern only where a line or the text begins, even if its condition fails there.
+    if reader.has_condition and _opens_with_dots(part):
+        raise OutsideSubset("begins with `.*` or the like, and has an anchor, a look-around or an atomic group")
     return part
 
 
@@ -107,7 +110,7 @@ def named_characters(pattern: str) -> list[str]:
 
 class _Reader:
     def __init__(self, pattern: str) -> None:
-        self._pattern, self.place = pattern, 0
+        self._pattern, self.place, self.has_condition = pattern, 0, False
 
     def refusal(self) -> OutsideSubset:
         return OutsideSubset(f"has `{self._pattern[self.place : self.place + 4]}` at character {self.place + 1}")
@@ -135,8 +138,10 @@ class _Reader:
         while self.place < len(self._pattern) and self._pattern[self.place] not in "|)":
             part, repeats = self._atom(flags, depth), 0
             while found := self._take(_REPEAT):
-                part, repeats = _repeated(part, found), repeats + 1
-                if depth + repeats > _DEEPEST:
+                body, part, repeats = part, _repeated(part, found), repeats + 1
+                self.has_condition |= isinstance(part, Atomic)
+                # After `{1}`, Oniguruma gives the next repeat to a group's last character.
+                if depth + repeats > _DEEPEST or (part is body and _REPEAT.match(self._pattern, self.place)):
                     raise self.refusal()
             parts += part.parts if isinstance(part, Row) else [part]
         _check_folding(parts)
@@ -148,6 +153,7 @@ class _Reader:
         if self._pattern[self.place] == "(" or _REPEAT.match(self._pattern, self.place):
             raise self.refusal()
         if shorthand := next(filter(self._skip, _SHORTHANDS), None):
+            self.has_condition = True
             return parse(_SHORTHANDS[shorthand])
         if self._pattern[self.place] == "[":
             return _set(self._brackets(), flags)
@@ -186,6 +192,7 @@ class _Reader:
         # Flags on their own take in all the rest of their group: `a(?i)b|c` is `a(?i:b|c)`.
         if not kind.endswith(")") and not self._skip(")"):
             raise self.refusal()
+        self.has_condition |= kind in ("<=", "<!", "=", "!", ">")
         if kind in ("<=", "<!"):
             return _behind(body, kind == "<=")
         return Ahead(body, kind == "=") if kind in ("=", "!") else Atomic(body) if kind == ">" else body
@@ -245,6 +252,20 @@ def _may_be_empty(part: Part) -> bool:
         case Atomic(body):
             return _may_be_empty(body)
     return not isinstance(part, OneOf)
+
+
+def _opens_with_dots(part: Part, is_endless: bool = False) -> bool:
+    match part:
+        case Row(parts):
+            reached = next((count for count, inner in enumerate(parts, 1) if not _may_be_empty(inner)), len(parts))
+            return any(map(_opens_with_dots, parts[:reached]))
+        case Choice(parts):
+            return all(map(_opens_with_dots, parts))
+        case Repeat(body, _, most):
+            return _opens_with_dots(body, is_endless or most is None)
+        case Atomic(body):
+            return _opens_with_dots(body, is_endless)
+    return is_endless and isinstance(part, OneOf) and part.source.endswith((".", ":.)"))
 
 
 # Where case is ignored, `ß` matches "ss" and `ss` matches "ß". A set of single characters cannot say that.
