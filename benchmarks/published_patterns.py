@@ -33,7 +33,7 @@ SPLITS = {
     ],
     "DeepSeek Coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"],
 }
-NAMES = (*SPLITS, "SmolLM", "GPT-NeoX")
+NAMES = (*SPLITS, "Falcon", "SmolLM", "GPT-NeoX")
 
 
 def untrained(name: str) -> Tokenizer:
@@ -43,7 +43,11 @@ def untrained(name: str) -> Tokenizer:
     if name == "SmolLM":
         steps = [pre_tokenizers.Digits(individual_digits=True)]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name not in SPLITS)
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*steps, to_bytes]), decoders.ByteLevel()
+    steps.append(to_bytes)
+    if name == "Falcon":
+        numbers = [pre_tokenizers.Digits(), pre_tokenizers.Split(Regex("[0-9][0-9][0-9]"), "isolated")]
+        steps = [pre_tokenizers.Punctuation("contiguous"), to_bytes, *numbers]
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     if name.startswith(("Qwen", "GPT-NeoX")):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_special_tokens([AddedToken("<|endoftext|>", normalized=False)])

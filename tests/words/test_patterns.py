@@ -152,6 +152,7 @@ def test_the_other_steps_that_cut(steps):
     assert_same_words(steps, sample_texts()[::100] + shuffled_awkward_texts(1000, ". ", "["))
 
 
+@pytest.mark.filterwarnings("ignore:The base cuts combining marks")
 @pytest.mark.parametrize("name", NAMES)
 def test_published_models_train_and_tokenize_on_tier_1(name, tmp_path):
     texts = sample_texts()[::25] + shuffled_awkward_texts(1000, "    ")
