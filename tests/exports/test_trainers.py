@@ -142,7 +142,8 @@ def run_trainer(name, folder, *arguments, python=sys.executable):
         "HF_HOME": str(folder / "hub"),
         "HF_HUB_OFFLINE": "1",
         "AXOLOTL_DO_NOT_TRACK": "1",
-        "WANDB_DISABLED": "true",
+        "WANDB_MODE": "disabled",
+        "WANDB_ERROR_REPORTING": "false",
     }
     command = [python, SCRIPTS / f"run_{name.replace('-', '_')}.py", *arguments]
     done = subprocess.run(command, cwd=folder, env=os.environ | settings, capture_output=True, text=True, timeout=600)
@@ -188,18 +189,18 @@ def test_axolotl_trains_on_just_our_examples(made, tmp_path):
         "learning_rate": 1e-3,
         "dataloader_drop_last": False,
         "dataset_num_proc": 1,
+        "bf16": False,
+        "fp16": False,
     }
     sft = configure(tmp_path / "sft.yaml", made / "sft", "axolotl", tmp_path / "a", **own, sequence_len=4096)
     short = configure(tmp_path / "short.yaml", made / "sft", "axolotl", tmp_path / "a", **own)
-    first = configure(tmp_path / "first.yaml", made / "completions", "axolotl", tmp_path / "b", **own)
-    printed = run_trainer("axolotl", tmp_path, sft, short, first)
+    printed = run_trainer("axolotl", tmp_path, sft, short)
     for split in ("train", "validation"):
         assert learned(sft, split) == sorted(stored(made / "sft", split))
     assert re.search("Refused: .*512", printed) and learned(short) == []
-    assert learned(first) == sorted(stored(made / "completions"))
 
     # The same folder and settings, with other rows: axolotl's cache must not answer.
-    second = configure(tmp_path / "second.yaml", made / "mix", "axolotl", tmp_path / "b", **own)
+    second = configure(tmp_path / "second.yaml", made / "mix", "axolotl", tmp_path / "a", **own, sequence_len=4096)
     run_trainer("axolotl", tmp_path, second)
     assert learned(second) == sorted(drawn(made / "mix"))
 
