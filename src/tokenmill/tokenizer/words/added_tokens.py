@@ -163,6 +163,8 @@ def _split(finder: _Finder, classes: np.ndarray, segments: Segments, found: _Fou
                 while start > text_start and _class_before(classes, data, first, start) == BLANK:
                     start = character_before(data, first, start)
                 start = max(start, text_start)
+            if flags & _RSTRIP:
+                stop = max(stop, text_start)  # or tokens in one long run of whitespace would each read to its end
             while flags & _RSTRIP and stop < last and classes[decode(data, stop, last)[0]] == BLANK:
                 stop = decode(data, stop, last)[1]
             if start < stop:
