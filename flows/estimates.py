@@ -74,7 +74,7 @@ def _stages(plan: Plan, whole: Extrapolation, stored: Stored) -> Iterator[StageE
     wanted = [file for file in whole.files if file.is_remote and file.name not in stored.downloads]
     cost, is_past_gap = whole.download(wanted), stored.ends_in == CHAIN[0].name
     yield _stage(CHAIN[0].name, bool(wanted), stored, cost.seconds, cost.bytes)
-    new = sum(file.length for file in whole.files if file.name not in stored.files) / whole.sample.total
+    new = sum(file.text_bytes for file in whole.files if file.name not in stored.files) / whole.sample.total
     for stage in (stage for stage in CHAIN[1:] if stage.when(plan)):
         is_past_gap |= new > 0 and stage.grows_with == "words"  # new words give another tokenizer
         cost = whole.cost(stage)

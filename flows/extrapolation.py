@@ -4,19 +4,22 @@ Two samples of different sizes tell what a stage costs once from what it costs f
 """
 
 import math
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import xxhash
 
 from tokenmill.core.places.remote import RemoteFile
 from tokenmill.corpus.formats.inputs import explain_damage
-from tokenmill.corpus.selection.file_ranges import LEAST_SHARD_BYTES, shards_per_file
+from tokenmill.corpus.selection.file_ranges import LEAST_SHARD_BYTES, file_groups, shards_per_file
 from tokenmill.corpus.sources.fetching import FoundSource
+from tokenmill.corpus.sources.listings import LocalFile
 from tokenmill.corpus.sources.sampling import ListedFile, Sample, draw_sample
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import CHAIN, Stage
@@ -27,8 +30,8 @@ from tokenmill.units import KB, MB
 
 _LEAST_SAMPLE_BYTES = 2 * MB  # a smaller job is simply run
 _PATIENCE_SECONDS = 1.5  # after a trial that took longer, no larger one is made
-_MOST_LOADING_SECONDS = 1.0  # any more was spent on compiling, which is not done twice
-_LEAST_GROUPED_BYTES = 4 * MB
+_LARGE_FILE_BYTES = 4 * MB
+_SCALING = 0.85  # twice the workers are 1.8 times as fast: they share the memory, and some wait for the last
 _CLUSTER_SIZES = [2 * 1.1**step for step in range(150)]
 
 Figure = Callable[[Trial], float]
@@ -57,7 +60,7 @@ class Extrapolation:
 
     @property
     def loading_seconds(self) -> float:
-        return min(_MOST_LOADING_SECONDS, self.trials[0].seconds) if len(self.trials) > 1 else 0
+        return max(0, self.trials[0].seconds - self.trials[1].seconds) if len(self.trials) > 1 else 0
 
     def download(self, files: Sequence[ListedFile]) -> StageCost:
         """Of Parquet, only the needed columns are fetched if that saves enough, and they are written anew."""
@@ -152,39 +155,47 @@ class Extrapolation:
 
     def _shard_bytes(self, cost: StageCost) -> float:
         """About the text in one of the job's shards, if the sample had so much."""
-        text_per_length = cost.text_bytes / self.share / self.sample.total
+        text_per_guess = cost.text_bytes / self.share / self.sample.total
         shards = 0.0
-        for file in self.files:
-            text, most = file.length * text_per_length, file.entry.source.shard_size
-            if file.size < _LEAST_GROUPED_BYTES and len(self.files) > 100:
-                shards += 4 * file.size / most
-            else:
-                shards += max(1, min(shards_per_file(file.source), text // LEAST_SHARD_BYTES), text / most)
+        for _, members in groupby(self.files, lambda file: file.entry.position):
+            source = (files := list(members))[0].source
+            for group in file_groups(files, source.shard_size):
+                text = sum(file.text_bytes for file in group) * text_per_guess
+                parts = min(shards_per_file(source), text // LEAST_SHARD_BYTES) if len(group) == 1 else 1
+                shards += max(1, parts, text / source.shard_size)
         return cost.text_bytes / self.share / max(1, shards)
 
     def _busy_workers(self, stage: Stage) -> float:
         """A file that cannot be split keeps one worker busy while it is read."""
         unsplit = self.sample.largest_unsplit if stage is CHAIN[1] else 0
         parts = min(self.sample.total / max(1, unsplit), max(len(self.files), self.sample.total / LEAST_SHARD_BYTES))
-        return max(1, min(self.plan.budget.workers, self.plan.budget.cores, parts))
+        return math.pow(max(1, min(self.plan.budget.workers, self.plan.budget.cores, parts)), _SCALING)
 
     @cached_property
     def _distinct(self) -> float:
         """The share of the corpus that is left if equal files count once, as their steps do in the workspace.
 
-        Large files count as equal if they have the same size, start and end, and are read in the same way.
+        Links to one file are equal, and so are large files with the same size, start and end, if they are read alike.
         """
+        if self.share >= 1:
+            return 1
         sizes = Counter(file.size for file in self.files)
+        reading = {entry.position: repr(entry.source.selection) for entry in self.sample.found}
+        marks: dict[object, object] = {}
         lengths: dict[object, int] = {}
         for position, file in enumerate(self.files):
-            mark: object = position
-            if self.share < 1 and sizes[file.size] > 1 and file.size > _LEAST_GROUPED_BYTES and not file.is_remote:
-                with explain_damage(file.name), open(file.name, "rb") as opened:
-                    start = opened.read(4 * KB)
-                    opened.seek(-4 * KB, 2)
-                    mark = file.size, xxhash.xxh3_128_digest(start + opened.read()), repr(file.entry.source.selection)
-            lengths[mark] = file.length
+            mark = inode = (file.size, file.file.stamp) if isinstance(file.file, LocalFile) else position
+            if file.size > _LARGE_FILE_BYTES and sizes[file.size] > 1 and not file.is_remote:
+                mark = marks[inode] = marks.get(inode) or (file.size, _hash_of_ends(file))
+            lengths[mark, reading[file.entry.position]] = file.text_bytes
         return sum(lengths.values()) / self.sample.total
+
+
+def _hash_of_ends(file: ListedFile) -> bytes:
+    with explain_damage(file.name), open(file.name, "rb") as opened:
+        start = opened.read(4 * KB)
+        opened.seek(-4 * KB, os.SEEK_END)
+        return xxhash.xxh3_128_digest(start + opened.read())
 
 
 def _copy_share(trial: Trial) -> float:
@@ -207,7 +218,7 @@ def extrapolate(
     sample = draw_sample(found, files, sample_bytes, plan.budget.workers)
     plan = replace(plan, is_uneven=not keeps_workers_busy(sample.largest_unsplit, sample.total, plan.budget.workers))
     trials: list[Trial] = []
-    for rank in ranks if sample.total > _LEAST_SAMPLE_BYTES else [1]:
+    for rank in [1] if sample.is_whole and sample.total < _LEAST_SAMPLE_BYTES else ranks:
         is_whole = rank == 1 and sample.is_whole
         share = 1 if is_whole else min(sample.share(rank), 0.99)
         if not is_whole and share <= (1.5 * trials[-1].share if trials else 0):

@@ -34,6 +34,7 @@ def small_samples(monkeypatch):
     monkeypatch.setattr(estimates, "SAMPLE_BYTES", 600 * KB)
     monkeypatch.setattr(estimates, "_RANKS", (1 / 4, 1))
     monkeypatch.setattr(room, "_SAMPLE_BYTES", 400 * KB)
+    monkeypatch.setattr(sampling, "_FILE_BYTES", KB)
     monkeypatch.setattr(sampling, "_REQUEST_BYTES", 32 * KB)
 
 

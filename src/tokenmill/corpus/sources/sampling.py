@@ -21,14 +21,14 @@ from tokenmill.corpus.formats.file_types import format_of, packing_of
 from tokenmill.corpus.sources.fetching import FoundSource, explaining_listed
 from tokenmill.corpus.sources.listings import LocalFile
 from tokenmill.corpus.sources.transfer import safe_name
-from tokenmill.corpus.sources.windows import FIRST_ROW, Cutting, OpenFile, Window, cut, within
+from tokenmill.corpus.sources.windows import FIRST_ROW, MANY_WINDOWS, Cutting, OpenFile, Window, cut, within
 from tokenmill.errors import TokenmillError
 from tokenmill.job import Source
 from tokenmill.units import KB, MB, format_bytes
 
-_WINDOWS, _COSTLY_WINDOWS = 256, 32  # the second where each takes requests, or a slow decompression
+_WINDOWS, _COSTLY_WINDOWS = 128, 32  # the second where each takes requests, or a slow decompression
 _SKIM_BYTES = 600 * MB  # for all windows together, in files on this machine
-_FILE_BYTES, _REQUEST_BYTES = 4 * KB, 256 * KB  # what a file costs beside its size, here and at an address
+_FILE_BYTES, _REQUEST_BYTES = 12 * KB, 256 * KB  # what a file costs beside its size, here and at an address
 _LEAST_REMOTE_BYTES, _REMOTE_SHARE = 2 * MB, 1 / 30
 _MOST_UNRANGED_BYTES = 32 * MB
 _LONE_GROUP_BYTES = 32 * MB
@@ -66,10 +66,14 @@ class ListedFile:
         return format_of(self.path, self.entry.source.format).kind == "parquet"
 
     @cached_property
+    def text_bytes(self) -> int:
+        """A guess from its name."""
+        return self.size * packing_of(self.path, self.entry.source.format) + 1
+
+    @property
     def length(self) -> int:
-        """On the line: about its text."""
-        text = self.size * packing_of(self.path, self.entry.source.format)
-        return text + (_REQUEST_BYTES if self.is_remote else _FILE_BYTES)
+        """On the line, so that a sample of many small files is no slower than one of a few."""
+        return self.text_bytes + (_REQUEST_BYTES if self.is_remote else _FILE_BYTES)
 
 
 def listed_files(found: Sequence[FoundSource]) -> list[ListedFile]:
@@ -98,8 +102,8 @@ class Sample:
 
     found: Sequence[FoundSource]
     cuttings: list[tuple[ListedFile, Cutting]]
-    total: int  # the length of the line
-    is_whole: bool  # whether it takes all of that
+    total: int  # the `text_bytes` of all files
+    is_whole: bool  # whether it takes all of them
     seconds_per_byte: float  # of a download
 
     @property
@@ -108,12 +112,12 @@ class Sample:
 
     @property
     def largest_unsplit(self) -> int:
-        """The length of the largest file that one worker has to read alone."""
-        return max((file.length for file, cutting in self.cuttings if not cutting.can_split), default=0)
+        """The text in the largest file that one worker has to read alone."""
+        return max((file.text_bytes for file, cutting in self.cuttings if not cutting.can_split), default=0)
 
     def share(self, rank: float) -> float:
         """Of the corpus."""
-        return sum(cutting.length(rank) * file.length for file, cutting in self.cuttings) / self.total
+        return sum(cutting.length(rank) * file.text_bytes for file, cutting in self.cuttings) / self.total
 
     def write(self, rank: float, folder: Path) -> list[FoundSource]:
         """The sources, with files in `folder` in place of their own."""
@@ -129,7 +133,7 @@ class Sample:
         for file, cutting in self.cuttings:
             settings: dict[str, object] = {"on_error": "skip"} if cutting.may_start_badly else {}
             # Too large a row group is not read in place. This limit has that effect on the sample, and no other.
-            is_alone = file.length == self.total and not cutting.can_split
+            is_alone = file.text_bytes == self.total and not cutting.can_split
             if cutting.group_bytes > (_LONE_GROUP_BYTES if is_alone else 2 * file.source.shard_size):
                 settings["min_characters"] = file.source.min_characters or 0
             if settings and (contents := (entry := found[file.entry.position]).contents):
@@ -161,12 +165,14 @@ def draw_sample(found: Sequence[FoundSource], files: Sequence[ListedFile], size:
     block = int(min(_REQUEST_BYTES, max(_REQUEST_BYTES // 8, width / 4)))
     remote = {at: _RemoteBytes(far, block) for at in windows if isinstance(far := files[at].file, RemoteFile)}
 
+    is_small = sum(file.size for file in files) < 2 * _SKIM_BYTES
+
     def cutting_of(at: int) -> Cutting | None:
         file = files[at]
         opened = OpenFile(file.name, file.path, file.size, partial(open, file.name, "rb"), file.source.selection)
         if at in remote:
             opened = replace(opened, open=partial(_RemoteReader, remote[at]), can_seek=remote[at].has_ranges)
-        else:
+        elif is_small or len(windows[at]) >= MANY_WINDOWS:
             opened = replace(opened, skim_bytes=_SKIM_BYTES // count)
         return cut(opened, windows[at], as_one_row=file.length <= width or file.size < 4 * KB)
 
@@ -179,7 +185,7 @@ def draw_sample(found: Sequence[FoundSource], files: Sequence[ListedFile], size:
     requests = [request for own in remote.values() for request in own.requests]
     fetched, wait = sum(size for size, _ in requests), min((seconds for _, seconds in requests), default=0)
     seconds = sum(seconds - wait for _, seconds in requests) / min(8, len(remote) or 1)
-    return Sample(found, cuttings, edges[-1], size >= edges[-1], seconds / max(fetched, 1))
+    return Sample(found, cuttings, sum(file.text_bytes for file in files), size >= edges[-1], seconds / max(fetched, 1))
 
 
 class _RemoteBytes:

@@ -38,11 +38,14 @@ from tokenmill.units import KB, MB
 _BLOCK_BYTES = 64 * KB
 _TRICKLE_BYTES = 8 * KB  # a decompressor gets no more at once, so that its place in the file tells what it has used
 _STRETCH_BYTES = 400 * KB  # over which the ratio of compression is measured
+_SKIMMING = 12  # times larger blocks and stretches, on a long way through a file
+_MOST_HELD_BLOCKS = 100
 _LOOK_BACK_BYTES = 256 * KB  # for whether a line of CSV starts inside quotes
 _SMALL_MEMBER_BYTES = 256 * KB
 _IN_MEMORY_BYTES = 16 * MB
 _FEW_MEMBERS = 64  # each of which gives a row at least, since their names may make splits
-_MANY_WINDOWS, _MANY_GROUPS = 4, 8
+MANY_WINDOWS = 4  # a file that has so many is much of the corpus
+_MANY_GROUPS = 8
 # How many times longer it takes to pass over a stored byte than with zstd.
 _SLOWNESS = {"gzip": 4, "xz": 15, "bzip2": 40}
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
@@ -51,6 +54,7 @@ _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     "bzip2": partial(bz2.compress, compresslevel=1),
     "xz": partial(lzma.compress, preset=0),
 }
+_LONGEST_MARK_BYTES = 32
 _RECORD_START = re.compile(rb"\r\n\r\n(?=WARC/\d\.\d+\r\n)")
 
 
@@ -199,7 +203,7 @@ class _Picked:
         self.is_spread = False
         moved, end = [], 0.0
         for window in windows:
-            start = max(end, window.start * reach * (len(windows) >= _MANY_WINDOWS))
+            start = max(end, window.start * reach * (len(windows) >= MANY_WINDOWS))
             end = start + window.end - window.start
             moved.append(window._replace(start=start, end=end))
         return moved
@@ -221,7 +225,7 @@ def _by_sizes(found: Iterable[Sized], start: int, size: float) -> Iterator[_Bloc
         start += int(sizes.sum())
 
 
-def _by_reading(found: Iterable[Sized], opener: _Watched, size: int) -> Iterator[_Block]:
+def _by_reading(found: Iterable[Sized], opener: _Watched, size: int, stretch: int = _STRETCH_BYTES) -> Iterator[_Block]:
     """Rows share out the stored bytes that it took to get them.
 
     A decompressor takes a block, and then gives its rows. So a stretch ends just before it asks for more.
@@ -236,12 +240,12 @@ def _by_reading(found: Iterable[Sized], opener: _Watched, size: int) -> Iterator
 
     for rows in found:
         now = opener.tell() or size
-        if now > before and before - start >= _STRETCH_BYTES:
+        if now > before and before - start >= stretch:
             yield from placed(before)
             held, start = [], before
         held.append(rows)
         before = now
-        if len(held) * _BLOCK_BYTES > _IN_MEMORY_BYTES and now > start:
+        if len(held) > _MOST_HELD_BLOCKS and now > start:
             yield from placed(now)  # it compresses so well that a stretch would fill the memory
             held, start = [], now
     yield from placed(size)
@@ -270,8 +274,10 @@ def _cut_rows(file: OpenFile, input: Input, opener: _Watched, windows: Sequence[
             with closing(_rows(replace(input, start=offset), shape)) as found:
                 picked.pick(_by_sizes(found, offset, file.size), [window])
     else:
-        with closing(_rows(input, shape)) as found:
-            picked.pick(_by_reading(found, opener, file.size), picked.reachable(windows, file.size, file.skim_bytes))
+        windows = picked.reachable(windows, file.size, file.skim_bytes)
+        coarseness = _SKIMMING if windows[-1].start * file.size > _SKIMMING * _STRETCH_BYTES else 1
+        with closing(_rows(input, shape, coarseness * _BLOCK_BYTES)) as found:
+            picked.pick(_by_reading(found, opener, file.size, coarseness * _STRETCH_BYTES), windows)
 
     def write(parts: list[list[bytes]]) -> bytes:
         return start + between.join(row for rows in parts for row in rows) + end
@@ -296,9 +302,9 @@ def _row_from(input: Input, offset: int) -> int:
     return csv_files.next_row(input, earlier, offset - 1)
 
 
-def _rows(input: Input, shape: str) -> Generator[Sized, None, None]:
+def _rows(input: Input, shape: str, size: int = _BLOCK_BYTES) -> Generator[Sized, None, None]:
     if input.kind == "json":
-        for values in json_values.values(input, shape, _BLOCK_BYTES):
+        for values in json_values.values(input, shape, size):
             texts = values.texts.view(pa.binary())
             yield _sizes(texts) - 4, partial(_json_rows, texts)
         return
@@ -313,7 +319,11 @@ def _rows(input: Input, shape: str) -> Generator[Sized, None, None]:
         ends = ends_of(data)
         return int(ends[ends < len(data)].max(initial=0))
 
-    for block in blocks(input, boundary, size=_BLOCK_BYTES, shorten=lambda data: data):
+    def shorten(data: bytes) -> bytes:
+        """A long row is not searched again and again, unless its quotes must be counted."""
+        return data if input.dialect else data[-_LONGEST_MARK_BYTES:]
+
+    for block in blocks(input, boundary, size=size, shorten=shorten):
         block, header = block[header:], max(0, header - len(block))
         if block:
             edges = np.union1d([0, len(block)], ends_of(block))
