@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import xxhash
 
@@ -140,10 +140,21 @@ class FileGroup:
         return decoded(open_range(FileRange(self.files[0]), self.settings, Observer()))
 
 
-def file_groups(files: Sequence[SourceFile], shard_size: int) -> Iterator[list[SourceFile]]:
+class NamedFile(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+
+File = TypeVar("File", bound=NamedFile)
+
+
+def file_groups(files: Sequence[File], shard_size: int) -> Iterator[list[File]]:
     """Large files alone, small ones together. A hash of the name ends a group, so a new file changes only its own."""
     yield from ([file] for file in files[:_FEW_FILES])
-    group: list[SourceFile] = []
+    group: list[File] = []
     filled = 0
     for file in files[_FEW_FILES:]:
         cost = file.size + _FILE_COST_BYTES
