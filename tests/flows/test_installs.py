@@ -58,6 +58,7 @@ def files_of(folder):
 def check_the_demo(folder):
     assert Tokenizer.from_file(str(folder / "out/tokenizer/tokenizer.json")).get_vocab_size() == 8192
     assert json.loads((folder / "out/report.json").read_bytes())["sources"] == ["sample.jsonl"]
+    assert "sample.jsonl" in (folder / "out/report.html").read_text("utf-8")
     assert list(folder.glob("out/dataset/train/*.arrow"))
 
 
@@ -70,9 +71,10 @@ def test_the_demo_runs_when_installed_though_a_kernel_failed_to_build(env, check
     subprocess.run(install, cwd=tmp_path, env=env | OFFLINE_PIP, check=True)
     shutil.rmtree(checkout)
     assert {path.name.partition("-")[0] for path in packages.iterdir()} == {"tokenmill", "dependencies.pth"}
-    built = {Path(BUILT).relative_to("tokenmill") / name for name in files_of(packages / BUILT)}
+    built = {path for path in files_of(packages / "tokenmill") if "built" in path.parts}
     assert files_of(packages / "tokenmill") - built == expected | {Path("data/sample.jsonl"), Path("data/README.md")}
     assert {path.parent.name for path in built} == {"built", *(cpu.folder for cpu in usual_cpus())}
+    assert len(files_of(packages / "tokenmill/output/report/built")) == sum("templates" in p.parts for p in expected)
     assert "(1 of 2): tokenmill.core.kernels.strings:_gather" in (packages / BUILT / "build.log").read_text()
 
     words = [tmp_path / "venv/bin/tokenmill", "run", "--workspace", "workspace"]

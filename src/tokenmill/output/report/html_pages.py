@@ -2,8 +2,9 @@
 
 import re
 from functools import cache
+from pathlib import Path
 
-from jinja2 import Environment, FileSystemBytecodeCache, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemBytecodeCache, ModuleLoader, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tokenmill import wording
@@ -12,6 +13,9 @@ from tokenmill.output.report.facts import Quality
 from tokenmill.output.report.schema import Report, facts_of, stage_named
 from tokenmill.output.report.stage_figures import ratio
 from tokenmill.units import format_bytes
+
+# Compiling the templates takes longer than a small run does. A wheel has them as modules, and a checkout caches them.
+_BUILT = Path(__file__).with_name("built")
 
 
 def run_page(report: Report) -> str:
@@ -23,12 +27,18 @@ def comparison_page(quality: Quality) -> str:
     return _environment().get_template("compare.html").render(quality=quality, version=quality.get("tokenmill_version"))
 
 
+def build_templates() -> None:
+    """For the wheel's build."""
+    _environment().compile_templates(_BUILT, zip=None, ignore_errors=False)
+
+
 @cache
 def _environment() -> Environment:
+    is_built = _BUILT.is_dir()
     environment = Environment(
-        loader=PackageLoader(__package__),
-        # Compiling the templates takes longer than a small run does. Raise the number when the options here change.
-        bytecode_cache=FileSystemBytecodeCache(pattern="tokenmill-1-%s.cache"),
+        loader=ModuleLoader(_BUILT) if is_built else PackageLoader(__package__),
+        # Raise the number when the options here change.
+        bytecode_cache=None if is_built else FileSystemBytecodeCache(pattern="tokenmill-1-%s.cache"),
         autoescape=True,
         finalize=_printable,
         undefined=StrictUndefined,
