@@ -165,10 +165,6 @@ def _allocate(capacity: int, data: np.ndarray) -> _Arrays:
     return _Arrays(slots, data, np.zeros(capacity + 1, np.int32))
 
 
-def warm_up_growth() -> None:
-    _move(*np.zeros((2, 1, _SLOT), np.int64))
-
-
 @borrowing
 def _move(old: np.ndarray, new: np.ndarray) -> None:
     for source in range(len(old)):

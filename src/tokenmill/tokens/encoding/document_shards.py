@@ -23,17 +23,14 @@ from tokenmill.core.workspace.steps import Step, StepContext
 from tokenmill.corpus.selection.drops import DropFacts
 from tokenmill.corpus.selection.shard_reader import ShardReader
 from tokenmill.corpus.selection.shards import Shard
-from tokenmill.job import make_job
-from tokenmill.tokenizer.base import Base, dump_spec
+from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.words import WORDS_VERSION
-from tokenmill.tokenizer.words.chunk_table import warm_up_growth
 from tokenmill.tokenizer.words.text_batches import for_each_batch
 from tokenmill.tokenizer.words.tiers import SplittingFacts
 from tokenmill.tokens.dataset.layout import ids_type
 from tokenmill.tokens.encoding.encoder import Encoded, FastEncoder, SlowEncoder, Tables, splitting_for_ids
-from tokenmill.tokens.encoding.markers import IdLayout, plan_layout
+from tokenmill.tokens.encoding.markers import IdLayout
 from tokenmill.tokens.encoding.superword_encoder import SuperwordEncoder, SuperwordTables, has_superwords
-from tokenmill.units import MB
 
 ENCODING_VERSION = 2  # raise it when anything in this package changes a result
 TOKENS_NAME = "tokens.arrow"
@@ -221,17 +218,6 @@ def execute_sharing(run: Run, steps: list[Step[Facts]]) -> list[Record[Facts]]:
     finally:
         with _sharing:
             _shared.clear()
-
-
-def warm_up(base: Base) -> None:
-    """Load the kernels that tokenizing needs, or compile them. `base` may be yet untrained."""
-    warm_up_growth()
-    model = base.spec["model"]
-    vocab = [["?", 0.0]] if model["type"] == "Unigram" else {"?": 0}
-    tiny = model | {"vocab": vocab, "merges": [], "unk_id": 0, "unk_token": "?"}
-    stand_in = Base(base.name, dump_spec(base.spec | {"model": tiny}))
-    if fast := ShardEncoder(stand_in, plan_layout(stand_in, make_job({}))[0]).fast():
-        fast(strings_of_texts([" ".join(["café", *base.added_tokens[:1]])]), 100 * MB)
 
 
 def encoding_key(base: Base, layout: IdLayout) -> str:
