@@ -127,8 +127,7 @@ def test_the_image_has_nothing_left_to_compile_for_a_user_who_cannot_write(tmp_p
 
     (blocked := tmp_path / "blocked/numba").mkdir(parents=True)
     (blocked / "__init__.py").write_text("raise SystemExit('A kernel is not in kernel_list.jsonl: make kernel-list')")
-    (blocked.parent / "tests").symlink_to(ROOT / "tests")
-    variables = new_user(tmp_path / "home") | {"PYTHONPATH": str(blocked.parent)}
+    variables = new_user(tmp_path / "home") | {"PYTHONPATH": f"{blocked.parent}:{ROOT}"}
     with read_only(root / "usr", tmp_path / "home"):
         for words in (f"{program} warm", f"{program} run --workspace workspace", "python -m tests.kernels.every_job"):
             command = [*AS_ORDINARY_USER, root / "usr/bin" / words.split()[0], *words.split()[1:]]
