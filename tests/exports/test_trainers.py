@@ -189,17 +189,19 @@ def test_axolotl_trains_on_just_our_examples(made, tmp_path):
         "learning_rate": 1e-3,
         "dataloader_drop_last": False,
         "dataset_num_proc": 1,
+        "eval_strategy": "epoch",
         "bf16": False,
         "fp16": False,
     }
     sft = configure(tmp_path / "sft.yaml", made / "sft", "axolotl", tmp_path / "a", **own, sequence_len=4096)
     short = configure(tmp_path / "short.yaml", made / "sft", "axolotl", tmp_path / "a", **own)
     printed = run_trainer("axolotl", tmp_path, sft, short)
-    for split in ("train", "validation"):
-        assert learned(sft, split) == sorted(stored(made / "sft", split))
+    assert learned(sft) == sorted(stored(made / "sft"))
+    assert learned(sft, "validation") == sorted(stored(made / "sft", "validation") * 2)  # before and after the epoch
     assert re.search("Refused: .*512", printed) and learned(short) == []
 
     # The same folder and settings, with other rows: axolotl's cache must not answer.
+    del own["eval_strategy"]
     second = configure(tmp_path / "second.yaml", made / "mix", "axolotl", tmp_path / "a", **own, sequence_len=4096)
     run_trainer("axolotl", tmp_path, second)
     assert learned(second) == sorted(drawn(made / "mix"))
@@ -223,9 +225,7 @@ def test_llama_factory_trains_on_just_our_examples_and_pairs(made, tmp_path):
     # It caps transformers and datasets at our lowest versions.
     run_trainer("llama-factory", tmp_path, sft, mix, dpo, python=Path(sys.prefix, "lowest/bin/python"))
     assert learned(sft) == sorted(stored(made / "sft")) and learned(mix) == sorted(drawn(made / "mix"))
-    assert learned(sft, "validation") == sorted(
-        stored(made / "sft", "validation") * 2
-    )  # after the epoch, and at the end
+    assert learned(sft, "validation") == sorted(stored(made / "sft", "validation") * 2)  # it evaluates at the end too
     assert learned(dpo) == sorted(stored(made / "dpo"))
     for batch in json.loads(dpo.with_suffix(".json").read_text()):
         texts = chat_tokenizer().batch_decode(batch["input_ids"])
