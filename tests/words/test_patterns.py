@@ -2,8 +2,11 @@
 
 import json
 import random
+import subprocess
+import sys
 from contextlib import suppress
 from itertools import pairwise, product
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -265,3 +268,17 @@ def test_normalized_added_tokens_are_on_tier_1_if_they_stay_distinct(tokens, tie
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), p.BertPreTokenizer()
     tokenizer.add_tokens([AddedToken(token, normalized=True) for token in tokens])
     assert choose_splitting(Base("test", tokenizer.to_str())).tier == tier
+
+
+def test_a_known_pattern_builds_no_automaton():
+    script = """
+import sys
+from benchmarks.published_patterns import untrained
+from tokenmill.learning.counting.counter import Counter
+from tokenmill.tokenizer.base import Base
+for name in ("Qwen 2", "GPT-NeoX", "Tekken"):
+    Counter(Base(name, untrained(name).to_str()))
+    print("tokenmill.tokenizer.words.bimachines" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], text=True)
+    assert printed.split() == ["False", "False", "True"]
