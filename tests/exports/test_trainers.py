@@ -126,6 +126,12 @@ def test_an_export_of_examples_leaves_the_dataset_as_it_is(made, place):
     assert load_from_disk(made / "completions/dataset")["train"].to_list() == before
 
 
+def test_no_settings_stay_that_would_lead_a_trainer_to_other_rows(made, tmp_path):
+    tokenmill.export(made / "sft", tmp_path, format="axolotl")
+    files = tokenmill.export(made / "mix", tmp_path, format="llama-factory")
+    assert {*tmp_path.glob("*.*"), *tmp_path.glob("[tv]*/*")} - {tmp_path / ".tokenmill"} == set(files)
+
+
 def test_another_order_gives_olmo_core_another_file_in_place_of_the_last(tmp_path):
     dataset, seen = write_dataset(tmp_path, numbered(30)), set()
     for seed in (1, 2, 1):

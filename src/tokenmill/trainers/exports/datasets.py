@@ -90,7 +90,8 @@ def export_dataset(
         for writer in writers:
             writer.write(drafts)
         files = WRITERS[kind].files(writers, drafts)
-        publish(out, {f"export {kind}": files})
+        # The formats for examples use the same names, so each replaces the other whole, with its settings.
+        publish(out, {f"export {kind if info.kind == 'documents' else 'examples'}": files})
     if phase_writers:
         message = (
             f"The train files hold the phases in order. Since {kind} shuffles what it reads, each phase has files of "

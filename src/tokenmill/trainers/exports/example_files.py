@@ -91,7 +91,8 @@ class LlamaFactory(ExampleWriter):
     def batch(self, examples: np.ndarray) -> pa.RecordBatch:
         if self.info.kind != "preference":
             return super().batch(examples)
-        prompts, columns = self.rows("prompt_ids", examples), {}
+        prompts = self.rows("prompt_ids", examples)
+        columns: dict[str, pa.Array] = {}
         for side in ("chosen", "rejected"):
             pairs = list(zip(prompts, self.rows(f"{side}_ids", examples), strict=True))
             ids = [part for pair in pairs for part in pair]
