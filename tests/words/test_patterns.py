@@ -23,7 +23,7 @@ from tokenmill.core.kernels.strings import strings, strings_of_texts, texts_of
 from tokenmill.tokenizer import patterns
 from tokenmill.tokenizer.base import Base, components
 from tokenmill.tokenizer.words import chunker
-from tokenmill.tokenizer.words.normalizing import Normalizer
+from tokenmill.tokenizer.words.cluster_normalizer import ClusterNormalizer
 from tokenmill.tokenizer.words.regex_syntax import parse
 from tokenmill.tokenizer.words.segments import chunker_and_scanner
 from tokenmill.tokenizer.words.tiers import choose_splitting
@@ -258,7 +258,7 @@ def test_normalizing_cluster_by_cluster(names, texts, seed):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = normalizers.Sequence([getattr(normalizers, name)() for name in names])
     texts = ["", *texts, sample_texts()[seed], *shuffled_awkward_texts(300, "\u0323", "\u09c7", "\u09be", seed=seed)]
-    found = Normalizer(components(Base("", tokenizer.to_str()).spec["normalizer"]))(strings_of_texts(texts))
+    found = ClusterNormalizer(components(Base("", tokenizer.to_str()).spec["normalizer"]))(strings_of_texts(texts))
     assert texts_of(found, np.arange(found.size)) == list(map(tokenizer.normalizer.normalize_str, texts))
 
 

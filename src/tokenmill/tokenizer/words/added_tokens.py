@@ -22,7 +22,7 @@ from tokenmill.core.kernels.strings import (
 from tokenmill.core.kernels.trie import ABSENT, Trie, longest_match, make_trie
 from tokenmill.core.kernels.vectors import LANES, TABLE_SIZE, match_pairs
 from tokenmill.tokenizer.base import TokenizerJson
-from tokenmill.tokenizer.words.normalizing import Normalizer
+from tokenmill.tokenizer.words.cluster_normalizer import ClusterNormalizer
 
 DOCUMENT_END = -1
 _AHEAD = 4096  # bytes: the search is as fast as they come from memory
@@ -53,7 +53,7 @@ class _Found(NamedTuple):
 
 class AddedTokens:
     def __init__(
-        self, tokens: list[TokenizerJson], special_as_text: bool = False, normalizer: Normalizer | None = None
+        self, tokens: list[TokenizerJson], special_as_text: bool = False, normalizer: ClusterNormalizer | None = None
     ) -> None:
         """Tokens that are matched after normalizing come second. The segments come out normalized."""
         self._normalizer = normalizer

@@ -19,11 +19,11 @@ from tokenmill.tokenizer.words.regex_syntax import (
     Atomic,
     Behind,
     Choice,
+    Expression,
     OneOf,
     OutsideSubset,
-    Part,
     Repeat,
-    Row,
+    Series,
 )
 
 MARKS = 3
@@ -44,10 +44,10 @@ _JOINS: dict[str, Callable[[bool, bool], bool]] = {
 }
 
 
-class Cut(NamedTuple):
+class PatternStep(NamedTuple):
     """What a `Split` of `tokenizers` says."""
 
-    pattern: Part
+    pattern: Expression
     behavior: str = "Isolated"
     invert: bool = False
 
@@ -77,7 +77,7 @@ class TooManyStates(OutsideSubset):
 
 @dataclass
 class _Node:
-    part: Part | None  # a Choice goes on at the first of two nodes that succeeds; a look-ahead tries the second
+    part: Expression | None  # a Choice goes on at the first of two nodes that succeeds; a look-ahead tries the second
     depth: int  # 1, and 1 more in each atomic group
     following: tuple[int, ...] = ()
 
@@ -89,7 +89,7 @@ class Graph:
     that way fails. A way that has left an atomic group is final for that group, even if it fails later.
     """
 
-    def __init__(self, cut: Cut) -> None:
+    def __init__(self, cut: PatternStep) -> None:
         self._cut, self._nodes = cut, [_Node(None, 0)]
         self._start = self._add(cut.pattern, _MATCHED, 1)
         self._add(_ANY, _MATCHED, 1)  # so that the end of a text has a state of its own
@@ -99,15 +99,15 @@ class Graph:
         parts = [node.part.body if isinstance(node.part, Behind) else node.part for node in self._nodes]
         self.sets = list(dict.fromkeys(part for part in parts if isinstance(part, OneOf)))
 
-    def _new(self, part: Part, depth: int, *following: int) -> int:
+    def _new(self, part: Expression, depth: int, *following: int) -> int:
         if len(self._nodes) == _MOST_NODES:
             raise TooManyStates
         self._nodes.append(_Node(part, depth, following))
         return len(self._nodes) - 1
 
-    def _add(self, part: Part, following: int, depth: int) -> int:
+    def _add(self, part: Expression, following: int, depth: int) -> int:
         match part:
-            case Row(parts):
+            case Series(parts):
                 for inner in reversed(parts):
                     following = self._add(inner, following, depth)
                 return following

@@ -23,8 +23,8 @@ from tokenmill.tokenizer.words.bimachines import (
     BEGINS,
     MARKS,
     Bimachine,
-    Cut,
     Graph,
+    PatternStep,
     in_rounds,
 )
 from tokenmill.tokenizer.words.chunker import Block
@@ -63,7 +63,7 @@ class _Room(NamedTuple):
 class PatternChunker:
     """Threads may use it at once."""
 
-    def __init__(self, cuts: Sequence[Cut], named: Sequence[str], find_words: WordFinder) -> None:
+    def __init__(self, cuts: Sequence[PatternStep], named: Sequence[str], find_words: WordFinder) -> None:
         """`named` are the characters that the patterns name, and `find_words` does the same cuts."""
         self._graphs, self._find_words = [Graph(cut) for cut in cuts], find_words
         self._sets = list(dict.fromkeys(found for graph in self._graphs for found in graph.sets))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenmill.tokenizer import patterns
 from tokenmill.tokenizer.base import TokenizerJson, dump_spec
-from tokenmill.tokenizer.words.bimachines import Cut
+from tokenmill.tokenizer.words.bimachines import PatternStep
 from tokenmill.tokenizer.words.pattern_chunker import PatternChunker
 from tokenmill.tokenizer.words.reference import WordFinder, build
 from tokenmill.tokenizer.words.regex_syntax import (
@@ -18,7 +18,7 @@ from tokenmill.tokenizer.words.regex_syntax import (
     OneOf,
     OutsideSubset,
     Repeat,
-    Row,
+    Series,
     literal,
     named_characters,
     parse,
@@ -84,22 +84,25 @@ def _shared_chunker(spec: str) -> PatternChunker:
     return PatternChunker([cut for step in steps for cut in _cuts_of(step)], named, find_words)
 
 
-def _cuts_of(step: TokenizerJson) -> list[Cut]:
+def _cuts_of(step: TokenizerJson) -> list[PatternStep]:
     def tried(fate: int, **changes: object) -> _Tried:
         return _Tried(dump_spec(step | changes), fate=fate)
 
     match step:
         case {"type": "Split", "pattern": {"Regex": pattern}}:
-            return [Cut(parse(pattern), step["behavior"], step["invert"])]
+            return [PatternStep(parse(pattern), step["behavior"], step["invert"])]
         case {"type": "Split", "pattern": {"String": text}}:
-            return [Cut(Row(tuple(map(literal, text))), step["behavior"], step["invert"])]
+            return [PatternStep(Series(tuple(map(literal, text))), step["behavior"], step["invert"])]
         case {"type": "CharDelimiterSplit"}:
-            return [Cut(literal(step["delimiter"]), "Removed")]
+            return [PatternStep(literal(step["delimiter"]), "Removed")]
         case {"type": "Digits"}:
-            return [Cut(tried(_ALONE), "Isolated" if step["individual_digits"] else "Contiguous")]
+            return [PatternStep(tried(_ALONE), "Isolated" if step["individual_digits"] else "Contiguous")]
         case {"type": "Punctuation"}:
-            return [Cut(tried(_ALONE, behavior="Isolated"), step["behavior"])]
+            return [PatternStep(tried(_ALONE, behavior="Isolated"), step["behavior"])]
         case {"type": "Whitespace"}:
             runs = Choice((Repeat(tried(_JOINED), 1, None), Repeat(tried(_ALONE), 1, None)))
-            return [Cut(runs, "Removed", invert=True)]
-    return [Cut(tried(_DROPPED), "Removed"), *[Cut(tried(_ALONE))] * (step["type"] == "BertPreTokenizer")]
+            return [PatternStep(runs, "Removed", invert=True)]
+    return [
+        PatternStep(tried(_DROPPED), "Removed"),
+        *[PatternStep(tried(_ALONE))] * (step["type"] == "BertPreTokenizer"),
+    ]

@@ -50,18 +50,18 @@ class OneOf:
 
 
 @dataclass(frozen=True)
-class Row:
-    parts: tuple["Part", ...]
+class Series:
+    parts: tuple["Expression", ...]
 
 
 @dataclass(frozen=True)
 class Choice:
-    parts: tuple["Part", ...]  # the preferred one first
+    parts: tuple["Expression", ...]  # the preferred one first
 
 
 @dataclass(frozen=True)
 class Repeat:
-    body: "Part"
+    body: "Expression"
     least: int
     most: int | None
     is_lazy: bool = False
@@ -69,12 +69,12 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Atomic:
-    body: "Part"
+    body: "Expression"
 
 
 @dataclass(frozen=True)
 class Ahead:
-    body: "Part"
+    body: "Expression"
     is_wanted: bool
 
 
@@ -84,10 +84,10 @@ class Behind:
     is_wanted: bool
 
 
-Part = OneOf | Row | Choice | Repeat | Atomic | Ahead | Behind
+Expression = OneOf | Series | Choice | Repeat | Atomic | Ahead | Behind
 
 
-def parse(pattern: str) -> Part:
+def parse(pattern: str) -> Expression:
     reader = _Reader(pattern)
     part = reader.choice(frozenset(), 0)
     if reader.place < len(pattern):
@@ -115,7 +115,7 @@ class _Reader:
     def refusal(self) -> OutsideSubset:
         return OutsideSubset(f"has `{self._pattern[self.place : self.place + 4]}` at character {self.place + 1}")
 
-    def choice(self, flags: frozenset[str], depth: int) -> Part:
+    def choice(self, flags: frozenset[str], depth: int) -> Expression:
         if depth > _DEEPEST:
             raise OutsideSubset(f"has groups more than {_DEEPEST} deep")
         rows = [self._row(flags, depth)]
@@ -133,8 +133,8 @@ class _Reader:
             self.place = found.end()
         return found
 
-    def _row(self, flags: frozenset[str], depth: int) -> Part:
-        parts: list[Part] = []
+    def _row(self, flags: frozenset[str], depth: int) -> Expression:
+        parts: list[Expression] = []
         while self.place < len(self._pattern) and self._pattern[self.place] not in "|)":
             part, repeats = self._atom(flags, depth), 0
             while found := self._take(_REPEAT):
@@ -143,11 +143,11 @@ class _Reader:
                 # After `{1}`, Oniguruma gives the next repeat to a group's last character.
                 if depth + repeats > _DEEPEST or (part is body and _REPEAT.match(self._pattern, self.place)):
                     raise self.refusal()
-            parts += part.parts if isinstance(part, Row) else [part]
+            parts += part.parts if isinstance(part, Series) else [part]
         _check_folding(parts)
-        return parts[0] if len(parts) == 1 else Row(tuple(parts))
+        return parts[0] if len(parts) == 1 else Series(tuple(parts))
 
-    def _atom(self, flags: frozenset[str], depth: int) -> Part:
+    def _atom(self, flags: frozenset[str], depth: int) -> Expression:
         if opening := self._take(_GROUP):
             return self._group(opening, flags, depth + 1)
         if self._pattern[self.place] == "(" or _REPEAT.match(self._pattern, self.place):
@@ -186,7 +186,7 @@ class _Reader:
                 return self._pattern[start : self.place]
         raise self.refusal()
 
-    def _group(self, opening: re.Match[str], flags: frozenset[str], depth: int) -> Part:
+    def _group(self, opening: re.Match[str], flags: frozenset[str], depth: int) -> Expression:
         body = self.choice(flags.union(opening["on"] or "").difference(opening["off"] or ""), depth)
         kind = opening[0][2:]
         # Flags on their own take in all the rest of their group: `a(?i)b|c` is `a(?i:b|c)`.
@@ -210,15 +210,15 @@ def _set(source: str, flags: frozenset[str]) -> OneOf:
     return found
 
 
-def _behind(body: Part, is_wanted: bool) -> Part:
+def _behind(body: Expression, is_wanted: bool) -> Expression:
     if isinstance(body, OneOf):
         return Behind(body, is_wanted)
     if not isinstance(body, Choice):
         raise OutsideSubset("looks behind at more than one character")
-    return (Choice if is_wanted else Row)(tuple(_behind(part, is_wanted) for part in body.parts))
+    return (Choice if is_wanted else Series)(tuple(_behind(part, is_wanted) for part in body.parts))
 
 
-def _repeated(body: Part, found: re.Match[str]) -> Part:
+def _repeated(body: Expression, found: re.Match[str]) -> Expression:
     """A `+` after braces is one more repeat, and so is a `?` after `{n}`."""
     if found["sign"]:
         repeat = Repeat(body, *_SIGNS[found["sign"]], is_lazy=found["mode"] == "?")
@@ -241,9 +241,9 @@ def _repeated(body: Part, found: re.Match[str]) -> Part:
     return Atomic(repeat) if found["mode"] == "+" else repeat
 
 
-def _may_be_empty(part: Part) -> bool:
+def _may_be_empty(part: Expression) -> bool:
     match part:
-        case Row(parts):
+        case Series(parts):
             return all(map(_may_be_empty, parts))
         case Choice(parts):
             return any(map(_may_be_empty, parts))
@@ -254,9 +254,9 @@ def _may_be_empty(part: Part) -> bool:
     return not isinstance(part, OneOf)
 
 
-def _opens_with_dots(part: Part, is_endless: bool = False) -> bool:
+def _opens_with_dots(part: Expression, is_endless: bool = False) -> bool:
     match part:
-        case Row(parts):
+        case Series(parts):
             reached = next((count for count, inner in enumerate(parts, 1) if not _may_be_empty(inner)), len(parts))
             return any(map(_opens_with_dots, parts[:reached]))
         case Choice(parts):
@@ -277,7 +277,7 @@ def _long_folds() -> dict[str, str]:
     return {character: character.casefold() for character in characters if len(character.casefold()) > 1}
 
 
-def _check_folding(parts: list[Part]) -> None:
+def _check_folding(parts: list[Expression]) -> None:
     if any(isinstance(part, OneOf) and part.folded for part in parts):
         folded = "".join(isinstance(part, OneOf) and part.folded or " " for part in parts)
         for character, fold in _long_folds().items():

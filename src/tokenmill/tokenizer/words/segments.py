@@ -13,7 +13,7 @@ from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS, spell_bytes
 from tokenmill.tokenizer.words.added_tokens import DOCUMENT_END, AddedTokens, Segments
 from tokenmill.tokenizer.words.chunker import Block, Chunker
-from tokenmill.tokenizer.words.normalizing import Normalizer
+from tokenmill.tokenizer.words.cluster_normalizer import ClusterNormalizer
 from tokenmill.tokenizer.words.pipelines import SPACE_MARK, Family
 from tokenmill.tokenizer.words.reference import unspelled
 from tokenmill.tokenizer.words.scanners import Scanner, make_spelling
@@ -42,7 +42,7 @@ class Segmenter:
 
 
 def segmenter_for(base: Base, splitting: Splitting, special_as_text: bool = False) -> Segmenter:
-    normalizer = Normalizer(splitting.early_normalizers) if splitting.early_normalizers else None
+    normalizer = ClusterNormalizer(splitting.early_normalizers) if splitting.early_normalizers else None
     return Segmenter(AddedTokens(base.spec["added_tokens"], special_as_text, normalizer), splitting.opening)
 
 

@@ -30,7 +30,7 @@ _NEW_CHARACTER = -1
 _SKIPPED = 32
 
 
-class Normalizer:
+class ClusterNormalizer:
     """Threads may use it at once."""
 
     def __init__(self, steps: list[TokenizerJson]) -> None:
