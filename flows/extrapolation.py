@@ -184,7 +184,8 @@ class Extrapolation:
         marks: dict[object, object] = {}
         lengths: dict[object, int] = {}
         for position, file in enumerate(self.files):
-            mark = inode = (file.size, file.file.stamp) if isinstance(file.file, LocalFile) else position
+            inode = (file.size, file.file.stamp) if isinstance(file.file, LocalFile) else position
+            mark: object = inode
             if file.size > _LARGE_FILE_BYTES and sizes[file.size] > 1 and not file.is_remote:
                 mark = marks[inode] = marks.get(inode) or (file.size, _hash_of_ends(file))
             lengths[mark, reading[file.entry.position]] = file.text_bytes

@@ -60,6 +60,7 @@ def test_a_late_file_costs_its_own_share(tokenizer, monkeypatch, suffix, write, 
     assert estimate["workspace_bytes"] == pytest.approx(first["workspace_bytes"] / 4, rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_new_threshold_finds_the_measurements(corpus):
     real_run("select", corpus, "--quality", "gopher", "--quality-thresholds", "min_stop_words=off")
     estimate = dry_run(

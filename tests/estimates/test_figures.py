@@ -101,6 +101,7 @@ def check_remote(source, tokenizer, size, sent):
     assert stages[0]["status"] == "cached" and not any(stage["workspace_bytes"] for stage in stages)
 
 
+@pytest.mark.slow
 def test_only_the_sample_comes_from_a_web_server(web, tokenizer):
     files = large_parts(".jsonl", lines)
     urls = [web.add(f"/{name}", content) for name, content in files.items()]
