@@ -92,5 +92,5 @@ def _transcripts_folder() -> Path:
 
 def _start_relay(mode: str, folder: Path, variables: Mapping[str, str | None], **pipes: Any) -> subprocess.Popen[bytes]:
     """It has a session of its own, since Ctrl-C must not reach it before it has told the end of the run."""
-    options = {"stdin": subprocess.PIPE, "start_new_session": True, "variables": {**_RELAY_VARIABLES, **variables}}
-    return start_module("tokenmill.flows.relay", mode, folder, **options, **pipes)
+    options = pipes | {"stdin": subprocess.PIPE, "start_new_session": True}
+    return start_module("tokenmill.flows.relay", mode, folder, variables={**_RELAY_VARIABLES, **variables}, **options)

@@ -30,6 +30,7 @@ from filelock import FileLock, Timeout
 from httpx import HTTPError, HTTPStatusError
 from prefect import Flow, get_client, get_run_logger
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext, SyncClientContext
 from prefect.events.worker import EventsWorker
@@ -115,7 +116,7 @@ class Relay:
 
     def look(self) -> None:
         """Prefect acts on Cancel only for the runs that it has started itself, so a run has to ask."""
-        client, run_id = flow_context().client, UUID(self.answer.run_id)
+        client, run_id = cast(SyncPrefectClient, flow_context().client), UUID(self.answer.run_id)
         try:
             state = self.state = cast(State, client.read_flow_run(run_id).state)
             if state.is_paused() and state.state_details.pause_timeout:  # at which the server would fail the run

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import wraps
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
 from uuid import UUID
@@ -67,6 +68,15 @@ def parse_schedule(cron: str | None, timezone: str) -> CronSchedule | None:
         raise TokenmillError(
             f"\"{cron}\" is not a schedule. Give minute, hour, day, month and weekday, in quotes: '0 2 * * *'."
         ) from None
+
+
+def check_own_scheduler() -> None:
+    """This pair of versions serves the UI, but fails to store a schedule's runs, and says so only in its log."""
+    if version("prefect").startswith("3.7.") and not version("sqlalchemy").startswith("2.0."):
+        raise TokenmillError(
+            f"The server of Prefect {version('prefect')} starts no scheduled run under SQLAlchemy "
+            f"{version('sqlalchemy')}. Run `pip install 'sqlalchemy<2.1'`, or upgrade Prefect to 3.9."
+        )
 
 
 @contextmanager

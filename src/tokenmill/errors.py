@@ -38,7 +38,8 @@ def held_warnings() -> Iterator[list[str]]:
     if (outer := _held.get()) is not None:
         yield outer
         return
-    token = _held.set(held := [])
+    held: list[str] = []
+    token = _held.set(held)
     try:
         yield held
     finally:

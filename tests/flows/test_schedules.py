@@ -165,6 +165,16 @@ def test_a_run_takes_the_job_file_as_it_is_now_under_what_was_typed(tmp_path):
     assert (job.where, job.vocab_size, job.out) == (["id > 1", "id < 9"], [2048], str(tmp_path / "elsewhere"))
 
 
+def test_a_schedule_is_refused_where_the_server_would_never_start_it(monkeypatch):
+    from tokenmill.flows import serving
+
+    monkeypatch.setattr(serving, "version", {"prefect": "3.7.0", "sqlalchemy": "2.0.44"}.get)
+    serving.check_own_scheduler()
+    monkeypatch.setattr(serving, "version", {"prefect": "3.7.0", "sqlalchemy": "2.1.0"}.get)
+    with pytest.raises(TokenmillError, match=r"sqlalchemy<2\.1"):
+        serving.check_own_scheduler()
+
+
 def test_an_output_that_the_worker_would_delete_is_refused(monkeypatch):
     from tokenmill.flows.pipeline import run_file
 

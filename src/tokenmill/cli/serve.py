@@ -36,7 +36,7 @@ def main(arguments: argparse.Namespace) -> None:
         raise TokenmillError(f"{arguments.job} lists more than Prefect can store. Name a folder or a glob instead.")
     print("Loading Prefect", file=sys.stderr, flush=True)
     set_library_defaults()
-    from tokenmill.flows.serving import claimed_name, parse_schedule, serve
+    from tokenmill.flows.serving import check_own_scheduler, claimed_name, parse_schedule, serve
 
     reach_loopback_directly()
     schedule = parse_schedule(arguments.cron, arguments.timezone)
@@ -45,6 +45,8 @@ def main(arguments: argparse.Namespace) -> None:
         if api := users_api():
             check_answers(api)
         else:
+            if schedule:
+                check_own_scheduler()
             address = running_ui() or stack.enter_context(ui_server(arguments.port)).address
             print(f"The Prefect UI is at {address.url}", flush=True)
             print("`tokenmill ui` prints its password.", file=sys.stderr)  # what a service prints goes to a log

@@ -95,7 +95,8 @@ def complete_steps(batch: StepBatch) -> State:
     if ended.state == "Completed":  # the UI rounds a duration to whole seconds, and most tasks take less than one
         task_run.name += f" · {format_seconds(seconds) if seconds >= 1 else f'{seconds * 1000:.0f} ms'}"
     # The times are those of the work, however late Prefect hears of it. It will add the time spent in this function.
-    task_run.start_time = task_run.expected_start_time = datetime.fromtimestamp(batch.started, UTC)
-    task_run.end_time = task_run.start_time + timedelta(seconds=seconds)
+    start: Any = datetime.fromtimestamp(batch.started, UTC)
+    task_run.start_time = task_run.expected_start_time = start
+    task_run.end_time = start + timedelta(seconds=seconds)
     task_run.total_run_time = timedelta(seconds=seconds) - (state.timestamp - cast(State, task_run.state).timestamp)
     return state
