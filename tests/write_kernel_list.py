@@ -13,7 +13,8 @@ def is_current(stored):
 
 
 if __name__ == "__main__":
-    build(machine_code.cache_folder(), usual_cpus())
+    for failure in build(machine_code.cache_folder(), usual_cpus()).failures:
+        print("Dropped", failure)
     ours = (stored for stored in machine_code.cached() if stored.label.startswith(b'["tokenmill.'))
     lines = sorted({stored.label.decode() for stored in ours if is_current(stored)})
     KERNEL_LIST.write_text("".join(f"{line}\n" for line in lines))

@@ -50,7 +50,7 @@ class Kernel:
     def key(self, signature: Signature) -> str:
         """Of all that decides what the machine code does. Numba's version does not."""
         digest = xxhash.xxh3_128()
-        _hash((_COMPILER_VERSION, machine_code.checks_bounds(), self, signature), digest.update, set())
+        _hash((_COMPILER_VERSION, machine_code.checks_bounds(), self.name, self, signature), digest.update, set())
         return digest.hexdigest()
 
     def _entry(self, signature: Signature) -> machine_code.Entry:
