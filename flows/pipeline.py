@@ -57,6 +57,7 @@ def tokenize(job: Job) -> State | None:
 def _only_what_is_typed(schema: dict[str, Any]) -> None:
     cast(Callable[[dict[str, Any]], None], Job.model_config["json_schema_extra"])(schema)
     without_defaults(schema)
+    del schema["properties"]["cluster"]  # the form would send this section's defaults, and that asks for Slurm
 
 
 class Options(Job):

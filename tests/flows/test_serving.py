@@ -160,6 +160,26 @@ def test_a_served_run_is_paused_and_resumed_and_another_is_deleted(server, serve
     assert server.state_of(run) == "COMPLETED" and (folder / "Pause/report.json").exists()
 
 
+@pytest.mark.system
+def test_the_form_of_a_workers_deployment_sends_only_what_is_typed(server, page):
+    from tokenmill.flows.pipeline import run_file
+
+    deployment = server.post(
+        "/deployments/",
+        name="on-a-worker",
+        flow_id=server.post("/flows/", name=run_file.name)["id"],
+        parameters={"path": "job.yaml"},
+        parameter_openapi_schema=run_file.parameters.model_dump_for_openapi(),
+    )
+    page.goto(f"{server.url}/v2/deployments/deployment/{deployment['id']}/run")
+    page.get_by_role("tab", name="Options").click()
+    page.get_by_role("textbox", name="Out (Optional)", exact=True).fill("elsewhere")
+    page.get_by_role("button", name="Submit").click()
+    wanted = {"id": {"any_": [deployment["id"]]}}
+    [run] = eventually(lambda: page.wait_for_timeout(100) or server.flow_runs(deployments=wanted))
+    assert run["parameters"] == {"path": "job.yaml", "options": {"out": "elsewhere"}}
+
+
 def test_the_forms_defaults_fit_its_schema():
     """The form sends every default, and the server checks them all."""
     schema = Job.model_json_schema()
