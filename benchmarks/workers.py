@@ -1,6 +1,6 @@
 """How work in Python spreads over the workers, and how much of the compiled steps' time holds the GIL.
 
-    python -m benchmarks.workers speedup [--chats 100000] [--runs 3]
+    python -m benchmarks.workers speedup [--chats 200000] [--runs 3]
     python -m benchmarks.workers gil [--workers 12]
 
 Each run is a new process with an empty workspace.
@@ -94,7 +94,7 @@ def _one_against_two(function: str, settings: dict[str, Any], runs: int) -> dict
 
 
 def speedup(
-    corpora: Path = CORPORA, chats: int = 100_000, runs: int = 3, jobs: str = "chats,transform"
+    corpora: Path = CORPORA, chats: int = 200_000, runs: int = 3, jobs: str = "chats,transform"
 ) -> dict[str, Any]:
     """One worker against two, as medians of alternating runs: one file of chats, and a transform of `prose`.
 
