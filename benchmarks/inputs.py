@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -204,11 +204,15 @@ def _zstd_parts(source: Path, target: Path) -> None:
     """As public corpora come: files of JSON Lines, in which each text has an id and some facts about it."""
     target.mkdir()
     size = 0
-    for part, batches in groupby(_batches(source, ("id", "text")), lambda _: size // _PART_BYTES):
-        with pa.output_stream(target / f"{part:05}.jsonl.zst") as file:
-            for batch in batches:
-                rows = (row | {"meta": {"characters": len(row["text"])}} for row in batch.to_pylist())
-                size += file.write("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
+    for batch in _batches(source, ("id", "text")):
+        rows = (row | {"meta": {"characters": len(row["text"])}} for row in batch.to_pylist())
+        lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+        with open(target / f"{size // _PART_BYTES:05}.jsonl", "ab") as file:
+            size += file.write(lines)
+    for path in list(target.iterdir()):
+        with pa.output_stream(f"{path}.zst") as packed:
+            packed.write(path.read_bytes())
+        path.unlink()
 
 
 def _arrow(source: Path, target: Path) -> None:

@@ -15,7 +15,8 @@ import psutil
 
 from tokenmill.core.places.addresses import is_address
 from tokenmill.core.workspace.files import bytes_under
-from tokenmill.corpus.formats.file_types import packing_of
+from tokenmill.corpus.formats.file_types import format_of, packing_of
+from tokenmill.corpus.sources.listings import LocalFile
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.chain import CHAIN, Stage
 from tokenmill.job import Source
@@ -42,6 +43,8 @@ def find_sources_that_fit(run: Run, plan: Plan) -> list[FoundSource]:
     found = find_sources(run, plan)
     if not all(entry.listing for entry in found):  # a Python object may be read only once
         return found
+    if _stores_no_rows(plan, found):
+        return found
     refusal = None
     with suppress(TokenmillError, OSError):  # the run itself will say what is wrong, and where
         most = _BYTES_PER_TEXT * sum(map(_text_bytes, found))
@@ -59,9 +62,7 @@ def find_sources_that_fit(run: Run, plan: Plan) -> list[FoundSource]:
 def lack_of_room(whole: Extrapolation) -> str | None:
     """Whatever a stage has stored may be of this job, and then takes no more room."""
     plan, rows = whole.plan, whole.trials[-1].rows
-    filters = any(
-        own.cleans or own.query or own.changed(lambda marks: marks.decides == "drops") for own in plan.sources
-    )
+    filters = any(map(_filters, plan.sources))
     may_mislead = (
         whole.share < 1
         and filters
@@ -105,6 +106,22 @@ def _foreseeable(plan: Plan) -> list[Stage]:
     }
     end = next((at for at, stage in enumerate(CHAIN) if unknown.get(stage.name)), None)
     return [stage for stage in CHAIN[:end] if stage.when(plan) and stage.grows_with != "nothing"]
+
+
+def _stores_no_rows(plan: Plan, found: list[FoundSource]) -> bool:
+    """Whether it only learns from local Parquet files, which are read where they lie."""
+    if plan.tokenizes or not plan.learns or any(own.mask or _filters(own) for own in plan.sources):
+        return False
+    files = [(entry, entry.listing, path) for entry in found if entry.listing for path, _ in entry.chosen[:_MOST_SIZES]]
+    return all(
+        format_of(path, entry.source.format).kind == "parquet"
+        and isinstance(listing.file(listing.outer(path)), LocalFile)
+        for entry, listing, path in files
+    )
+
+
+def _filters(source: Source) -> bool:
+    return bool(source.cleans or source.query or source.changed(lambda marks: marks.decides == "drops"))
 
 
 def _text_bytes(entry: FoundSource) -> float:
