@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.texts import sample_texts
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import kernel
 from tokenmill.corpus.cleaning.quality.automata import Pattern, automata_of, match_length
 from tokenmill.corpus.cleaning.quality.character_flags import prepared, set_flags
 from tokenmill.corpus.cleaning.quality.english_words import count_sentences, room_to_split, split_words, splitter_for
@@ -28,7 +28,7 @@ PIECES = [
 rules = cache(spacy_rules)
 
 
-@borrowing
+@kernel
 def _split(splitter, data, size, table, flags, room):
     set_flags(data, size, table, flags)
     count = split_words(splitter, data, size, flags, room)

@@ -24,8 +24,8 @@ def kernels_that_python_calls():
             module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
             for function in ast.parse(source).body:
                 marks = set(map(ast.unparse, getattr(function, "decorator_list", ())))
-                kernels += [(module, function.name)] if "borrowing" in marks else []
-                if marks & {"borrowing", "inner", "inlined"}:
+                kernels += [(module, function.name)] if "kernel" in marks else []
+                if marks & {"kernel", "inner", "inlined"}:
                     names = [ast.unparse(node.func) for node in ast.walk(function) if isinstance(node, ast.Call)]
                     called |= {(module, name) if name.startswith("_") else name for name in names}
     return {f"{module}:{name}" for module, name in kernels if not {(module, name), name} & called}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from tokenmill.core.kernels.jit import External, borrowing
+from tokenmill.core.kernels.jit import External, kernel
 from tokenmill.core.kernels.strings import _gather
 
 RECORD = np.dtype([("small", np.uint8), ("large", np.int64)], align=True)
@@ -20,17 +20,17 @@ class Bundle(NamedTuple):
     factors: tuple
 
 
-@borrowing
+@kernel
 def same(value):
     return value
 
 
-@borrowing
+@kernel
 def last(values):
     return values[-1], values.size
 
 
-@borrowing
+@kernel
 def scale(bundle, records, nothing):
     if nothing is not None:
         return
@@ -39,7 +39,7 @@ def scale(bundle, records, nothing):
     records[0].large = bundle.values[1, 2] * bundle.factors[0] * bundle.factors[1] + records[0].small
 
 
-@borrowing
+@kernel
 def read_byte(descriptor, out):
     return _read(descriptor, out.ctypes.data, 1)
 
@@ -96,14 +96,14 @@ def test_a_kernel_travels_to_a_worker_by_name():
 
 USE = """
 import sys, numpy as np
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import kernel, inlined
 from limits import STEP
 
 @inlined
 def following(value):
     return value + STEP
 
-@borrowing
+@kernel
 def first(values):
     return following(values[0])
 

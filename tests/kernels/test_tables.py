@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import kernel
 from tokenmill.core.kernels.strings import offsets_of_lengths, strings
 from tokenmill.core.kernels.trie import ABSENT, longest_match, make_trie
 from tokenmill.tokenizer.algorithms.bpe import NO_RANK, make_ranks, rank_of
 from tokenmill.tokenizer.words import chunk_table as chunks
 from tokenmill.tokenizer.words.chunk_table import RECENT_BYTES, ChunkTable, recall
 
-compiled = cache(borrowing)  # a part of a kernel has no entry from Python
+compiled = cache(kernel)  # a part of a kernel has no entry from Python
 
 pytestmark = pytest.mark.kernel
 

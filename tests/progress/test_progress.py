@@ -6,7 +6,7 @@ import pytest
 
 from tests.report.logs import HOSTILE, task
 from tokenmill import TokenmillWarning
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import kernel
 from tokenmill.core.progress.displays import Lines, function_listener, terminal_listener
 from tokenmill.core.workspace.run import Run
 from tokenmill.core.workspace.steps import Step
@@ -145,7 +145,7 @@ def test_compiling_is_charged_to_its_stage(run, tmp_path, monkeypatch):
     with function_listener(None) as listener:
         run = Run(run.workspace, run.budget, listener=listener)
         with run.stage("count") as count:
-            run.execute([Step("shard", "key", lambda task: {"sum": borrowing(lambda: 1 + 1)()})])
+            run.execute([Step("shard", "key", lambda task: {"sum": kernel(lambda: 1 + 1)()})])
         with run.stage("merge") as merge:
             pass
     assert 0 < count.compile_seconds <= count.wall_seconds and not merge.compile_seconds

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from tokenmill.cli.main import INTERRUPTED, INTERRUPTED_MESSAGE
-from tokenmill.core.kernels.jit import External, borrowing
+from tokenmill.core.kernels.jit import External, kernel
 
 _GRACE_SECONDS = 5
 _SIGINT, _SIGTERM = int(signal.SIGINT), int(signal.SIGTERM)
@@ -53,7 +53,7 @@ def deadline_after_interrupt() -> Iterator[None]:
         os.close(wakeup)
 
 
-@borrowing
+@kernel
 def _exit_after_signal(signals: int, number: np.ndarray, message: np.ndarray, status: int) -> None:
     """It returns when the pipe is closed. A signal that this very thread is handed cuts a read or a sleep short."""
     while signals >= 0:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.learning.counting.table import WordTable
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
 
@@ -63,7 +63,7 @@ def read_character(data: np.ndarray, at: int, end: int, byte_level: bool) -> tup
     return min(code, _LAST_CODE), at + width
 
 
-@borrowing
+@kernel
 def _count_characters(
     table: WordTable, byte_level: bool, total: np.ndarray, first: np.ndarray, final: np.ndarray
 ) -> None:
@@ -78,7 +78,7 @@ def _count_characters(
         final[code] += count
 
 
-@borrowing
+@kernel
 def _table_length(table: WordTable) -> int:
     length = 0
     for word in range(len(table.counts)):

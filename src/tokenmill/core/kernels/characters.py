@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tokenizers import Regex, normalizers
 
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import kernel
 from tokenmill.core.kernels.strings import CODE_POINTS, Strings, all_ascii, decode, signed, unsigned
 
 EDGE = 0  # beyond either end of a segment; in a table, a character that has not turned up yet
@@ -58,7 +58,7 @@ class Characters:
         self.classes[codes] = classes  # last, since this tells other threads that the entry is whole
 
 
-@borrowing
+@kernel
 def _mark_new(classes: np.ndarray, texts: Strings, new: np.ndarray) -> bool:
     found = False
     for text in range(len(texts.offsets) - 1):

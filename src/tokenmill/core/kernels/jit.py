@@ -103,13 +103,13 @@ _inlined: set[Any] = set()
 _modules: set[str] = set()  # with kernels; those of tests lie outside the package
 
 
-def borrowing(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel. It allocates nothing, and so skips reference counts, which cost more than a look-up does."""
     assert isinstance(function, FunctionType)
-    kernel = Kernel(function)
+    made = Kernel(function)
     _modules.add(function.__module__)
-    declared.append(Part(kernel))
-    return kernel
+    declared.append(Part(made))
+    return made
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:

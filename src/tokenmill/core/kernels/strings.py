@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tokenmill.core.buffers import offsets_of
 from tokenmill.core.kernels.intrinsics import load_eight
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 
 CODE_POINTS = 0x110000
 _REPLACEMENT, _SPACE = 0xFFFD, 0x20
@@ -84,7 +84,7 @@ def gather(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, spaced: np.nd
     return strings(copied, offsets)
 
 
-@borrowing
+@kernel
 def _gather(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, copied: np.ndarray, offsets: np.ndarray) -> None:
     for span in range(len(starts)):
         length = ends[span] - starts[span]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import mix
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import Strings, signed, unsigned
 
 ABSENT = -1
@@ -44,7 +44,7 @@ def make_trie(keys: Strings, values: np.ndarray) -> Trie:
         most_edges *= 2
 
 
-@borrowing
+@kernel
 def _insert(trie: Trie, keys: Strings, values: np.ndarray) -> bool:
     nodes = 1
     for index in range(len(values)):

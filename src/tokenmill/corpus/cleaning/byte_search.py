@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 from tokenmill.core.kernels.intrinsics import address_of, load_eight, lowest_bit, mix
-from tokenmill.core.kernels.jit import borrowing, inlined, inner, intrinsic, types
+from tokenmill.core.kernels.jit import inlined, inner, intrinsic, kernel, types
 from tokenmill.core.kernels.strings import Strings, signed, strings, strings_of_texts, unsigned
 from tokenmill.core.kernels.vectors import LANES
 
@@ -112,7 +112,7 @@ def hashes_of(texts: Sequence[str]) -> np.ndarray:
     return hashes
 
 
-@borrowing
+@kernel
 def _hash_all(texts: Strings, hashes: np.ndarray) -> None:
     for text in range(len(hashes)):
         hashes[text] = hash_span(texts.data, signed(texts.offsets[text]), signed(texts.offsets[text + 1]))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import prefetch
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import kernel
 from tokenmill.core.kernels.strings import Strings, signed, strings_of_texts, unsigned
 
 UNKNOWN = "unknown"  # of a text in which the model finds nothing
@@ -60,7 +60,7 @@ def identify(texts: list[str]) -> np.ndarray:
     return languages
 
 
-@borrowing
+@kernel
 def _find_runs(texts: Strings, model: _Model, lanes: np.ndarray, runs: np.ndarray) -> None:
     """For each byte, the run that ends there, counted from 1.
 
@@ -80,7 +80,7 @@ def _find_runs(texts: Strings, model: _Model, lanes: np.ndarray, runs: np.ndarra
                 lanes[lane, 2], started, busy = model.states[0, 0], started + 1, 1
 
 
-@borrowing
+@kernel
 def _score(
     runs: np.ndarray,
     offsets: np.ndarray,

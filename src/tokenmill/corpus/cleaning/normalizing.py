@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenmill.core.kernels.characters import Characters
 from tokenmill.core.kernels.intrinsics import copy_sixteen, lowest_bit
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import CODE_POINTS, Strings, decode, signed, unsigned
 from tokenmill.core.kernels.vectors import LANES, translate_ascii
 from tokenmill.corpus.cleaning.byte_search import BLOCK, PADDING, find_words, hash_span, padded
@@ -80,7 +80,7 @@ def _replacement(character: str) -> str:
     return f" {bare} " if bare and _UNSPACED.match(character) else bare
 
 
-@borrowing
+@kernel
 def _hash_words(texts: Strings, tables: _Tables, normal: np.ndarray, bounds: np.ndarray, words: WordHashes) -> None:
     total = 0
     for text in range(len(texts.offsets) - 1):

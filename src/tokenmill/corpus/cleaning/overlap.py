@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.kernels.intrinsics import mix, prefetch
-from tokenmill.core.kernels.jit import borrowing, inlined, inner
+from tokenmill.core.kernels.jit import inlined, inner, kernel
 from tokenmill.core.kernels.strings import CODE_POINTS, Strings, signed, strings_of_arrow, strings_of_texts, unsigned
 from tokenmill.corpus.cleaning.byte_search import ODD_FACTOR
 from tokenmill.corpus.cleaning.character_sets import HAN, UNSPACED
@@ -138,7 +138,7 @@ def _hashes(words: WordHashes, firsts: np.ndarray, ends: np.ndarray) -> np.ndarr
     return hashes
 
 
-@borrowing
+@kernel
 def _hash_runs(words: np.ndarray, firsts: np.ndarray, ends: np.ndarray, hashes: np.ndarray) -> None:
     for run in range(len(firsts)):
         rolling = unsigned(0)
@@ -152,7 +152,7 @@ def _with_word(rolling: int, words: np.ndarray, word: int) -> int:
     return unsigned(rolling * ODD_FACTOR + unsigned(words[unsigned(word)]))
 
 
-@borrowing
+@kernel
 def _set_bits(hashes: np.ndarray, bits: np.ndarray) -> None:
     for value in hashes:
         bits[value >> 3 & len(bits) - 1] |= 1 << (value & 7)
@@ -163,7 +163,7 @@ def _has_bit(value: int, bits: np.ndarray) -> bool:
     return bool(bits[unsigned(value >> 3 & len(bits) - 1)] >> (value & 7) & 1)
 
 
-@borrowing
+@kernel
 def _search(words: WordHashes, weights: np.ndarray, index: _Index, starts: np.ndarray, found: np.ndarray) -> None:
     for text in range(len(found)):
         first, limit = words.offsets[text], words.offsets[text + 1]

@@ -8,7 +8,7 @@ import xxhash
 from llvmlite import ir
 
 from tokenmill.core.kernels.intrinsics import address_of, mix
-from tokenmill.core.kernels.jit import borrowing, cgutils, inlined, intrinsic, types
+from tokenmill.core.kernels.jit import cgutils, inlined, intrinsic, kernel, types
 from tokenmill.core.kernels.strings import Strings, signed, unsigned
 from tokenmill.corpus.cleaning.byte_search import ODD_FACTOR, spread
 from tokenmill.corpus.cleaning.matching import HASHES, SHINGLE_WORDS
@@ -44,7 +44,7 @@ def example_signatures(parts: Sequence[Strings], normalizer: Normalizer) -> np.n
     return signatures
 
 
-@borrowing
+@kernel
 def _sign(words: WordHashes, signatures: np.ndarray) -> None:
     for text in range(len(words.offsets) - 1):
         start, end = words.offsets[text], words.offsets[text + 1]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.kernels.intrinsics import lowest_bit
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import Strings, copy_bytes, signed, strings_of_arrow, unsigned
 from tokenmill.core.kernels.vectors import LANES, copy_vector, mark_bytes
 from tokenmill.corpus.formats.arrow_strings import all_utf8, cut_at
@@ -44,7 +44,7 @@ def lift(rows: pa.Array, key: str) -> tuple[pa.Array, pa.Array] | None:
     return (left, lifted) if all_utf8(lifted) else None
 
 
-@borrowing
+@kernel
 def _lift(rows: Strings, key: np.ndarray, meanings: np.ndarray, rest: _Column, texts: _Column) -> bool:
     data, kept, used = rows.data, 0, 0
     for row in range(len(rows.offsets) - 1):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import lowest_bit
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import unsigned
 from tokenmill.core.kernels.vectors import LANES, mark_bytes
 
@@ -24,7 +24,7 @@ def find_line_ends(data: bytes) -> np.ndarray:
     return ends[: count + (data[-1] not in (_LF, _CR))]
 
 
-@borrowing
+@kernel
 def _search(data: np.ndarray, ends: np.ndarray) -> int:
     """Gives the number of line ends, and notes as many as `ends` holds."""
     count, whole = 0, len(data) - len(data) % LANES

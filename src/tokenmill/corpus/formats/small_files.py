@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tokenmill.core.kernels.jit import External, borrowing
+from tokenmill.core.kernels.jit import External, kernel
 from tokenmill.core.kernels.strings import offsets_of_lengths
 from tokenmill.core.workspace.source_files import SourceFile
 from tokenmill.corpus.formats.inputs import explain_damage
@@ -60,7 +60,7 @@ def read_ahead(files: Sequence[SourceFile]) -> Iterator[bytes | None]:
             yield content[ends[position] : ends[position + 1] - 1] if succeeded else None
 
 
-@borrowing
+@kernel
 def _read_files(names: int, name_offsets: np.ndarray, data: int, offsets: np.ndarray, is_read: np.ndarray) -> None:
     """`names` and `data` are addresses."""
     for file in range(len(is_read)):

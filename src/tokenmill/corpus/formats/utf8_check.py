@@ -5,7 +5,7 @@ and compile to vector instructions. Arrow's own check takes a byte at a time.
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import load_eight, prefetch
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import unsigned
 
 _BLOCK = 256
@@ -13,7 +13,7 @@ _LINE = 64
 _AHEAD = 4096
 
 
-@borrowing
+@kernel
 def is_well_formed(data: np.ndarray) -> bool:
     size, is_wrong = len(data), False
     whole = _BLOCK + max(0, size - _BLOCK) // _BLOCK * _BLOCK

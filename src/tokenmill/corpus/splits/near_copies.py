@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import load_eight, mix, prefetch
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import signed, unsigned
 from tokenmill.core.workspace.steps import StepContext
 from tokenmill.corpus.cleaning.matching import HASHES, SIGNATURES_NAME, SIGNED_NAME, Bands
@@ -104,7 +104,7 @@ def _band_keys(window: _Window, bands: Bands, verdicts: np.ndarray) -> np.ndarra
     return keys
 
 
-@borrowing
+@kernel
 def _hash_bands(signatures: np.ndarray, takes_part: np.ndarray, width: int, keys: np.ndarray) -> None:
     size, stride = 2 * width, len(signatures) // len(takes_part)
     for document in range(len(takes_part)):
@@ -137,7 +137,7 @@ def _home(key: int, slots: int) -> int:
     return (key >> 32 & 0x7FFFFFFF) * slots >> 31
 
 
-@borrowing
+@kernel
 def _find_pairs(
     keys: np.ndarray, start: int, part: int, parts: int, table: np.ndarray, firsts: np.ndarray, pairs: np.ndarray
 ) -> int:
@@ -168,14 +168,14 @@ def _root(firsts: np.ndarray, document: int) -> int:
     return document
 
 
-@borrowing
+@kernel
 def _join(pairs: np.ndarray, firsts: np.ndarray) -> None:
     for pair in range(len(pairs)):
         one, other = _root(firsts, pairs[pair, 0]), _root(firsts, pairs[pair, 1])
         firsts[max(one, other)] = min(one, other)
 
 
-@borrowing
+@kernel
 def _flatten(firsts: np.ndarray) -> None:
     for document in range(len(firsts)):
         firsts[document] = firsts[firsts[document]]

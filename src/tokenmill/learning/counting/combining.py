@@ -14,7 +14,7 @@ from llvmlite import ir
 
 from tokenmill.core.buffers import mapped_zeros
 from tokenmill.core.kernels.intrinsics import address_of, load_eight, lowest_bit, prefetch, store_eight
-from tokenmill.core.kernels.jit import borrowing, inlined, inner, intrinsic, types
+from tokenmill.core.kernels.jit import inlined, inner, intrinsic, kernel, types
 from tokenmill.core.kernels.quads import LANES, Quads
 from tokenmill.core.kernels.strings import Strings, copy_bytes, signed, strings, unsigned
 
@@ -70,7 +70,7 @@ def _room(chunks: int, size: int) -> _Passed:
     return _Passed(np.empty(size + 8 * (chunks + 1), np.uint8), offsets, np.empty(chunks + 1, np.int64))
 
 
-@borrowing
+@kernel
 def _combine(table: np.ndarray, chunks: Strings, passed: _Passed) -> int:
     count = 0
     for base in range(0, len(chunks.offsets) - 1, _ROUND):
@@ -211,7 +211,7 @@ def _pass_long(table: np.ndarray, long: int, data: np.ndarray, offsets: np.ndarr
     return count + long
 
 
-@borrowing
+@kernel
 def _drain(table: np.ndarray, passed: _Passed) -> int:
     count = 0
     for home in range(0, _KEYS, 2):

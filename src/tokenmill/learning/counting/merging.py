@@ -9,7 +9,7 @@ from typing import TypedDict
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import mix
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import kernel
 from tokenmill.core.kernels.strings import Strings, gather, signed, strings, texts_of
 from tokenmill.core.workspace.steps import StepContext
 from tokenmill.errors import TokenmillError
@@ -180,7 +180,7 @@ def _with_long_words_cut(source: Path, text: _Text) -> Counts:
         yield strings(words.data, offsets[: count + 1]), np.repeat(counts, pieces)
 
 
-@borrowing
+@kernel
 def _cut(words: Strings, offsets: np.ndarray, pieces: np.ndarray) -> int:
     count = offsets[0] = 0
     for word in range(len(pieces)):
@@ -211,7 +211,7 @@ def _priorities(words: Strings, counts: np.ndarray) -> np.ndarray:
     return counts / draws
 
 
-@borrowing
+@kernel
 def _draw(words: Strings, draws: np.ndarray) -> None:
     """A number above 0, and at most 1."""
     for word in range(len(draws)):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import load_eight, prefetch
-from tokenmill.core.kernels.jit import borrowing, inlined, inner
+from tokenmill.core.kernels.jit import inlined, inner, kernel
 from tokenmill.core.kernels.strings import Strings, signed, unsigned
 
 _AHEAD = 16
@@ -33,7 +33,7 @@ def _as_number(data: np.ndarray, start: int, end: int) -> np.uint64:
     return number
 
 
-@borrowing
+@kernel
 def _read_beginnings(words: Strings, beginnings: np.ndarray) -> None:
     for word in range(len(beginnings)):
         beginnings[word] = _as_number(words.data, signed(words.offsets[word]), signed(words.offsets[word + 1]))
@@ -52,7 +52,7 @@ def _is_before(words: Strings, one: int, other: int) -> bool:
     return end - start < other_end - other_start
 
 
-@borrowing
+@kernel
 def _sort_ties(words: Strings, order: np.ndarray, beginnings: np.ndarray) -> None:
     """A merge sort of each run of equal beginnings. Once a run's end is known, its beginnings are spare room."""
     start, last = 0, len(order) - 1

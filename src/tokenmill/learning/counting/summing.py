@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenmill.core.buffers import mapped_zeros
 from tokenmill.core.kernels.intrinsics import prefetch
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import kernel
 from tokenmill.core.kernels.strings import Strings, gather, unsigned
 from tokenmill.core.workspace.steps import StepContext
 from tokenmill.learning.counting.sorting import byte_order
@@ -57,7 +57,7 @@ class Sums:
         return _in_order(*self.result())
 
 
-@borrowing
+@kernel
 def _add(numbers: np.ndarray, counts: np.ndarray, sums: np.ndarray) -> None:
     for index in range(len(numbers)):
         prefetch(sums, numbers[unsigned(min(index + _AHEAD, len(numbers) - 1))])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 
 BARRIER = 0  # the id that nothing merges with; the ids of tokens are one higher than in the vocabulary
 BLOCK_BITS = 6
@@ -62,7 +62,7 @@ def end_word(cells: np.ndarray, size: int) -> int:
     return size + 1
 
 
-@borrowing
+@kernel
 def _close_gaps(text: Text, left: int, right: int, merged: int) -> int:
     cells = text.cells
     position = size = 1

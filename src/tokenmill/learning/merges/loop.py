@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import prefetch
-from tokenmill.core.kernels.jit import borrowing, inlined, inner
+from tokenmill.core.kernels.jit import inlined, inner, kernel
 from tokenmill.learning.merges.cells import BARRIER, BLOCK_BITS, Text, next_token, previous_token, run_at
 from tokenmill.learning.merges.pairs import Pairs, beats, pop, push
 from tokenmill.learning.merges.spellings import Spellings, is_too_long, spell
@@ -36,7 +36,7 @@ def new_neighbours(token_count: int) -> Neighbours:
     return Neighbours(np.zeros(2 * token_count + 2, _TALLY), np.empty(2 * token_count + 3, np.int32))
 
 
-@borrowing
+@kernel
 def merge_pairs(
     text: Text, pairs: Pairs, spellings: Spellings, neighbours: Neighbours, made: np.ndarray, size: int
 ) -> tuple[int, int]:
@@ -64,7 +64,7 @@ def merge_pairs(
     return PAUSED, size
 
 
-@borrowing
+@kernel
 def merge_best(text: Text, pairs: Pairs, neighbours: Neighbours, merged: int) -> None:
     """Replace the pair at the head of the queue with `merged`, an id that is not in the text."""
     state = pairs.state[0]
@@ -112,7 +112,7 @@ def _tally(neighbours: Neighbours, seen: int, neighbour: int, weight: int) -> in
     return seen + (tally.length == 1)
 
 
-@borrowing
+@kernel
 def _replace(
     text: Text, positions: np.ndarray, left: int, right: int, merged: int, neighbours: Neighbours, notes: np.ndarray
 ) -> tuple[np.int64, np.int64]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import prefetch
-from tokenmill.core.kernels.jit import borrowing, inlined, inner
+from tokenmill.core.kernels.jit import inlined, inner, kernel
 from tokenmill.learning.merges.cells import BARRIER, Text, run_at
 from tokenmill.learning.slots import EMPTY, SPREAD, find_slot, home_slot, new_slots, pair_key
 
@@ -37,7 +37,7 @@ def push(queue: np.ndarray, size: int, count: int, key: int) -> int:
     return size + 1
 
 
-@borrowing
+@kernel
 def pop(queue: np.ndarray, size: int) -> int:
     """Remove row 0. Returns the new size."""
     size -= 1
@@ -160,19 +160,19 @@ def _restart(pairs: Pairs, best: np.ndarray, used: int, floor: Rank) -> None:
     pairs.state[0] = (len(best), len(best), used, *floor)
 
 
-@borrowing
+@kernel
 def _slot_of(slots: np.ndarray, key: int) -> int:
     return find_slot(slots, key)
 
 
-@borrowing
+@kernel
 def _clear(slots: np.ndarray) -> None:
     for slot in range(len(slots)):
         pair = slots[slot]
         pair.key = pair.count = pair.start = pair.length = 0
 
 
-@borrowing
+@kernel
 def _gather(slots: np.ndarray) -> int:
     """Move the pairs that still occur to the front. Returns how many they are."""
     found = 0
@@ -182,7 +182,7 @@ def _gather(slots: np.ndarray) -> int:
     return found
 
 
-@borrowing
+@kernel
 def _index(pairs: Pairs, best: np.ndarray) -> None:
     _clear(pairs.slots)
     for queued in range(len(best)):
@@ -192,7 +192,7 @@ def _index(pairs: Pairs, best: np.ndarray) -> None:
         push(pairs.queue, queued, pair.count, pair.key)
 
 
-@borrowing
+@kernel
 def _move_down(best: np.ndarray, positions: np.ndarray) -> int:
     used = 1
     for index in range(len(best)):
@@ -210,7 +210,7 @@ def _prefetch_pair(cells: np.ndarray, position: int, slots: np.ndarray) -> None:
         prefetch(slots, home_slot(slots, pair_key(cells[position], cells[position + 1])))
 
 
-@borrowing
+@kernel
 def _count_pairs(text: Text, start: int, stop: int, slots: np.ndarray, found: int, part: int, parts: int) -> int:
     """Add the pairs of one part to `slots`. Returns how many it holds, or -1 if they are too many."""
     run_end = weight = 0
@@ -241,7 +241,7 @@ def _part_of(key: int, parts: int) -> np.int64:
     return np.int64((mixed ^ mixed >> np.uint64(29)) * SPREAD >> np.uint64(33)) * parts >> 31
 
 
-@borrowing
+@kernel
 def _find_positions(cells: np.ndarray, start: int, stop: int, slots: np.ndarray, positions: np.ndarray) -> None:
     for position in range(start, stop):
         _prefetch_pair(cells, position + _AHEAD, slots)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import prefetch
-from tokenmill.core.kernels.jit import borrowing, inlined, inner
+from tokenmill.core.kernels.jit import inlined, inner, kernel
 from tokenmill.learning.alphabet import code_of, read_character
 from tokenmill.learning.counting.table import WordTable
 from tokenmill.learning.merges.cells import BARRIER, Text, end_word, index_text, next_token, previous_token
@@ -76,7 +76,7 @@ def lay_out(
     return index_text(cells[:size], run_ends, runs.weights)
 
 
-@borrowing
+@kernel
 def _lay_out(
     table: WordTable,
     runs: Runs,
@@ -111,7 +111,7 @@ def _lay_out(
     return done, run, size
 
 
-@borrowing
+@kernel
 def _index_merges(slots: np.ndarray, merges: np.ndarray) -> None:
     for rank in range(len(merges)):
         key = pair_key(merges[rank, 0], merges[rank, 1])
@@ -132,7 +132,7 @@ def _offer(cells: np.ndarray, position: int, given: np.ndarray, queue: np.ndarra
     return queued if merge.key == EMPTY else push(queue, queued, -np.int64(merge.rank), position << 32 | merge.merged)
 
 
-@borrowing
+@kernel
 def _encode(cells: np.ndarray, start: int, end: int, given: np.ndarray, queue: np.ndarray) -> int:
     """Apply the given merges to one word: the lowest rank first, and the leftmost of those. Returns its new end."""
     cells[end] = BARRIER

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.learning.slots import EMPTY, find_slot, new_slots
 
 _BASE = 0x2545F4914F6CDD1D
@@ -68,7 +68,7 @@ def _remember(known: np.ndarray, whole: int) -> bool:
     return is_new
 
 
-@borrowing
+@kernel
 def _hash_tokens(
     rows: np.ndarray, known: np.ndarray, codes: np.ndarray, lengths: np.ndarray, skipped: np.ndarray
 ) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import prefetch
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.learning.pieces.matches import STRETCH, UNKNOWN, Matches
 
 # The unknown piece has probability 1 and length 1: every path takes it, so it changes no ratio.
@@ -32,7 +32,7 @@ def count_parts(spellings: Matches, pieces: np.ndarray) -> np.ndarray:
     return parts
 
 
-@borrowing
+@kernel
 def _expect(
     matches: Matches, pieces: np.ndarray, longest: int, edges: np.ndarray, points: np.ndarray, expected: np.ndarray
 ) -> None:
@@ -92,7 +92,7 @@ def _send_flow(edges: np.ndarray, edge_count: int, points: np.ndarray, expected:
         expected[edge.piece] += flow
 
 
-@borrowing
+@kernel
 def _count_parts(
     spellings: Matches,
     pieces: np.ndarray,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import kernel
 from tokenmill.learning.alphabet import read_character, table_length
 from tokenmill.learning.counting.table import WordTable
 from tokenmill.learning.slots import EMPTY, find_slot, new_slots, pair_key
@@ -46,13 +46,13 @@ def find_prefixes(spellings: WordTable, byte_level: bool, trie: np.ndarray) -> n
     return prefixes
 
 
-@borrowing
+@kernel
 def renumber(pieces: np.ndarray, new_numbers: np.ndarray) -> None:
     for index in range(len(pieces)):
         pieces[index] = new_numbers[np.uint32(pieces[index])]
 
 
-@borrowing
+@kernel
 def _build_trie(spellings: WordTable, byte_level: bool, trie: np.ndarray) -> None:
     for piece in range(len(spellings.counts)):
         at, end, node = spellings.offsets[piece], spellings.offsets[piece + 1], _ROOT
@@ -65,7 +65,7 @@ def _build_trie(spellings: WordTable, byte_level: bool, trie: np.ndarray) -> Non
             node = _ROOT + 1 + np.int64(slot)
 
 
-@borrowing
+@kernel
 def _longest_piece(trie: np.ndarray, codes: np.ndarray, start: int, stop: int) -> int:
     node, piece = _ROOT, UNKNOWN
     for at in range(start, stop):
@@ -77,7 +77,7 @@ def _longest_piece(trie: np.ndarray, codes: np.ndarray, start: int, stop: int) -
     return piece
 
 
-@borrowing
+@kernel
 def _find_matches(words: WordTable, byte_level: bool, trie: np.ndarray, matches: Matches) -> None:
     cells, size = matches.longest, 0
     for word in range(len(words.counts)):
@@ -92,7 +92,7 @@ def _find_matches(words: WordTable, byte_level: bool, trie: np.ndarray, matches:
                 cells[position] = _longest_piece(trie, cells, position, stop)
 
 
-@borrowing
+@kernel
 def _find_prefixes(spellings: WordTable, byte_level: bool, trie: np.ndarray, prefixes: np.ndarray) -> None:
     for piece in range(len(spellings.counts)):
         at, end, node = spellings.offsets[piece], spellings.offsets[piece + 1], _ROOT

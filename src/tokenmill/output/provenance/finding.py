@@ -15,7 +15,7 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 
 from tokenmill.core.kernels.intrinsics import load_eight, store_eight
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import kernel
 from tokenmill.core.kernels.strings import unsigned
 from tokenmill.corpus.formats.inputs import explain_damage
 from tokenmill.errors import TokenmillError
@@ -124,7 +124,7 @@ def _spellings(spec: dict[str, Any], is_byte_level: bool) -> list[bytes]:
     return [spellings.get(id, b"") for id in range(max(spellings) + 1)]
 
 
-@borrowing
+@kernel
 def _spell(
     ids: np.ndarray,
     offsets: np.ndarray,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import count_bits, highest_bit, lowest_bit, mix
-from tokenmill.core.kernels.jit import borrowing, inlined, inner
+from tokenmill.core.kernels.jit import inlined, inner, kernel
 from tokenmill.core.kernels.strings import CODE_POINTS, Strings, decode, signed, unsigned
 from tokenmill.core.kernels.trie import ABSENT, Trie, longest_match
 from tokenmill.tokenizer.algorithms.common import FAILED, vocabulary_trie
@@ -31,7 +31,7 @@ def make_ranks(lefts: np.ndarray, rights: np.ndarray) -> np.ndarray:
     return slots
 
 
-@borrowing
+@kernel
 def _fill(slots: np.ndarray, entries: np.ndarray) -> bool:
     for entry in entries:
         slot, other = _slots_of(slots, entry >> _BITS)
@@ -106,7 +106,7 @@ def compile_model(model: TokenizerJson) -> Bpe:
     )
 
 
-@borrowing
+@kernel
 def encode_words(model: Bpe, words: Strings, ids: np.ndarray, lengths: np.ndarray, scratch: np.ndarray) -> None:
     """A merge waits for the look-ups of the one before. So the words of a group take turns, and their waits overlap."""
     used, pending = 0, scratch[_PENDING:].view(np.int32)

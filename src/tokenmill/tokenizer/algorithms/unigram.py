@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import Strings, decode, unsigned
 from tokenmill.core.kernels.trie import ABSENT, ROOT, Trie, child
 from tokenmill.tokenizer.algorithms.common import FAILED, vocabulary_trie
@@ -29,7 +29,7 @@ def compile_model(model: TokenizerJson) -> Unigram:
     return Unigram(pieces, scores, unknown, float(scores.min()) - _UNKNOWN_PENALTY, model["byte_fallback"])
 
 
-@borrowing
+@kernel
 def encode_words(model: Unigram, words: Strings, ids: np.ndarray, lengths: np.ndarray, scratch: np.ndarray) -> None:
     room, used = len(scratch) // SCRATCH_PER_BYTE, 0
     totals, lasts, starts = scratch[:room].view(np.float64), scratch[room : 2 * room], scratch[2 * room :]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import Strings, signed, unsigned
 from tokenmill.core.kernels.trie import ABSENT, Trie, longest_match
 from tokenmill.tokenizer.algorithms.common import FAILED, vocabulary_trie
@@ -31,7 +31,7 @@ def compile_model(model: TokenizerJson) -> WordPiece:
     )
 
 
-@borrowing
+@kernel
 def encode_words(model: WordPiece, words: Strings, ids: np.ndarray, lengths: np.ndarray, scratch: np.ndarray) -> None:
     used = 0
     for word in range(len(lengths)):

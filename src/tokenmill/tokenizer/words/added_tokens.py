@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, models
 
 from tokenmill.core.kernels.characters import BLANK, LOWER, SYMBOL, Characters
 from tokenmill.core.kernels.intrinsics import load_eight, lowest_bit, prefetch, store_eight
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import (
     Strings,
     character_before,
@@ -138,13 +138,13 @@ def _next_token(finder: _Finder, data: np.ndarray, index: int, last: int) -> tup
     return ABSENT, last, last
 
 
-@borrowing
+@kernel
 def _has_token(finder: _Finder, texts: Strings) -> bool:
     """Or may have: it also finds one that lies across two texts."""
     return _next_token(finder, texts.data, signed(texts.offsets[0]), signed(texts.offsets[-1]))[0] != ABSENT
 
 
-@borrowing
+@kernel
 def _split(finder: _Finder, classes: np.ndarray, segments: Segments, found: _Found) -> int:
     """Gives the number of segments, which may be more than `found` has room for."""
     data, offsets, count = segments.texts.data, segments.texts.offsets, 0

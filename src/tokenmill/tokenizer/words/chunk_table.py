@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenmill.core.buffers import mapped_zeros
 from tokenmill.core.kernels.intrinsics import load_eight, lowest_bit, mix, prefetch
-from tokenmill.core.kernels.jit import borrowing, inlined, intrinsic, types
+from tokenmill.core.kernels.jit import inlined, intrinsic, kernel, types
 from tokenmill.core.kernels.quads import LANES, Quads, each
 from tokenmill.core.kernels.strings import Strings, copy_bytes, signed, strings, unsigned
 
@@ -165,7 +165,7 @@ def _allocate(capacity: int, data: np.ndarray) -> _Arrays:
     return _Arrays(slots, data, np.zeros(capacity + 1, np.int32))
 
 
-@borrowing
+@kernel
 def _move(old: np.ndarray, new: np.ndarray) -> None:
     for source in range(len(old)):
         low, high = old[source, 0], old[source, 1]
@@ -181,7 +181,7 @@ def _fill(slots: np.ndarray, slot: int, low: int, high: int, number: int) -> Non
     slots[unsigned(slot), 0], slots[unsigned(slot), 1], slots[unsigned(slot), 2] = low, high, number
 
 
-@borrowing
+@kernel
 def _number(
     table: _Arrays, size: int, chunks: Strings, first: int, numbers: np.ndarray, near: np.ndarray, recent: np.ndarray
 ) -> tuple[int, int]:

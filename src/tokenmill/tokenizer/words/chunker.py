@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenmill.core.kernels.characters import EDGE, Characters
 from tokenmill.core.kernels.intrinsics import count_bits, lowest_bit, prefetch
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.quads import PICKS, store_chosen, store_chosen_range
 from tokenmill.core.kernels.strings import Strings, decode, signed, unsigned
 from tokenmill.core.kernels.vectors import LANES, TABLE_SIZE, match_windows, store_range, translate_ascii
@@ -82,7 +82,7 @@ def _as_terms(safe: np.ndarray) -> np.ndarray:
     return np.concatenate(groups).ravel()
 
 
-@borrowing
+@kernel
 def _cut(
     rules: _Rules, tile: _Tile, segments: Strings, first: int, ends: np.ndarray, segment_ends: np.ndarray
 ) -> tuple[int, int]:

@@ -7,7 +7,7 @@ others, each distinct one once a batch.
 import numpy as np
 
 from tokenmill.core.kernels.characters import EDGE, Characters, combining
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import (
     Strings,
     all_ascii,
@@ -66,7 +66,7 @@ class ClusterNormalizer:
         return np.select([joins, stays], [_JOINS, _STAYS], _CHANGES), np.ones(len(characters), np.bool_)
 
 
-@borrowing
+@kernel
 def _find(classes: np.ndarray, ascii_stays: bool, texts: Strings, starts: np.ndarray, ends: np.ndarray) -> int:
     """The clusters that may change. Gives their count."""
     data, count = texts.data, 0
@@ -102,7 +102,7 @@ def _skip_ascii(data: np.ndarray, index: int, end: int) -> int:
     return index
 
 
-@borrowing
+@kernel
 def _replace(
     texts: Strings,
     starts: np.ndarray,

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from tokenmill.core.kernels.characters import DIGIT, EDGE, LOWER, SYMBOL, Characters, by_patterns
-from tokenmill.core.kernels.jit import borrowing, inner
+from tokenmill.core.kernels.jit import inner, kernel
 from tokenmill.core.kernels.strings import Strings, decode, signed, strings, unsigned
 from tokenmill.tokenizer.base import Base, TokenizerJson, components
 
@@ -42,7 +42,7 @@ def _characters() -> Characters:
     return Characters(lambda found: (by_patterns(classes, _TEXT, found), np.ones(len(found), np.bool_)))
 
 
-@borrowing
+@kernel
 def _cut(classes: np.ndarray, texts: Strings, offsets: np.ndarray, firsts: np.ndarray) -> int:
     data, count = texts.data, 0
     offsets[0], firsts[0] = texts.offsets[0], 0

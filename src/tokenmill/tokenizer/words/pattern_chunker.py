@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenmill.core.kernels.characters import Characters
 from tokenmill.core.kernels.intrinsics import count_bits, load_eight, lowest_bit, store_eight
-from tokenmill.core.kernels.jit import borrowing, inlined, inner
+from tokenmill.core.kernels.jit import inlined, inner, kernel
 from tokenmill.core.kernels.quads import PICKS, store_chosen_range
 from tokenmill.core.kernels.strings import Strings, copy_bytes, decode, signed, strings, unsigned
 from tokenmill.core.kernels.vectors import LANES, translate_ascii
@@ -148,7 +148,7 @@ def _tables(machine: Bimachine) -> Iterator[np.ndarray]:
         yield np.hstack([staying * width << 16, moves * width << 16 | outputs + shift]).ravel()
 
 
-@borrowing
+@kernel
 def _mark(rules: _Rules, segments: Strings, room: _Room, marks: np.ndarray) -> bool:
     """A mark for each byte. False if a character has to be learned first."""
     offsets, inputs, first = segments.offsets, room.inputs, 0
@@ -246,7 +246,7 @@ def _move(table: np.ndarray, inputs: np.ndarray, outputs: np.ndarray, index: int
     return entry >> unsigned(16)
 
 
-@borrowing
+@kernel
 def _list_words(
     marks: np.ndarray, offsets: np.ndarray, first: int, ends: np.ndarray, segment_ends: np.ndarray
 ) -> tuple[int, int]:
@@ -274,7 +274,7 @@ def _list_words(
     return count, len(offsets) - 1
 
 
-@borrowing
+@kernel
 def _copy_kept(marks: np.ndarray, words: Strings, segment_ends: np.ndarray, kept: np.ndarray) -> int:
     """Makes the offsets and `segment_ends` those of the copy. Gives the count of the offsets."""
     data, ends = words

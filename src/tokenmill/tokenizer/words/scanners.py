@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.core.kernels import characters as kinds
-from tokenmill.core.kernels.jit import borrowing, inlined, inner
+from tokenmill.core.kernels.jit import inlined, inner, kernel
 from tokenmill.core.kernels.strings import Strings, character_before, copy_bytes, decode, signed, strings, unsigned
 
 # The families. WHOLE: a chunk is a word. NONE: there is no scanner.
@@ -75,7 +75,7 @@ def scan(scanner: Scanner, chunks: Strings) -> Words:
     return Words(words, firsts, unscanned)
 
 
-@borrowing
+@kernel
 def _scan(
     scanner: Scanner, chunks: Strings, out: np.ndarray, offsets: np.ndarray, firsts: np.ndarray, unscanned: np.ndarray
 ) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.kernels.intrinsics import copy_sixteen, load_eight, prefetch, store_eight
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import copy_bytes, signed, unsigned
 from tokenmill.tokenizer.words.added_tokens import DOCUMENT_END
 from tokenmill.tokenizer.words.chunk_table import ChunkTable
@@ -51,7 +51,7 @@ class IdCache:
         self._overflow_used = _store(self.entries, self.overflow, self._overflow_used, numbers, data, byte_offsets)
 
 
-@borrowing
+@kernel
 def _store(
     entries: np.ndarray, overflow: np.ndarray, used: int, numbers: np.ndarray, data: np.ndarray, offsets: np.ndarray
 ) -> int:
@@ -103,7 +103,7 @@ class IdWriter:
         return self._buffer[: self._offsets[-1] * self._dtype.itemsize].view(self._dtype), self._offsets
 
 
-@borrowing
+@kernel
 def _emit(
     entries: np.ndarray,
     overflow: np.ndarray,

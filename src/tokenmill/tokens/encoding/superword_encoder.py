@@ -8,7 +8,7 @@ late is drawn.
 
 import numpy as np
 
-from tokenmill.core.kernels.jit import borrowing
+from tokenmill.core.kernels.jit import kernel
 from tokenmill.core.kernels.strings import Strings, offsets_of_lengths, signed, strings, unsigned
 from tokenmill.tokenizer.algorithms import bpe
 from tokenmill.tokenizer.algorithms.common import LEAST_SCRATCH
@@ -123,7 +123,7 @@ def _scratch(longest: int, memory: int) -> np.ndarray:
     return np.empty(size, np.int64)
 
 
-@borrowing
+@kernel
 def _cut_chunks(safe: np.ndarray, words: Strings, ends: np.ndarray, word_ends: np.ndarray) -> int:
     data, count = words.data, 1
     ends[0] = words.offsets[0]
@@ -137,7 +137,7 @@ def _cut_chunks(safe: np.ndarray, words: Strings, ends: np.ndarray, word_ends: n
     return count
 
 
-@borrowing
+@kernel
 def _merge_words(model: bpe.Bpe, ids: np.ndarray, offsets: np.ndarray, scratch: np.ndarray) -> None:
     """In place: the words close up, and `offsets` follows them."""
     start = used = 0

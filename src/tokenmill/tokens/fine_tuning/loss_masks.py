@@ -13,7 +13,7 @@ from itertools import chain
 import numpy as np
 from tokenizers import Tokenizer
 
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.core.kernels.strings import Strings, offsets_of_lengths, strings
 from tokenmill.tokenizer.base import Base, dump_spec, parse_backend
 from tokenmill.tokenizer.byte_level import BYTE_CHARACTERS
@@ -93,7 +93,7 @@ def _spellings(base: Base, ids: dict[str, int]) -> Strings:
     return strings(np.frombuffer(b"".join(spellings), np.uint8), offsets_of_lengths(lengths))
 
 
-@borrowing
+@kernel
 def _lay_out(
     texts: Strings,
     edges: np.ndarray,

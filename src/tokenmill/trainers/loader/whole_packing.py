@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.kernels.jit import borrowing, inlined
+from tokenmill.core.kernels.jit import inlined, kernel
 from tokenmill.tokens.dataset.mixing import SourceShare
 from tokenmill.tokens.dataset.shuffling import indices, permutation, random_stream
 from tokenmill.trainers.loader.collating import PackedRows
@@ -164,7 +164,7 @@ def assign_rows(lengths: np.ndarray, width: int) -> np.ndarray:
     return rows
 
 
-@borrowing
+@kernel
 def _assign(lengths: np.ndarray, width: int, left: Unpacked, candidates: np.ndarray, rows: np.ndarray) -> None:
     count = len(lengths)
     for sequence in range(count - 1, -1, -1):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.kernels.intrinsics import count_bits, load_eight, lowest_bit, store_eight
-from tokenmill.core.kernels.jit import borrowing, inlined, inner
+from tokenmill.core.kernels.jit import inlined, inner, kernel
 from tokenmill.core.kernels.strings import CODE_POINTS, Strings, copy_bytes, decode, signed, strings_of_texts, unsigned
 from tokenmill.core.kernels.vectors import LANES
 from tokenmill.corpus.cleaning.byte_search import PADDING, bits_where, find_flagged, padded
@@ -82,7 +82,7 @@ def remove_lines(rules: LineRules, texts: pa.Array) -> pa.Array:
     return Strings(data[: offsets[-1]], offsets).to_arrow().view(pa.string())
 
 
-@borrowing
+@kernel
 def _remove_all(
     texts: Strings,
     table: np.ndarray,

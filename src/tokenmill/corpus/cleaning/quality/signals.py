@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.kernels.intrinsics import load_eight, store_eight
-from tokenmill.core.kernels.jit import borrowing, inner
+from tokenmill.core.kernels.jit import inner, kernel
 from tokenmill.core.kernels.strings import Strings, character_before, copy_bytes, decode, signed, unsigned
 from tokenmill.corpus.cleaning.byte_search import PADDING, find_flagged, hash_span, hashes_of, load_first, match_equal
 from tokenmill.corpus.cleaning.quality.c4 import Kept, Wording, keep_lines, room_to_keep, wording
@@ -93,7 +93,7 @@ class QualityMeter:
         return signals, lengths[0, :lines].copy(), lengths[1, :left].copy()
 
 
-@borrowing
+@kernel
 def _measure(
     texts: Strings,
     table: np.ndarray,
