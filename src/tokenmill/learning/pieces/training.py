@@ -54,7 +54,7 @@ class Model:
     def fit(self, counts: np.ndarray) -> None:
         self.counts = counts
         floored = np.maximum(counts, _LEAST_COUNT)
-        self.pieces["probability"] = floored / floored[1:].sum()
+        self.pieces["probability"] = floored / _total(floored[1:])
         self.pieces["probability"][UNKNOWN] = 1.0
 
     def prune(self, size: int) -> np.ndarray:
@@ -80,6 +80,14 @@ class Model:
         """How many tokens longer the text gets without each piece. This compresses better than lost likelihood."""
         worth = self.counts * (count_parts(self.spellings, self.pieces) - 1)
         return np.where(self.pieces["length"] == 1, np.inf, worth)
+
+
+def _total(values: np.ndarray) -> float:
+    """NumPy's pairwise sum. Early versions of NumPy 2 round a longer array otherwise, which reorders tied pieces."""
+    if len(values) <= 8192:
+        return float(values.sum())
+    half = len(values) // 16 * 8
+    return _total(values[:half]) + _total(values[half:])
 
 
 def _as_table(tokens: list[str], byte_level: bool) -> WordTable:
