@@ -171,12 +171,6 @@ def _as_on_the_command_line(form: Mapping[str, Any], shown: Mapping[str, Any]) -
     return typed
 
 
-def job_step(path: str) -> dict[str, Any]:
-    """A build step for prefect.yaml, whose output `job` is the parameter of the flow `run`. It fixes the settings and
-    this machine's paths when it deploys."""
-    return {"job": deployable_job(path)}
-
-
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         content = path.read_bytes()

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 import tokenmill
 from tests.release.make_stored_9c3ccbe import JOB, LOADERS, digests
 from tokenmill.cli.main import main
-from tokenmill.flows.job_files import job_step, read_job
+from tokenmill.flows.job_files import deployed_job, read_job
 from tokenmill.job import Job
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
@@ -78,9 +78,10 @@ def test_job_files_and_entry_points_still_work(expected):
         file.write_text(upgraded(file.read_text()))
     assert read_job("deployments/punjabi.yaml")["vocab_size"] == [16384, 32768, 65536]
     for deployment in yaml.safe_load(Path("deployments/prefect.yaml").read_text())["deployments"]:
-        [(step, given)] = deployment["build"][0].items()
-        assert (deployment["entrypoint"], step) == ("tokenmill.flows.pipeline.run", f"{job_step.__module__}.job_step")
-        assert pipeline.run.validate_parameters(job_step(f"deployments/{given['path']}"))["job"].sources
+        [given] = deployment["build"][0].values()
+        assert deployment["entrypoint"] == "tokenmill.flows.pipeline.run"
+        job = deployed_job(Path("deployments", given["path"]).absolute(), {})  # as after the changelog's upgrade step
+        assert pipeline.run.validate_parameters({"job": job.model_dump(exclude_unset=True)})["job"].sources
     for name in ("run", "select", "train", "extend", "tokenize"):
         assert getattr(pipeline, name).name == f"tokenmill-{name}"
 
