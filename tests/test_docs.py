@@ -85,7 +85,7 @@ def test_the_job_files_are_valid_and_deployed(path):
         for module, name in re.findall(r"\b(tokenmill\.[\w.]+)\.(\w+)", deployments):
             assert hasattr(import_module(module), name)
     else:
-        assert read_job(path)["sources"] and f"path: {path.name}" in deployments
+        assert read_job(path)["sources"] and f"path: ${{TOKENMILL_JOBS}}/{path.name}" in deployments
 
 
 @dataclass(frozen=True)
