@@ -201,7 +201,10 @@ def test_axolotl_trains_on_just_our_examples(made, tmp_path):
     }
     sft = configure(tmp_path / "sft.yaml", made / "sft", "axolotl", tmp_path / "a", **own, sequence_len=4096)
     short = configure(tmp_path / "short.yaml", made / "sft", "axolotl", tmp_path / "a", **own)
-    printed = run_trainer("axolotl", tmp_path, sft, short)
+    plain = tmp_path / "plain.yaml"
+    plain.write_text(yaml.safe_dump(own | {"sequence_len": 4096, "datasets": [{"path": str(made / "sft/dataset")}]}))
+    printed = run_trainer("axolotl", tmp_path, sft, short, plain)
+    assert learned(plain) == sorted(stored(made / "sft"))
     assert learned(sft) == sorted(stored(made / "sft"))
     assert learned(sft, "validation") == sorted(stored(made / "sft", "validation") * 2)  # before and after the epoch
     assert re.search("Refused: .*512", printed) and learned(short) == []
@@ -228,8 +231,11 @@ def test_llama_factory_trains_on_just_our_examples_and_pairs(made, tmp_path):
 
     sft, mix = settings("sft", stage="sft", eval_strategy="epoch"), settings("mix", stage="sft")
     dpo = settings("dpo", stage="dpo", pref_loss="simpo")  # this loss has no second model, to see each batch again
+    plain, data = tmp_path / "plain.yaml", {"tokenized_path": str(made / "completions/dataset"), "dataset": "any"}
+    plain.write_text(yaml.safe_dump(own | data | {"stage": "sft", "output_dir": "plain-model"}))
     # It caps transformers and datasets at our lowest versions.
-    run_trainer("llama-factory", tmp_path, sft, mix, dpo, python=Path(sys.prefix, "lowest/bin/python"))
+    run_trainer("llama-factory", tmp_path, sft, mix, dpo, plain, python=Path(sys.prefix, "lowest/bin/python"))
+    assert learned(plain) == sorted(stored(made / "completions"))
     assert learned(sft) == sorted(stored(made / "sft")) and learned(mix) == sorted(drawn(made / "mix"))
     assert learned(sft, "validation") == sorted(stored(made / "sft", "validation") * 2)  # it evaluates at the end too
     assert learned(dpo) == sorted(stored(made / "dpo"))

@@ -110,7 +110,9 @@ class Documents:
     @property
     def kept_columns(self) -> dict[str, pa.DataType]:
         schema = self._chunks[0].schema if self._chunks else []
-        return {field.name: field.type for field in schema if field.name not in self.id_columns}
+        # The mask of chats and completions is all ones, and is there for other programs.
+        own = [*self.id_columns, *["attention_mask"] * (self.info.kind in ("chat", "completion"))]
+        return {field.name: field.type for field in schema if field.name not in own}
 
     @property
     def source_bounds(self) -> np.ndarray:

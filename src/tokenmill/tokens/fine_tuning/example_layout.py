@@ -14,7 +14,7 @@ from tokenmill.tokens.dataset.layout import RowKind
 from tokenmill.tokens.encoding.markers import FIRST_TEXT, SECOND_TEXT, IdLayout, Slot, marked_places
 from tokenmill.tokens.fine_tuning.labels import Labels
 
-EXAMPLES_VERSION = 2  # raise it when anything in this package, or in tokenizer/chat, changes a result
+EXAMPLES_VERSION = 3  # raise it when anything in this package, or in tokenizer/chat, changes a result
 
 _LANGUAGE_TOKEN = re.compile(r"[a-z]{2,3}_[A-Z][A-Za-z]+|__[a-z]{2,3}__")
 

@@ -42,12 +42,14 @@ from tokenmill.tokens.fine_tuning.kinds import kind_of
 from tokenmill.tokens.fine_tuning.labels import settle_labels, survey_labels
 from tokenmill.tokens.fine_tuning.lengths import ExampleFigures, LengthFacts, LengthTally, summary_of
 from tokenmill.tokens.fine_tuning.loss_masks import TokenMasks
+from tokenmill.tokens.fine_tuning.ragged import Ragged
 from tokenmill.tokens.fine_tuning.rendering import Rendered, RowReader
 from tokenmill.units import MB
 from tokenmill.wording import counted, printable
 
 _BATCH_BYTES = 2 * MB  # of text as rendered, which may be far longer than the rows are
 _BATCH_ROWS = 1024
+_WITH_MASK = ("chat", "completion")  # axolotl takes rows as tokenized only if they have an attention_mask
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,9 @@ class _ShardWork:
             size, longest = max((sum(map(len, example.texts)), at) for at, example in enumerate(examples))
             raise too_long(self._reader.place(first + positions[longest]), size, error) from None
         arrays = [rows.to_arrow(self._schema.field(name).type) for name, rows in columns.lists.items()]
+        if self._tools.plan.kind in _WITH_MASK:
+            lengths = columns.lists["input_ids"].lengths
+            arrays.append(Ragged(np.ones(lengths.sum(), np.int8), lengths).to_arrow(pa.list_(pa.int8())))
         if planned := self._tools.plan.labels:
             arrays.append(arrow_numbers(np.array(labels, planned.dtype)))
         chosen = np.array(positions)
@@ -163,6 +168,8 @@ def _schema(plan: ExamplePlan, kept: pa.Schema) -> pa.Schema:
     fields = [pa.field(name, ids_type(plan.layout.dtype)) for name in names]
     if plan.has_loss and plan.kind != "preference":
         fields.append(pa.field("labels", pa.list_(pa.int64() if plan.layout.dtype == "int64" else pa.int32())))
+    if plan.kind in _WITH_MASK:
+        fields.append(pa.field("attention_mask", pa.list_(pa.int8())))
     if plan.has_token_types:
         fields.append(pa.field("token_type_ids", pa.list_(pa.int8())))
     if plan.labels:

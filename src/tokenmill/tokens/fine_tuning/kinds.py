@@ -73,6 +73,7 @@ def _problem_of(source: Source, job: Job) -> str | None:
     if job.split_special_tokens and (kind == "chat" or job.chat_template):
         return "--split-special-tokens would turn the chat template's own tokens into text. Remove it."
     made = {"labels": kind in ("chat", "completion", "target"), "token_type_ids": kind == "pair", "label": source.label}
+    made["attention_mask"] = kind in ("chat", "completion")
     made |= dict.fromkeys(PREFERENCE_COLUMNS, kind == "preference")
     if name := next((name for name in source.keep if made.get(name)), None):
         return f'The dataset gets a column "{name}" of its own, so it cannot keep yours. Leave it out of --keep.'
