@@ -126,6 +126,18 @@ def test_an_export_of_examples_leaves_the_dataset_as_it_is(made, place):
     assert load_from_disk(made / "completions/dataset")["train"].to_list() == before
 
 
+def test_trl_packs_our_chats_as_they_are(made, tmp_path):
+    from trl import SFTConfig, SFTTrainer
+
+    settings = SFTConfig(str(tmp_path / "checkpoints"), packing=True, max_length=256, bf16=False, use_cpu=True)
+    rows = load_from_disk(made / "mix/dataset", keep_in_memory=True)["train"]
+    found = []
+    for row in SFTTrainer(save_model(tmp_path / "model"), settings, train_dataset=rows).train_dataset:
+        ids, labels = (np.split(row[name], np.cumsum(row["seq_lengths"])[:-1]) for name in ("input_ids", "labels"))
+        found += [[own.tolist(), learned.tolist()] for own, learned in zip(ids, labels, strict=True)]
+    assert sorted(found) == sorted(stored(made / "mix"))
+
+
 def test_no_settings_stay_that_would_lead_a_trainer_to_other_rows(made, tmp_path):
     tokenmill.export(made / "sft", tmp_path, format="axolotl")
     files = tokenmill.export(made / "mix", tmp_path, format="llama-factory")

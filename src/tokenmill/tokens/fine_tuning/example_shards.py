@@ -167,7 +167,9 @@ def _schema(plan: ExamplePlan, kept: pa.Schema) -> pa.Schema:
     names = PREFERENCE_COLUMNS if plan.kind == "preference" else ["input_ids"]
     fields = [pa.field(name, ids_type(plan.layout.dtype)) for name in names]
     if plan.has_loss and plan.kind != "preference":
-        fields.append(pa.field("labels", pa.list_(pa.int64() if plan.layout.dtype == "int64" else pa.int32())))
+        # TRL packs only columns whose offsets are of one type.
+        lists = pa.large_list if pa.types.is_large_list(fields[0].type) else pa.list_
+        fields.append(pa.field("labels", lists(pa.int64() if plan.layout.dtype == "int64" else pa.int32())))
     if plan.kind in _WITH_MASK:
         fields.append(pa.field("attention_mask", pa.list_(pa.int8())))
     if plan.has_token_types:
