@@ -252,15 +252,15 @@ def _relay_once(folder: Path) -> None:
     relay = Relay(transcript)
     try:
         check_answers(str(get_current_settings().api.url))
-        _run_flow(relay, is_history=False)
+        with SyncClientContext.get_or_create():  # one client for all, since each would load the certificates anew
+            _run_flow(relay, is_history=False)
+            EventsWorker.drain_all(timeout=_SEND_SECONDS)
+            APILogWorker.drain_all(timeout=_SEND_SECONDS)
+            _is_stored_within(_STORE_SECONDS, relay)
     except HTTPStatusError as error:
         relay.tell(fault=f"The Prefect server answered with status {error.response.status_code}; its log may say why.")
     except Exception as error:
         relay.tell(fault=str(error) if isinstance(error, TokenmillError) else "The Prefect server stopped answering.")
-    else:
-        EventsWorker.drain_all(timeout=_SEND_SECONDS)
-        APILogWorker.drain_all(timeout=_SEND_SECONDS)
-        _is_stored_within(_STORE_SECONDS, relay)
     relay.tell(is_done=True)
     sys.stdin.buffer.read()  # the command has read the answer, or is dead
     shutil.rmtree(folder, ignore_errors=True)
@@ -334,8 +334,7 @@ def _main(mode: str, folder: str) -> None:
     if mode == "history":
         _relay_history(Path(folder))
     else:
-        with SyncClientContext.get_or_create():  # one client for all, since each would load the certificates anew
-            _relay_once(Path(folder))
+        _relay_once(Path(folder))
     os._exit(0)  # Python would wait for the tasks of runs that go on
 
 

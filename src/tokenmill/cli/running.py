@@ -69,6 +69,8 @@ def run_flow(name: str, job: Job, with_prefect: bool = True) -> None:
         os._exit(INTERRUPTED)  # a normal exit would wait for threads inside compiled loops
     if answer.fault:
         print(f"Warning: {answer.fault} It has not heard how this run ended.", file=sys.stderr)
+    elif uses_theirs and not answer.is_done:
+        print("Warning: The Prefect server may not have heard all of this run.", file=sys.stderr)
     elif answer.run_id and not uses_theirs and (ui := running_ui()):
         print(f"In Prefect: {ui.url}/v2/runs/flow-run/{answer.run_id}", flush=True)
 
