@@ -102,7 +102,8 @@ def _quality(plan: Plan, results: Results) -> Quality | None:
         return None
     from tokenmill.tasks.evaluate import EvaluateResult
 
-    return results.of(EvaluateResult).quality
+    evaluated = results.find(EvaluateResult)  # the trial that checks the disk leaves that stage out
+    return evaluated.quality if evaluated else None
 
 
 def _figures(rows: RowTotals) -> RowFigures:

@@ -34,6 +34,8 @@ def test_a_run_and_a_dry_run_are_refused(corpus, tokenizer, workspace, leave_fre
     leave_free(MB)
     with pytest.raises(tokenmill.TokenmillError, match=r"needs about \d.\d MB in .* has 1.0 MB free.*--workspace"):
         tokenmill.tokenize(corpus, tokenizer, "out")
+    with pytest.raises(tokenmill.TokenmillError, match="This job needs about"):
+        tokenmill.run(corpus, "out", vocab_size=500)
     assert not list(workspace.glob("*/*/record.json")) and not Path("out").exists()
     assert "1.0 MB free" in dry_run("run", corpus, "--vocab-size", 500, status=1)["refusal"]
 

@@ -95,7 +95,8 @@ def test_a_full_workspace(forked, known, out, small_disk, share):
     else:
         failed = forked.call(f"{VICTIMS}:run_with_small_files", *arguments, int(max(sizes) * share))
     assert failed.returncode == 1, failed.stderr
-    assert failed.stderr.startswith(f"The disk that holds {workspace} is full")
+    is_refused = resize and share < 0.5 and failed.stderr.startswith("This job needs about")
+    assert is_refused or failed.stderr.startswith(f"The disk that holds {workspace} is full")
     assert results(out) == results(known.earlier)
     assert_rerun_mends(forked, known, out, workspace)
 
