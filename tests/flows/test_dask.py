@@ -88,7 +88,7 @@ def test_losing_the_scheduler_gets_one_message(command, server, cluster, local_j
     job = local_job()
     with ThreadPoolExecutor() as pool, holding_a_step(workspace, "count", tmp_path / "local"):
         running = pool.submit(command, *job, "--dask", cluster.address)
-        eventually(lambda: list(workspace.glob("count/*")))
+        eventually(lambda: any(cluster.client.processing().values()))  # at the latest, with the step that is held
         cluster.scheduler.kill()
         done = running.result(120)
     assert done.returncode == 1 and "Traceback" not in done.stderr

@@ -127,7 +127,15 @@ def test_the_form_takes_values_as_the_command_line_does(server, served, page):
     source = page.get_by_role("tabpanel", name="Source", exact=True)
     assert re.findall(r"- text: (\w+)", source.aria_snapshot())[:3] == ["Path", "Name", "Share"]
     source.get_by_role("textbox", name="Path").fill("more")
-    page.get_by_role("button", name="Submit").click()
+
+    def is_submitted():
+        """A click that comes right after the last key is sometimes lost."""
+        page.wait_for_timeout(2000)
+        if runs := server.flow_runs(flow_runs={"name": {"any_": ["typed by me"]}}):
+            return runs
+        page.get_by_role("button", name="Submit").click()
+
+    eventually(is_submitted)
     wanted = {"name": {"any_": ["typed by me"]}, "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
     [run] = eventually(lambda: page.wait_for_timeout(100) or server.flow_runs(flow_runs=wanted))
     assert run["state_type"] == "COMPLETED", run["state"]["message"]
