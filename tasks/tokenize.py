@@ -203,7 +203,12 @@ def _sources(plan: Plan, split: str, shards: TokenShards) -> list[SourceInfo]:
 def _token_files(shards: TokenShards) -> list[tuple[Path, str]]:
     """An empty split keeps one file, for its columns."""
     records = [record for _, record in shards if record.facts["documents"]] or [shards[0][1]]
-    return [(record.path(TOKENS_NAME), record.files[TOKENS_NAME].hash) for record in records]
+    return [
+        (record.path(name), file.hash)
+        for record in records
+        for name, file in record.files.items()
+        if name.endswith(TOKENS_NAME)
+    ]
 
 
 def _total(

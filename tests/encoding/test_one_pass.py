@@ -11,6 +11,7 @@ from tests.chats import chat_tokenizer
 from tests.selection.selecting import jsonl, write
 from tests.texts import sample_texts
 from tokenmill.cli.main import main
+from tokenmill.core.places import manifests
 from tokenmill.tokens.encoding import one_pass
 from tokenmill.tokens.encoding.id_cache import IdCache
 
@@ -78,6 +79,13 @@ def test_a_new_file_costs_that_file_whatever_else_has_run(corpus, tmp_path):
     write(corpus / "train-00.jsonl", jsonl([{"text": "A late document."}]))
     stage = tokenize(corpus, out)["tokenize"]
     assert (stage["tasks"], stage["cached"]) == (first + 1, first)
+
+
+def test_publishing_reads_no_ids_again(corpus, tmp_path, monkeypatch):
+    hashed, hash_file = [], manifests.hash_file
+    monkeypatch.setattr(manifests, "hash_file", lambda path: hashed.append(path.suffix) or hash_file(path))
+    tokenize(corpus, tmp_path / "out")
+    assert ".arrow" not in hashed
 
 
 def test_shards_that_are_stored_are_used(corpus, tmp_path):

@@ -130,6 +130,8 @@ PIECES = [
     "é",
     "😀",
     "b" * 31,
+    "c" * 63,
+    r"\t" * 40,
     '"',
     "\\",
     "\t",
@@ -152,15 +154,20 @@ ANY_TEXT = st.builds(json.dumps, st.fixed_dictionaries({"text": st.text()}), ens
 
 
 @pytest.mark.kernel
-@settings(max_examples=600)
-@given(st.lists(st.builds(lambda s, *two: s % two, st.sampled_from(SHAPES), STRINGS, STRINGS) | ANY_TEXT, min_size=1))
-def test_the_kernel_reads_rows_as_arrow_does(rows):
+@pytest.mark.parametrize("spaces", [0, 130])  # with room after it, a string is read in blocks
+@settings(max_examples=200)
+@given(
+    st.lists(
+        st.builds(lambda s, *two: s % two, st.sampled_from(SHAPES), STRINGS, STRINGS) | ANY_TEXT, min_size=1, max_size=8
+    )
+)
+def test_the_kernel_reads_rows_as_arrow_does(spaces, rows):
     schema = pa.schema({"more": pa.string(), "text": pa.string()})
     sound = [row for row in rows if json_rows.read_exactly(pa.array([row]), schema) is not None]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "LEAST_KERNEL_BYTES", 0)
         for batch in filter(None, [sound, *([row] for row in rows)]):
-            lines = pa.array(["skipped", *(row + "\n" for row in batch)])[1:]
+            lines = pa.array(["skipped", *(row + " " * spaces + "\n" for row in batch)])[1:]
             assert json_rows._read_lifting(lines, schema, "text") == json_rows.read_exactly(lines, schema)
 
 

@@ -16,6 +16,7 @@ from tokenmill.core.kernels.vectors import LANES, copy_vector, mark_bytes
 from tokenmill.corpus.formats.arrow_strings import all_utf8, cut_at
 
 _UNUSUAL = -1
+_BLOCK = 2 * LANES
 _QUOTE, _BACKSLASH, _COLON, _SPACE, _U, _OPEN, _CLOSE = b'"\\: u{}'
 _SQUARE_TO_CURLY = 0x20
 # By byte: what it stands for after a backslash, or 0; and from 256 on, its value as a digit, or 16.
@@ -36,7 +37,7 @@ def lift(rows: pa.Array, key: str) -> tuple[pa.Array, pa.Array] | None:
     None if one of the strings is malformed, or holds half a surrogate pair.
     """
     source = strings_of_arrow(rows)
-    size = len(source.data) + LANES
+    size = len(source.data) + _BLOCK
     rest, texts = (_Column(np.empty(size, np.uint8), np.zeros(len(rows) + 1, np.int32)) for _ in range(2))
     if not _lift(source, np.frombuffer(f'"{key}"'.encode(errors="surrogatepass"), np.uint8), _MEANINGS, rest, texts):
         return None
@@ -103,6 +104,7 @@ def _unescape(
 ) -> tuple[int, int]:
     """Gives the place of the closing quote, or _UNUSUAL, and the bytes in `out`."""
     while index < end:
+        index, used = _common_blocks(meanings, data, index, end, out, used)
         if index + LANES <= end:
             marks = mark_bytes(data, index, _QUOTE, _BACKSLASH, _SPACE)
             copy_vector(data, index, out, used)
@@ -128,6 +130,31 @@ def _unescape(
                 break
             used = _encode(code, out, used)
     return _UNUSUAL, used
+
+
+@inlined
+def _common_blocks(
+    meanings: np.ndarray, data: np.ndarray, index: int, end: int, out: np.ndarray, used: int
+) -> tuple[int, int]:
+    """As far as there are only escapes of one letter. A block's marks are found at once, so none waits for the last."""
+    while index + _BLOCK + 1 < end and index + 2 * _BLOCK + 1 < len(data):
+        first = index
+        marks = mark_bytes(data, first, _QUOTE, _BACKSLASH, _SPACE)
+        marks |= mark_bytes(data, first + LANES, _QUOTE, _BACKSLASH, _SPACE) << LANES
+        while True:
+            for half in (0, LANES):
+                copy_vector(data, index + half, out, used + half)
+            place = lowest_bit(marks)
+            stop = max(first + place, index)  # an escape may end after the block
+            index, used = stop, used + stop - index
+            if marks == 0:
+                break
+            meaning = meanings[data[unsigned(index + 1)]]
+            if data[unsigned(index)] != _BACKSLASH or not meaning:
+                return index, used
+            out[unsigned(used)] = meaning
+            index, used, marks = index + 2, used + 1, marks & ~(3 << place)
+    return index, used
 
 
 @inlined

@@ -85,13 +85,14 @@ def shard_records(records: Sequence[Record[OnePassFacts]]) -> Iterator[Record[To
     """For each shard, what a step of its own would have left."""
     for record in records:
         for position, facts in enumerate(record.facts["tokenized"]):
-            files = {TOKENS_NAME: record.files[f"{_folder(position)}/{TOKENS_NAME}"]}
-            own = {"facts": facts, "files": files, "folder": record.path(_folder(position))}
+            name = _tokens_name(position)
+            own = {"facts": facts, "files": {name: record.files[name]}}
             yield cast(Record[TokenizedFacts], record.model_copy(update=own))
 
 
-def _folder(position: int) -> str:
-    return f"{position:05}"
+def _tokens_name(position: int) -> str:
+    """Beside the step's record, where publishing finds its hash."""
+    return f"{position:05}.{TOKENS_NAME}"
 
 
 def _select_and_tokenize(
@@ -126,13 +127,11 @@ class _TokenizingShard:
     def __init__(
         self, plan: ShardPlan, layout: IdLayout, encode: Encode, context: StepContext, position: int, seen: int
     ) -> None:
-        self.name = f"{_folder(position)}/first.parquet"
+        self.name = f"{position:05}.first.parquet"
         self._label, self._seen, self._path = plan.label, seen, context.folder / self.name
-        self._path.parent.mkdir(exist_ok=True)
         self._open = ExitStack()
-        name = f"{_folder(position)}/{TOKENS_NAME}"
         self.stream = self._open.enter_context(
-            DocumentStream.open(layout, pa.schema([]), encode, plan.memory, context, name)
+            DocumentStream.open(layout, pa.schema([]), encode, plan.memory, context, _tokens_name(position))
         )
         self._quoted: list[str] = []
 
