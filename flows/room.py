@@ -46,7 +46,7 @@ def find_sources_that_fit(run: Run, plan: Plan) -> list[FoundSource]:
     if _stores_no_rows(plan, found):
         return found
     refusal = None
-    with suppress(TokenmillError, OSError):  # the run itself will say what is wrong, and where
+    with suppress(Exception):  # a trial that fails must not stop the run, which will say what is wrong, and where
         most = _BYTES_PER_TEXT * sum(map(_text_bytes, found))
         if any(most > (free := _free(folder)) and most > free + bytes_under(folder) for folder in _folders(plan)):
             from tokenmill.corpus.sources.sampling import listed_files

@@ -66,6 +66,12 @@ def test_training_on_parquet_draws_no_sample(leave_free, monkeypatch):
     assert len(tokenmill.train(create(Path("corpus"), FORMATS["parquet"](sorted_rows())), vocab_size=500)) == 500
 
 
+def test_a_trial_that_fails_does_not_stop_the_job(corpus, leave_free, monkeypatch):
+    leave_free(MB)
+    monkeypatch.setattr(extrapolation, "draw_sample", lambda *_: 1 / 0)
+    assert tokenmill.select(corpus, "out").documents == 6000
+
+
 def test_a_cached_job_runs_on_a_full_disk_also_under_a_new_name(corpus, tokenizer, leave_free):
     tokens = tokenmill.tokenize(corpus, tokenizer, "out").tokens
     leave_free(100 * KB)
