@@ -43,12 +43,11 @@ def find_sources_that_fit(run: Run, plan: Plan) -> list[FoundSource]:
     found = find_sources(run, plan)
     if not all(entry.listing for entry in found):  # a Python object may be read only once
         return found
-    if _stores_no_rows(plan, found):
-        return found
     refusal = None
     with suppress(Exception):  # a trial that fails must not stop the run, which will say what is wrong, and where
         most = _BYTES_PER_TEXT * sum(map(_text_bytes, found))
-        if any(most > (free := _free(folder)) and most > free + bytes_under(folder) for folder in _folders(plan)):
+        is_tight = any(most > (free := _free(own)) and most > free + bytes_under(own) for own in _folders(plan))
+        if is_tight and not _stores_no_rows(plan, found):
             from tokenmill.corpus.sources.sampling import listed_files
             from tokenmill.flows.extrapolation import extrapolate
 
